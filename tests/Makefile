@@ -1,0 +1,57 @@
+# Builds the programs that the tests and the benchmark drive.
+#
+#   fabric                    peer and features, which use libfabric directly
+#   openmpi4 openmpi5 mpich   the MPI programs, once for each library
+#   bench                     the benchmark's programs; needs valgrind's headers
+
+OUT ?= ../target/test-programs
+XDG_CACHE_HOME ?= $(HOME)/.cache
+AUTHKEY_DEPS ?= $(XDG_CACHE_HOME)/authkey
+
+CFLAGS ?= -O2 -g
+STRICT := -std=c11 -D_POSIX_C_SOURCE=200809L -Wall -Wextra -Werror
+
+MPI_LIBRARIES := openmpi4 openmpi5 mpich
+MPI_PROGRAMS := $(basename $(notdir $(wildcard mpi/*.c)))
+COMMON := $(wildcard c/common/*.[ch])
+
+.PHONY: all fabric bench clean $(MPI_LIBRARIES)
+.DELETE_ON_ERROR:
+
+all: fabric $(MPI_LIBRARIES)
+fabric: $(OUT)/peer
+bench: $(OUT)/bench-instructions $(OUT)/bench-timing
+
+clean:
+	rm -rf $(OUT)
+
+# No rpath here: LD_LIBRARY_PATH chooses the libfabric under test.
+define link_fabric
+@mkdir -p $(@D)
+$(CC) $(STRICT) $(CFLAGS) -pthread -Ic -o $@ $(filter %.c,$^) $(LDFLAGS) -lfabric
+endef
+
+$(OUT)/peer: $(wildcard c/peer/*.[ch]) $(COMMON)
+	$(link_fabric)
+
+$(OUT)/features: $(wildcard c/features/*.[ch]) $(COMMON)
+	$(link_fabric)
+
+$(OUT)/bench-%: ../bench/%.c ../bench/channel.c ../bench/channel.h $(COMMON)
+	$(link_fabric)
+
+# conda-forge's wrappers default to a compiler that isn't installed with them.
+conda_mpicc = OMPI_CC=$(CC) MPICH_CC=$(CC) $(AUTHKEY_DEPS)/$1/bin/mpicc \
+	-Wl,-rpath,$(AUTHKEY_DEPS)/$1/lib
+MPICC_openmpi4 := mpicc.openmpi
+MPICC_openmpi5 := $(call conda_mpicc,openmpi5)
+MPICC_mpich := $(call conda_mpicc,mpich)
+
+define mpi_rules
+$1: $(MPI_PROGRAMS:%=$(OUT)/$1/%)
+
+$(OUT)/$1/%: mpi/%.c $(wildcard mpi/*.h)
+	@mkdir -p $$(@D)
+	$$(MPICC_$1) $$(STRICT) $$(CFLAGS) -o $$@ $$<
+endef
+$(foreach library,$(MPI_LIBRARIES),$(eval $(call mpi_rules,$(library))))

@@ -1,0 +1,82 @@
+#include "peer.h"
+
+#include <inttypes.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static struct address peer_open(struct peer *peer)
+{
+    struct fi_info *hints = options_hints(&peer->options, FI_MSG | FI_RMA);
+    struct fi_info *info;
+
+    must("fi_getinfo", options_getinfo(&peer->options, hints, &info));
+    fi_freeinfo(hints);
+    stack_open(&peer->stack, info, FI_WAIT_NONE);
+    peer->region = buffer_open(&peer->stack, REGION_SIZE, ACCESS_REMOTE);
+    if (peer->options.type == FI_EP_MSG)
+        return stack_listen(&peer->stack);
+
+    peer->rdm_ep = stack_endpoint(&peer->stack, info);
+    MUST(fi_enable, peer->rdm_ep);
+    transfers_post_receives(peer, peer->rdm_ep);
+    return address_of(&peer->rdm_ep->fid);
+}
+
+static void peer_close(struct peer *peer)
+{
+    links_close(peer);
+    CLOSE(peer->rdm_ep);
+    transfers_close(peer);
+    buffer_close(&peer->region);
+    stack_close(&peer->stack);
+}
+
+static void await_input(struct peer *peer)
+{
+    struct pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
+
+    sleep_ms(peer->asleep_until_ms - now_ms());
+    do
+        progress_if_due(peer);
+    while (poll(&input, 1, 1) <= 0);
+}
+
+static void serve(struct peer *peer)
+{
+    char *line = NULL;
+    size_t capacity = 0;
+
+    /* poll can't see lines that stdio has read ahead. */
+    setvbuf(stdin, NULL, _IONBF, 0);
+    for (;;) {
+        await_input(peer);
+        if (getline(&line, &capacity, stdin) < 0)
+            break;
+        line[strcspn(line, "\n")] = '\0';
+        command_run(peer, line);
+    }
+    free(line);
+}
+
+int main(int argc, char **argv)
+{
+    struct peer peer = {.options = options_parse(argc, argv)};
+
+    if (peer.options.operand_count)
+        die("peer: commands go on stdin, not the command line");
+    if (peer.options.manual && peer.options.type != FI_EP_MSG)
+        die("peer: --manual needs --type msg");
+
+    struct address address = peer_open(&peer);
+    printf("ready addr=%s rkey=%" PRIu64 " base=%" PRIu64 " provider=%s\n",
+           address_format(&address).text, peer.region.rkey, peer.region.base,
+           peer.stack.info->fabric_attr->prov_name);
+    fflush(stdout);
+
+    serve(&peer);
+    peer_close(&peer);
+    return EXIT_SUCCESS;
+}

@@ -1,0 +1,40 @@
+/* Drives the queues, no more often than the pace allows. */
+#include "peer.h"
+
+static const double SHORTEST_PAUSE_MS = 0.2;
+
+static void progress(struct peer *peer)
+{
+    struct completion completion;
+    struct event event;
+    int result;
+
+    while ((result = completion_read(peer->stack.cq, &completion)) == 0)
+        transfers_on_completion(peer, &completion);
+    if (result != -FI_EAGAIN)
+        peer->cq_errors++;
+
+    while (peer->stack.pep && event_read(peer->stack.eq, &event))
+        links_on_event(peer, &event);
+    peer->last_progress_ms = now_ms();
+}
+
+void progress_if_due(struct peer *peer)
+{
+    if (now_ms() >= peer->last_progress_ms + peer->pace_ms)
+        progress(peer);
+}
+
+bool progress_until(struct peer *peer, double deadline)
+{
+    double pause = peer->pace_ms > SHORTEST_PAUSE_MS ? peer->pace_ms : SHORTEST_PAUSE_MS;
+    double due = peer->last_progress_ms + pause;
+
+    if (due > deadline) {
+        sleep_ms(deadline - now_ms());
+        return false;
+    }
+    sleep_ms(due - now_ms());
+    progress(peer);
+    return true;
+}
