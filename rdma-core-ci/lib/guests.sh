@@ -1,0 +1,101 @@
+# shellcheck shell=bash
+# Starts and stops the guests. Their files are in the current folder.
+
+readonly kernel=$AUTHKEY_DEPS/kernel
+readonly boot_time_limit=180
+# With an uncompressed kernel, -initrd lands on the ACPI tables that announce the TPM (QEMU 7.2).
+readonly initramfs_address=0x10000000
+readonly modules=(
+    virtio_pci virtio_console virtio_net 9pnet_virtio 9p overlay crc32_generic rdma_rxe rdma_ucm tpm_tis
+)
+daemons=()
+
+# daemon LOG CMD...: the kernel ends CMD if this shell is killed before it can.
+daemon() {
+    setpriv --pdeathsig KILL "${@:2}" </dev/null &>>"$1" &
+    daemons+=($!)
+}
+
+# await SECONDS WHAT TEST...
+await() {
+    local deadline=$((SECONDS + $1)) pid
+    until "${@:3}"; do
+        for pid in "${daemons[@]}"; do
+            kill -0 "$pid" 2>/dev/null ||
+                die "QEMU or swtpm ended before $2:"$'\n'"$(grep -s -m 8 . node?.{qemu,console})"
+        done
+        ((SECONDS < deadline)) || die "waited $1 s for $2. See the consoles; is the host overloaded?"
+        sleep 0.05
+    done
+}
+
+make_initramfs() {
+    local module name
+    mkdir -p initramfs/{bin,modules}
+    cp /bin/busybox initramfs/bin/
+    cp "$CHECKOUT/rdma-core-ci/guest/init" initramfs/
+    modprobe -C /dev/null -d "$kernel" -S "$(ls "$kernel/lib/modules")" -a --show-depends "${modules[@]}" |
+        sed -n 's/^insmod \(.*\.ko\).*/\1/p' | awk '!seen[$0]++' |
+        while read -r module; do
+            cp "$module" initramfs/modules/
+            echo "${module##*/}"
+        done >initramfs/modules/order
+    for name in CHECKOUT AUTHKEY_DEPS SCRATCH GUEST_REQUESTS EK_ROOT_CERT EK_ISSUER_CERT NODE1 NODE2; do
+        echo "export $name=${!name@Q}"
+    done >initramfs/settings
+    (cd initramfs && find . | cpio --quiet -o -H newc -R 0:0) >initramfs.cpio
+}
+
+# start_guest NUMBER LISTENS: node1 listens on the cable's socket, and node2 connects to it.
+start_guest() {
+    local node=node$1
+    manufacture_tpm "$node"
+    daemon "$node.swtpm" swtpm socket --tpm2 --tpmstate "dir=tpm/$node" \
+        --ctrl "type=unixio,path=tpm/$node.sock"
+    await 30 "$node's TPM socket appeared" test -S "tpm/$node.sock"
+    daemon "$node.qemu" qemu-system-x86_64 -nodefaults -no-user-config -display none -no-reboot \
+        -machine pc -accel tcg -cpu Nehalem,+rdrand -smp "${GUEST_CPUS:-1}" -m "${GUEST_MEMORY:-2G}" \
+        -kernel "$kernel/vmlinux" -serial "file:$node.console" \
+        -device "loader,file=initramfs.cpio,addr=$initramfs_address,force-raw=on" \
+        -append "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests init_on_alloc=0 \
+            tsc=reliable no_timer_check initrdmem=$initramfs_address,$(stat -c %s initramfs.cpio) \
+            node=$node" \
+        -fsdev local,id=root,path=/,readonly=on,security_model=none,multidevs=remap \
+        -device virtio-9p-pci,fsdev=root,mount_tag=root \
+        -fsdev local,id=scratch,path=scratch,security_model=none \
+        -device virtio-9p-pci,fsdev=scratch,mount_tag=scratch \
+        -netdev "stream,id=cable,server=$2,addr.type=unix,addr.path=cable.sock" \
+        -device "virtio-net-pci,netdev=cable,romfile=,mac=52:54:00:00:00:0$1" \
+        -chardev "pipe,id=bell,path=bells/$node" \
+        -device virtio-serial-pci -device virtserialport,chardev=bell,nr=1 \
+        -chardev "socket,id=swtpm,path=tpm/$node.sock" \
+        -tpmdev emulator,id=tpm,chardev=swtpm -device tpm-tis,tpmdev=tpm
+}
+
+start_guests() {
+    local node
+    make_initramfs
+    # What one guest writes to its port, the other reads: that is how `on` works between them.
+    mkfifo bells/node{1,2}.in
+    ln -s node2.in bells/node1.out
+    ln -s node1.in bells/node2.out
+    start_guest 1 on
+    await 30 "node1's network socket appeared" test -S cable.sock
+    start_guest 2 off
+    for node in node1 node2; do
+        await "$boot_time_limit" "$node had booted" test -e "$GUEST_REQUESTS/$node.ready"
+    done
+}
+
+reset_guests() {
+    local node
+    for node in node1 node2; do
+        timeout --foreground -s KILL 30 on "$node" "$CHECKOUT/rdma-core-ci/guest/reset" ||
+            die "$node no longer answers, or a process in it won't end. See $node.console."
+    done
+}
+
+stop_guests() {
+    ((${#daemons[@]})) || return 0
+    { kill -KILL "${daemons[@]}"; wait "${daemons[@]}"; } 2>/dev/null
+}
