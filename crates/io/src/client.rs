@@ -1,0 +1,74 @@
+//! A process's connection to its agent.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use authkey_proto::rpc::{self, Request, Response};
+use authkey_proto::{DenyReason, Refusal};
+
+use crate::frame;
+
+/// Long enough for a loaded node, and short enough that a denial comes within 5 s.
+const TIMEOUT: Duration = Duration::from_secs(4);
+
+/// Why the agent is of no use.
+#[derive(Debug, thiserror::Error)]
+pub enum AgentError {
+    /// Nothing answers on the socket.
+    #[error("no agent answers at {0:?} ({1})")]
+    Unreachable(PathBuf, io::Error),
+    /// The agent turned this process away.
+    #[error("the agent refused this process: {cause}; {remedy}", cause = .0.cause(), remedy = .0.remedy())]
+    Refused(DenyReason),
+}
+
+/// Carries one request at a time to the agent, and reconnects after a failure.
+#[derive(Debug)]
+pub struct AgentClient {
+    path: PathBuf,
+    stream: Mutex<Option<UnixStream>>,
+}
+
+impl AgentClient {
+    /// Connects to the agent at `path`, and greets it.
+    pub fn connect(path: &Path) -> Result<Self, AgentError> {
+        Ok(Self { path: path.to_owned(), stream: Mutex::new(Some(greet(path)?)) })
+    }
+
+    /// Sends `request` and waits for its response.
+    pub fn call(&self, request: &Request) -> Result<Response, AgentError> {
+        // A stream is put back only between exchanges, so a poisoned lock guards nothing torn.
+        let mut slot = self.stream.lock().unwrap_or_else(PoisonError::into_inner);
+        let stream = match slot.take() {
+            Some(stream) => stream,
+            None => greet(&self.path)?,
+        };
+        let response = exchange(&stream, request)
+            .map_err(|error| AgentError::Unreachable(self.path.clone(), error))?;
+        *slot = Some(stream);
+        Ok(response)
+    }
+}
+
+fn greet(path: &Path) -> Result<UnixStream, AgentError> {
+    let open = || {
+        let stream = UnixStream::connect(path)?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        stream.set_write_timeout(Some(TIMEOUT))?;
+        let response = exchange(&stream, &Request::Hello { version: rpc::VERSION })?;
+        Ok((stream, response))
+    };
+    match open().map_err(|error| AgentError::Unreachable(path.to_owned(), error))? {
+        (stream, Response::Welcome(_)) => Ok(stream),
+        (_, Response::Refused(Refusal::Denied(reason))) => Err(AgentError::Refused(reason)),
+        _ => Err(AgentError::Refused(DenyReason::Version)),
+    }
+}
+
+fn exchange(stream: &UnixStream, request: &Request) -> io::Result<Response> {
+    frame::send(stream, request)?;
+    frame::receive(stream)
+}

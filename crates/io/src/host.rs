@@ -1,0 +1,40 @@
+//! What this process can tell about where it runs.
+
+use std::env;
+use std::io;
+use std::path::PathBuf;
+
+/// The effective user.
+pub fn uid() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+/// The host's name, reduced to characters that are safe in a file name and a certificate.
+pub fn node_name() -> String {
+    let plain = |(at, byte): (usize, &u8)| match byte {
+        b'.' | b'-' if at > 0 => char::from(*byte),
+        _ if byte.is_ascii_alphanumeric() => char::from(*byte),
+        _ => '_',
+    };
+    let system = rustix::system::uname();
+    match system.nodename().to_bytes() {
+        [] => "localhost".to_owned(),
+        name => name.iter().enumerate().map(plain).collect(),
+    }
+}
+
+/// The folder of the embedded default's state: `AUTHKEY_HOME`, else the XDG state folder.
+pub fn state_folder() -> io::Result<PathBuf> {
+    let var = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    var("AUTHKEY_HOME")
+        .or_else(|| Some(var("XDG_STATE_HOME").filter(|path| path.is_absolute())?.join("authkey")))
+        .or_else(|| Some(var("HOME")?.join(".local/state/authkey")))
+        .ok_or_else(|| io::Error::other("there is no state folder; set AUTHKEY_HOME or HOME"))
+}
+
+/// Bytes from the kernel's random number generator.
+pub fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(io::Error::other)?;
+    Ok(bytes)
+}

@@ -1,0 +1,98 @@
+//! Key files on disk.
+
+use std::fs::{self, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use authkey_proto::Secret;
+use authkey_proto::key_file::{self, BadKeyFile};
+use rustix::fs::OFlags;
+use zeroize::Zeroizing;
+
+use crate::host;
+
+/// Why a key file can't be used.
+#[derive(Debug, thiserror::Error)]
+#[error("the key file {path:?} can't be used: {fault}")]
+pub struct KeyFileError {
+    path: PathBuf,
+    fault: Fault,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Fault {
+    #[error("{0}; check the path, or make a key with `authkey keygen FILE`")]
+    Io(#[from] io::Error),
+    #[error("it is not a regular file; make a key with `authkey keygen FILE`")]
+    NotAFile,
+    #[error(
+        "other users have access to it (mode {0:03o}); run `chmod 600` on it, or replace it if they may have read it"
+    )]
+    Exposed(u32),
+    #[error("it belongs to another user (uid {0}); use a key file of your own")]
+    Foreign(u32),
+    #[error("{0}; copy it again, or make a key with `authkey keygen FILE`")]
+    Contents(#[from] BadKeyFile),
+}
+
+/// Reads the secret in the key file at `path`, which must be private to this user.
+pub fn read(path: &Path) -> Result<Secret, KeyFileError> {
+    read_checked(path).map_err(|fault| KeyFileError { path: path.to_owned(), fault })
+}
+
+fn read_checked(path: &Path) -> Result<Secret, Fault> {
+    let file = OpenOptions::new()
+        .read(true)
+        // Without it, opening a FIFO would wait for a writer.
+        .custom_flags(OFlags::NONBLOCK.bits() as i32)
+        .open(path)?;
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
+        return Err(Fault::NotAFile);
+    }
+    if metadata.mode() & 0o077 != 0 {
+        return Err(Fault::Exposed(metadata.mode() & 0o777));
+    }
+    if metadata.uid() != host::uid() {
+        return Err(Fault::Foreign(metadata.uid()));
+    }
+    // Room for all of it, so that growing leaves no copy behind.
+    let mut contents = Zeroizing::new(Vec::with_capacity(2 * key_file::MAX_LEN));
+    file.take(key_file::MAX_LEN as u64 + 1).read_to_end(&mut contents)?;
+    Ok(key_file::parse(&contents)?)
+}
+
+/// Writes a new key to `path`, for this user alone. It never replaces a file.
+pub fn create(path: &Path) -> io::Result<()> {
+    let text = key_file::generate(&Zeroizing::new(host::random()?));
+    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
+    file.write_all(text.as_bytes())
+        .and_then(|()| file.sync_all())
+        .inspect_err(|_| drop(fs::remove_file(path)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn only_a_private_regular_file_is_read() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("key");
+        let fault = |path: &Path| read(path).unwrap_err().to_string();
+        assert!(fault(&path).contains("authkey keygen"));
+        assert!(fault(folder.path()).contains("not a regular file"));
+
+        create(&path).unwrap();
+        read(&path).unwrap();
+        assert_eq!(create(&path).unwrap_err().kind(), io::ErrorKind::AlreadyExists);
+
+        for mode in [0o640, 0o604, 0o620] {
+            fs::set_permissions(&path, fs::Permissions::from_mode(mode)).unwrap();
+            assert!(fault(&path).contains("chmod 600"));
+        }
+    }
+}

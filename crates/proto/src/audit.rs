@@ -1,0 +1,132 @@
+//! Audit records, one JSON object a line, as `docs/audit.md` describes them.
+
+mod fold;
+
+use std::net::SocketAddr;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::fold::Folder;
+use crate::{Attempt, Denial, DenyReason, JobId, Method, Role};
+
+/// The version of the record format.
+pub const VERSION: u32 = 1;
+
+/// What a record reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    /// A process of the job began to use the provider.
+    Open,
+    /// The peer of a connection proved itself.
+    Allow,
+    /// A connection was refused.
+    Deny,
+    /// Two agents finished a handshake.
+    Session,
+    /// The node's TPM made a signature.
+    TpmSign,
+}
+
+/// Whose records these are.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    /// The job, if the process was told of one.
+    pub job: Option<JobId>,
+    /// The user.
+    pub uid: u32,
+    /// The node's name.
+    pub node: String,
+}
+
+/// One line of the audit trail. A field that doesn't apply is null.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    /// The format's [`VERSION`].
+    pub v: u32,
+    /// RFC 3339, in UTC.
+    pub time: String,
+    /// What happened.
+    pub event: Event,
+    /// Why a connection was denied.
+    pub reason: Option<DenyReason>,
+    /// Whether the denial, and so its reason, came from the peer.
+    pub by_peer: Option<bool>,
+    /// The method in use.
+    pub method: Option<Method>,
+    /// Our job.
+    pub job: Option<JobId>,
+    /// Our user.
+    pub uid: u32,
+    /// Our node.
+    pub node: String,
+    /// Our end of the connection.
+    pub role: Option<Role>,
+    /// Our address.
+    pub local: Option<SocketAddr>,
+    /// The peer's address.
+    pub peer: Option<SocketAddr>,
+    /// The peer's node, where a certificate proves it.
+    pub peer_node: Option<String>,
+    /// See [`Secret::key_id`](crate::Secret::key_id).
+    pub key_id: Option<String>,
+    /// The same in both ends' records of one connection.
+    pub connection: Option<String>,
+    /// How many events this record stands for.
+    pub count: u64,
+}
+
+impl Record {
+    /// A record that concerns no connection.
+    pub fn new(time: SystemTime, event: Event, origin: &Origin) -> Self {
+        Self {
+            v: VERSION,
+            time: humantime::format_rfc3339_micros(time.max(SystemTime::UNIX_EPOCH)).to_string(),
+            event,
+            reason: None,
+            by_peer: None,
+            method: None,
+            job: origin.job.clone(),
+            uid: origin.uid,
+            node: origin.node.clone(),
+            role: None,
+            local: None,
+            peer: None,
+            peer_node: None,
+            key_id: None,
+            connection: None,
+            count: 1,
+        }
+    }
+
+    /// Adds the connection that it concerns.
+    pub fn about(self, attempt: &Attempt, key_id: String) -> Self {
+        Self {
+            method: attempt.method,
+            role: Some(attempt.role),
+            local: Some(attempt.local()),
+            peer: Some(attempt.peer()),
+            key_id: Some(key_id),
+            connection: attempt.nonce.map(|nonce| hex::encode(&nonce[..8])),
+            ..self
+        }
+    }
+
+    /// Adds the cause of a denial.
+    pub fn because(self, denial: Denial) -> Self {
+        Self { reason: Some(denial.reason), by_peer: Some(denial.by_peer), ..self }
+    }
+
+    /// The record's line, with its newline.
+    pub fn to_line(&self) -> String {
+        let mut line = serde_json::to_string(self).expect("a record is plain data");
+        line.push('\n');
+        line
+    }
+
+    /// Reads one line. Fields that this release doesn't know are ignored.
+    pub fn from_line(line: &[u8]) -> Option<Self> {
+        serde_json::from_slice(line).ok()
+    }
+}

@@ -1,0 +1,271 @@
+//! The end that dials. Each state is a type, consumed by the message that ends it.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use crate::wire::{Knock, Message, NO_SESSION_ID};
+use crate::{
+    Attempt, Authorized, Denial, DenyReason, Key, Mac, Method, Nonce, Prover, Refusal, Role,
+    SessionId, Statement, Step,
+};
+
+/// How long an answer vouches for whoever listens on its port.
+pub const ANSWER_LIFETIME: Duration = Duration::from_secs(1);
+
+/// A connection that an application asked for.
+#[derive(Clone, Debug)]
+pub struct Dial {
+    /// The name of the core provider.
+    pub core: String,
+    /// The address that the endpoint is bound to; unspecified if it isn't.
+    pub source: SocketAddr,
+    /// The address to dial.
+    pub listener: SocketAddr,
+    /// The endpoint's key.
+    pub key: Key,
+    /// The application's connect data.
+    pub user_data: Vec<u8>,
+}
+
+/// What to put in a knock.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Plan {
+    /// Our strongest method, with whatever session the agent suggests.
+    #[default]
+    First,
+    /// The strongest method that the listener says it shares with us.
+    Method(Method),
+    /// `tpm`, with this session.
+    Session(SessionId),
+}
+
+/// A knock is out.
+#[derive(Debug)]
+pub struct Knocking {
+    knock: Statement,
+    mac: Mac,
+    plan: Plan,
+    user_data: Vec<u8>,
+}
+
+/// What the reply to a knock calls for.
+#[derive(Debug)]
+pub enum Reply {
+    /// The listener has proved itself.
+    Proved(Box<Answered>),
+    /// Nothing is decided; knock again.
+    Again(Plan),
+    /// Relay the agents' handshake through this connection, then knock with its session.
+    Handshake(Attempt),
+}
+
+impl Knocking {
+    /// Makes a knock, with a `nonce` that was never used before.
+    pub fn start(
+        prover: &impl Prover,
+        dial: &Dial,
+        plan: Plan,
+        nonce: Nonce,
+    ) -> Result<(Self, Vec<u8>), Denial> {
+        let offered = prover.methods();
+        let method = match plan {
+            Plan::First => offered.iter().next().unwrap_or(Method::Tpm),
+            Plan::Method(method) => method,
+            Plan::Session(_) => Method::Tpm,
+        };
+        let attempt = Attempt {
+            role: Role::Caller,
+            caller: dial.source,
+            listener: dial.listener,
+            key: dial.key,
+            method: Some(method),
+            nonce: Some(nonce),
+        };
+        let session = match (plan, method) {
+            (Plan::Session(session), _) => Some(session),
+            (_, Method::Tpm) => undecided(prover.find_session(&attempt))?,
+            _ => Some(NO_SESSION_ID),
+        };
+        let mut knock = Statement {
+            step: Step::Knock,
+            attempt,
+            offered,
+            session: session.unwrap_or(NO_SESSION_ID),
+            core: dial.core.clone(),
+            ticket: Default::default(),
+            previous: Default::default(),
+            user_data: Vec::new(),
+        };
+        let mac = match session {
+            Some(_) => undecided(prover.prove(&knock))?,
+            None => None,
+        };
+        if mac.is_none() {
+            knock.session = NO_SESSION_ID;
+        }
+        let mac = mac.unwrap_or_default();
+        let bytes =
+            Message::Knock(Knock { offered, method, session: knock.session, nonce, mac }).encode();
+        let user_data = dial.user_data.clone();
+        Ok((Self { knock, mac, plan, user_data }, bytes))
+    }
+
+    /// The listener accepted the knock with `data`. `local` is the knocking endpoint's address.
+    pub fn accepted(
+        mut self,
+        prover: &impl Prover,
+        local: SocketAddr,
+        data: &[u8],
+        now: Instant,
+    ) -> Result<Reply, Denial> {
+        self.knock.attempt.caller = local;
+        let attempt = self.knock.attempt;
+        match Message::decode(data) {
+            Ok(Message::Answer(ticket, mac)) => {
+                let answer = Statement { ticket, ..self.knock.next(Step::Answer, self.mac, &[]) };
+                self.answered(prover, &answer, mac, now)
+            }
+            Ok(Message::NoSession) if attempt.method == Some(Method::Tpm) => {
+                // Another rank of this node may have made a session since we knocked.
+                Ok(match undecided(prover.find_session(&attempt))? {
+                    Some(session) if session != self.knock.session && self.plan == Plan::First => {
+                        Reply::Again(Plan::Session(session))
+                    }
+                    _ => Reply::Handshake(attempt),
+                })
+            }
+            Ok(Message::OtherMethods(theirs)) if self.plan == Plan::First => {
+                let ours = self.knock.offered;
+                match ours.strongest_common(theirs) {
+                    Some(method) => Ok(Reply::Again(Plan::Method(method))),
+                    None => {
+                        let denial = Denial::theirs(DenyReason::NoCommonMethod);
+                        Err(audited(
+                            prover,
+                            &attempt,
+                            Denial { methods: Some((ours, theirs)), ..denial },
+                        ))
+                    }
+                }
+            }
+            other => Err(unexpected(prover, &attempt, other)),
+        }
+    }
+
+    /// The knock was turned away with `data`. With none, that is the core's own failure, such as
+    /// nothing listening yet, and no denial.
+    pub fn refused(self, prover: &impl Prover, data: &[u8]) -> Option<Denial> {
+        (!data.is_empty()).then(|| unexpected(prover, &self.knock.attempt, Message::decode(data)))
+    }
+
+    fn answered(
+        self,
+        prover: &impl Prover,
+        answer: &Statement,
+        answer_mac: Mac,
+        now: Instant,
+    ) -> Result<Reply, Denial> {
+        let connect = answer.next(Step::Connect, answer_mac, &self.user_data);
+        let proof = prover.verify(answer, &answer_mac).and_then(|()| prover.prove(&connect));
+        Ok(match undecided(proof)? {
+            Some(mac) => {
+                Reply::Proved(Box::new(Answered { connect, mac, expires: now + ANSWER_LIFETIME }))
+            }
+            None => Reply::Again(Plan::First),
+        })
+    }
+}
+
+/// The listener has proved itself, and the application's endpoint may soon connect.
+#[derive(Debug)]
+pub struct Answered {
+    connect: Statement,
+    mac: Mac,
+    expires: Instant,
+}
+
+impl Answered {
+    /// The leave to connect and the data to connect with, unless the answer is too old.
+    pub fn connect(self, now: Instant) -> Option<(Authorized, Vec<u8>, Connecting)> {
+        let Self { connect, mac, expires } = self;
+        let bytes = Message::Connect(connect.ticket, mac, &connect.user_data).encode();
+        (now < expires).then_some((Authorized(()), bytes, Connecting { connect, mac }))
+    }
+}
+
+/// The application's endpoint is connecting.
+#[derive(Debug)]
+pub struct Connecting {
+    connect: Statement,
+    mac: Mac,
+}
+
+impl Connecting {
+    /// Checks the accept data, and gives the listening application's part of it.
+    ///
+    /// `Ok(None)` means that the session ended meanwhile: drop the connection, but deny nothing.
+    pub fn accepted<'a>(
+        self,
+        prover: &impl Prover,
+        data: &'a [u8],
+    ) -> Result<Option<&'a [u8]>, Denial> {
+        match Message::decode(data) {
+            Ok(Message::Accept(mac, data)) => self.check(prover, Step::Accept, &mac, data),
+            other => Err(unexpected(prover, &self.connect.attempt, other)),
+        }
+    }
+
+    /// Checks the reject data, and gives the listening application's part of it, if any.
+    pub fn refused<'a>(
+        self,
+        prover: &impl Prover,
+        data: &'a [u8],
+    ) -> Result<Option<&'a [u8]>, Denial> {
+        match Message::decode(data) {
+            Ok(Message::Reject(mac, data)) => self.check(prover, Step::Reject, &mac, data),
+            // We were slow, or the listener restarted: a new knock would succeed.
+            Ok(Message::Denied(DenyReason::UnknownTicket)) => Ok(None),
+            _ if data.is_empty() => Ok(None),
+            other => Err(unexpected(prover, &self.connect.attempt, other)),
+        }
+    }
+
+    fn check<'a>(
+        self,
+        prover: &impl Prover,
+        step: Step,
+        mac: &Mac,
+        data: &'a [u8],
+    ) -> Result<Option<&'a [u8]>, Denial> {
+        let statement = self.connect.next(step, self.mac, data);
+        undecided(prover.verify(&statement, mac).map(|()| data))
+    }
+}
+
+/// Separates a missing session, which decides nothing, from a denial.
+fn undecided<T>(result: Result<T, Refusal>) -> Result<Option<T>, Denial> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(Refusal::NoSession) => Ok(None),
+        Err(Refusal::Denied(reason)) => Err(Denial::ours(reason)),
+    }
+}
+
+fn audited(prover: &impl Prover, attempt: &Attempt, denial: Denial) -> Denial {
+    prover.denied(attempt, denial);
+    denial
+}
+
+/// Audits and gives the denial for a message that has no place here.
+pub fn unexpected(
+    prover: &impl Prover,
+    attempt: &Attempt,
+    message: Result<Message<'_>, DenyReason>,
+) -> Denial {
+    let denial = match message {
+        Ok(Message::Denied(reason)) => Denial::theirs(reason),
+        Ok(_) => Denial::ours(DenyReason::Malformed),
+        Err(reason) => Denial::ours(reason),
+    };
+    audited(prover, attempt, denial)
+}

@@ -1,0 +1,121 @@
+//! Why a connection is refused. One reason feeds the wire, the message and the audit record.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Methods;
+
+macro_rules! reasons {
+    ($($variant:ident = $code:literal, $cause:literal, $remedy:literal;)*) => {
+        /// The cause of a denial. The value is its code on the wire.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        #[repr(u8)]
+        pub enum DenyReason {
+            $(#[doc = $cause] $variant = $code,)*
+        }
+
+        impl DenyReason {
+            /// The reason with this wire code.
+            pub fn from_code(code: u8) -> Self {
+                match code {
+                    $($code => Self::$variant,)*
+                    _ => Self::Unknown,
+                }
+            }
+
+            /// What went wrong, as a clause that reads the same at either end.
+            pub fn cause(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $cause,)*
+                }
+            }
+
+            /// What the user can do about it.
+            pub fn remedy(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $remedy,)*
+                }
+            }
+        }
+    };
+}
+
+// Append only: the agent's interface encodes a reason by its position.
+reasons! {
+    Unknown = 0, "the reason is one that this release doesn't know",
+        "read the peer's audit trail";
+    NotAuthkey = 1, "the peer doesn't speak authkey",
+        "check the address, and start both ends with FI_PROVIDER=authkey";
+    Malformed = 2, "a handshake message was malformed or out of turn",
+        "check the address, and run the same authkey release at both ends";
+    Version = 3, "the two ends speak different protocol versions",
+        "run the same authkey release at both ends";
+    NoCommonMethod = 4, "the two ends have no method in common",
+        "list the same method in FI_AUTHKEY_METHODS at both ends";
+    BadProof = 5, "a proof didn't match: the keys differ, or the handshake was replayed or relayed",
+        "give both ends the same auth_key, key file and core, with no NAT or proxy between them";
+    UnknownTicket = 6, "the connection's ticket was used before, lapsed or never issued",
+        "connect again";
+    Unenrolled = 7, "a TPM is not enrolled with the other end's authority",
+        "start both ends from one AUTHKEY_HOME, or enrol both nodes with one authority";
+    BadGrant = 8, "a grant is forged, or is for another node, job or user",
+        "start the job again to get a new grant";
+    GrantExpired = 9, "a grant has expired or is not yet valid",
+        "check both nodes' clocks, and start the job again";
+    OtherJob = 10, "the two ends belong to different jobs",
+        "start both under one `authkey run`, or give both the same --job";
+    WrongAddress = 11, "a node used an address that its certificate doesn't list",
+        "use an address that the node had when the job started, with no NAT between the nodes";
+    WrongUser = 12, "the process's user is not the one in the job's grant",
+        "run it as the user who started the job";
+    HandshakeFailed = 13, "the TLS handshake between the agents failed",
+        "check both nodes' clocks, and run the same authkey release at both ends";
+    NoAgent = 14, "an agent didn't answer",
+        "keep `authkey run` alive for as long as its job runs";
+    AuditFailed = 15, "the decision could not be written to the audit trail",
+        "make room for the audit file, or name another";
+}
+
+impl fmt::Display for DenyReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.cause())
+    }
+}
+
+impl std::error::Error for DenyReason {}
+
+/// A refused connection, as one end learned of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Denial {
+    /// Why.
+    pub reason: DenyReason,
+    /// Whether the peer refused us. Its reason is then a claim that nothing proves.
+    pub by_peer: bool,
+    /// Our methods and the peer's, when they have none in common.
+    pub methods: Option<(Methods, Methods)>,
+}
+
+impl Denial {
+    /// We refuse the peer.
+    pub fn ours(reason: DenyReason) -> Self {
+        Self { reason, by_peer: false, methods: None }
+    }
+
+    /// The peer refuses us.
+    pub fn theirs(reason: DenyReason) -> Self {
+        Self { by_peer: true, ..Self::ours(reason) }
+    }
+}
+
+impl fmt::Display for Denial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let who = if self.by_peer { "by the peer" } else { "here" };
+        write!(f, "denied {who}: {}", self.reason.cause())?;
+        if let Some((ours, theirs)) = self.methods {
+            write!(f, " (ours {ours}, the peer's {theirs})")?;
+        }
+        write!(f, "; {}", self.reason.remedy())
+    }
+}

@@ -1,0 +1,205 @@
+//! The end that is dialled.
+
+use std::collections::{HashMap, VecDeque};
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use crate::wire::{Knock, Message, NO_SESSION_ID};
+use crate::{
+    Attempt, Authorized, Denial, DenyReason, Key, Mac, Method, Prover, Refusal, Role, Statement,
+    Step, Ticket,
+};
+
+/// How long a ticket waits. A core may send the connect only when the caller next polls.
+pub const TICKET_LIFETIME: Duration = Duration::from_secs(600);
+/// How many of the newest tickets a listener remembers.
+pub const MAX_TICKETS: usize = 16_384;
+
+/// The protocol's state for one listening address.
+#[derive(Debug)]
+pub struct Listener {
+    core: String,
+    key: Key,
+    /// Each unused ticket's answer, and the proof of it.
+    tickets: HashMap<Ticket, Box<(Statement, Mac)>>,
+    /// When each ticket lapses, oldest first.
+    issued: VecDeque<(Ticket, Instant)>,
+}
+
+/// How to reply to a knock.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Reply {
+    /// Accept it into quarantine with this data, then hang up.
+    Last(Vec<u8>),
+    /// Accept it into quarantine with this data, then relay the agents' handshake.
+    Handshake(Vec<u8>, Attempt),
+}
+
+/// Whether connect data is for [`Listener::knocked`] rather than [`Listener::called`].
+pub fn is_knock(data: &[u8]) -> bool {
+    data.first() == Some(&(Step::Knock as u8))
+}
+
+impl Listener {
+    /// A listener on `core` for peers that have a right to `key`.
+    pub fn new(core: String, key: Key) -> Self {
+        Self { core, key, tickets: HashMap::new(), issued: VecDeque::new() }
+    }
+
+    /// The key that peers must have a right to.
+    pub fn key(&self) -> Key {
+        self.key
+    }
+
+    /// Replies to a knock from `caller` on `listener`, with a `ticket` that is new and random.
+    pub fn knocked(
+        &mut self,
+        prover: &impl Prover,
+        (caller, listener): (SocketAddr, SocketAddr),
+        data: &[u8],
+        ticket: Ticket,
+        now: Instant,
+    ) -> Reply {
+        let mut attempt = self.attempt(caller, listener);
+        let deny = |attempt: &Attempt, reason| Message::Denied(audited(prover, attempt, reason));
+        let knock = match Message::decode(data) {
+            Ok(Message::Knock(knock)) => knock,
+            other => {
+                let reason = other.err().unwrap_or(DenyReason::Malformed);
+                return Reply::Last(deny(&attempt, reason).encode());
+            }
+        };
+        (attempt.method, attempt.nonce) = (Some(knock.method), Some(knock.nonce));
+
+        // The knock's proof covers the offer, so nobody can talk two ends down to a weaker method.
+        let common = prover.methods().strongest_common(knock.offered);
+        if common != Some(knock.method) {
+            if common.is_none() {
+                audited(prover, &attempt, DenyReason::NoCommonMethod);
+            }
+            return Reply::Last(Message::OtherMethods(prover.methods()).encode());
+        }
+        match self.answer(prover, attempt, &knock, ticket, now) {
+            Ok(mac) => Reply::Last(Message::Answer(ticket, mac).encode()),
+            Err(Refusal::Denied(reason)) => Reply::Last(Message::Denied(reason).encode()),
+            Err(Refusal::NoSession) => Reply::Handshake(Message::NoSession.encode(), attempt),
+        }
+    }
+
+    /// Judges a request for an application's connection, and gives the application's part of its
+    /// data. The error is audited already.
+    pub fn called<'a>(
+        &mut self,
+        prover: &impl Prover,
+        (caller, listener): (SocketAddr, SocketAddr),
+        data: &'a [u8],
+        now: Instant,
+    ) -> Result<(Admitted, &'a [u8]), DenyReason> {
+        let stranger = self.attempt(caller, listener);
+        let (ticket, mac, user_data) = match Message::decode(data) {
+            Ok(Message::Connect(ticket, mac, user_data)) => (ticket, mac, user_data),
+            other => {
+                let reason = other.err().unwrap_or(DenyReason::Malformed);
+                return Err(audited(prover, &stranger, reason));
+            }
+        };
+        self.forget_old(now);
+        let Some(issued) = self.tickets.remove(&ticket) else {
+            return Err(audited(prover, &stranger, DenyReason::UnknownTicket));
+        };
+        let (answer, answer_mac) = *issued;
+        let mut connect = answer.next(Step::Connect, answer_mac, user_data);
+        // From any IP but the knock's, the proof now fails.
+        connect.attempt.caller = caller;
+        match prover.verify(&connect, &mac) {
+            Ok(()) => Ok((Admitted { connect, mac }, user_data)),
+            Err(Refusal::Denied(reason)) => Err(reason),
+            Err(Refusal::NoSession) => {
+                Err(audited(prover, &connect.attempt, DenyReason::UnknownTicket))
+            }
+        }
+    }
+
+    fn attempt(&self, caller: SocketAddr, listener: SocketAddr) -> Attempt {
+        Attempt { role: Role::Listener, caller, listener, key: self.key, method: None, nonce: None }
+    }
+
+    fn answer(
+        &mut self,
+        prover: &impl Prover,
+        attempt: Attempt,
+        knock: &Knock,
+        ticket: Ticket,
+        now: Instant,
+    ) -> Result<Mac, Refusal> {
+        if knock.method == Method::Tpm && knock.session == NO_SESSION_ID {
+            return Err(Refusal::NoSession);
+        }
+        let statement = Statement {
+            step: Step::Knock,
+            attempt,
+            offered: knock.offered,
+            session: knock.session,
+            core: self.core.clone(),
+            ticket: Default::default(),
+            previous: Default::default(),
+            user_data: Vec::new(),
+        };
+        prover.verify(&statement, &knock.mac)?;
+        let answer = Statement { ticket, ..statement.next(Step::Answer, knock.mac, &[]) };
+        let mac = prover.prove(&answer)?;
+
+        self.issued.push_back((ticket, now + TICKET_LIFETIME));
+        self.tickets.insert(ticket, Box::new((answer, mac)));
+        self.forget_old(now);
+        Ok(mac)
+    }
+
+    fn forget_old(&mut self, now: Instant) {
+        while let Some(&(ticket, lapses)) = self.issued.front()
+            && (lapses <= now || self.issued.len() > MAX_TICKETS)
+        {
+            self.issued.pop_front();
+            self.tickets.remove(&ticket);
+        }
+    }
+}
+
+fn audited(prover: &impl Prover, attempt: &Attempt, reason: DenyReason) -> DenyReason {
+    prover.denied(attempt, Denial::ours(reason));
+    reason
+}
+
+/// A caller that has proved itself, and waits for the application's yes or no.
+#[derive(Debug)]
+pub struct Admitted {
+    connect: Statement,
+    mac: Mac,
+}
+
+impl Admitted {
+    /// The key that the caller has a right to.
+    pub fn key(&self) -> Key {
+        self.connect.attempt.key
+    }
+
+    /// The leave to accept, and the data to accept with.
+    pub fn accept(
+        &self,
+        prover: &impl Prover,
+        data: &[u8],
+    ) -> Result<(Authorized, Vec<u8>), Refusal> {
+        let mac = prover.prove(&self.connect.next(Step::Accept, self.mac, data))?;
+        Ok((Authorized(()), Message::Accept(mac, data).encode()))
+    }
+
+    /// The data to reject with.
+    pub fn reject(&self, prover: &impl Prover, data: &[u8]) -> Vec<u8> {
+        match prover.prove(&self.connect.next(Step::Reject, self.mac, data)) {
+            Ok(mac) => Message::Reject(mac, data),
+            Err(Refusal::Denied(reason)) => Message::Denied(reason),
+            Err(Refusal::NoSession) => Message::Denied(DenyReason::UnknownTicket),
+        }
+        .encode()
+    }
+}

@@ -1,0 +1,113 @@
+//! The ways in which a peer can prove itself.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+/// Where the secret behind a proof comes from. The value is its bit on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[repr(u8)]
+pub enum Method {
+    /// A session between two agents, each with an enrolled TPM and a live grant.
+    Tpm = 4,
+    /// A key file that both ends hold.
+    Key = 2,
+    /// A public constant, which proves nothing.
+    None = 1,
+}
+
+impl Method {
+    const STRONGEST_FIRST: [Self; 3] = [Self::Tpm, Self::Key, Self::None];
+
+    pub(crate) fn from_bit(bit: u8) -> Option<Self> {
+        Self::STRONGEST_FIRST.into_iter().find(|m| *m as u8 == bit)
+    }
+
+    /// The name that settings and audit records use.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tpm => "tpm",
+            Self::Key => "key",
+            Self::None => "none",
+        }
+    }
+}
+
+/// The methods that one end accepts. Bits of methods unknown to this release are kept, since
+/// proofs cover them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Methods(pub(crate) u8);
+
+/// A list that names something other than a method.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a method; list one or more of tpm, key and none, separated by commas")]
+pub struct BadMethods(String);
+
+impl Methods {
+    /// Whether `method` is listed.
+    pub fn contains(self, method: Method) -> bool {
+        self.0 & method as u8 != 0
+    }
+
+    /// The strongest method that both lists hold.
+    pub fn strongest_common(self, other: Self) -> Option<Method> {
+        Self(self.0 & other.0).iter().next()
+    }
+
+    /// The listed methods, strongest first.
+    pub fn iter(self) -> impl Iterator<Item = Method> {
+        Method::STRONGEST_FIRST.into_iter().filter(move |method| self.contains(*method))
+    }
+}
+
+impl From<Method> for Methods {
+    fn from(method: Method) -> Self {
+        Self(method as u8)
+    }
+}
+
+impl FromStr for Methods {
+    type Err = BadMethods;
+
+    fn from_str(list: &str) -> Result<Self, BadMethods> {
+        list.split(',').try_fold(Self(0), |all, name| {
+            Method::STRONGEST_FIRST
+                .into_iter()
+                .find(|method| method.name().eq_ignore_ascii_case(name.trim()))
+                .map(|method| Self(all.0 | method as u8))
+                .ok_or_else(|| BadMethods(name.chars().take(32).collect()))
+        })
+    }
+}
+
+impl fmt::Display for Methods {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names: Vec<_> = self.iter().map(Method::name).collect();
+        write!(f, "[{}]", names.join(","))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_parse_in_any_order_case_and_spacing() {
+        let methods: Methods = "Key , TPM".parse().unwrap();
+        assert_eq!(methods.to_string(), "[tpm,key]");
+        for bad in ["", "tpm,", "tpm key", "munge"] {
+            assert!(bad.parse::<Methods>().is_err(), "{bad:?}");
+        }
+    }
+
+    #[test]
+    fn the_strongest_common_method_wins() {
+        let list = |text: &str| text.parse::<Methods>().unwrap();
+        let common = |a, b| list(a).strongest_common(list(b));
+        assert_eq!(common("key,tpm", "none,key,tpm"), Some(Method::Tpm));
+        assert_eq!(common("tpm,key,none", "none,key"), Some(Method::Key));
+        assert_eq!(common("tpm", "key,none"), None);
+    }
+}

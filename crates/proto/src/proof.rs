@@ -1,0 +1,241 @@
+//! What a proof covers, and who makes it.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+
+use hmac::{Hmac, KeyInit, Mac as _};
+use serde::{Deserialize, Serialize};
+use sha2::Sha256;
+use zeroize::Zeroizing;
+
+use crate::{Denial, DenyReason, Key, Method, Methods, wire};
+
+/// HMAC-SHA-256, cut to its first 16 bytes.
+pub type Mac = [u8; 16];
+/// The caller's random contribution.
+pub type Nonce = [u8; 16];
+/// The listener's random contribution, which also admits one connection.
+pub type Ticket = [u8; 14];
+/// The public name of a session between two agents.
+pub type SessionId = [u8; 16];
+
+/// Which end of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// The end that dials.
+    Caller,
+    /// The end that is dialled.
+    Listener,
+}
+
+/// One end's view of an attempt to connect: what its audit record will say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attempt {
+    /// Our end.
+    pub role: Role,
+    /// The caller's address. The caller itself may not know it until its knock is answered, and
+    /// leaves the IP unspecified until then.
+    pub caller: SocketAddr,
+    /// The address that was dialled.
+    pub listener: SocketAddr,
+    /// The key of our endpoint.
+    pub key: Key,
+    /// The method in use, once known.
+    pub method: Option<Method>,
+    /// The knock's nonce, once known. Both ends' records name the connection by it.
+    pub nonce: Option<Nonce>,
+}
+
+impl Attempt {
+    /// Our address.
+    pub fn local(&self) -> SocketAddr {
+        match self.role {
+            Role::Caller => self.caller,
+            Role::Listener => self.listener,
+        }
+    }
+
+    /// The other end's address.
+    pub fn peer(&self) -> SocketAddr {
+        match self.role {
+            Role::Caller => self.listener,
+            Role::Listener => self.caller,
+        }
+    }
+}
+
+/// The message that a proof belongs to. The value is its type byte.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[repr(u8)]
+pub enum Step {
+    /// The caller's opening, in quarantine.
+    Knock = wire::KNOCK,
+    /// The listener's reply, in quarantine.
+    Answer = wire::ANSWER,
+    /// The caller's request on the application's endpoint.
+    Connect = wire::CONNECT,
+    /// The listening application's yes.
+    Accept = wire::ACCEPT,
+    /// The listening application's no.
+    Reject = wire::REJECT,
+}
+
+impl Step {
+    /// The end that sends this message.
+    pub fn sender(self) -> Role {
+        match self {
+            Self::Knock | Self::Connect => Role::Caller,
+            Self::Answer | Self::Accept | Self::Reject => Role::Listener,
+        }
+    }
+
+    /// Whether checking this message's proof allows the connection at the receiving end.
+    pub fn is_decisive(self) -> bool {
+        matches!(self, Self::Connect | Self::Accept)
+    }
+}
+
+/// Everything that one proof vouches for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Statement {
+    /// The message.
+    pub step: Step,
+    /// The ends, key, method and nonce.
+    pub attempt: Attempt,
+    /// The methods that the caller listed.
+    pub offered: Methods,
+    /// The agents' session under `tpm`; zero otherwise.
+    pub session: SessionId,
+    /// The name of the core provider.
+    pub core: String,
+    /// The listener's ticket; zero in a knock.
+    pub ticket: Ticket,
+    /// The proof of the message before; zero in a knock.
+    pub previous: Mac,
+    /// The application's connection data in this message.
+    pub user_data: Vec<u8>,
+}
+
+impl Statement {
+    /// The statement of the message after this one, whose proof was `previous`.
+    pub(crate) fn next(&self, step: Step, previous: Mac, user_data: &[u8]) -> Self {
+        Self { step, previous, user_data: user_data.to_vec(), ..self.clone() }
+    }
+
+    fn absorb(&self, hmac: &mut Hmac<Sha256>) {
+        let attempt = &self.attempt;
+        let method = attempt.method.map_or(0, |method| method as u8);
+        // A caller whose socket is not yet bound can't know its own IP.
+        let caller = match self.step {
+            Step::Knock => [0; 16],
+            _ => octets(attempt.caller.ip()),
+        };
+        hmac.update(b"authkey 1 proof\0");
+        hmac.update(&[self.step as u8, self.offered.0, method]);
+        hmac.update(&self.session);
+        hmac.update(&attempt.nonce.unwrap_or_default());
+        hmac.update(&self.ticket);
+        hmac.update(&self.previous);
+        hmac.update(&octets(attempt.listener.ip()));
+        hmac.update(&attempt.listener.port().to_be_bytes());
+        hmac.update(&caller);
+        for field in [self.core.as_bytes(), attempt.key.digest(), &self.user_data] {
+            hmac.update(&(field.len() as u64).to_be_bytes());
+            hmac.update(field);
+        }
+    }
+}
+
+fn octets(ip: IpAddr) -> [u8; 16] {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+        IpAddr::V6(ip) => ip.octets(),
+    }
+}
+
+/// The secret behind a method's proofs.
+#[derive(Clone)]
+pub struct Secret(Zeroizing<[u8; 32]>);
+
+impl Secret {
+    /// Takes 32 uniformly random bytes.
+    pub fn new(bytes: [u8; 32]) -> Self {
+        Self(Zeroizing::new(bytes))
+    }
+
+    /// The "secret" of [`Method::None`], which everyone knows.
+    pub fn public() -> Self {
+        Self::new([0; 32])
+    }
+
+    /// Proves `statement`.
+    pub fn prove(&self, statement: &Statement) -> Mac {
+        let mut hmac = self.hmac();
+        statement.absorb(&mut hmac);
+        let mut mac = Mac::default();
+        mac.copy_from_slice(&hmac.finalize().into_bytes()[..size_of::<Mac>()]);
+        mac
+    }
+
+    /// Checks, in constant time, that `mac` proves `statement`.
+    pub fn verify(&self, statement: &Statement, mac: &Mac) -> Result<(), DenyReason> {
+        let mut hmac = self.hmac();
+        statement.absorb(&mut hmac);
+        hmac.verify_truncated_left(mac).map_err(|_| DenyReason::BadProof)
+    }
+
+    /// A name for `key` in audit records. Without this secret it doesn't help to guess the key.
+    pub fn key_id(&self, key: &Key) -> String {
+        if *key == Key::Default {
+            return "default".to_owned();
+        }
+        let mut hmac = self.hmac();
+        hmac.update(b"authkey 1 key id\0");
+        hmac.update(key.digest());
+        hex::encode(&hmac.finalize().into_bytes()[..8])
+    }
+
+    fn hmac(&self) -> Hmac<Sha256> {
+        Hmac::new_from_slice(self.0.as_slice()).expect("HMAC takes a key of any length")
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+/// Why a [`Prover`] won't make or accept a proof.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Refusal {
+    /// The session is unknown or over. Nothing is decided: a new handshake may mend it.
+    NoSession,
+    /// The connection is denied, and the prover has audited that.
+    Denied(DenyReason),
+}
+
+/// The keeper of a process's secrets and of its audit trail.
+pub trait Prover {
+    /// The methods that this process accepts: at least one.
+    fn methods(&self) -> Methods;
+
+    /// A session that a caller may try for this attempt under [`Method::Tpm`].
+    fn find_session(&self, attempt: &Attempt) -> Result<SessionId, Refusal>;
+
+    /// Proves one of our messages.
+    fn prove(&self, statement: &Statement) -> Result<Mac, Refusal>;
+
+    /// Checks one of the peer's. Success at a [decisive](Step::is_decisive) step is audited as
+    /// `allow`.
+    fn verify(&self, statement: &Statement, mac: &Mac) -> Result<(), Refusal>;
+
+    /// Audits a denial that the other calls didn't decide.
+    fn denied(&self, attempt: &Attempt, denial: Denial);
+}
+
+/// Evidence that the peer has proved its right to a key. Only this crate's checks make one, and
+/// the provider needs one to connect or accept an application's endpoint.
+#[derive(Debug)]
+pub struct Authorized(pub(crate) ());

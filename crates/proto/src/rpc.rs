@@ -1,0 +1,95 @@
+//! The provider's interface to its agent.
+//!
+//! Each [`Request`] gets one [`Response`], in order, over a unix stream socket. A connection opens
+//! with [`Request::Hello`]. Variants are encoded by position: add new ones at the end.
+//!
+//! The agent takes nothing on trust from a process except the addresses of its connections, and
+//! holds those against certificates. It audits every denial that it answers.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Attempt, Denial, DenyReason, JobId, Mac, Refusal, SessionId, Statement};
+
+/// The version of this interface.
+pub const VERSION: u32 = 1;
+/// The longest encoded request or response.
+pub const MAX_LEN: usize = 16 * 1024;
+
+/// Names a handshake within one connection to the agent. The provider picks it.
+pub type HandshakeId = u64;
+
+/// What a process asks of its agent.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Request {
+    /// Opens the conversation. Gives [`Response::Welcome`], and an `open` audit record; or a
+    /// denial for another version, another user or a grant that is not live.
+    Hello {
+        /// The provider's [`VERSION`].
+        version: u32,
+    },
+    /// Asks for the newest session whose peer owns the dialled IP, and that will last long enough
+    /// to connect. Gives [`Response::Session`] or [`Refusal::NoSession`].
+    FindSession(Attempt),
+    /// Asks for the proof of a `tpm` statement that our role sends. Gives [`Response::Proof`].
+    ///
+    /// Both grants must be live and both IPs in their nodes' certificates. The caller's own IP is
+    /// exempt in its knock, where it may be unspecified.
+    Prove(Statement),
+    /// Asks to check a `tpm` statement that the other role sends, under the same conditions. Gives
+    /// [`Response::Done`], after an `allow` record if the step is decisive.
+    Verify(Statement, Mac),
+    /// Starts a handshake with the peer's agent. A caller passes no bytes, and a listener the
+    /// caller's first flight. Gives [`Response::Flight`], or [`Refusal::NoSession`] if too many are
+    /// under way.
+    StartHandshake(HandshakeId, Attempt, Vec<u8>),
+    /// Passes the peer's next flight. Gives [`Response::Flight`] or [`Response::Established`]. Any
+    /// response but a flight ends the handshake; one that has lapsed gives [`Refusal::NoSession`].
+    ContinueHandshake(HandshakeId, Vec<u8>),
+    /// Forgets a handshake. Gives [`Response::Done`].
+    AbandonHandshake(HandshakeId),
+    /// Audits a connection that the provider allowed by itself, under a method other than `tpm`.
+    /// Gives [`Response::Done`].
+    Allowed(Attempt),
+    /// Audits a denial that the agent didn't decide. Gives [`Response::Done`].
+    Denied(Attempt, Denial),
+}
+
+/// What the agent answers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Response {
+    /// Any request may be refused.
+    Refused(Refusal),
+    /// The process belongs to this job.
+    Welcome(JobId),
+    /// A session to knock with.
+    Session(SessionId),
+    /// The proof that was asked for.
+    Proof(Mac),
+    /// Bytes for the peer's agent, which will reply.
+    Flight(Vec<u8>),
+    /// The handshake made this session. A listener has one last flight to send; a caller's is
+    /// empty.
+    Established(SessionId, Vec<u8>),
+    /// The request was carried out.
+    Done,
+}
+
+impl From<DenyReason> for Response {
+    fn from(reason: DenyReason) -> Self {
+        Self::Refused(Refusal::Denied(reason))
+    }
+}
+
+/// Encodes a request or a response.
+pub fn encode(message: &impl Serialize) -> Vec<u8> {
+    postcard::to_allocvec(message).expect("every message has a postcard encoding")
+}
+
+/// Decodes a request or a response, which must fill `bytes`.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    match postcard::take_from_bytes(bytes) {
+        Ok((message, [])) => Some(message),
+        _ => None,
+    }
+}

@@ -1,0 +1,141 @@
+//! The bytes of each message, as `docs/protocol.md` specifies them.
+
+use crate::{DenyReason, Mac, Method, Methods, Nonce, SessionId, Ticket};
+
+/// The protocol version that a knock announces.
+pub const VERSION: u8 = 1;
+/// The most that authkey puts in front of an application's connection data.
+pub const MAX_PREFIX: usize = 1 + size_of::<Ticket>() + size_of::<Mac>();
+/// The size of a knock, the longest message that a core must carry as connection data.
+pub const KNOCK_LEN: usize = 4 + size_of::<SessionId>() + size_of::<Nonce>() + size_of::<Mac>();
+/// The most TLS that one [`Message::Flight`] carries.
+pub const MAX_FLIGHT: usize = MAX_MESSAGE - 1;
+/// The longest message of any kind.
+pub const MAX_MESSAGE: usize = 8192;
+
+pub(crate) const KNOCK: u8 = 0xa1;
+pub(crate) const ANSWER: u8 = 0xa2;
+const NO_SESSION: u8 = 0xa3;
+const OTHER_METHODS: u8 = 0xa4;
+const DENIED: u8 = 0xa5;
+pub(crate) const CONNECT: u8 = 0xa6;
+pub(crate) const ACCEPT: u8 = 0xa7;
+pub(crate) const REJECT: u8 = 0xa8;
+const FLIGHT: u8 = 0xa9;
+
+/// The session of a knock that has none.
+pub const NO_SESSION_ID: SessionId = [0; 16];
+
+/// A caller's opening.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Knock {
+    /// Every method that the caller accepts.
+    pub offered: Methods,
+    /// The one behind `mac`.
+    pub method: Method,
+    /// The session behind `mac`, under `tpm`.
+    pub session: SessionId,
+    /// Fresh for each knock.
+    pub nonce: Nonce,
+    /// The proof; zero under `tpm` with no session.
+    pub mac: Mac,
+}
+
+/// One message of the protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Message<'a> {
+    /// Connect data in quarantine.
+    Knock(Knock),
+    /// The listener's ticket and proof.
+    Answer(Ticket, Mac),
+    /// The listener wants a handshake between the agents first.
+    NoSession,
+    /// The listener's methods, when the knock didn't use the strongest common one.
+    OtherMethods(Methods),
+    /// A refusal, which nothing proves.
+    Denied(DenyReason),
+    /// Connect data on an application's endpoint, with the application's own behind it.
+    Connect(Ticket, Mac, &'a [u8]),
+    /// Accept data, likewise.
+    Accept(Mac, &'a [u8]),
+    /// Reject data, likewise.
+    Reject(Mac, &'a [u8]),
+    /// One turn of the agents' handshake.
+    Flight(&'a [u8]),
+}
+
+impl<'a> Message<'a> {
+    /// Parses what a peer sent. The error is the reason to deny it.
+    pub fn decode(bytes: &'a [u8]) -> Result<Self, DenyReason> {
+        let Some((&kind, rest)) = bytes.split_first() else {
+            return Err(DenyReason::NotAuthkey);
+        };
+        let mut reader = Reader(rest);
+        let message = match kind {
+            KNOCK => Self::Knock(reader.knock()?),
+            ANSWER => Self::Answer(reader.array()?, reader.array()?),
+            NO_SESSION => Self::NoSession,
+            OTHER_METHODS => Self::OtherMethods(Methods(reader.byte()?)),
+            DENIED => Self::Denied(DenyReason::from_code(reader.byte()?)),
+            CONNECT => Self::Connect(reader.array()?, reader.array()?, reader.rest()),
+            ACCEPT => Self::Accept(reader.array()?, reader.rest()),
+            REJECT => Self::Reject(reader.array()?, reader.rest()),
+            FLIGHT => Self::Flight(reader.rest()),
+            _ => return Err(DenyReason::NotAuthkey),
+        };
+        if !reader.0.is_empty() || bytes.len() > MAX_MESSAGE {
+            return Err(DenyReason::Malformed);
+        }
+        Ok(message)
+    }
+
+    /// The message's bytes.
+    pub fn encode(&self) -> Vec<u8> {
+        match self {
+            Self::Knock(knock) => {
+                let head = [KNOCK, VERSION, knock.offered.0, knock.method as u8];
+                [&head[..], &knock.session, &knock.nonce, &knock.mac].concat()
+            }
+            Self::Answer(ticket, mac) => [&[ANSWER][..], ticket, mac].concat(),
+            Self::NoSession => vec![NO_SESSION],
+            Self::OtherMethods(methods) => vec![OTHER_METHODS, methods.0],
+            Self::Denied(reason) => vec![DENIED, *reason as u8],
+            Self::Connect(ticket, mac, data) => [&[CONNECT][..], ticket, mac, data].concat(),
+            Self::Accept(mac, data) => [&[ACCEPT][..], mac, data].concat(),
+            Self::Reject(mac, data) => [&[REJECT][..], mac, data].concat(),
+            Self::Flight(bytes) => [&[FLIGHT][..], bytes].concat(),
+        }
+    }
+}
+
+/// Takes fields from the front of a message, and fails where it ends.
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    fn array<const N: usize>(&mut self) -> Result<[u8; N], DenyReason> {
+        let (field, rest) = self.0.split_first_chunk().ok_or(DenyReason::Malformed)?;
+        self.0 = rest;
+        Ok(*field)
+    }
+
+    fn byte(&mut self) -> Result<u8, DenyReason> {
+        self.array().map(|[byte]| byte)
+    }
+
+    fn rest(&mut self) -> &'a [u8] {
+        std::mem::take(&mut self.0)
+    }
+
+    fn knock(&mut self) -> Result<Knock, DenyReason> {
+        if self.byte()? != VERSION {
+            return Err(DenyReason::Version);
+        }
+        Ok(Knock {
+            offered: Methods(self.byte()?),
+            method: Method::from_bit(self.byte()?).ok_or(DenyReason::NoCommonMethod)?,
+            session: self.array()?,
+            nonce: self.array()?,
+            mac: self.array()?,
+        })
+    }
+}
