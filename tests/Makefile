@@ -19,7 +19,7 @@ COMMON := $(wildcard c/common/*.[ch])
 .DELETE_ON_ERROR:
 
 all: fabric $(MPI_LIBRARIES)
-fabric: $(OUT)/peer
+fabric: $(OUT)/peer $(OUT)/features
 bench: $(OUT)/bench-instructions $(OUT)/bench-timing
 
 clean:

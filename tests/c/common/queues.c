@@ -4,6 +4,7 @@
 
 #include <rdma/fi_errno.h>
 #include <stdalign.h>
+#include <stdlib.h>
 #include <string.h>
 
 int completion_read(struct fid_cq *cq, struct completion *completion)
@@ -19,7 +20,7 @@ int completion_read(struct fid_cq *cq, struct completion *completion)
     completion->entry.op_context = error.op_context;
     completion->entry.flags = error.flags;
     /* Some providers report the errno negated. */
-    completion->error = error.err < 0 ? -error.err : error.err;
+    completion->error = abs(error.err);
     return 0;
 }
 
@@ -39,8 +40,8 @@ static void event_read_error(struct fid_eq *eq, struct event *event)
     struct fi_eq_err_entry error = {.err_data = event->data, .err_data_size = MAX_CM_DATA};
 
     MUST(fi_eq_readerr, eq, &error, 0);
-    EXPECT(error.err > 0 && error.err_data_size <= MAX_CM_DATA);
-    event->error = error.err;
+    EXPECT(error.err && error.err_data_size <= MAX_CM_DATA);
+    event->error = abs(error.err);
     event->fid = error.fid;
     event->size = error.err_data ? error.err_data_size : 0;
     if (event->size)
