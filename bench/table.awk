@@ -1,0 +1,55 @@
+# Prints one metric's samples as a Markdown table that compares the bare stack with authkey.
+#
+# Input lines are `METRIC TYPE SIZE STACK VALUE`, sorted by type, size and then value.
+# With `target` set, the verdict compares the ratio with it, and the spread is the whole range.
+# Otherwise the spread is the interquartile range, and ranges that overlap are within noise.
+
+function quantile(row, stack, fraction,    position, below, low) {
+    position = 1 + (count[row, stack] - 1) * fraction
+    below = int(position)
+    low = sample[row, stack, below]
+    return low + (position - below) * (sample[row, stack, below + 1] - low)
+}
+
+function median(row, stack) { return quantile(row, stack, 0.5) }
+function lower(row, stack) { return quantile(row, stack, target ? 0 : 0.25) }
+function upper(row, stack) { return quantile(row, stack, target ? 1 : 0.75) }
+
+function cells(row, stack,    middle) {
+    middle = median(row, stack)
+    return sprintf((middle < 100 ? "%.2f" : "%.0f") " | %.1f%%", middle,
+                   100 * (upper(row, stack) - lower(row, stack)) / middle)
+}
+
+function verdict(row, ratio) {
+    if (target)
+        return ratio <= target ? "met" : "**missed**"
+    if (lower(row, "authkey") <= upper(row, "bare") && lower(row, "bare") <= upper(row, "authkey"))
+        return "yes"
+    return (ratio > 1) == (metric == "bandwidth") ? "no, faster" : "**no, slower**"
+}
+
+function bytes(size) {
+    if (size >= 1048576)
+        return size / 1048576 " MiB"
+    return size >= 1024 ? size / 1024 " KiB" : size " B"
+}
+
+$1 == metric {
+    row = toupper($2) " | " bytes($3)
+    if (row != rows[row_count])
+        rows[++row_count] = row
+    sample[row, $4, ++count[row, $4]] = $5
+}
+
+END {
+    print "| Endpoint | Size | Bare | Spread | authkey | Spread | Ratio | " \
+        (target ? "At most " target "x" : "Within noise") " |"
+    print "|---|--:|--:|--:|--:|--:|--:|---|"
+    for (i = 1; i <= row_count; i++) {
+        row = rows[i]
+        ratio = median(row, "authkey") / median(row, "bare")
+        printf "| %s | %s | %s | %.3fx | %s |\n", row, cells(row, "bare"), cells(row, "authkey"),
+            ratio, verdict(row, ratio)
+    }
+}
