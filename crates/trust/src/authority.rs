@@ -1,0 +1,78 @@
+//! The issuer of node certificates and grants.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::time::{Duration, SystemTime};
+
+use authkey_proto::JobId;
+use zeroize::Zeroizing;
+
+use crate::enrol::Enrolment;
+use crate::key::PrivateKey;
+use crate::{Error, Format, FormatError, Grant, NodeCertificate, Root};
+
+/// A signing key and its root certificate.
+pub struct Authority {
+    key: PrivateKey,
+    root: Root,
+}
+
+impl Authority {
+    const FORMAT: Format = Format { name: "authority", tag: *b"AKAU", version: 1, max_len: 2048 };
+
+    /// A new authority.
+    pub fn generate(now: SystemTime) -> Result<Self, Error> {
+        let key = PrivateKey::generate()?;
+        Ok(Self { root: Root::issue(&key, now)?, key })
+    }
+
+    /// Encodes the authority, private key included, for storage.
+    pub fn to_bytes(&self) -> Result<Zeroizing<Vec<u8>>, Error> {
+        let pkcs8 = self.key.0.to_pkcs8v1()?;
+        Ok(Self::FORMAT.encode(&(pkcs8.as_ref(), self.root.der()))?.into())
+    }
+
+    /// Loads a stored authority.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, FormatError> {
+        let (pkcs8, root): (&[u8], &[u8]) = Self::FORMAT.decode(bytes)?;
+        let root = Root::from_der(root)?;
+        let key = PrivateKey::from_pkcs8(pkcs8)
+            .filter(|key| key.public() == root.key)
+            .ok_or(Self::FORMAT.malformed())?;
+        Ok(Self { key, root })
+    }
+
+    /// The certificate that agents trust.
+    pub fn root(&self) -> &Root {
+        &self.root
+    }
+
+    /// Certifies that `node` may use `addresses` for `lifetime` from `now`.
+    pub fn certify(
+        &self,
+        node: &Enrolment,
+        addresses: &[IpAddr],
+        now: SystemTime,
+        lifetime: Duration,
+    ) -> Result<NodeCertificate, Error> {
+        NodeCertificate::issue(&self.key, node, addresses, now, lifetime)
+    }
+
+    /// Lets `uid` run `job` on `node` for `lifetime` from `now`.
+    pub fn grant(
+        &self,
+        node: &Enrolment,
+        job: JobId,
+        uid: u32,
+        now: SystemTime,
+        lifetime: Duration,
+    ) -> Result<Grant, Error> {
+        Grant::issue(&self.key, node, job, uid, now, lifetime)
+    }
+}
+
+impl fmt::Debug for Authority {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Authority").field(&self.root.key.fingerprint()).finish()
+    }
+}

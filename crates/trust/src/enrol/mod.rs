@@ -1,0 +1,107 @@
+//! Enrolment: the authority's proof that a node's key lives in an admitted TPM.
+//!
+//! The node sends a [`Request`]. [`Pending::begin`] checks it and makes a [`Challenge`]. The
+//! node's TPM turns that into a [`Response`], and [`Pending::finish`] gives the [`Enrolment`].
+
+mod attested;
+mod endorsement;
+mod make_credential;
+mod messages;
+
+use std::fmt;
+use std::time::SystemTime;
+
+use aws_lc_rs::constant_time::verify_slices_are_equal;
+use aws_lc_rs::error::Unspecified;
+use aws_lc_rs::rand;
+use zeroize::Zeroizing;
+
+pub use self::attested::public_key;
+use self::attested::{Role, TpmKey};
+pub use self::endorsement::EkPolicy;
+use self::endorsement::EndorsementKey;
+pub use self::messages::{Challenge, Enrolment, Request, Response};
+use crate::{Fingerprint, NodeName};
+
+/// An enrolment that waits for its [`Response`].
+pub struct Pending {
+    secret: Zeroizing<[u8; 32]>,
+    enrolment: Enrolment,
+}
+
+impl Pending {
+    /// Checks `request` and challenges its TPM.
+    pub fn begin(
+        name: NodeName,
+        request: &Request,
+        policy: &EkPolicy,
+        now: SystemTime,
+    ) -> Result<(Self, Challenge), EnrolError> {
+        let ek = EndorsementKey::parse(&request.ek_public)?;
+        policy.admit(&ek, request.ek_certificate.as_deref(), now)?;
+        let ak = TpmKey::parse(&request.ak_public, Role::Attestation)?;
+        let node = TpmKey::parse(&request.node_public, Role::Node)?;
+        ak.check_certifies(&node, &request.attestation, &request.signature)?;
+
+        let mut secret = Zeroizing::new([0; 32]);
+        rand::fill(&mut *secret)?;
+        let challenge = make_credential::challenge(&ek, &ak.name, &*secret)?;
+        let enrolment =
+            Enrolment { name, ek: ek.fingerprint(), attestation_key: ak.key, node_key: node.key };
+        Ok((Self { secret, enrolment }, challenge))
+    }
+
+    /// Completes the enrolment. A challenge gets one answer.
+    pub fn finish(self, response: &Response) -> Result<Enrolment, EnrolError> {
+        verify_slices_are_equal(&*self.secret, &response.0)
+            .map_err(|_| EnrolError::WrongResponse)?;
+        Ok(self.enrolment)
+    }
+}
+
+impl fmt::Debug for Pending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("enrolment", &self.enrolment).finish_non_exhaustive()
+    }
+}
+
+/// Why a node was not enrolled.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum EnrolError {
+    /// The named part of the request could not be parsed.
+    #[error("the {0} in the enrolment request is malformed")]
+    Malformed(&'static str),
+    /// The endorsement key is not of a standard kind.
+    #[error("the endorsement key is not a standard RSA-2048, P-256 or P-384 one")]
+    UnsupportedEk,
+    /// The policy needs a certificate and there is none.
+    #[error("the TPM has no EK certificate; pin its endorsement key instead")]
+    NoEkCertificate,
+    /// The certificate does not chain to the policy's roots.
+    #[error(
+        "the EK certificate does not chain to a trusted manufacturer ({0}); \
+         trust its issuer or pin the endorsement key"
+    )]
+    UntrustedEkCertificate(webpki::Error),
+    /// The certificate names some other key.
+    #[error("the EK certificate is for another endorsement key")]
+    CertificateForAnotherEk,
+    /// The endorsement key is not the pinned one.
+    #[error("endorsement key {0} is not the pinned one; pin it if the TPM was replaced")]
+    EkNotPinned(Fingerprint),
+    /// The attestation key could be exported, or could sign forged attestations.
+    #[error("the attestation key is not a restricted P-256 signing key confined to its TPM")]
+    WeakAttestationKey,
+    /// The node key could be exported, or is of the wrong kind.
+    #[error("the node key is not a noDA P-256 signing key confined to its TPM")]
+    WeakNodeKey,
+    /// The attestation key has not vouched for the node key.
+    #[error("the attestation key has not certified the node key")]
+    NodeKeyNotCertified,
+    /// The challenge was not answered.
+    #[error("wrong answer to the challenge: the keys are not in the endorsement key's TPM")]
+    WrongResponse,
+    /// The cryptographic library failed.
+    #[error("could not encrypt a challenge to the endorsement key")]
+    Crypto(#[from] Unspecified),
+}

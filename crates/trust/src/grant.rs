@@ -1,0 +1,102 @@
+//! The authority's short-lived word that a job may run on a node.
+
+use std::time::{Duration, SystemTime};
+
+use authkey_proto::{DenyReason, JobId};
+use serde::{Deserialize, Serialize};
+
+use crate::clock::since_epoch;
+use crate::enrol::Enrolment;
+use crate::key::PrivateKey;
+use crate::{CLOCK_SKEW, Error, Fingerprint, Format, FormatError, Identity, NodeCertificate, Root};
+
+/// A signed statement of job, user, node and validity.
+///
+/// It is no secret: it is of use only with a job key that the named node's TPM has certified.
+/// Its accessors report what it claims; a handshake checks the signature.
+#[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize)]
+pub struct Grant {
+    claims: Claims,
+    signature: Vec<u8>,
+}
+
+#[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize)]
+struct Claims {
+    identity: Identity,
+    node_key: Fingerprint,
+    /// Both in milliseconds since the Unix epoch.
+    issued: u64,
+    expires: u64,
+}
+
+impl Claims {
+    /// What is signed. The tag keeps it distinct from a certificate, which the same key signs.
+    const FORMAT: Format = Format { name: "grant", tag: *b"AKGC", version: 1, max_len: 256 };
+}
+
+impl Grant {
+    const FORMAT: Format = Format { name: "grant", tag: *b"AKGR", version: 1, max_len: 512 };
+
+    pub(crate) fn issue(
+        authority: &PrivateKey,
+        node: &Enrolment,
+        job: JobId,
+        uid: u32,
+        now: SystemTime,
+        lifetime: Duration,
+    ) -> Result<Self, Error> {
+        let millis = |time: Duration| time.as_millis().try_into().unwrap_or(u64::MAX);
+        let claims = Claims {
+            identity: Identity { job, uid, node: node.name().clone() },
+            node_key: node.node_key().fingerprint(),
+            issued: millis(since_epoch(now)),
+            expires: millis(since_epoch(now).saturating_add(lifetime)),
+        };
+        let signature = authority.signature(&Claims::FORMAT.encode(&claims)?)?;
+        Ok(Self { claims, signature })
+    }
+
+    /// Encodes the grant for sending.
+    pub fn to_bytes(&self) -> Result<Vec<u8>, FormatError> {
+        Self::FORMAT.encode(self)
+    }
+
+    /// Decodes a grant. Nothing is verified yet.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, FormatError> {
+        Self::FORMAT.decode(bytes)
+    }
+
+    /// Whom it is for.
+    pub fn identity(&self) -> &Identity {
+        &self.claims.identity
+    }
+
+    /// The time from its issue to its expiry.
+    pub fn lifetime(&self) -> Duration {
+        Duration::from_millis(self.claims.expires.saturating_sub(self.claims.issued))
+    }
+
+    /// How much longer it is live: zero if it has expired or is not yet valid.
+    pub fn remaining(&self, now: SystemTime) -> Duration {
+        let now = since_epoch(now);
+        if now < Duration::from_millis(self.claims.issued).saturating_sub(CLOCK_SKEW) {
+            return Duration::ZERO;
+        }
+        Duration::from_millis(self.claims.expires).saturating_sub(now)
+    }
+
+    /// Checks that it is live at `now`.
+    pub fn check_live(&self, now: SystemTime) -> Result<(), DenyReason> {
+        if self.remaining(now).is_zero() { Err(DenyReason::GrantExpired) } else { Ok(()) }
+    }
+
+    pub(crate) fn is_signed_by(&self, root: &Root) -> bool {
+        Claims::FORMAT
+            .encode(&self.claims)
+            .is_ok_and(|claims| root.key.signed(&claims, &self.signature))
+    }
+
+    pub(crate) fn is_for(&self, identity: &Identity, node: &NodeCertificate) -> bool {
+        self.claims.identity == *identity && self.claims.node_key == node.key().fingerprint()
+    }
+}

@@ -1,0 +1,131 @@
+//! The handshake between two agents: mutual TLS 1.3, then grants, in four flights.
+//!
+//! ```text
+//! caller                                       listener
+//!   | -- ClientHello --------------------------> |  Endpoint::call, Endpoint::answer
+//!   | <------- ServerHello, chain, Finished ---- |  Calling::reply
+//!   | -- chain, Finished, grant ---------------> |  Answering::finish
+//!   | <-------------------------------- grant -- |  Called::finish
+//! ```
+//!
+//! Each state is a type that its flight consumes. Any error ends the handshake, and no TLS alert
+//! is sent: the knock protocol carries the reason.
+
+mod config;
+mod flight;
+mod session;
+#[cfg(test)]
+mod tests;
+mod verify;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use authkey_proto::DenyReason;
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
+
+pub use self::session::Session;
+use crate::{Clock, Error, Grant, JobCredential, Root};
+
+/// One agent's end of any number of handshakes.
+#[derive(Debug)]
+pub struct Endpoint {
+    credential: JobCredential,
+    root: Root,
+    clock: Arc<dyn Clock>,
+    client: Arc<ClientConfig>,
+    server: Arc<ServerConfig>,
+}
+
+impl Endpoint {
+    /// An end that shows `credential` and trusts `root`. Judging the credential is left to peers.
+    pub fn new(
+        credential: JobCredential,
+        root: Root,
+        clock: Arc<dyn Clock>,
+    ) -> Result<Self, Error> {
+        let (client, server) = config::configs(&credential, &root, &clock)?;
+        Ok(Self { credential, root, clock, client: client.into(), server: server.into() })
+    }
+
+    /// The credential that it shows.
+    pub fn credential(&self) -> &JobCredential {
+        &self.credential
+    }
+
+    /// Starts a handshake with the listener at `peer`, and gives the first flight.
+    pub fn call(&self, peer: IpAddr) -> Result<(Calling, Vec<u8>), DenyReason> {
+        // rustls sends no SNI for an address.
+        let name = ServerName::IpAddress(peer.into());
+        let mut tls =
+            ClientConnection::new(self.client.clone(), name).map_err(flight::reason)?.into();
+        let first = flight::write(&mut tls, None)?;
+        Ok((Calling { tls, peer }, first))
+    }
+
+    /// Takes the first flight from the caller at `peer`, and gives the second.
+    pub fn answer(&self, peer: IpAddr, first: &[u8]) -> Result<(Answering, Vec<u8>), DenyReason> {
+        let mut tls = ServerConnection::new(self.server.clone()).map_err(flight::reason)?.into();
+        flight::read(&mut tls, first)?;
+        let second = flight::write(&mut tls, None)?;
+        Ok((Answering { tls, peer }, second))
+    }
+}
+
+/// A caller that waits for the second flight.
+#[derive(Debug)]
+pub struct Calling {
+    tls: Connection,
+    peer: IpAddr,
+}
+
+impl Calling {
+    /// Takes the second flight, and gives the third, which carries our `grant`.
+    pub fn reply(mut self, second: &[u8], grant: Grant) -> Result<(Called, Vec<u8>), DenyReason> {
+        if !flight::read_finished(&mut self.tls, second)?.is_empty() {
+            return Err(DenyReason::HandshakeFailed);
+        }
+        let third = flight::write(&mut self.tls, Some(&grant))?;
+        Ok((Called { tls: self.tls, peer: self.peer, grant }, third))
+    }
+}
+
+/// A listener that waits for the third flight.
+#[derive(Debug)]
+pub struct Answering {
+    tls: Connection,
+    peer: IpAddr,
+}
+
+impl Answering {
+    /// Takes the third flight and, if it admits the caller, gives the fourth: our `grant`.
+    pub fn finish(
+        mut self,
+        endpoint: &Endpoint,
+        third: &[u8],
+        grant: Grant,
+    ) -> Result<(Session, Vec<u8>), DenyReason> {
+        let theirs = flight::read_finished(&mut self.tls, third)?;
+        let peer = verify::admit(endpoint, &self.tls, &theirs, self.peer)?;
+        let fourth = flight::write(&mut self.tls, Some(&grant))?;
+        Ok((Session::export(&self.tls, endpoint.credential.identity(), grant, peer)?, fourth))
+    }
+}
+
+/// A caller that waits for the fourth flight.
+#[derive(Debug)]
+pub struct Called {
+    tls: Connection,
+    peer: IpAddr,
+    grant: Grant,
+}
+
+impl Called {
+    /// Takes the fourth flight, and judges the listener.
+    pub fn finish(mut self, endpoint: &Endpoint, fourth: &[u8]) -> Result<Session, DenyReason> {
+        let theirs = flight::read_finished(&mut self.tls, fourth)?;
+        let peer = verify::admit(endpoint, &self.tls, &theirs, self.peer)?;
+        Session::export(&self.tls, endpoint.credential.identity(), self.grant, peer)
+    }
+}

@@ -1,0 +1,87 @@
+//! What a handshake leaves behind.
+
+use authkey_proto::{DenyReason, Mac, Secret, SessionId, Statement};
+use rustls::Connection;
+use zeroize::Zeroizing;
+
+use super::verify::Admitted;
+use crate::{Grant, Identity, NodeCertificate};
+
+const ID_LABEL: &[u8] = b"EXPORTER-authkey-v1-session-id";
+const SECRET_LABEL: &[u8] = b"EXPORTER-authkey-v1-proof-secret";
+
+/// Two agents' shared secrets. Either may use it as caller or as listener.
+///
+/// It holds no clock: its user checks that the grants are still live.
+#[derive(Debug)]
+pub struct Session {
+    id: SessionId,
+    ours: Secret,
+    theirs: Secret,
+    our_grant: Grant,
+    peer: Admitted,
+}
+
+impl Session {
+    pub(super) fn export(
+        tls: &Connection,
+        us: &Identity,
+        our_grant: Grant,
+        peer: Admitted,
+    ) -> Result<Self, DenyReason> {
+        Ok(Self {
+            id: *export(tls, ID_LABEL, "")?,
+            ours: secret(tls, us)?,
+            theirs: secret(tls, peer.grant().identity())?,
+            our_grant,
+            peer,
+        })
+    }
+
+    /// Its public name, the same at both ends.
+    pub fn id(&self) -> SessionId {
+        self.id
+    }
+
+    /// The peer's node.
+    pub fn peer_node(&self) -> &NodeCertificate {
+        self.peer.node()
+    }
+
+    /// The grant that the peer showed.
+    pub fn peer_grant(&self) -> &Grant {
+        self.peer.grant()
+    }
+
+    /// The grant that we showed, with which the session ends at the peer.
+    pub fn our_grant(&self) -> &Grant {
+        &self.our_grant
+    }
+
+    /// Proves a statement of ours.
+    pub fn prove(&self, statement: &Statement) -> Mac {
+        self.ours.prove(statement)
+    }
+
+    /// Checks a statement of the peer's.
+    pub fn verify(&self, statement: &Statement, mac: &Mac) -> Result<(), DenyReason> {
+        self.theirs.verify(statement, mac)
+    }
+}
+
+/// The secret belongs to who proves, not to who called, so a node's session with itself has one.
+fn secret(tls: &Connection, prover: &Identity) -> Result<Secret, DenyReason> {
+    let context = format!("{}:{}:{}", prover.job, prover.uid, prover.node);
+    export(tls, SECRET_LABEL, &context).map(|bytes| Secret::new(*bytes))
+}
+
+fn export<const N: usize>(
+    tls: &Connection,
+    label: &[u8],
+    context: &str,
+) -> Result<Zeroizing<[u8; N]>, DenyReason> {
+    let mut bytes = Zeroizing::new([0; N]);
+    tls.export_keying_material(&mut *bytes, label, Some(context.as_bytes()))
+        .map_err(|_| DenyReason::HandshakeFailed)?;
+    Ok(bytes)
+}

@@ -1,0 +1,333 @@
+//! Software keys stand in for TPMs here, so that a node can also misuse its key.
+
+use std::net::Ipv6Addr;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use authkey_proto::DenyReason::*;
+use authkey_proto::wire::MAX_FLIGHT;
+use authkey_proto::{Attempt, Key, Method, Role, Statement, Step};
+use aws_lc_rs::error::Unspecified;
+use rustls::sign::CertifiedKey;
+
+use super::*;
+use crate::enrol::Enrolment;
+use crate::key::PrivateKey;
+use crate::{Authority, CLOCK_SKEW, NodeCertificate, NodeSigner};
+
+const MINUTE: Duration = Duration::from_secs(60);
+const MOMENT: Duration = Duration::from_millis(1);
+
+fn now() -> SystemTime {
+    UNIX_EPOCH + Duration::from_secs(1_800_000_000)
+}
+
+#[derive(Debug)]
+struct Stopped;
+
+impl Clock for Stopped {
+    fn now(&self) -> SystemTime {
+        now()
+    }
+}
+
+impl NodeSigner for PrivateKey {
+    type Error = Unspecified;
+
+    fn sign(&mut self, message: &[u8]) -> Result<Vec<u8>, Unspecified> {
+        self.signature(message)
+    }
+}
+
+/// An honest member of job `j`, whose parts a test may swap.
+struct Party {
+    key: PrivateKey,
+    enrolment: Enrolment,
+    credential: JobCredential,
+    grant: Grant,
+    root: Root,
+    ip: IpAddr,
+}
+
+impl Party {
+    fn new(authority: &Authority, name: &str, host: u8) -> Self {
+        let mut key = PrivateKey::generate().unwrap();
+        let enrolment = Enrolment {
+            name: name.parse().unwrap(),
+            ek: key.public().fingerprint(),
+            attestation_key: key.public(),
+            node_key: key.public(),
+        };
+        let ip = IpAddr::from([192, 0, 2, host]);
+        let node = authority.certify(&enrolment, &[ip], now(), MINUTE).unwrap();
+        let job = || "j".parse().unwrap();
+        Self {
+            credential: JobCredential::new(node, &mut key, job(), 1000, now()).unwrap(),
+            grant: authority.grant(&enrolment, job(), 1000, now(), MINUTE).unwrap(),
+            root: authority.root().clone(),
+            key,
+            enrolment,
+            ip,
+        }
+    }
+
+    fn sign_job(&mut self, node: &NodeCertificate, job: &str, uid: u32) {
+        self.credential =
+            JobCredential::new(node.clone(), &mut self.key, job.parse().unwrap(), uid, now())
+                .unwrap();
+    }
+
+    fn get_grant(&mut self, authority: &Authority, job: &str, uid: u32, issued: SystemTime) {
+        self.grant =
+            authority.grant(&self.enrolment, job.parse().unwrap(), uid, issued, MINUTE).unwrap();
+    }
+
+    fn show_chain(&mut self, chain: &[&[u8]]) {
+        let chain = chain.iter().map(|der| der.to_vec().into()).collect();
+        let key = self.credential.certified.key.clone();
+        self.credential.certified = Arc::new(CertifiedKey::new(chain, key));
+    }
+
+    fn endpoint(&self) -> Endpoint {
+        Endpoint::new(self.credential.clone(), self.root.clone(), Arc::new(Stopped)).unwrap()
+    }
+}
+
+/// An authority and two of its nodes, which are first seen to admit each other.
+fn world() -> (Authority, Party, Party) {
+    let authority = Authority::generate(now()).unwrap();
+    let (a, b) = (Party::new(&authority, "a", 1), Party::new(&authority, "b", 2));
+    shake(&a, &b).unwrap();
+    (authority, a, b)
+}
+
+type Outcome = Result<(Session, Session), (Role, DenyReason)>;
+
+fn shake(caller: &Party, listener: &Party) -> Outcome {
+    shake_through(caller, listener, |_, flight| flight)
+}
+
+fn shake_through(
+    caller: &Party,
+    listener: &Party,
+    path: impl Fn(usize, Vec<u8>) -> Vec<u8>,
+) -> Outcome {
+    let by = |role| move |reason| (role, reason);
+    let (ours, theirs) = (caller.endpoint(), listener.endpoint());
+    let (calling, first) = ours.call(listener.ip).unwrap();
+    let (answering, second) =
+        theirs.answer(caller.ip, &path(1, first)).map_err(by(Role::Listener))?;
+    let (called, third) =
+        calling.reply(&path(2, second), caller.grant.clone()).map_err(by(Role::Caller))?;
+    let (accepted, fourth) = answering
+        .finish(&theirs, &path(3, third), listener.grant.clone())
+        .map_err(by(Role::Listener))?;
+    Ok((called.finish(&ours, &path(4, fourth)).map_err(by(Role::Caller))?, accepted))
+}
+
+#[track_caller]
+fn assert_refuses(honest: &Party, rogue: &Party, reason: DenyReason) {
+    assert_eq!(shake(rogue, honest).unwrap_err(), (Role::Listener, reason));
+    assert_eq!(shake(honest, rogue).unwrap_err(), (Role::Caller, reason));
+}
+
+fn statement() -> Statement {
+    let address = "192.0.2.1:1".parse().unwrap();
+    Statement {
+        step: Step::Knock,
+        attempt: Attempt {
+            role: Role::Caller,
+            caller: address,
+            listener: address,
+            key: Key::Default,
+            method: Some(Method::Tpm),
+            nonce: None,
+        },
+        offered: Method::Tpm.into(),
+        session: [1; 16],
+        core: "tcp".into(),
+        ticket: Default::default(),
+        previous: Default::default(),
+        user_data: Vec::new(),
+    }
+}
+
+#[test]
+fn a_session_works_both_ways_but_not_reflected_or_in_another() {
+    let (_, a, b) = world();
+    let (ab, ba) = shake(&a, &b).unwrap();
+    let statement = statement();
+    assert_eq!(ab.id(), ba.id());
+    assert_eq!(ba.verify(&statement, &ab.prove(&statement)), Ok(()));
+    assert_eq!(ab.verify(&statement, &ba.prove(&statement)), Ok(()));
+    assert_eq!(ab.verify(&statement, &ab.prove(&statement)), Err(BadProof));
+    let (again, _) = shake(&a, &b).unwrap();
+    assert_ne!(again.id(), ab.id());
+    assert_eq!(ba.verify(&statement, &again.prove(&statement)), Err(BadProof));
+}
+
+#[test]
+fn either_half_of_a_session_with_oneself_serves_as_both() {
+    let (_, a, _) = world();
+    let (half, _) = shake(&a, &a).unwrap();
+    assert_eq!(half.verify(&statement(), &half.prove(&statement())), Ok(()));
+}
+
+#[test]
+fn a_node_of_another_authority_is_unenrolled() {
+    let (_, a, b) = world();
+    let mut rogue = Party::new(&Authority::generate(now()).unwrap(), "b", 2);
+    (rogue.root, rogue.grant) = (b.root, b.grant);
+    assert_refuses(&a, &rogue, Unenrolled);
+}
+
+#[test]
+fn a_node_cannot_sign_for_another() {
+    let (authority, a, b) = world();
+    let mut rogue = Party::new(&authority, "c", 3);
+    rogue.sign_job(b.credential.node(), "j", 1000);
+    (rogue.ip, rogue.grant) = (b.ip, b.grant);
+    assert_refuses(&a, &rogue, Unenrolled);
+}
+
+#[test]
+fn a_node_cannot_issue_a_node_certificate() {
+    let (_, a, mut b) = world();
+    let real = b.credential.node().clone();
+    b.ip = [192, 0, 2, 99].into();
+    let minted = NodeCertificate::issue(&b.key, &b.enrolment, &[b.ip], now(), MINUTE).unwrap();
+    b.sign_job(&minted, "j", 1000);
+    let job = b.credential.certified.cert[0].clone();
+    for chain in [
+        &[&job, minted.der()][..],
+        &[&job, minted.der(), real.der()],
+        &[&job, real.der(), minted.der()],
+        &[&job],
+    ] {
+        b.show_chain(chain);
+        assert_refuses(&a, &b, Unenrolled);
+    }
+}
+
+#[test]
+fn a_copied_chain_is_useless_without_its_key() {
+    let (authority, a, b) = world();
+    let mut rogue = Party::new(&authority, "c", 2);
+    rogue.show_chain(&[&b.credential.certified.cert[0], b.credential.node().der()]);
+    rogue.grant = b.grant;
+    assert_refuses(&a, &rogue, HandshakeFailed);
+}
+
+#[test]
+fn an_expired_node_certificate_is_refused() {
+    let (authority, a, mut b) = world();
+    let old = authority.certify(&b.enrolment, &[b.ip], now() - 2 * MINUTE, MINUTE).unwrap();
+    b.sign_job(&old, "j", 1000);
+    assert_refuses(&a, &b, HandshakeFailed);
+}
+
+#[test]
+fn a_forged_grant_is_bad() {
+    let (_, a, mut b) = world();
+    b.get_grant(&Authority::generate(now()).unwrap(), "j", 1000, now());
+    assert_refuses(&a, &b, BadGrant);
+}
+
+#[test]
+fn no_byte_of_a_grant_can_be_changed() {
+    let (_, a, b) = world();
+    let bytes = b.grant.to_bytes().unwrap();
+    assert!(Grant::from_bytes(&bytes).unwrap().is_signed_by(&a.root));
+    for at in 0..bytes.len() {
+        let mut bytes = bytes.clone();
+        bytes[at] ^= 1;
+        assert!(!Grant::from_bytes(&bytes).is_ok_and(|grant| grant.is_signed_by(&a.root)));
+    }
+}
+
+#[test]
+fn a_grant_for_another_node_key_job_or_user_is_bad() {
+    let (authority, a, mut b) = world();
+    for other in [Party::new(&authority, "c", 2), Party::new(&authority, "b", 2)] {
+        b.grant = other.grant;
+        assert_refuses(&a, &b, BadGrant);
+    }
+    for (job, uid) in [("k", 1000), ("j", 1001)] {
+        b.get_grant(&authority, job, uid, now());
+        assert_refuses(&a, &b, BadGrant);
+    }
+}
+
+#[test]
+fn a_grant_is_live_from_a_little_before_its_issue_until_its_expiry() {
+    let (authority, a, mut b) = world();
+    for issued in [now() - MINUTE + MOMENT, now() + CLOCK_SKEW] {
+        b.get_grant(&authority, "j", 1000, issued);
+        shake(&a, &b).unwrap();
+    }
+    for issued in [now() - MINUTE, now() + CLOCK_SKEW + MOMENT] {
+        b.get_grant(&authority, "j", 1000, issued);
+        assert_refuses(&a, &b, GrantExpired);
+    }
+}
+
+#[test]
+fn another_job_or_user_is_refused() {
+    let (authority, a, mut b) = world();
+    for (job, uid) in [("k", 1000), ("j", 1001)] {
+        b.sign_job(&b.credential.node().clone(), job, uid);
+        b.get_grant(&authority, job, uid, now());
+        shake(&b, &b).unwrap();
+        assert_eq!(shake(&a, &b).unwrap_err(), (Role::Listener, OtherJob));
+        assert_eq!(shake(&b, &a).unwrap_err(), (Role::Listener, OtherJob));
+    }
+}
+
+#[test]
+fn an_unlisted_address_is_refused() {
+    let (_, a, mut b) = world();
+    b.ip = "::ffff:192.0.2.2".parse().unwrap();
+    shake(&a, &b).unwrap();
+    b.ip = a.ip;
+    assert_refuses(&a, &b, WrongAddress);
+}
+
+#[test]
+fn the_largest_certificate_fits_in_a_flight() {
+    let (authority, a, _) = world();
+    let mut b = Party::new(&authority, &"n".repeat(64), 2);
+    let addresses: Vec<IpAddr> =
+        (0..=256).map(|host| Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, host).into()).collect();
+    let certify = |addresses| authority.certify(&b.enrolment, addresses, now(), Duration::MAX);
+    assert!(matches!(certify(&addresses), Err(Error::TooManyAddresses(257))));
+    let node = certify(&addresses[1..]).unwrap();
+    b.sign_job(&node, "j", 1000);
+    b.ip = addresses[256];
+    shake(&a, &b).unwrap();
+    shake(&b, &a).unwrap();
+}
+
+#[test]
+fn damaged_flights_fail_where_they_arrive() {
+    let (_, a, b) = world();
+    let damages: [fn(Vec<u8>) -> Vec<u8>; 5] = [
+        |_| Vec::new(),
+        |_| b"GET / HTTP/1.1\r\n\r\n".to_vec(),
+        |flight| flight[..flight.len() - 1].to_vec(),
+        |flight| flight.repeat(2),
+        |flight| [flight, vec![0; MAX_FLIGHT]].concat(),
+    ];
+    for (target, receiver) in (1..=4).zip([Role::Listener, Role::Caller].repeat(2)) {
+        for damage in damages {
+            let path = |at, flight| if at == target { damage(flight) } else { flight };
+            assert_eq!(shake_through(&a, &b, path).unwrap_err(), (receiver, HandshakeFailed));
+        }
+    }
+}
+
+#[test]
+fn a_stored_authority_is_the_same_authority() {
+    let (authority, a, _) = world();
+    let stored = authority.to_bytes().unwrap();
+    shake(&a, &Party::new(&Authority::from_bytes(&stored).unwrap(), "c", 3)).unwrap();
+    assert!(Authority::from_bytes(&stored[..stored.len() - 1]).is_err());
+}

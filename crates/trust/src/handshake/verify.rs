@@ -1,0 +1,91 @@
+//! Whether to admit a peer.
+
+use std::net::IpAddr;
+use std::slice;
+
+use authkey_proto::DenyReason::{
+    self, BadGrant, HandshakeFailed, OtherJob, Unenrolled, WrongAddress,
+};
+use rustls::Connection;
+use rustls::pki_types::{CertificateDer, UnixTime};
+use webpki::{EndEntityCert, KeyUsage};
+
+use super::Endpoint;
+use super::config::SIGNATURES;
+use crate::certificate::JobCertificate;
+use crate::{Grant, Identity, NodeCertificate, Root};
+
+/// A peer that passed every step. Only [`admit`] makes one.
+#[derive(Debug)]
+pub(super) struct Admitted {
+    node: NodeCertificate,
+    grant: Grant,
+}
+
+impl Admitted {
+    pub(super) fn node(&self) -> &NodeCertificate {
+        &self.node
+    }
+
+    pub(super) fn grant(&self) -> &Grant {
+        &self.grant
+    }
+}
+
+/// The first step, which rustls runs: the chain is authority, node, job, and nothing else.
+pub(super) fn chain(
+    root: &Root,
+    job: &CertificateDer<'_>,
+    issuers: &[CertificateDer<'_>],
+    usage: KeyUsage,
+    now: UnixTime,
+) -> Result<(), DenyReason> {
+    require(issuers.len() == 1, Unenrolled)?;
+    let job = EndEntityCert::try_from(job).map_err(|_| Unenrolled)?;
+    let anchors = slice::from_ref(&root.anchor);
+    match job.verify_for_usage(SIGNATURES.all, anchors, issuers, now, usage, None, None) {
+        // The node's certificate is believed later, so the path must really run through it.
+        Ok(path) => require(path.intermediate_certificates().count() == 1, Unenrolled),
+        Err(webpki::Error::CertExpired { .. } | webpki::Error::CertNotValidYet { .. }) => {
+            Err(HandshakeFailed)
+        }
+        Err(_) => Err(Unenrolled),
+    }
+}
+
+/// The remaining steps, for a peer at `ip` that has finished TLS and sent `grant`.
+pub(super) fn admit(
+    endpoint: &Endpoint,
+    tls: &Connection,
+    grant: &[u8],
+    ip: IpAddr,
+) -> Result<Admitted, DenyReason> {
+    let (identity, node) = read_chain(tls).ok_or(Unenrolled)?;
+    let grant = read_grant(grant)?;
+    require(grant.is_signed_by(&endpoint.root), BadGrant)?;
+    require(grant.is_for(&identity, &node), BadGrant)?;
+    grant.check_live(endpoint.clock.now())?;
+    require(same_job(&identity, endpoint.credential.identity()), OtherJob)?;
+    require(node.owns(ip), WrongAddress)?;
+    Ok(Admitted { node, grant })
+}
+
+fn read_chain(tls: &Connection) -> Option<(Identity, NodeCertificate)> {
+    let [job, node] = tls.peer_certificates()? else { return None };
+    let JobCertificate { job, uid } = JobCertificate::parse(job)?;
+    let node = NodeCertificate::from_der(node).ok()?;
+    Some((Identity { job, uid, node: node.name().clone() }, node))
+}
+
+fn read_grant(bytes: &[u8]) -> Result<Grant, DenyReason> {
+    require(!bytes.is_empty(), HandshakeFailed)?;
+    Grant::from_bytes(bytes).map_err(|_| BadGrant)
+}
+
+fn same_job(theirs: &Identity, ours: &Identity) -> bool {
+    theirs.job == ours.job && theirs.uid == ours.uid
+}
+
+fn require(condition: bool, otherwise: DenyReason) -> Result<(), DenyReason> {
+    condition.then_some(()).ok_or(otherwise)
+}

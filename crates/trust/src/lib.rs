@@ -1,0 +1,32 @@
+//! Who may talk to whom, with no I/O: `docs/identity.md` is the specification.
+//!
+//! ```text
+//! Authority --certifies--> node key (in a TPM) --certifies--> job key (in memory)
+//!     `-------grants-----> that job, for one user, on that node, for a short while
+//! ```
+//!
+//! [`enrol`] puts a node's key on record. The [`Authority`] issues a [`NodeCertificate`] and
+//! [`Grant`]s from that record, and the node's TPM signs a [`JobCredential`]. Two agents show each
+//! other these in a [`handshake`], which gives them a [`Session`](handshake::Session).
+
+mod authority;
+mod certificate;
+mod clock;
+mod credential;
+pub mod enrol;
+mod error;
+mod format;
+mod grant;
+pub mod handshake;
+mod identity;
+mod key;
+
+pub use authority::Authority;
+pub use certificate::{NodeCertificate, Root};
+pub use clock::{CLOCK_SKEW, Clock, SystemClock};
+pub use credential::{CredentialError, JobCredential, NodeSigner};
+pub use error::Error;
+pub use format::{Format, FormatError};
+pub use grant::Grant;
+pub use identity::{BadNodeName, Identity, NodeName};
+pub use key::{Fingerprint, PublicKey};
