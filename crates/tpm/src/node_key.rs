@@ -1,0 +1,65 @@
+//! Signing with the node key.
+
+use authkey_trust::{NodeSigner, PublicKey, enrol};
+use aws_lc_rs::digest::{SHA256, digest};
+use tss_esapi::constants::tss::{TPM2_RH_NULL, TPM2_ST_HASHCHECK};
+use tss_esapi::handles::KeyHandle;
+use tss_esapi::structures::SignatureScheme;
+use tss_esapi::tss2_esys::TPMT_TK_HASHCHECK;
+
+use crate::Tpm;
+use crate::error::{During, Error};
+use crate::keys::{self, KeySeed, NO_PASSWORD};
+
+/// The node key, loaded in its TPM until this is dropped.
+#[derive(Debug)]
+pub struct NodeKey<'a> {
+    tpm: &'a mut Tpm,
+    handle: KeyHandle,
+    public: PublicKey,
+}
+
+impl<'a> NodeKey<'a> {
+    pub(crate) fn load(tpm: &'a mut Tpm, seed: &KeySeed) -> Result<Self, Error> {
+        let key = keys::node_key(&mut tpm.context, seed)?;
+        let Some(public) = enrol::public_key(&key.public) else {
+            keys::flush(&mut tpm.context, key.handle);
+            return Err(Error::Unusable("node key"));
+        };
+        Ok(Self { tpm, handle: key.handle, public })
+    }
+
+    /// The public half.
+    pub fn public(&self) -> &PublicKey {
+        &self.public
+    }
+}
+
+impl NodeSigner for NodeKey<'_> {
+    type Error = Error;
+
+    fn sign(&mut self, message: &[u8]) -> Result<Vec<u8>, Error> {
+        // An unrestricted key needs no proof that the TPM computed the digest.
+        let no_ticket = TPMT_TK_HASHCHECK {
+            tag: TPM2_ST_HASHCHECK,
+            hierarchy: TPM2_RH_NULL,
+            digest: Default::default(),
+        };
+        let signature = self
+            .tpm
+            .context
+            .execute_with_session(NO_PASSWORD, |context| {
+                let digest = digest(&SHA256, message).as_ref().try_into()?;
+                context.sign(self.handle, digest, SignatureScheme::Null, no_ticket.try_into()?)
+            })
+            .during("sign")?;
+        self.tpm.signatures += 1;
+        keys::der_signature(&signature)
+    }
+}
+
+impl Drop for NodeKey<'_> {
+    fn drop(&mut self) {
+        keys::flush(&mut self.tpm.context, self.handle);
+    }
+}

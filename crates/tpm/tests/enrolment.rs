@@ -1,0 +1,181 @@
+//! Enrolment against swtpm: each refusal, beside a control that gets through.
+
+mod common;
+
+use std::time::SystemTime;
+
+use authkey_tpm::{EkKind, Error, KeySeed, Tpm};
+use authkey_trust::NodeSigner;
+use authkey_trust::enrol::{
+    Challenge, EkPolicy, EnrolError, Enrolment, Pending, Request, Response,
+};
+use common::Chip;
+use tss_esapi::attributes::ObjectAttributes;
+use tss_esapi::constants::CapabilityType;
+use tss_esapi::constants::tss::*;
+use tss_esapi::structures::{CapabilityData, Public};
+use tss_esapi::traits::{Marshall, UnMarshall};
+use tss_esapi::{Context, TctiNameConf};
+
+fn begin(request: &Request, policy: &EkPolicy) -> Result<(Pending, Challenge), EnrolError> {
+    Pending::begin("node".parse().unwrap(), request, policy, SystemTime::now())
+}
+
+fn request(chip: &Chip, kind: EkKind) -> Request {
+    chip.open().enrol(kind, &KeySeed::generate().unwrap()).unwrap().request().unwrap()
+}
+
+/// A request that its TPM's own policy accepts, and that policy.
+fn good_request(chip: &Chip) -> (Request, EkPolicy) {
+    let (request, policy) = (request(chip, EkKind::P384), chip.state.ek_policy().unwrap());
+    begin(&request, &policy).unwrap();
+    (request, policy)
+}
+
+/// Enrols with every message passed through its encoding.
+fn enrol(tpm: &mut Tpm, kind: EkKind, seed: &KeySeed, policy: Option<&EkPolicy>) -> Enrolment {
+    let mut enrolling = tpm.enrol(kind, seed).unwrap();
+    let request = Request::from_bytes(&enrolling.request().unwrap().to_bytes().unwrap()).unwrap();
+    let pinned = EkPolicy::Pinned(request.ek_fingerprint().unwrap());
+    let (pending, challenge) = begin(&request, policy.unwrap_or(&pinned)).unwrap();
+    let challenge = Challenge::from_bytes(&challenge.to_bytes().unwrap()).unwrap();
+    let response = enrolling.activate(&challenge).unwrap().to_bytes().unwrap();
+    let enrolment = pending.finish(&Response::from_bytes(&response).unwrap()).unwrap();
+    Enrolment::from_bytes(&enrolment.to_bytes().unwrap()).unwrap()
+}
+
+fn without_attribute(public: &[u8], attribute: u32) -> Vec<u8> {
+    let mut public = Public::unmarshall(public).unwrap();
+    let Public::Ecc { object_attributes, .. } = &mut public else { panic!("not an ECC key") };
+    *object_attributes = ObjectAttributes(object_attributes.0 & !attribute);
+    public.marshall().unwrap()
+}
+
+#[test]
+fn every_kind_of_ek_enrols_and_leaves_nothing_loaded() {
+    let chip = Chip::start(0);
+    let (policy, seed) = (chip.state.ek_policy().unwrap(), KeySeed::generate().unwrap());
+    let mut tpm = chip.open();
+    assert_eq!(tpm.preferred_ek().unwrap(), EkKind::P384);
+    for (kind, policy) in
+        [(EkKind::Rsa2048, Some(&policy)), (EkKind::P384, Some(&policy)), (EkKind::P256, None)]
+    {
+        let enrolment = enrol(&mut tpm, kind, &seed, policy);
+        let mut key = tpm.node_key(&seed).unwrap();
+        assert_eq!(key.public(), enrolment.node_key());
+        key.sign(b"message").unwrap();
+    }
+    assert_eq!(tpm.signatures(), 6);
+
+    // `tpm` is still open, so its own clean-up on drop can't hide a leak.
+    let device = chip.swtpm.device().to_str().unwrap().parse().unwrap();
+    let mut context = Context::new(TctiNameConf::Device(device)).unwrap();
+    for first in [TPM2_TRANSIENT_FIRST, TPM2_LOADED_SESSION_FIRST] {
+        let (listed, _) = context.get_capability(CapabilityType::Handles, first, 8).unwrap();
+        assert!(matches!(listed, CapabilityData::Handles(handles) if handles.is_empty()));
+    }
+}
+
+#[test]
+fn the_node_key_needs_both_its_tpm_and_its_seed() {
+    let key = |chip: Chip, seed: &KeySeed| chip.open().node_key(seed).unwrap().public().clone();
+    let seed = KeySeed::generate().unwrap();
+    let original = key(Chip::start(0), &seed);
+    assert_eq!(key(Chip::start(0), &seed), original);
+    assert_ne!(key(Chip::start(1), &seed), original);
+    assert_ne!(key(Chip::start(0), &KeySeed::generate().unwrap()), original);
+}
+
+#[test]
+fn a_foreign_manufacturer_is_refused() {
+    let (request, _) = good_request(&Chip::start(0));
+    let refusal = begin(&request, &Chip::start(1).state.ek_policy().unwrap()).unwrap_err();
+    assert!(matches!(refusal, EnrolError::UntrustedEkCertificate(_)));
+}
+
+#[test]
+fn a_certificate_for_another_ek_is_refused_even_with_a_pin() {
+    let (genuine, policy) = good_request(&Chip::start(0));
+    let (mut request, _) = good_request(&Chip::start(1));
+    request.ek_certificate = genuine.ek_certificate;
+    for policy in [policy, EkPolicy::Pinned(request.ek_fingerprint().unwrap())] {
+        assert_eq!(begin(&request, &policy).unwrap_err(), EnrolError::CertificateForAnotherEk);
+    }
+}
+
+#[test]
+fn a_certificate_may_be_padded_and_only_a_pin_replaces_it() {
+    let (mut request, policy) = good_request(&Chip::start(0));
+    request.ek_certificate.as_mut().unwrap().extend([0xff; 300]);
+    begin(&request, &policy).unwrap();
+    request.ek_certificate = None;
+    assert_eq!(begin(&request, &policy).unwrap_err(), EnrolError::NoEkCertificate);
+
+    let pinned = EkPolicy::Pinned(request.ek_fingerprint().unwrap());
+    begin(&request, &pinned).unwrap();
+    let (other, _) = good_request(&Chip::start(1));
+    assert!(matches!(begin(&other, &pinned).unwrap_err(), EnrolError::EkNotPinned(_)));
+}
+
+#[test]
+fn keys_in_another_tpm_cannot_borrow_a_genuine_ek() {
+    let (genuine, rogue) = (Chip::start(0), Chip::start(1));
+    let (Request { ek_public, ek_certificate, .. }, policy) = good_request(&genuine);
+    let seed = KeySeed::generate().unwrap();
+    let own = rogue.open().enrol(EkKind::P384, &seed).unwrap().request().unwrap();
+    let (pending, challenge) =
+        begin(&Request { ek_public, ek_certificate, ..own }, &policy).unwrap();
+    // One TPM lacks the endorsement key, the other the attestation key.
+    for chip in [rogue, genuine] {
+        let answer = chip.open().enrol(EkKind::P384, &seed).unwrap().activate(&challenge);
+        assert!(matches!(answer, Err(Error::Activation(_))));
+    }
+    assert_eq!(pending.finish(&Response::new(&[0; 32])).unwrap_err(), EnrolError::WrongResponse);
+}
+
+#[test]
+fn exportable_or_unrestricted_keys_are_refused() {
+    let (good, policy) = good_request(&Chip::start(0));
+    let confining =
+        [TPMA_OBJECT_FIXEDTPM, TPMA_OBJECT_FIXEDPARENT, TPMA_OBJECT_SENSITIVEDATAORIGIN];
+    for attribute in confining {
+        let node_public = without_attribute(&good.node_public, attribute);
+        let refusal = begin(&Request { node_public, ..good.clone() }, &policy).unwrap_err();
+        assert_eq!(refusal, EnrolError::WeakNodeKey);
+    }
+    for attribute in confining.into_iter().chain([TPMA_OBJECT_RESTRICTED]) {
+        let ak_public = without_attribute(&good.ak_public, attribute);
+        let refusal = begin(&Request { ak_public, ..good.clone() }, &policy).unwrap_err();
+        assert_eq!(refusal, EnrolError::WeakAttestationKey);
+    }
+}
+
+#[test]
+fn an_uncertified_node_key_is_refused() {
+    let chip = Chip::start(0);
+    let ((good, policy), (other, _)) = (good_request(&chip), good_request(&chip));
+    for request in [
+        Request { node_public: other.node_public.clone(), ..good.clone() },
+        Request { signature: other.signature.clone(), ..good.clone() },
+        Request { ak_public: good.ak_public.clone(), ..other },
+    ] {
+        assert_eq!(begin(&request, &policy).unwrap_err(), EnrolError::NodeKeyNotCertified);
+    }
+}
+
+#[test]
+fn damaged_requests_do_not_panic_or_change_what_is_signed() {
+    let (good, policy) = good_request(&Chip::start(0));
+    let bytes = good.to_bytes().unwrap();
+    for at in 0..bytes.len() {
+        let mut bytes = bytes.clone();
+        bytes[at] ^= 0x11;
+        if let Ok(request) = Request::from_bytes(&bytes)
+            && begin(&request, &policy).is_ok()
+        {
+            assert_eq!(request.ek_fingerprint(), good.ek_fingerprint());
+            assert_eq!(request.node_public, good.node_public);
+            assert_eq!(request.attestation, good.attestation);
+        }
+    }
+}

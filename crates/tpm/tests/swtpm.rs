@@ -1,0 +1,91 @@
+//! The life of the software TPM.
+
+mod common;
+
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::PermissionsExt;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use authkey_tpm::{Error, KeySeed, Swtpm, SwtpmState, Tpm};
+use common::Chip;
+
+fn running(pid: u32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+#[test]
+fn it_is_private_and_stops_on_drop() {
+    let chip = Chip::start(0);
+    chip.open().preferred_ek().unwrap();
+    let pid = chip.swtpm.id();
+    assert_eq!(fs::metadata(chip.swtpm.device()).unwrap().permissions().mode() & 0o777, 0o600);
+    for fd in fs::read_dir(format!("/proc/{pid}/fd")).unwrap() {
+        let target = fs::read_link(fd.unwrap().path()).unwrap();
+        assert!(!target.to_string_lossy().starts_with("socket:"));
+    }
+    assert!(running(pid));
+    drop(chip);
+    assert!(!running(pid));
+}
+
+/// The parent is this test run again, as a session leader without a terminal.
+#[test]
+fn it_dies_with_its_parent_but_not_the_reverse() {
+    const NAME: &str = "it_dies_with_its_parent_but_not_the_reverse";
+    if env::var_os(NAME).is_some() {
+        Chip::start(0).open().preferred_ek().unwrap();
+        let chip = Chip::start(0);
+        let _open = chip.open();
+        eprintln!("{}", chip.swtpm.id());
+        return thread::sleep(Duration::from_secs(60));
+    }
+    drop(Chip::start(0));
+    let scratch = tempfile::tempdir().unwrap();
+    let mut parent = Command::new("setsid")
+        .arg(env::current_exe().unwrap())
+        .args(["--exact", NAME, "--nocapture"])
+        .env(NAME, "parent")
+        .env("TMPDIR", scratch.path())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let line = BufReader::new(parent.stderr.take().unwrap()).lines().next();
+    let pid = line.expect("the parent survives its first TPM").unwrap().parse().unwrap();
+    assert!(running(pid));
+    parent.kill().unwrap();
+    parent.wait().unwrap();
+    let deadline = Instant::now() + Duration::from_secs(5);
+    while running(pid) {
+        assert!(Instant::now() < deadline, "swtpm outlived its parent");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[test]
+fn an_awkward_path_and_an_interrupted_first_run_do_no_harm() {
+    let scratch = tempfile::tempdir().unwrap();
+    let parent = scratch.path().join("a, b=$c".repeat(30)).join("d".repeat(200));
+    let leftover = parent.join(".unfinished-swtpm-x");
+    fs::create_dir_all(leftover.join("ca")).unwrap();
+    let swtpm = Swtpm::start(&SwtpmState::open(&parent.join("tpm")).unwrap()).unwrap();
+    Tpm::open(swtpm.device()).unwrap().node_key(&KeySeed::generate().unwrap()).unwrap();
+    assert_eq!(fs::read_dir(parent).unwrap().count(), 1);
+}
+
+#[test]
+fn state_that_is_in_use_is_an_error_at_once() {
+    let chip = Chip::start(0);
+    let started = Instant::now();
+    assert!(matches!(Swtpm::start(&chip.state), Err(Error::Swtpm { .. })));
+    assert!(started.elapsed() < Duration::from_secs(5));
+}
+
+#[test]
+fn only_a_device_is_opened() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    assert!(matches!(Tpm::open(file.path()), Err(Error::NotADevice(_))));
+    assert!(matches!(Tpm::open(&file.path().join("absent")), Err(Error::Open { .. })));
+}
