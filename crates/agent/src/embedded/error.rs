@@ -1,0 +1,75 @@
+//! Why the embedded default could not start.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use authkey_trust::enrol::EnrolError;
+use authkey_trust::{BadNodeName, CredentialError, FormatError};
+
+/// Why the embedded default could not start. Each message holds its cause and a remedy.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Something in the state folder could not be read or written.
+    #[error("cannot use {0:?}: {1}; mend that, or set AUTHKEY_HOME to another folder")]
+    Io(PathBuf, #[source] io::Error),
+    /// Another user owns part of the state.
+    #[error("{0:?} belongs to another user (uid {1}); set AUTHKEY_HOME to a folder of your own")]
+    Foreign(PathBuf, u32),
+    /// Other users can write to a folder, or read a secret.
+    #[error(
+        "other users have access to {0:?} (mode {1:03o}); \
+         run `chmod go=` on it, or remove it if they may have used that"
+    )]
+    Exposed(PathBuf, u32),
+    /// A stored file is damaged, or is from another release.
+    #[error("cannot read {0:?}: {1}; to start afresh, remove that file")]
+    Unreadable(PathBuf, #[source] FormatError),
+    /// Another job has been starting for too long.
+    #[error("another authkey still holds {0:?}; resume or end that process")]
+    Busy(PathBuf),
+    /// The TPM does not derive the enrolled key.
+    #[error(
+        "the TPM is not the one enrolled in {0:?}: it was cleared or replaced, or that file \
+         came from another host; if you expected that, remove the file to enrol again"
+    )]
+    TpmChanged(PathBuf),
+    /// The grant lifetime is too short to be of use.
+    #[error("a grant must last at least a second")]
+    GrantLifetime,
+    /// The host's addresses could not be listed.
+    #[error("cannot list this host's addresses: {0}")]
+    Addresses(#[source] io::Error),
+    /// The audit trail could not be written.
+    #[error("cannot write the audit trail: {0}; make room for it, or name another file")]
+    Audit(#[source] io::Error),
+    /// The host's name can't name a node.
+    #[error("this host's name is unusable: {0}")]
+    NodeName(#[from] BadNodeName),
+    /// The TPM was refused.
+    #[error("cannot enrol the TPM: {0}")]
+    Enrol(#[from] EnrolError),
+    /// The TPM failed.
+    #[error(transparent)]
+    Tpm(#[from] authkey_tpm::Error),
+    /// A key, certificate or grant could not be made.
+    #[error(transparent)]
+    Trust(#[from] authkey_trust::Error),
+    /// The agent could not start.
+    #[error(transparent)]
+    Agent(#[from] crate::Error),
+}
+
+impl Error {
+    pub(super) fn at(path: &Path) -> impl Fn(io::Error) -> Self {
+        |error| Self::Io(path.into(), error)
+    }
+}
+
+impl From<CredentialError<authkey_tpm::Error>> for Error {
+    fn from(error: CredentialError<authkey_tpm::Error>) -> Self {
+        match error {
+            CredentialError::Signer(error) => error.into(),
+            CredentialError::Other(error) => error.into(),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! The default with no site agent: an authority in the user's own state folder.
+//!
+//! [`Embedded::start`] does everything. [`Home`], [`Node`] and [`host_addresses`] are its parts.
+
+mod error;
+mod home;
+mod node;
+mod renewal;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use authkey_io::{AuditLog, host};
+use authkey_proto::JobId;
+use authkey_proto::audit::{Event, Record};
+use authkey_trust::{Authority, Identity, JobCredential, NodeCertificate, SystemClock};
+
+pub use self::error::Error;
+pub use self::home::Home;
+pub use self::node::{Enrolled, Node, TpmChoice, TpmKind};
+use self::renewal::Renewing;
+use crate::{Agent, Config, auditor};
+
+/// The certificate serves one job, whose TPM is not asked again; it only has to outlast it.
+const CERTIFICATE_LIFETIME: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+
+/// How to run one job's agent.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The job. Hosts that share a [`Home`], a job and a user can reach each other.
+    pub job: JobId,
+    /// The path of the socket to create.
+    pub socket: PathBuf,
+    /// Where decisions go.
+    pub audit: Arc<AuditLog>,
+    /// Which TPM to use.
+    pub tpm: TpmChoice,
+    /// How long each grant lasts: at least a second.
+    pub grant_lifetime: Duration,
+}
+
+impl Options {
+    /// Options with [`TpmChoice::Auto`] and ten-minute grants.
+    pub fn new(job: JobId, socket: PathBuf, audit: Arc<AuditLog>) -> Self {
+        Self { job, socket, audit, tpm: TpmChoice::Auto, grant_lifetime: Duration::from_secs(600) }
+    }
+}
+
+/// One job's agent, with its own authority. It stops when dropped.
+#[derive(Debug)]
+pub struct Embedded {
+    agent: Agent,
+    tpm: TpmKind,
+    newly_enrolled: bool,
+}
+
+impl Embedded {
+    /// Enrols this host if need be, has its TPM sign the job's key, and starts the agent.
+    ///
+    /// The TPM is free again when this returns, so any number of jobs can run at once.
+    pub fn start(home: &Home, options: Options) -> Result<Self, Error> {
+        let Options { job, socket, audit, tpm, grant_lifetime } = options;
+        if grant_lifetime < Duration::from_secs(1) {
+            return Err(Error::GrantLifetime);
+        }
+        let identity = Identity { job, uid: host::uid(), node: host::node_name().parse()? };
+        let authority = home.authority()?;
+
+        let mut node = Node::open(home, identity.node.clone(), &tpm)?;
+        let made = make_credential(&mut node, &authority, &identity);
+        for _ in 0..node.signatures() {
+            let record =
+                Record::new(SystemTime::now(), Event::TpmSign, &auditor::origin(&identity));
+            audit.write(record).map_err(Error::Audit)?;
+        }
+        let (enrolled, credential) = made?;
+        let tpm = node.tpm().clone();
+        drop(node);
+
+        let root = authority.root().clone();
+        let grants = Renewing::new(authority, enrolled.record().clone(), identity, grant_lifetime)?;
+        let (grants, clock) = (Arc::new(grants), Arc::new(SystemClock));
+        let agent = Agent::start(Config { socket, credential, grants, root, clock, audit })?;
+        Ok(Self { agent, tpm, newly_enrolled: enrolled.is_new() })
+    }
+
+    /// The path of the agent's socket.
+    pub fn socket(&self) -> &Path {
+        self.agent.socket()
+    }
+
+    /// The TPM that signed the job's key.
+    pub fn tpm(&self) -> &TpmKind {
+        &self.tpm
+    }
+
+    /// Whether that TPM was enrolled just now.
+    pub fn newly_enrolled(&self) -> bool {
+        self.newly_enrolled
+    }
+}
+
+fn make_credential(
+    node: &mut Node,
+    authority: &Authority,
+    identity: &Identity,
+) -> Result<(Enrolled, JobCredential), Error> {
+    let enrolled = node.enrol()?;
+    let (addresses, now) = (host_addresses()?, SystemTime::now());
+    let certificate =
+        authority.certify(enrolled.record(), &addresses, now, CERTIFICATE_LIFETIME)?;
+    let credential =
+        node.credential(&enrolled, certificate, identity.job.clone(), identity.uid, now)?;
+    Ok((enrolled, credential))
+}
+
+/// This host's addresses. If a certificate can't list them all, link-local ones are left out first.
+pub fn host_addresses() -> Result<Vec<IpAddr>, Error> {
+    let interfaces = if_addrs::get_if_addrs().map_err(Error::Addresses)?;
+    let ranked: BTreeSet<_> =
+        interfaces.iter().map(|it| (!it.is_loopback(), it.is_link_local(), it.ip())).collect();
+    Ok(ranked.into_iter().map(|(.., ip)| ip).take(NodeCertificate::MAX_ADDRESSES).collect())
+}

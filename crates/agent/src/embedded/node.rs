@@ -1,0 +1,195 @@
+//! A host's TPM and its stored enrolment.
+
+use std::fs::{File, OpenOptions};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+use std::{fmt, thread};
+
+use authkey_proto::JobId;
+use authkey_tpm::{KeySeed, Swtpm, SwtpmState, Tpm};
+use authkey_trust::enrol::{EkPolicy, Enrolment, Pending};
+use authkey_trust::{Format, FormatError, JobCredential, NodeCertificate, NodeName};
+use rustix::fs::{FlockOperation, flock};
+use rustix::io::Errno;
+use zeroize::Zeroizing;
+
+use super::{Error, Home, home};
+
+const DEFAULT_DEVICE: &str = "/dev/tpmrm0";
+/// Enough for another job to enrol a slow TPM, or to manufacture one in an emulator.
+const LOCK_PATIENCE: Duration = Duration::from_secs(300);
+const LOCK_RETRY: Duration = Duration::from_millis(10);
+
+/// Which TPM to use.
+#[derive(Clone, Debug, Default, Eq, PartialEq)]
+pub enum TpmChoice {
+    /// `/dev/tpmrm0` if it opens, and otherwise the software TPM.
+    #[default]
+    Auto,
+    /// This device.
+    Device(PathBuf),
+    /// The software TPM in the state folder.
+    Software,
+}
+
+/// Which TPM was used. It displays as a phrase for the user.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum TpmKind {
+    /// This device.
+    Device(PathBuf),
+    /// The software TPM in the state folder.
+    Software,
+}
+
+impl fmt::Display for TpmKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Device(path) => write!(f, "the TPM at {}", path.display()),
+            Self::Software => f.write_str("a software TPM (swtpm)"),
+        }
+    }
+}
+
+/// A host's enrolment, with the seed from which its TPM derives the enrolled key.
+#[derive(Debug)]
+pub struct Enrolled {
+    record: Enrolment,
+    seed: KeySeed,
+    is_new: bool,
+}
+
+impl Enrolled {
+    const FORMAT: Format =
+        Format { name: "stored enrolment", tag: *b"AKND", version: 1, max_len: 1024 };
+
+    /// The record from which an authority issues certificates and grants.
+    pub fn record(&self) -> &Enrolment {
+        &self.record
+    }
+
+    /// Whether it was made just now.
+    pub fn is_new(&self) -> bool {
+        self.is_new
+    }
+
+    fn to_bytes(&self) -> Result<Zeroizing<Vec<u8>>, FormatError> {
+        Ok(Self::FORMAT.encode(&(self.seed.as_bytes(), self.record.to_bytes()?))?.into())
+    }
+
+    fn from_bytes(bytes: &[u8]) -> Result<Self, FormatError> {
+        let (seed, record): (_, &[u8]) = Self::FORMAT.decode(bytes)?;
+        let seed = KeySeed::from_bytes(seed);
+        Ok(Self { record: Enrolment::from_bytes(record)?, seed, is_new: false })
+    }
+}
+
+/// A host's TPM, held to the exclusion of that host's other jobs until this is dropped.
+#[derive(Debug)]
+pub struct Node {
+    name: NodeName,
+    kind: TpmKind,
+    enrolment_path: PathBuf,
+    // The last three are dropped in this order: close the TPM, stop it, then let others in.
+    tpm: Tpm,
+    software: Option<(Swtpm, SwtpmState)>,
+    _lock: File,
+}
+
+impl Node {
+    /// Takes the lock of the host called `name`, and opens its TPM.
+    pub fn open(home: &Home, name: NodeName, choice: &TpmChoice) -> Result<Self, Error> {
+        let folder = home.node_folder(&name)?;
+        let _lock = lock(&folder.join("lock"))?;
+        let open = |path: &Path| Tpm::open(path).map(|tpm| (tpm, TpmKind::Device(path.into())));
+        let device = match choice {
+            TpmChoice::Auto => open(DEFAULT_DEVICE.as_ref()).ok(),
+            TpmChoice::Device(path) => Some(open(path)?),
+            TpmChoice::Software => None,
+        };
+        let (tpm, kind, software, file) = match device {
+            Some((tpm, kind)) => (tpm, kind, None, "device.enrolment"),
+            None => {
+                let state = SwtpmState::open(&folder.join("swtpm"))?;
+                let swtpm = Swtpm::start(&state)?;
+                let tpm = Tpm::open(swtpm.device())?;
+                (tpm, TpmKind::Software, Some((swtpm, state)), "software.enrolment")
+            }
+        };
+        Ok(Self { name, kind, enrolment_path: folder.join(file), tpm, software, _lock })
+    }
+
+    /// Which TPM it is.
+    pub fn tpm(&self) -> &TpmKind {
+        &self.kind
+    }
+
+    /// How many signatures the TPM has made since it was opened.
+    pub fn signatures(&self) -> usize {
+        self.tpm.signatures()
+    }
+
+    /// The stored enrolment, which is made first if there is none.
+    pub fn enrol(&mut self) -> Result<Enrolled, Error> {
+        if let Some(stored) = home::load(&self.enrolment_path, Enrolled::from_bytes)? {
+            if *stored.record.name() != self.name {
+                return Err(Error::TpmChanged(self.enrolment_path.clone()));
+            }
+            return Ok(stored);
+        }
+        let seed = KeySeed::generate()?;
+        let enrolled = Enrolled { record: self.prove_tpm(&seed)?, seed, is_new: true };
+        let bytes = enrolled.to_bytes().map_err(authkey_trust::Error::from)?;
+        home::create(&self.enrolment_path, &bytes)?;
+        Ok(enrolled)
+    }
+
+    /// Has the TPM sign a new job key, to be shown with `certificate`.
+    pub fn credential(
+        &mut self,
+        enrolled: &Enrolled,
+        certificate: NodeCertificate,
+        job: JobId,
+        uid: u32,
+        now: SystemTime,
+    ) -> Result<JobCredential, Error> {
+        let mut key = self.tpm.node_key(&enrolled.seed)?;
+        if key.public() != enrolled.record.node_key() {
+            return Err(Error::TpmChanged(self.enrolment_path.clone()));
+        }
+        Ok(JobCredential::new(certificate, &mut key, job, uid, now)?)
+    }
+
+    /// Plays both sides of an enrolment.
+    fn prove_tpm(&mut self, seed: &KeySeed) -> Result<Enrolment, Error> {
+        let ek = self.tpm.preferred_ek()?;
+        let mut enrolling = self.tpm.enrol(ek, seed)?;
+        let request = enrolling.request()?;
+        let policy = match &self.software {
+            Some((_, state)) => state.ek_policy()?,
+            None => EkPolicy::Pinned(request.ek_fingerprint()?),
+        };
+        let (pending, challenge) =
+            Pending::begin(self.name.clone(), &request, &policy, SystemTime::now())?;
+        Ok(pending.finish(&enrolling.activate(&challenge)?)?)
+    }
+}
+
+/// The kernel releases the lock when its holder dies, so it is never stale.
+fn lock(path: &Path) -> Result<File, Error> {
+    let file = OpenOptions::new()
+        .append(true)
+        .create(true)
+        .mode(0o600)
+        .open(path)
+        .map_err(Error::at(path))?;
+    let deadline = Instant::now() + LOCK_PATIENCE;
+    loop {
+        match flock(&file, FlockOperation::NonBlockingLockExclusive) {
+            Ok(()) => return Ok(file),
+            Err(Errno::WOULDBLOCK) if Instant::now() < deadline => thread::sleep(LOCK_RETRY),
+            Err(Errno::WOULDBLOCK) => return Err(Error::Busy(path.into())),
+            Err(error) => return Err(Error::Io(path.into(), error.into())),
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Grants that renew themselves.
+
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
+
+use authkey_trust::enrol::Enrolment;
+use authkey_trust::{Authority, Error, Grant, Identity};
+
+use crate::{GrantSource, lock};
+
+/// Replaces the grant at its first use after half its life.
+///
+/// A timer would do worse: after a suspend or a step of the clock, a request could get in first.
+#[derive(Debug)]
+pub(super) struct Renewing {
+    authority: Authority,
+    node: Enrolment,
+    grant: Mutex<Grant>,
+}
+
+impl Renewing {
+    pub(super) fn new(
+        authority: Authority,
+        node: Enrolment,
+        Identity { job, uid, .. }: Identity,
+        lifetime: Duration,
+    ) -> Result<Self, Error> {
+        let grant = authority.grant(&node, job, uid, SystemTime::now(), lifetime)?.into();
+        Ok(Self { authority, node, grant })
+    }
+}
+
+impl GrantSource for Renewing {
+    fn current(&self, now: SystemTime) -> Grant {
+        let mut grant = lock(&self.grant);
+        let lifetime = grant.lifetime();
+        if grant.remaining(now) <= lifetime / 2 {
+            let Identity { job, uid, .. } = grant.identity().clone();
+            // If signing keeps failing, the old grant runs out and connections are denied.
+            if let Ok(renewed) = self.authority.grant(&self.node, job, uid, now, lifetime) {
+                *grant = renewed;
+            }
+        }
+        grant.clone()
+    }
+}

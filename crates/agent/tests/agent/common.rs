@@ -1,0 +1,254 @@
+//! Agents made from parts, and a provider's side of the conversation with them.
+
+use std::fs;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use authkey_agent::embedded::{Embedded, Home, Node, Options, TpmChoice};
+use authkey_agent::{Agent, Config};
+use authkey_io::{AgentClient, AuditLog, host};
+use authkey_proto::audit::{Event, Record};
+use authkey_proto::rpc::{Request, Response};
+use authkey_proto::{Attempt, DenyReason, Key, Method, Refusal, Role, SessionId, Statement, Step};
+use authkey_tpm::SwtpmState;
+use authkey_trust::enrol::Enrolment;
+use authkey_trust::{Authority, Clock, Grant, JobCredential, NodeCertificate, Root};
+use tempfile::TempDir;
+
+pub const GRANT_LIFETIME: Duration = Duration::from_secs(120);
+pub const NO_SESSION: Response = Response::Refused(Refusal::NoSession);
+
+/// A clock that moves only when told.
+#[derive(Debug)]
+pub struct TestClock(Mutex<SystemTime>);
+
+impl TestClock {
+    pub fn at(time: SystemTime) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(time)))
+    }
+
+    pub fn advance(&self, by: Duration) {
+        *self.0.lock().unwrap() += by;
+    }
+}
+
+impl Clock for TestClock {
+    fn now(&self) -> SystemTime {
+        *self.0.lock().unwrap()
+    }
+}
+
+/// A copy at `to` of a TPM that is manufactured only once, because that takes seconds.
+pub fn copy_tpm(to: &Path) -> SwtpmState {
+    static FACTORY: Mutex<()> = Mutex::new(());
+    let _alone = FACTORY.lock().unwrap();
+    let original = Path::new(env!("CARGO_TARGET_TMPDIR")).join("swtpm-0");
+    SwtpmState::open(&original).unwrap();
+    let mkdir = Command::new("sh").args(["-c", r#"umask 77; mkdir -p "${0%/*}""#]).arg(to).status();
+    assert!(mkdir.unwrap().success());
+    assert!(Command::new("cp").arg("-a").args([&original, to]).status().unwrap().success());
+    SwtpmState::open(to).unwrap()
+}
+
+/// A state folder.
+pub struct Site {
+    pub home: Home,
+    pub authority: Authority,
+    scratch: TempDir,
+}
+
+impl Site {
+    pub fn new() -> Self {
+        let scratch = TempDir::new().unwrap();
+        let home = Home::open(&scratch.path().join("home")).unwrap();
+        copy_tpm(&home.path().join("nodes").join(host::node_name()).join("swtpm"));
+        Self { authority: home.authority().unwrap(), home, scratch }
+    }
+
+    pub fn node_folder(&self, name: &str) -> PathBuf {
+        self.home.path().join("nodes").join(name)
+    }
+
+    fn files(&self) -> (PathBuf, Arc<AuditLog>) {
+        let dir = TempDir::new_in(&self.scratch).unwrap().keep();
+        (dir.join("socket"), Arc::new(AuditLog::open(&dir.join("audit")).unwrap()))
+    }
+
+    pub fn options(&self, job: &str) -> Options {
+        let (socket, audit) = self.files();
+        Options { tpm: TpmChoice::Software, ..Options::new(job.parse().unwrap(), socket, audit) }
+    }
+
+    pub fn run(&self, job: &str) -> (Embedded, Rank) {
+        let embedded = Embedded::start(&self.home, self.options(job)).unwrap();
+        let rank = Rank::new(embedded.socket(), [127, 0, 0, 1].into());
+        (embedded, rank)
+    }
+
+    /// The honest parts of job `j` on the host `name`, which has loopback and 192.0.2.`number`.
+    pub fn parts(&self, name: &str, number: u8) -> Parts {
+        self.parts_showing(name, number, None)
+    }
+
+    pub fn parts_showing(&self, name: &str, number: u8, copy: Option<NodeCertificate>) -> Parts {
+        copy_tpm(&self.node_folder(name).join("swtpm"));
+        let mut node = Node::open(&self.home, name.parse().unwrap(), &TpmChoice::Software).unwrap();
+        let enrolled = node.enrol().unwrap();
+        let (ip, now) = (IpAddr::from([192, 0, 2, number]), SystemTime::now());
+        let certificate = copy.unwrap_or_else(|| {
+            let addresses = [ip, [127, 0, 0, 1].into()];
+            self.authority.certify(enrolled.record(), &addresses, now, Duration::MAX).unwrap()
+        });
+        let job = "j".parse().unwrap();
+        Parts {
+            credential: node.credential(&enrolled, certificate, job, host::uid(), now).unwrap(),
+            grant: self.grant(enrolled.record(), host::uid(), now),
+            enrolment: enrolled.record().clone(),
+            root: self.authority.root().clone(),
+            clock: TestClock::at(now),
+            ip,
+        }
+    }
+
+    pub fn grant(&self, node: &Enrolment, uid: u32, issued: SystemTime) -> Grant {
+        self.authority.grant(node, "j".parse().unwrap(), uid, issued, GRANT_LIFETIME).unwrap()
+    }
+
+    pub fn config(&self, parts: &Parts) -> Config {
+        let (socket, audit) = self.files();
+        let Parts { credential, grant, root, clock, .. } = parts.clone();
+        Config { socket, credential, grants: Arc::new(grant), root, clock, audit }
+    }
+
+    pub fn start(&self, parts: &Parts) -> (Agent, Rank) {
+        let agent = Agent::start(self.config(parts)).unwrap();
+        let rank = Rank::new(agent.socket(), parts.ip);
+        (agent, rank)
+    }
+}
+
+#[derive(Clone)]
+pub struct Parts {
+    pub enrolment: Enrolment,
+    pub credential: JobCredential,
+    pub grant: Grant,
+    pub root: Root,
+    pub clock: Arc<TestClock>,
+    pub ip: IpAddr,
+}
+
+/// The records of one kind that the agent at `socket` has written.
+pub fn records(socket: &Path, event: Event) -> Vec<Record> {
+    let text = fs::read_to_string(socket.with_file_name("audit")).unwrap();
+    let all = text.lines().map(|line| Record::from_line(line.as_bytes()).unwrap());
+    all.filter(|record| record.event == event).collect()
+}
+
+/// A process of a job.
+pub struct Rank {
+    client: AgentClient,
+    socket: PathBuf,
+    pub ip: IpAddr,
+}
+
+/// Which end refused, and how.
+pub type Refused = (Role, Refusal);
+
+pub fn denied<T>(by: Role, reason: DenyReason) -> Result<T, Refused> {
+    Err((by, Refusal::Denied(reason)))
+}
+
+impl Rank {
+    pub fn new(socket: &Path, ip: IpAddr) -> Self {
+        Self { client: AgentClient::connect(socket).unwrap(), socket: socket.into(), ip }
+    }
+
+    pub fn ask(&self, request: Request) -> Response {
+        self.client.call(&request).unwrap()
+    }
+
+    pub fn records(&self, event: Event) -> Vec<Record> {
+        records(&self.socket, event)
+    }
+
+    /// One end's view of this rank calling `listener`.
+    pub fn attempt(&self, listener: &Rank, role: Role) -> Attempt {
+        Attempt {
+            role,
+            caller: SocketAddr::new(self.ip, 1000),
+            listener: SocketAddr::new(listener.ip, 2000),
+            key: Key::Default,
+            method: Some(Method::Tpm),
+            nonce: Some([7; 16]),
+        }
+    }
+
+    pub fn statement(
+        &self,
+        listener: &Rank,
+        session: SessionId,
+        step: Step,
+        role: Role,
+    ) -> Statement {
+        Statement {
+            step,
+            attempt: self.attempt(listener, role),
+            offered: Method::Tpm.into(),
+            session,
+            core: "tcp".into(),
+            ticket: Default::default(),
+            previous: Default::default(),
+            user_data: Vec::new(),
+        }
+    }
+
+    pub fn find(&self, listener: &Rank) -> Response {
+        self.ask(Request::FindSession(self.attempt(listener, Role::Caller)))
+    }
+
+    /// Relays a handshake, then connects with its session.
+    pub fn call(&self, listener: &Rank) -> Result<SessionId, Refused> {
+        let mut flight = Vec::new();
+        let mut sessions = Vec::new();
+        for (turn, role) in [Role::Caller, Role::Listener].into_iter().cycle().take(5).enumerate() {
+            let request = match turn {
+                0 | 1 => Request::StartHandshake(role as u64, self.attempt(listener, role), flight),
+                _ => Request::ContinueHandshake(role as u64, flight),
+            };
+            flight = match self.ask_end(listener, role, request)? {
+                Response::Flight(flight) if turn < 3 => flight,
+                Response::Established(session, flight) if turn >= 3 => {
+                    sessions.push(session);
+                    flight
+                }
+                other => panic!("unexpected {other:?}"),
+            };
+        }
+        assert_eq!((sessions[0], flight), (sessions[1], vec![]));
+        self.connect(listener, sessions[0]).map(|()| sessions[0])
+    }
+
+    /// Proves and verifies every message of a connection.
+    pub fn connect(&self, listener: &Rank, session: SessionId) -> Result<(), Refused> {
+        for step in [Step::Knock, Step::Answer, Step::Connect, Step::Accept] {
+            let sender = step.sender();
+            let receiver = if sender == Role::Caller { Role::Listener } else { Role::Caller };
+            let statement = |role| self.statement(listener, session, step, role);
+            let proof = self.ask_end(listener, sender, Request::Prove(statement(sender)))?;
+            let Response::Proof(mac) = proof else { panic!("unexpected {proof:?}") };
+            let verify = Request::Verify(statement(receiver), mac);
+            assert_eq!(self.ask_end(listener, receiver, verify)?, Response::Done);
+        }
+        Ok(())
+    }
+
+    fn ask_end(&self, listener: &Rank, end: Role, request: Request) -> Result<Response, Refused> {
+        match if end == Role::Caller { self } else { listener }.ask(request) {
+            Response::Refused(refusal) => Err((end, refusal)),
+            response => Ok(response),
+        }
+    }
+}

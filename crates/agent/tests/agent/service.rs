@@ -1,0 +1,121 @@
+//! Sessions, bounds and the audit trail.
+
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use authkey_io::frame;
+use authkey_proto::DenyReason::*;
+use authkey_proto::Role::{Caller, Listener};
+use authkey_proto::audit::Event;
+use authkey_proto::rpc::{self, Request, Response};
+use authkey_proto::{Denial, Refusal};
+
+use crate::common::*;
+
+#[test]
+fn two_hosts_share_one_session_in_both_directions() {
+    let site = Site::new();
+    let ((_a, a), (_b, b)) = (site.start(&site.parts("a", 1)), site.start(&site.parts("b", 2)));
+    assert_eq!(a.find(&b), NO_SESSION);
+    let session = a.call(&b).unwrap();
+    assert_eq!(a.find(&b), Response::Session(session));
+    assert_eq!(b.find(&a), Response::Session(session));
+    b.connect(&a, session).unwrap();
+    for (rank, peer) in [(&a, "b"), (&b, "a")] {
+        let peers = |event| -> Vec<_> {
+            rank.records(event).into_iter().map(|it| it.peer_node.unwrap()).collect()
+        };
+        assert_eq!(peers(Event::Session), [peer]);
+        assert_eq!(peers(Event::Allow), [peer; 2]);
+    }
+}
+
+#[test]
+fn loopback_finds_only_a_session_with_our_own_node() {
+    let site = Site::new();
+    let ((agent, a), (_b, b)) = (site.start(&site.parts("a", 1)), site.start(&site.parts("b", 2)));
+    let neighbour = Rank::new(agent.socket(), [127, 0, 1, 1].into());
+    a.call(&b).unwrap();
+    assert_eq!(a.find(&neighbour), NO_SESSION);
+    let own = a.call(&neighbour).unwrap();
+    a.call(&b).unwrap();
+    assert_eq!(a.find(&neighbour), Response::Session(own));
+}
+
+#[test]
+fn a_session_ends_with_the_peers_grant_and_everything_with_our_own() {
+    let site = Site::new();
+    let (mut ours, theirs) = (site.parts("a", 1), site.parts("b", 2));
+    let later = std::time::SystemTime::now() + GRANT_LIFETIME;
+    ours.grant = site.grant(&ours.enrolment, authkey_io::host::uid(), later);
+    let ((_a, a), (_b, b)) = (site.start(&ours), site.start(&theirs));
+    let session = a.call(&b).unwrap();
+
+    ours.clock.advance(GRANT_LIFETIME - Duration::from_secs(20));
+    assert_eq!(a.find(&b), NO_SESSION);
+    a.connect(&b, session).unwrap();
+
+    ours.clock.advance(Duration::from_secs(30));
+    assert_eq!(a.connect(&b, session), Err((Caller, Refusal::NoSession)));
+    assert_eq!(b.connect(&a, session), Err((Listener, Refusal::NoSession)));
+    assert_eq!(a.records(Event::Deny), []);
+
+    theirs.clock.advance(GRANT_LIFETIME);
+    assert_eq!(b.find(&a), GrantExpired.into());
+    assert_eq!(b.connect(&a, session), denied(Caller, GrantExpired));
+    assert_eq!(a.call(&b), denied(Listener, GrantExpired));
+}
+
+#[test]
+fn unfinished_handshakes_are_bounded_and_crowd_out_no_other_rank() {
+    let site = Site::new();
+    let (agent, rank) = site.run("j");
+    let start = |id| rank.ask(Request::StartHandshake(id, rank.attempt(&rank, Caller), vec![]));
+    assert_eq!((0..200).filter(|&id| start(id) != NO_SESSION).count(), 128);
+    Rank::new(agent.socket(), rank.ip).call(&rank).unwrap();
+    assert_eq!(rank.ask(Request::AbandonHandshake(5)), Response::Done);
+    assert!(matches!(start(200), Response::Flight(_)));
+}
+
+#[test]
+fn a_conversation_must_open_with_our_version_and_stay_well_formed() {
+    let site = Site::new();
+    let (agent, rank) = site.run("j");
+    let hung_up = |mut stream: UnixStream| assert!(!matches!(stream.read(&mut [0]), Ok(1)));
+    for (request, reason) in [
+        (Request::Hello { version: rpc::VERSION + 1 }, Version),
+        (Request::AbandonHandshake(0), Malformed),
+    ] {
+        let stream = UnixStream::connect(agent.socket()).unwrap();
+        frame::send(&stream, &request).unwrap();
+        assert_eq!(frame::receive::<Response>(&stream).unwrap(), reason.into());
+        hung_up(stream);
+    }
+    let mut stream = UnixStream::connect(agent.socket()).unwrap();
+    stream.write_all(&[0xff; 4]).unwrap();
+    hung_up(stream);
+    rank.call(&rank).unwrap();
+}
+
+#[test]
+fn folded_denials_are_written_on_time_and_at_stop() {
+    let site = Site::new();
+    let (agent, rank) = site.run("j");
+    let flood = || {
+        for _ in 0..100 {
+            rank.ask(Request::Denied(rank.attempt(&rank, Listener), Denial::ours(NotAuthkey)));
+        }
+    };
+    let written = || rank.records(Event::Deny).iter().map(|it| it.count).sum::<u64>();
+    flood();
+    let deadline = Instant::now() + Duration::from_secs(5);
+    while written() < 100 {
+        assert!(Instant::now() < deadline);
+        thread::sleep(Duration::from_millis(20));
+    }
+    flood();
+    drop(agent);
+    assert_eq!(written(), 200);
+}
