@@ -61,7 +61,10 @@ pub enum Error {
         /// The end of what the program printed.
         output: String,
     },
-    /// A file or terminal for the software TPM could not be used.
+    /// The pseudo-terminal that leads to the software TPM could not be made.
+    #[error("cannot open a pseudo-terminal for the software TPM: {0}; mount devpts on /dev/pts")]
+    NoTerminal(#[source] io::Error),
+    /// A file for the software TPM could not be used.
     #[error("cannot set up the software TPM in {state}: {source}")]
     SwtpmIo {
         /// The TPM's state folder.

@@ -15,6 +15,15 @@ fn running(pid: u32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
 }
 
+#[track_caller]
+fn wait_until(what: &str, condition: impl Fn() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
 #[test]
 fn it_is_private_and_stops_on_drop() {
     let chip = Chip::start(0);
@@ -57,11 +66,35 @@ fn it_dies_with_its_parent_but_not_the_reverse() {
     assert!(running(pid));
     parent.kill().unwrap();
     parent.wait().unwrap();
-    let deadline = Instant::now() + Duration::from_secs(5);
-    while running(pid) {
-        assert!(Instant::now() < deadline, "swtpm outlived its parent");
-        thread::sleep(Duration::from_millis(5));
+    wait_until("swtpm exits", || !running(pid));
+}
+
+/// The parent is this test run again.
+#[test]
+fn a_killed_first_run_leaves_nothing_running_or_in_the_way() {
+    const NAME: &str = "a_killed_first_run_leaves_nothing_running_or_in_the_way";
+    if let Some(dir) = env::var_os(NAME) {
+        SwtpmState::open(dir.as_ref()).unwrap();
+        return thread::sleep(Duration::from_secs(60));
     }
+    let scratch = tempfile::tempdir().unwrap();
+    let dir = scratch.path().join("tpm");
+    let mut parent = Command::new(env::current_exe().unwrap())
+        .args(["--exact", NAME])
+        .env(NAME, &dir)
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    let tools = || {
+        let all = fs::read_dir("/proc").unwrap().flatten();
+        let cwds = all.filter_map(|process| fs::read_link(process.path().join("cwd")).ok());
+        cwds.filter(|cwd| cwd.starts_with(scratch.path())).count()
+    };
+    wait_until("swtpm_setup starts its swtpm", || tools() >= 2);
+    parent.kill().unwrap();
+    parent.wait().unwrap();
+    Swtpm::start(&SwtpmState::open(&dir).unwrap()).unwrap();
+    wait_until("the orphans exit", || tools() == 0);
 }
 
 #[test]

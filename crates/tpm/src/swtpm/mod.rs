@@ -10,7 +10,7 @@ mod state;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::PermissionsExt;
@@ -35,7 +35,6 @@ const SUCCESS: [u8; 10] = [0x80, 0x01, 0, 0, 0, 10, 0, 0, 0, 0];
 const PATIENCE: u8 = 250;
 /// std can hand a child only its standard streams, and swtpm wants some other descriptor.
 const STDIN_AS_FD_3: &str = r#"exec "$@" 3<&0 </dev/null"#;
-const MAX_LOG: u64 = 16 * 1024;
 
 /// A running swtpm, which stops when this is dropped. It serves one [`Tpm`](crate::Tpm) at a time.
 #[derive(Debug)]
@@ -52,16 +51,15 @@ impl Swtpm {
             program.check_installed()?;
         }
         let io_error = |error| state.io_error(error);
-        let mut log = tempfile::tempfile_in(&state.dir).map_err(io_error)?;
-        let mut swtpm = Self::spawn(&state.dir, &log).map_err(io_error)?;
+        let log = tempfile::tempfile_in(&state.dir).map_err(io_error)?;
+        let (master, terminal, device) = private_terminal().map_err(Error::NoTerminal)?;
+        let child = spawn(&state.dir, master, &log).map_err(io_error)?;
+        let mut swtpm = Self { child, terminal, device };
         if swtpm.execute(&STARTUP).is_ok() {
             return Ok(swtpm);
         }
         swtpm.kill();
-        let mut printed = Vec::new();
-        log.rewind().map_err(io_error)?;
-        log.take(MAX_LOG).read_to_end(&mut printed).map_err(io_error)?;
-        Err(SWTPM.failure(&state.dir, &printed))
+        Err(SWTPM.failure(&state.dir, log))
     }
 
     /// The device to give to [`Tpm::open`](crate::Tpm::open). Only this user can open it.
@@ -72,23 +70,6 @@ impl Swtpm {
     /// swtpm's process id.
     pub fn id(&self) -> u32 {
         self.child.id()
-    }
-
-    fn spawn(state: &Path, log: &File) -> io::Result<Self> {
-        let (master, terminal, device) = private_terminal()?;
-        // libtss2 opens devices without O_NOCTTY. Were this process a session leader without a
-        // terminal, it would adopt this one and get SIGHUP when swtpm stops; so swtpm adopts it
-        // first. That also keeps swtpm from seeing a Ctrl-C meant for us.
-        let child = Command::new(SETSID.name)
-            .args(["--ctty", "/bin/sh", "-c", STDIN_AS_FD_3, "sh"])
-            .args([SWTPM.name, "chardev", "--tpm2", "--fd", "3"])
-            .args(["--tpmstate", "dir=.,mode=0600", "--flags", "not-need-init"])
-            .current_dir(state)
-            .stdin(master)
-            .stdout(Stdio::null())
-            .stderr(log.try_clone()?)
-            .spawn()?;
-        Ok(Self { child, terminal, device })
     }
 
     fn execute(&mut self, command: &[u8]) -> io::Result<()> {
@@ -114,6 +95,21 @@ impl Drop for Swtpm {
         let _ = self.execute(&SHUTDOWN);
         self.kill();
     }
+}
+
+fn spawn(state: &Path, master: OwnedFd, log: &File) -> io::Result<Child> {
+    // libtss2 opens devices without O_NOCTTY. Were this process a session leader without a
+    // terminal, it would adopt this one and get SIGHUP when swtpm stops; so swtpm adopts it
+    // first. That also keeps swtpm from seeing a Ctrl-C meant for us.
+    Command::new(SETSID.name)
+        .args(["--ctty", "/bin/sh", "-c", STDIN_AS_FD_3, "sh"])
+        .args([SWTPM.name, "chardev", "--tpm2", "--fd", "3"])
+        .args(["--tpmstate", "dir=.,mode=0600", "--flags", "not-need-init"])
+        .current_dir(state)
+        .stdin(master)
+        .stdout(Stdio::null())
+        .stderr(log.try_clone()?)
+        .spawn()
 }
 
 /// A raw pseudo-terminal: its master side, its other side, and that side's path.

@@ -1,9 +1,13 @@
 //! The programs that a software TPM needs.
 
 use std::env;
+use std::fs::File;
+use std::io::{Read, Seek};
 use std::path::Path;
 
 use crate::Error;
+
+const MAX_LOG: u64 = 64 * 1024;
 
 pub(super) struct Program {
     pub(super) name: &'static str,
@@ -24,9 +28,12 @@ impl Program {
         Err(Error::NotInstalled { program: self.name, package: self.package })
     }
 
-    /// The error for a run that failed after printing `printed`.
-    pub(super) fn failure(&self, state: &Path, printed: &[u8]) -> Error {
-        let printed = String::from_utf8_lossy(printed);
+    /// The error for a run that failed after printing to `log`.
+    pub(super) fn failure(&self, state: &Path, mut log: File) -> Error {
+        let mut printed = Vec::new();
+        // The failure is worth reporting even without its explanation.
+        let _ = log.rewind().and_then(|()| log.take(MAX_LOG).read_to_end(&mut printed));
+        let printed = String::from_utf8_lossy(&printed);
         let lines: Vec<_> = printed.lines().map(str::trim).collect();
         let output = match &lines[lines.len().saturating_sub(4)..] {
             [] => "no answer".into(),

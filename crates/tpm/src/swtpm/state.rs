@@ -67,16 +67,19 @@ impl SwtpmState {
         }
         let io_error = |error| self.io_error(error);
         let work = self.prepare().map_err(io_error)?;
-        let output = Command::new(SWTPM_SETUP.name)
+        // Not a pipe: if we were killed, SIGPIPE would end the tool before it stopped its own swtpm.
+        let log = tempfile::tempfile_in(work.path()).map_err(io_error)?;
+        let status = Command::new(SWTPM_SETUP.name)
             .args(["--tpm2", "--tpm-state", ".", "--config", "setup.conf"])
             .args(["--create-ek-cert", "--lock-nvram"])
             .current_dir(work.path())
             .stdin(Stdio::null())
-            .output()
+            .stdout(log.try_clone().map_err(io_error)?)
+            .stderr(log.try_clone().map_err(io_error)?)
+            .status()
             .map_err(io_error)?;
-        if !output.status.success() {
-            let printed = [output.stdout, output.stderr].concat();
-            return Err(SWTPM_SETUP.failure(&self.dir, &printed));
+        if !status.success() {
+            return Err(SWTPM_SETUP.failure(&self.dir, log));
         }
         sync_tree(work.path()).map_err(io_error)?;
         fs::rename(work.path(), &self.dir).map_err(io_error)
