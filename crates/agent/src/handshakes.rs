@@ -1,7 +1,7 @@
 //! The handshakes that wait for a peer's next flight.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::{Duration, SystemTime};
 
 use authkey_proto::rpc::HandshakeId;
 use authkey_proto::{Attempt, Role};
@@ -25,12 +25,12 @@ pub(crate) enum State {
 pub(crate) struct Handshake {
     pub(crate) state: State,
     pub(crate) attempt: Attempt,
-    pub(crate) started: Instant,
+    pub(crate) started: SystemTime,
 }
 
 impl Handshake {
-    fn is_live(&self, now: Instant) -> bool {
-        now < self.started + TIME_ALLOWED
+    fn is_live(&self, now: SystemTime) -> bool {
+        now.duration_since(self.started).is_ok_and(|age| age < TIME_ALLOWED)
     }
 }
 
@@ -39,7 +39,7 @@ pub(crate) struct Handshakes(HashMap<(ClientId, HandshakeId), Box<Handshake>>);
 
 impl Handshakes {
     /// Whether `client` may start another. Each client can overshoot the total by at most one.
-    pub(crate) fn has_room(&mut self, client: ClientId, role: Role, now: Instant) -> bool {
+    pub(crate) fn has_room(&mut self, client: ClientId, role: Role, now: SystemTime) -> bool {
         self.0.retain(|_, handshake| handshake.is_live(now));
         let share = self.0.iter().filter(|(key, it)| key.0 == client && it.attempt.role == role);
         self.0.len() < MAX_HANDSHAKES && share.count() < MAX_SHARE
@@ -53,7 +53,7 @@ impl Handshakes {
         &mut self,
         client: ClientId,
         id: HandshakeId,
-        now: Instant,
+        now: SystemTime,
     ) -> Option<Handshake> {
         self.0.remove(&(client, id)).filter(|it| it.is_live(now)).map(|it| *it)
     }

@@ -1,7 +1,6 @@
 //! The answer to each request.
 
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 use authkey_io::AuditLog;
 use authkey_proto::audit::Event;
@@ -85,7 +84,7 @@ impl Service {
                 self.continue_handshake(client, id, &flight, subject)
             }
             Request::AbandonHandshake(id) => {
-                lock(&self.handshakes).take(client, id, Instant::now());
+                lock(&self.handshakes).take(client, id, self.clock.now());
                 Ok(Response::Done)
             }
             Request::Allowed(attempt) => self.allowed(attempt, subject),
@@ -185,7 +184,7 @@ impl Service {
     ) -> Outcome {
         subject.attempt = Some(attempt);
         self.live_grant()?;
-        let started = Instant::now();
+        let started = self.clock.now();
         if !lock(&self.handshakes).has_room(client, attempt.role, started) {
             return Ok(NO_SESSION);
         }
@@ -212,7 +211,7 @@ impl Service {
         flight: &[u8],
         subject: &mut Subject,
     ) -> Outcome {
-        let Some(handshake) = lock(&self.handshakes).take(client, id, Instant::now()) else {
+        let Some(handshake) = lock(&self.handshakes).take(client, id, self.clock.now()) else {
             return Ok(NO_SESSION);
         };
         subject.attempt = Some(handshake.attempt);

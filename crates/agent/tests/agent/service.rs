@@ -1,16 +1,20 @@
 //! Sessions, bounds and the audit trail.
 
 use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use authkey_io::frame;
+use authkey_agent::{Agent, Config};
+use authkey_io::{AuditLog, frame};
 use authkey_proto::DenyReason::*;
 use authkey_proto::Role::{Caller, Listener};
 use authkey_proto::audit::Event;
 use authkey_proto::rpc::{self, Request, Response};
 use authkey_proto::{Denial, Refusal};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 use crate::common::*;
 
@@ -118,4 +122,39 @@ fn folded_denials_are_written_on_time_and_at_stop() {
     flood();
     drop(agent);
     assert_eq!(written(), 200);
+}
+
+#[test]
+fn a_slow_handshake_lapses() {
+    let site = Site::new();
+    let parts = site.parts("a", 1);
+    let (_agent, rank) = site.start(&parts);
+    for (delay, lapsed) in [(29, false), (30, true)] {
+        let start = |id, role, flight| match rank.ask(Request::StartHandshake(
+            id,
+            rank.attempt(&rank, role),
+            flight,
+        )) {
+            Response::Flight(flight) => flight,
+            other => panic!("unexpected {other:?}"),
+        };
+        let second = start(1, Listener, start(0, Caller, vec![]));
+        parts.clock.advance(Duration::from_secs(delay));
+        assert_eq!(rank.ask(Request::ContinueHandshake(0, second)) == NO_SESSION, lapsed);
+    }
+}
+
+#[test]
+fn an_allow_that_cannot_be_written_is_a_denial() {
+    let site = Site::new();
+    let parts = site.parts("a", 1);
+    let file = memfd_create("audit", MemfdFlags::ALLOW_SEALING | MemfdFlags::CLOEXEC).unwrap();
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    let audit = Arc::new(AuditLog::open(path.as_ref()).unwrap());
+    let agent = Agent::start(Config { audit, ..site.config(&parts) }).unwrap();
+    let rank = Rank::new(agent.socket(), parts.ip);
+    let session = rank.call(&rank).unwrap();
+    fcntl_add_seals(&file, SealFlags::GROW).unwrap();
+    assert_eq!(rank.connect(&rank, session), denied(Listener, AuditFailed));
+    assert_eq!(rank.call(&rank), denied(Listener, AuditFailed));
 }

@@ -94,3 +94,28 @@ pub(super) fn unmarshal<T: Marshall + UnMarshall>(
         .filter(|value| value.marshall().is_ok_and(|again| again == bytes))
         .ok_or(EnrolError::Malformed(what))
 }
+
+#[cfg(test)]
+mod tests {
+    use tss_esapi::constants::tss::{TPM2_ST_ATTEST_CERTIFY, TPM2_ST_ATTEST_CREATION};
+
+    use super::*;
+    use crate::key::PrivateKey;
+
+    /// A software key signs what a TPM would refuse to.
+    #[test]
+    fn only_a_tpms_own_certify_counts() {
+        let private = PrivateKey::generate().unwrap();
+        let key = TpmKey { key: private.public(), name: b"name".to_vec() };
+        let check = |magic: u32, kind: u16| {
+            // No signer, extra data, clock or firmware; then a name and an empty field.
+            let body = [&[0; 29][..], b"\0\x04name\0\0"].concat();
+            let attestation = [&magic.to_be_bytes()[..], &kind.to_be_bytes(), &body].concat();
+            key.check_certifies(&key, &attestation, &private.signature(&attestation).unwrap())
+        };
+        assert_eq!(check(TPM2_GENERATED_VALUE, TPM2_ST_ATTEST_CERTIFY), Ok(()));
+        let refused = Err(EnrolError::NodeKeyNotCertified);
+        assert_eq!(check(TPM2_GENERATED_VALUE - 1, TPM2_ST_ATTEST_CERTIFY), refused);
+        assert_eq!(check(TPM2_GENERATED_VALUE, TPM2_ST_ATTEST_CREATION), refused);
+    }
+}
