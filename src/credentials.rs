@@ -1,0 +1,229 @@
+//! This process's means of proof, and its audit trail.
+
+use std::fmt::Display;
+use std::path::PathBuf;
+use std::sync::{Mutex, OnceLock};
+use std::time::{Instant, SystemTime};
+
+use authkey_io::{AgentClient, AgentError, AuditLog, host, key_file};
+use authkey_proto::audit::{Event, Origin, Record};
+use authkey_proto::rpc::{Request, Response};
+use authkey_proto::{
+    Attempt, Denial, DenyReason, Mac, Method, Methods, Prover, Refusal, Secret, SessionId,
+    Statement,
+};
+
+use crate::abi::{Errno, Result, lock};
+use crate::{report, settings};
+
+pub struct Credentials {
+    methods: Methods,
+    key: Option<Secret>,
+    keeper: Keeper,
+}
+
+/// Who writes the audit trail.
+enum Keeper {
+    /// Whenever `tpm` is listed.
+    Agent(AgentClient),
+    /// The secret only disguises the names of keys.
+    File(AuditLog, Origin, Secret),
+}
+
+impl Credentials {
+    /// Loads them on first use. Every listed method must work: none is skipped for a weaker one.
+    pub fn get() -> Result<&'static Self> {
+        static LOADED: OnceLock<Credentials> = OnceLock::new();
+        static LOADING: Mutex<()> = Mutex::new(());
+        let _loading = lock(&LOADING);
+        match LOADED.get() {
+            Some(credentials) => Ok(credentials),
+            None => Self::load().map(|credentials| LOADED.get_or_init(|| credentials)),
+        }
+    }
+
+    fn load() -> Result<Self> {
+        let key_file = settings::KEY_FILE.get().map(PathBuf::from);
+        let methods: Methods = match settings::METHODS.get() {
+            Some(list) => list
+                .to_string_lossy()
+                .parse()
+                .map_err(|why| missing(format_args!("FI_AUTHKEY_METHODS: {why}")))?,
+            None if key_file.is_some() => Method::Key.into(),
+            None => Method::Tpm.into(),
+        };
+        let key = match (methods.contains(Method::Key), key_file) {
+            (false, _) => None,
+            (true, Some(path)) => Some(key_file::read(&path).map_err(missing)?),
+            (true, None) => {
+                return Err(missing(
+                    "the key method needs a key file; make one with `authkey keygen FILE` and set \
+                     FI_AUTHKEY_KEY_FILE, or use `authkey run --method key -- COMMAND`",
+                ));
+            }
+        };
+        let keeper = match methods.contains(Method::Tpm) {
+            true => Keeper::agent()?,
+            false => Keeper::file(key.as_ref())?,
+        };
+        if methods.contains(Method::None) {
+            report::once(
+                "warning: FI_AUTHKEY_METHODS lists none, so anyone can connect without proof",
+            );
+        }
+        Ok(Self { methods, key, keeper })
+    }
+
+    /// Asks the agent. Its silence is a denial, and the one decision that can't be audited.
+    pub fn ask(&self, request: &Request) -> std::result::Result<Response, Refusal> {
+        let Keeper::Agent(agent) = &self.keeper else {
+            return Err(Refusal::Denied(DenyReason::NoAgent));
+        };
+        match agent.call(request) {
+            Ok(Response::Refused(refusal)) => Err(refusal),
+            Ok(response) => Ok(response),
+            Err(AgentError::Refused(reason)) => Err(Refusal::Denied(reason)),
+            Err(error) => {
+                report::once(format_args!(
+                    "{error}, so new connections are denied; {}",
+                    DenyReason::NoAgent.remedy()
+                ));
+                Err(Refusal::Denied(DenyReason::NoAgent))
+            }
+        }
+    }
+
+    /// Writes the counts of folded denials that are due, or `all` of them. Gives the next deadline.
+    pub fn flush_audit(&self, all: bool) -> Option<Instant> {
+        let Keeper::File(log, ..) = &self.keeper else { return None };
+        let _ = if all { log.flush() } else { log.flush_due() }.map_err(unaudited);
+        log.deadline()
+    }
+
+    /// The secret of a method that needs no agent.
+    fn secret(&self, attempt: &Attempt) -> Option<Secret> {
+        match attempt.method.filter(|method| self.methods.contains(*method))? {
+            Method::Tpm => None,
+            Method::Key => self.key.clone(),
+            Method::None => Some(Secret::public()),
+        }
+    }
+
+    fn audit(&self, attempt: &Attempt, denial: Option<Denial>) -> std::result::Result<(), Refusal> {
+        match (&self.keeper, denial) {
+            (Keeper::Agent(_), Some(denial)) => {
+                self.ask(&Request::Denied(*attempt, denial)).map(drop)
+            }
+            (Keeper::Agent(_), None) => self.ask(&Request::Allowed(*attempt)).map(drop),
+            (Keeper::File(log, origin, disguise), _) => {
+                let record = |event| {
+                    Record::new(SystemTime::now(), event, origin)
+                        .about(attempt, disguise.key_id(&attempt.key))
+                };
+                log.write(match denial {
+                    Some(denial) => record(Event::Deny).because(denial),
+                    None => record(Event::Allow),
+                })
+                .map_err(unaudited)
+            }
+        }
+    }
+}
+
+impl Prover for Credentials {
+    fn methods(&self) -> Methods {
+        self.methods
+    }
+
+    fn find_session(&self, attempt: &Attempt) -> std::result::Result<SessionId, Refusal> {
+        match self.ask(&Request::FindSession(*attempt))? {
+            Response::Session(session) => Ok(session),
+            _ => Err(CONFUSED),
+        }
+    }
+
+    fn prove(&self, statement: &Statement) -> std::result::Result<Mac, Refusal> {
+        if let Some(secret) = self.secret(&statement.attempt) {
+            return Ok(secret.prove(statement));
+        }
+        match self.ask(&Request::Prove(statement.clone()))? {
+            Response::Proof(mac) => Ok(mac),
+            _ => Err(CONFUSED),
+        }
+    }
+
+    fn verify(&self, statement: &Statement, mac: &Mac) -> std::result::Result<(), Refusal> {
+        let Some(secret) = self.secret(&statement.attempt) else {
+            return match self.ask(&Request::Verify(statement.clone(), *mac))? {
+                Response::Done => Ok(()),
+                _ => Err(CONFUSED),
+            };
+        };
+        match secret.verify(statement, mac) {
+            Ok(()) if statement.step.is_decisive() => self.audit(&statement.attempt, None),
+            Ok(()) => Ok(()),
+            Err(reason) => {
+                self.denied(&statement.attempt, Denial::ours(reason));
+                Err(Refusal::Denied(reason))
+            }
+        }
+    }
+
+    fn denied(&self, attempt: &Attempt, denial: Denial) {
+        // The denial stands whether or not it could be written, and a failure was reported.
+        let _ = self.audit(attempt, Some(denial));
+    }
+}
+
+/// The agent answered another question than the one we asked.
+pub const CONFUSED: Refusal = Refusal::Denied(DenyReason::Version);
+
+impl Keeper {
+    fn agent() -> Result<Self> {
+        let socket =
+            settings::AGENT.get().map_or_else(|| settings::SITE_AGENT.into(), PathBuf::from);
+        AgentClient::connect(&socket).map(Self::Agent).map_err(|error| match error {
+            AgentError::Refused(_) => missing(error),
+            AgentError::Unreachable(..) => missing(format_args!(
+                "{error}; start the job with `authkey run -- COMMAND`, or set FI_AUTHKEY_KEY_FILE \
+                 to a key from `authkey keygen FILE`"
+            )),
+        })
+    }
+
+    fn file(key: Option<&Secret>) -> Result<Self> {
+        let job = settings::JOB.get().map(|name| name.to_string_lossy().parse()).transpose();
+        let job = job.map_err(|why| missing(format_args!("FI_AUTHKEY_JOB: {why}")))?;
+        let origin = Origin { job, uid: host::uid(), node: host::node_name() };
+        let path = match settings::AUDIT.get() {
+            Some(path) => PathBuf::from(path),
+            None => host::state_folder()
+                .map_err(|why| {
+                    missing(format_args!("{why}, or name an audit file in FI_AUTHKEY_AUDIT"))
+                })?
+                .join(format!("audit/{}.jsonl", origin.node)),
+        };
+        let opened = Record::new(SystemTime::now(), Event::Open, &origin);
+        let log = AuditLog::open(&path).and_then(|log| log.write(opened).map(|()| log)).map_err(|why| {
+            missing(format_args!("the audit file {path:?} can't be written: {why}; name another in FI_AUTHKEY_AUDIT"))
+        })?;
+        let disguise = match key {
+            Some(secret) => secret.clone(),
+            None => Secret::new(host::random()?),
+        };
+        Ok(Self::File(log, origin, disguise))
+    }
+}
+
+fn missing(why: impl Display) -> Errno {
+    report::error(Errno::NOKEY, why)
+}
+
+fn unaudited(why: std::io::Error) -> Refusal {
+    let reason = DenyReason::AuditFailed;
+    report::once(format_args!(
+        "the audit file can't be written ({why}), so new connections are denied; {}",
+        reason.remedy()
+    ));
+    Refusal::Denied(reason)
+}

@@ -1,0 +1,115 @@
+//! The door: a thread that makes and answers knocks, so that neither waits for the application to
+//! poll. It touches only listeners and the quarantine, never the application's endpoints or memory.
+//!
+//! There is one for each fabric of the core. It starts at the first `fi_listen` or `fi_connect`,
+//! and sleeps in `poll` when there is nothing to do.
+
+mod answering;
+mod dialling;
+mod hall;
+mod port;
+mod quarantine;
+mod relay;
+mod thread;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use authkey_proto::Denial;
+use authkey_proto::caller::{Answered, Dial};
+use authkey_proto::listener::{Admitted, Listener};
+
+pub use self::port::Port;
+pub use self::thread::stop_all;
+use self::thread::{Order, Shared};
+use crate::abi::{Errno, Info, Result, lock, lower};
+
+/// How a knock ended.
+pub enum Outcome {
+    /// The listener has proved itself.
+    Proved(Box<Answered>),
+    /// One end refused the other.
+    Denied(Denial),
+    /// The core failed, as it would have without us. Nothing was decided.
+    Failed(Errno),
+}
+
+/// A request that has passed, for the application.
+pub struct Admission {
+    pub admitted: Admitted,
+    /// The core's, with its handle.
+    pub info: Info,
+    /// The calling application's connect data.
+    pub data: Vec<u8>,
+}
+
+type Reply = Box<dyn FnOnce(ErrandId, Outcome) + Send>;
+type Deliver = Box<dyn Fn(Admission) -> Result<()> + Send>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ErrandId(u64);
+
+/// A knock in progress. Dropping it gives up.
+pub struct Errand(ErrandId, Arc<Shared>);
+
+impl Errand {
+    pub fn id(&self) -> ErrandId {
+        self.0
+    }
+}
+
+impl Drop for Errand {
+    fn drop(&mut self) {
+        self.1.order(Order::GiveUp(self.0));
+    }
+}
+
+pub struct Door {
+    fabric: Arc<lower::Fabric>,
+    running: Mutex<Option<Arc<Shared>>>,
+}
+
+impl Door {
+    pub fn new(fabric: &Arc<lower::Fabric>) -> Self {
+        Self { fabric: fabric.clone(), running: Mutex::default() }
+    }
+
+    /// Knocks from a domain like `pattern`'s. `reply` is called once, on the door's thread.
+    pub fn knock(&self, pattern: Arc<Info>, dial: Dial, reply: Reply) -> Result<Errand> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let (shared, id) = (self.started()?, ErrandId(NEXT.fetch_add(1, Ordering::Relaxed)));
+        shared.order(Order::Knock(Box::new(dialling::Task::new(id, pattern, dial, reply))));
+        Ok(Errand(id, shared))
+    }
+
+    /// Starts to listen on `port`. `deliver` is called on the door's thread.
+    pub fn listen(&self, port: &Arc<Port>, protocol: Listener, deliver: Deliver) -> Result<()> {
+        let shared = self.started()?;
+        port.listen(&self.fabric)?;
+        shared.with_hall(|hall| hall.add_listener(port.clone(), protocol, deliver))
+    }
+
+    /// When this returns, nothing more is delivered for `port`.
+    pub fn stop_listening(&self, port: &Arc<Port>) {
+        if let Some(shared) = lock(&self.running).clone() {
+            // It fails only if the door has stopped, which comes to the same.
+            let _ = shared.with_hall(|hall| hall.remove_listener(port));
+        }
+    }
+
+    fn started(&self) -> Result<Arc<Shared>> {
+        let mut running = lock(&self.running);
+        match &*running {
+            Some(shared) if shared.is_running() => Ok(shared.clone()),
+            _ => Ok(running.insert(Shared::start(&self.fabric)?).clone()),
+        }
+    }
+}
+
+impl Drop for Door {
+    fn drop(&mut self) {
+        if let Some(shared) = lock(&self.running).take() {
+            shared.stop();
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! Where each endpoint of an event queue stands, and what its events become.
+//!
+//! All of this runs inside the application's calls on the queue, so its endpoints are only ever
+//! connected or shut on its own threads.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use authkey_proto::Denial;
+use authkey_proto::caller::{Connecting, Dial};
+
+use super::domain::Domain;
+use super::endpoint::CoreEndpoint;
+use super::mailbox::{Mailbox, Post};
+use crate::abi::object::Id;
+use crate::abi::{Errno, Event, Failure, Result};
+use crate::credentials::Credentials;
+use crate::door::{Errand, ErrandId, Outcome};
+use crate::facade::Refusals;
+use crate::report;
+
+/// How long a read waits for a repeated knock. An application that polls less often than an answer
+/// lasts would otherwise never see a fresh one.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+enum Phase {
+    Idle,
+    Knocking(Box<Knock>),
+    Connecting(SocketAddr, Box<Connecting>),
+    /// Both ends have proved themselves, so the core's events pass.
+    Open,
+    /// It has had its last event.
+    Over,
+}
+
+struct Knock {
+    errand: Errand,
+    dial: Dial,
+    domain: Arc<Domain>,
+}
+
+pub struct Connections {
+    endpoints: HashMap<Id, (CoreEndpoint, Phase)>,
+    /// The repeated knocks that a read waits for, and until when.
+    awaited: Vec<(Id, Instant)>,
+    mailbox: Arc<Mailbox>,
+    /// Who hears of denials, beneath rxm.
+    refusals: Option<Arc<Refusals>>,
+}
+
+impl Connections {
+    pub fn new(mailbox: Arc<Mailbox>, refusals: Option<Arc<Refusals>>) -> Self {
+        Self { endpoints: HashMap::new(), awaited: Vec::new(), mailbox, refusals }
+    }
+
+    pub fn add(&mut self, endpoint: CoreEndpoint) {
+        self.endpoints.insert(endpoint.id, (endpoint, Phase::Idle));
+    }
+
+    pub fn remove(&mut self, endpoint: Id) {
+        self.endpoints.remove(&endpoint);
+    }
+
+    pub fn dial(&mut self, endpoint: Id, domain: &Arc<Domain>, dial: Dial) -> Result<()> {
+        match self.endpoints.get_mut(&endpoint) {
+            Some((_, phase @ Phase::Idle)) => {
+                *phase = knock(&self.mailbox, endpoint, domain.clone(), dial)?;
+                Ok(())
+            }
+            _ => Err(Errno::INVAL),
+        }
+    }
+
+    pub fn expect_accepted(&mut self, endpoint: Id) {
+        if let Some((_, phase)) = self.endpoints.get_mut(&endpoint) {
+            *phase = Phase::Open;
+        }
+    }
+
+    /// Gives up the endpoint's knock, if that is where it stands.
+    pub fn cancel_knock(&mut self, endpoint: Id) -> bool {
+        let Some((_, phase @ Phase::Knocking(_))) = self.endpoints.get_mut(&endpoint) else {
+            return false;
+        };
+        *phase = Phase::Over;
+        true
+    }
+
+    /// How much longer a read that found nothing should wait for the door.
+    pub fn patience(&mut self) -> Option<Duration> {
+        let &(_, last) = self.awaited.last()?;
+        let now = Instant::now();
+        let knocking = |id| matches!(self.endpoints.get(&id), Some((_, Phase::Knocking(_))));
+        self.awaited.retain(|&(id, until)| now < until && knocking(id));
+        (!self.awaited.is_empty()).then(|| last.saturating_duration_since(now))
+    }
+
+    /// Acts on the end of a knock.
+    pub fn knocked(&mut self, id: Id, errand: ErrandId, outcome: Outcome) -> Option<Event> {
+        let (endpoint, phase) = self.endpoints.get_mut(&id)?;
+        let Knock { dial, domain, .. } = match std::mem::replace(phase, Phase::Over) {
+            Phase::Knocking(knock) if knock.errand.id() == errand => *knock,
+            // It was for an earlier endpoint at this address.
+            other => {
+                *phase = other;
+                return None;
+            }
+        };
+        let (endpoint, peer, now) = (*endpoint, dial.listener, Instant::now());
+        let next = match outcome {
+            Outcome::Proved(answered) => match answered.connect(now) {
+                Some((authorized, data, connecting)) => endpoint
+                    .connect(authorized, &peer.into(), &data)
+                    .map(|()| Phase::Connecting(peer, Box::new(connecting))),
+                None => {
+                    self.awaited.push((id, now + PATIENCE));
+                    knock(&self.mailbox, id, domain, dial)
+                }
+            },
+            Outcome::Failed(errno) => Err(errno),
+            Outcome::Denied(denial) => return Some(self.denied(endpoint, peer, denial)),
+        };
+        match next {
+            Ok(next) => {
+                *phase = next;
+                None
+            }
+            Err(errno) => Some(failed(endpoint, errno)),
+        }
+    }
+
+    /// What the application may see of an event from the core.
+    pub fn translate(&mut self, event: Event) -> Option<Event> {
+        let Some((endpoint, phase)) = event.subject().and_then(|id| self.endpoints.get_mut(&id))
+        else {
+            // Not an endpoint's, such as a region's. No listener is bound to this queue.
+            return matches!(event, Event::Other { .. } | Event::Failed(_)).then_some(event);
+        };
+        let endpoint = *endpoint;
+        let (peer, connecting) = match std::mem::replace(phase, Phase::Over) {
+            Phase::Connecting(peer, connecting) => (peer, connecting),
+            Phase::Over => return None,
+            other => {
+                let passes =
+                    matches!(other, Phase::Open) || !matches!(event, Event::Connected { .. });
+                *phase = other;
+                return passes.then_some(event);
+            }
+        };
+        let Ok(credentials) = Credentials::get() else {
+            return Some(failed(endpoint, Errno::NOKEY));
+        };
+        Some(match event {
+            Event::Connected { data, .. } => match connecting.accepted(credentials, &data) {
+                Ok(Some(data)) => {
+                    *phase = Phase::Open;
+                    Event::Connected { endpoint: endpoint.id, data: data.to_vec() }
+                }
+                unproved => {
+                    // It fails only if the connection is down already.
+                    let _ = endpoint.shut_down(0);
+                    match unproved {
+                        Err(denial) => self.denied(endpoint, peer, denial),
+                        Ok(_) => failed(endpoint, Errno::CONNRESET),
+                    }
+                }
+            },
+            Event::Failed(failure) => match connecting.refused(credentials, &failure.data) {
+                Ok(data) => {
+                    Event::Failed(Failure { data: data.unwrap_or_default().to_vec(), ..failure })
+                }
+                Err(denial) => self.denied(endpoint, peer, denial),
+            },
+            other => other,
+        })
+    }
+
+    fn denied(&self, endpoint: CoreEndpoint, peer: SocketAddr, denial: Denial) -> Event {
+        report::once(format_args!("the connection to {peer} was {denial}"));
+        match &self.refusals {
+            Some(refusals) => {
+                refusals.deny(peer);
+                // rxm drops the connection quietly for this error, and the facade reports ours.
+                failed(endpoint, Errno::CONNREFUSED)
+            }
+            None => failed(endpoint, Errno::ACCES),
+        }
+    }
+}
+
+fn knock(mailbox: &Arc<Mailbox>, endpoint: Id, domain: Arc<Domain>, dial: Dial) -> Result<Phase> {
+    let mailbox = mailbox.clone();
+    let reply = move |errand, outcome| mailbox.post(Post::Outcome(endpoint, errand, outcome));
+    let errand =
+        domain.fabric.core.door.knock(domain.info.clone(), dial.clone(), Box::new(reply))?;
+    Ok(Phase::Knocking(Box::new(Knock { errand, dial, domain })))
+}
+
+fn failed(endpoint: CoreEndpoint, errno: Errno) -> Event {
+    Event::Failed(Failure::new(endpoint.id, endpoint.context(), errno))
+}

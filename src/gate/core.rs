@@ -1,0 +1,135 @@
+//! The core provider: which one, and its fabrics.
+
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::os::unix::ffi::OsStringExt;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use authkey_proto::wire::MAX_PREFIX;
+
+use super::requests::Requests;
+use crate::abi::lower::{self, MAX_CM_DATA};
+use crate::abi::table::call;
+use crate::abi::{CORE_ONLY, Errno, INCLUDE_HIDDEN, Info, InfoRef, Result, lock, sys};
+use crate::door::Door;
+use crate::{provider, report, settings};
+
+/// The name of the core provider.
+pub fn name() -> Result<&'static CStr> {
+    static NAME: OnceLock<Result<CString>> = OnceLock::new();
+    NAME.get_or_init(choose).as_deref().map_err(|errno| *errno)
+}
+
+fn choose() -> Result<CString> {
+    let Some(setting) = settings::CORE.get() else {
+        return Ok(if is_usable(c"verbs") { c"verbs" } else { c"tcp" }.to_owned());
+    };
+    let plain =
+        |name: &CString| name.to_bytes().iter().all(|c| c.is_ascii_alphanumeric() || *c == b'_');
+    CString::new(setting.to_ascii_lowercase().into_vec())
+        .ok()
+        .filter(|name| plain(name) && name.as_c_str() != provider::NAME && is_usable(name))
+        .ok_or_else(|| {
+            let why = format!(
+                "FI_AUTHKEY_CORE is {setting:?}, but no such provider offers FI_EP_MSG with IP \
+                 addresses here; name one that `fi_info -t FI_EP_MSG` lists, or unset it"
+            );
+            report::error(Errno::NODATA, why)
+        })
+}
+
+fn is_usable(core: &CStr) -> bool {
+    let offers = || {
+        let mut hints = Info::accepting_anything()?;
+        hints.set_provider(Some(core))?;
+        hints.ep_attr().type_ = sys::FI_EP_MSG;
+        // SAFETY: it takes no argument.
+        hints.query(unsafe { sys::fi_version() }, None, None, CORE_ONLY | INCLUDE_HIDDEN)
+    };
+    offers().is_ok_and(|entries| entries.iter().any(|entry| can_be_gated(entry.view())))
+}
+
+/// Proofs cover IP addresses, so there must be some. XRC shares a connection between endpoints, so
+/// authorizing one would authorize others.
+pub fn can_be_gated(info: InfoRef<'_>) -> bool {
+    /// `FI_SOCKADDR_IP`, new in libfabric 2.0.
+    const SOCKADDR_IP: u32 = 17;
+    matches!(
+        info.address_format(),
+        sys::FI_SOCKADDR | sys::FI_SOCKADDR_IN | sys::FI_SOCKADDR_IN6 | SOCKADDR_IP
+    ) && info.protocol() != sys::FI_PROTO_RDMA_CM_IB_XRC
+}
+
+/// A copy of `info` that the core will take: addressed to it, and without keys, which it refuses.
+pub fn info_for(info: InfoRef<'_>) -> Result<Info> {
+    if !can_be_gated(info) && info.address_format() != sys::FI_FORMAT_UNSPEC {
+        return Err(Errno::INVAL);
+    }
+    let mut info = info.duplicate()?;
+    info.set_provider(Some(name()?))?;
+    info.set_keys(None)?;
+    Ok(info)
+}
+
+/// `fi_getopt` on an endpoint of the core, less the connection data that the gate takes.
+///
+/// # Safety
+/// The arguments are valid for `ops.getopt`.
+pub unsafe fn get_option(
+    ops: &sys::fi_ops_ep,
+    fid: *mut sys::fid,
+    (level, option): (c_int, c_int),
+    value: *mut c_void,
+    len: *mut usize,
+) -> Result<()> {
+    // SAFETY: the caller's promise; this option is a `size_t`.
+    unsafe {
+        call!(ops.getopt, fid, level, option, value, len)?;
+        if (level, option) == CM_DATA_SIZE {
+            let size = value.cast::<usize>();
+            size.write_unaligned(size.read_unaligned().min(MAX_CM_DATA).saturating_sub(MAX_PREFIX));
+        }
+    }
+    Ok(())
+}
+
+const CM_DATA_SIZE: (c_int, c_int) =
+    (sys::FI_OPT_ENDPOINT as c_int, sys::FI_OPT_CM_DATA_SIZE as c_int);
+
+/// Refuses more connection data than `FI_OPT_CM_DATA_SIZE` allows.
+///
+/// # Safety
+/// `fid` is an open endpoint of the core, and `ops` its table.
+pub unsafe fn check_fits(ops: &sys::fi_ops_ep, fid: *mut sys::fid, data: &[u8]) -> Result<()> {
+    let (mut room, mut len) = (0usize, size_of::<usize>());
+    // SAFETY: the caller's promise, and the value is a `size_t`.
+    unsafe { get_option(ops, fid, CM_DATA_SIZE, (&raw mut room).cast(), &mut len) }?;
+    if data.len() > room { Err(Errno::INVAL) } else { Ok(()) }
+}
+
+/// One fabric of the core, with the thread that serves it.
+pub struct Core {
+    pub door: Door,
+    pub requests: Arc<Requests>,
+    pub fabric: Arc<lower::Fabric>,
+    identity: (CString, u32),
+}
+
+impl Core {
+    /// A process may open a fabric many times: rxm does, and so does Open MPI. They all share one.
+    pub fn shared(fabric_name: &CStr, api_version: u32) -> Result<Arc<Self>> {
+        static OPEN: Mutex<Vec<Weak<Core>>> = Mutex::new(Vec::new());
+        let identity = (fabric_name.to_owned(), api_version);
+        let mut open = lock(&OPEN);
+        open.retain(|core| core.strong_count() > 0);
+        if let Some(core) =
+            open.iter().filter_map(Weak::upgrade).find(|core| core.identity == identity)
+        {
+            return Ok(core);
+        }
+        let fabric = lower::Fabric::new(name()?, fabric_name, api_version)?;
+        let core =
+            Arc::new(Self { door: Door::new(&fabric), requests: Arc::default(), fabric, identity });
+        open.push(Arc::downgrade(&core));
+        Ok(core)
+    }
+}

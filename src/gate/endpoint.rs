@@ -1,0 +1,277 @@
+//! The core's endpoint, made to connect and accept only with proof. Its data tables are untouched.
+
+use std::ffi::{c_int, c_void};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use authkey_proto::caller::Dial;
+use authkey_proto::{Authorized, Denial, Key, Refusal};
+
+use super::domain::Domain;
+use super::queue::{self, Queue};
+use super::requests::Request;
+use super::{core, passive};
+use crate::abi::address::{self, Raw};
+use crate::abi::object::{self, Below, Id, Object, Patch};
+use crate::abi::table::call;
+use crate::abi::{self, Errno, Info, InfoRef, Result, guard, lock, sys};
+use crate::credentials::Credentials;
+use crate::report;
+
+/// The core's own connection calls on one endpoint. Nothing else reaches them, so nothing connects
+/// or accepts without an [`Authorized`].
+#[derive(Clone, Copy)]
+pub struct CoreEndpoint {
+    pub id: Id,
+    cm: sys::fi_ops_cm,
+}
+
+// A `CoreEndpoint` is used only by its endpoint's calls and its queue, which forgets it before the
+// endpoint closes.
+impl CoreEndpoint {
+    fn as_ptr(&self) -> *mut sys::fid_ep {
+        self.id.as_fid().cast()
+    }
+
+    /// The address of the application's context.
+    pub fn context(&self) -> usize {
+        // SAFETY: the endpoint is open.
+        unsafe { (*self.id.as_fid()).context.expose_provenance() }
+    }
+
+    pub fn connect(&self, _: Authorized, to: &Raw, data: &[u8]) -> Result<()> {
+        // SAFETY: the endpoint is open, and copies both arguments.
+        unsafe {
+            call!(
+                self.cm.connect,
+                self.as_ptr(),
+                to.as_bytes().as_ptr().cast(),
+                data.as_ptr().cast(),
+                data.len()
+            )
+        }
+        .map(drop)
+    }
+
+    fn accept(&self, _: Authorized, data: &[u8]) -> Result<()> {
+        // SAFETY: the endpoint is open, and copies the data.
+        unsafe { call!(self.cm.accept, self.as_ptr(), data.as_ptr().cast(), data.len()) }.map(drop)
+    }
+
+    pub fn shut_down(&self, flags: u64) -> Result<()> {
+        // SAFETY: the endpoint is open.
+        unsafe { call!(self.cm.shutdown, self.as_ptr(), flags) }.map(drop)
+    }
+
+    fn name(&self) -> Result<SocketAddr> {
+        // SAFETY: the endpoint is open, and `fetch` gives a buffer with its length.
+        address::fetch(|out, len| unsafe { call!(self.cm.getname, self.id.as_fid(), out, len) })
+    }
+}
+
+struct Endpoint {
+    core: CoreEndpoint,
+    ops: sys::fi_ops_ep,
+    key: Key,
+    /// The addresses in its info.
+    source: Option<SocketAddr>,
+    destination: Option<SocketAddr>,
+    /// The request that it answers, by its handle, until it is accepted.
+    request: Mutex<Option<(Id, Arc<Request>)>>,
+    enabled: AtomicBool,
+    queue: OnceLock<Arc<Queue>>,
+    domain: Arc<Domain>,
+}
+
+impl Endpoint {
+    /// Starts a knock. The core's endpoint connects when the queue sees the answer.
+    fn connect(&self, to: Option<SocketAddr>, data: &[u8]) -> Result<()> {
+        let queue = self.queue.get().ok_or(Errno::NOEQ)?;
+        let to = to.filter(|_| lock(&self.request).is_none()).ok_or(Errno::INVAL)?;
+        self.check_fits(data)?;
+        // `fi_connect` implies `fi_enable`: the application may post receives when it returns.
+        if !self.enabled.load(Ordering::Relaxed) {
+            let fid = self.core.id.as_fid();
+            // SAFETY: the endpoint is open, and the command takes no argument.
+            unsafe { call!((*(*fid).ops).control, fid, sys::FI_ENABLE as c_int, ptr::null_mut()) }?;
+        }
+
+        let bound =
+            |source: &SocketAddr| !source.ip().is_unspecified() && source.is_ipv4() == to.is_ipv4();
+        let source = self.core.name().ok().filter(bound).or(self.source.filter(bound));
+        let mut listener = to;
+        if to.ip().is_unspecified() {
+            // The kernel sends these to the caller's own address, and the proof must name that.
+            let loopback: IpAddr =
+                if to.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+            listener.set_ip(source.map_or(loopback, |source| source.ip()));
+        }
+        let dial = Dial {
+            core: core::name()?.to_string_lossy().into_owned(),
+            source: source.unwrap_or(address::unspecified_like(to)),
+            listener,
+            key: self.key,
+            user_data: data.to_vec(),
+        };
+        queue.dial(self.core.id, &self.domain, dial)
+    }
+
+    fn accept(&self, data: &[u8]) -> Result<()> {
+        let queue = self.queue.get().ok_or(Errno::NOEQ)?;
+        self.check_fits(data)?;
+        let mut slot = lock(&self.request);
+        let (handle, request) = slot.as_ref().ok_or(Errno::INVAL)?;
+        let (authorized, data) = request.admitted.accept(Credentials::get()?, data).map_err(
+            |refusal| match refusal {
+                Refusal::NoSession => Errno::CONNRESET,
+                Refusal::Denied(reason) => report::error(
+                    Errno::ACCES,
+                    format_args!("a connection request was {}", Denial::ours(reason)),
+                ),
+            },
+        )?;
+        queue.expect_accepted(self.core.id);
+        self.domain
+            .fabric
+            .core
+            .requests
+            .accept(*handle, request, || self.core.accept(authorized, &data))?;
+        *slot = None;
+        Ok(())
+    }
+
+    fn check_fits(&self, data: &[u8]) -> Result<()> {
+        // SAFETY: the endpoint is open, and the table is its own.
+        unsafe { core::check_fits(&self.ops, self.core.id.as_fid(), data) }
+    }
+}
+
+impl Object for Endpoint {
+    fn close(&self, close_below: &dyn Fn() -> Result<()>) -> Result<()> {
+        match self.queue.get() {
+            Some(queue) => queue.remove(self.core.id, close_below),
+            None => close_below(),
+        }
+    }
+
+    unsafe fn bind(&self, below: &Below, other: *mut sys::fid, flags: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if (*other).fclass != sys::FI_CLASS_EQ as usize {
+                return below.bind(other, flags);
+            }
+            // Any other provider's queue would report the connection unchecked.
+            let queue =
+                queue::of(other).ok().filter(|_| self.queue.get().is_none()).ok_or(Errno::INVAL)?;
+            below.bind(queue.lower(queue::Layer::Core)?, flags)?;
+            self.queue.get_or_init(|| queue.clone()).add(self.core);
+        }
+        Ok(())
+    }
+
+    unsafe fn control(
+        &self,
+        below: &Below,
+        command: c_int,
+        argument: *mut c_void,
+    ) -> Result<usize> {
+        // SAFETY: the caller's promise.
+        let status = unsafe { below.control(command, argument) }?;
+        if command == sys::FI_ENABLE as c_int {
+            self.enabled.store(true, Ordering::Relaxed);
+        }
+        Ok(status)
+    }
+}
+
+/// # Safety
+/// The info's handle is null, a request's or an open object, and `open_below` gives a new endpoint.
+pub unsafe fn open(
+    domain: &Arc<Domain>,
+    info: InfoRef<'_>,
+    open_below: impl FnOnce(&Info) -> Result<*mut sys::fid_ep>,
+) -> Result<*mut sys::fid_ep> {
+    if !matches!(info.endpoint_type(), sys::FI_EP_MSG) {
+        return Err(Errno::INVAL);
+    }
+    let request =
+        info.handle().and_then(|handle| Some((handle, domain.fabric.core.requests.get(handle)?)));
+    let key =
+        domain.endpoint_key(info, request.as_ref().map(|(_, request)| request.admitted.key()))?;
+    let mut core_info = core::info_for(info)?;
+    core_info.set_handle(match (&request, info.handle()) {
+        (Some((_, request)), _) => Some(request.core_handle),
+        // SAFETY: the caller's promise.
+        (None, Some(handle)) => Some(unsafe { passive::core_of(handle) }?),
+        (None, None) => None,
+    });
+
+    let (object, mut patch) = (open_below(&core_info)?, Patch::default());
+    // SAFETY: the new endpoint is ours alone until we return it.
+    unsafe {
+        let ops = patch.table(&raw mut (*object).ops, |ops| ops.getopt = Some(getopt));
+        let cm = patch.table(&raw mut (*object).cm, |cm| {
+            cm.connect = Some(connect);
+            cm.accept = Some(accept);
+            cm.shutdown = Some(shutdown);
+        });
+        let endpoint = Endpoint {
+            core: CoreEndpoint { id: Id::of(object), cm },
+            ops,
+            key,
+            source: info.source(),
+            destination: info.destination(),
+            request: Mutex::new(request),
+            enabled: AtomicBool::new(false),
+            queue: OnceLock::new(),
+            domain: domain.clone(),
+        };
+        patch.apply(object, endpoint);
+    }
+    Ok(object)
+}
+
+unsafe extern "C" fn getopt(
+    fid: *mut sys::fid,
+    level: c_int,
+    option: c_int,
+    value: *mut c_void,
+    len: *mut usize,
+) -> c_int {
+    // SAFETY: the arguments pass unchanged to the core's own call.
+    guard(|| unsafe {
+        core::get_option(&object::state::<Endpoint>(fid)?.ops, fid, (level, option), value, len)
+    })
+}
+
+unsafe extern "C" fn connect(
+    endpoint: *mut sys::fid_ep,
+    to: *const c_void,
+    data: *const c_void,
+    len: usize,
+) -> c_int {
+    // SAFETY: libfabric passes the arguments of `fi_connect`, whose address is a whole one.
+    guard(|| unsafe {
+        let endpoint = object::state::<Endpoint>(endpoint)?;
+        let to = if to.is_null() { endpoint.destination } else { address::read(to, usize::MAX) };
+        endpoint.connect(to, abi::bytes(data, len)?)
+    })
+}
+
+unsafe extern "C" fn accept(endpoint: *mut sys::fid_ep, data: *const c_void, len: usize) -> c_int {
+    // SAFETY: libfabric passes the arguments of `fi_accept`.
+    guard(|| unsafe { object::state::<Endpoint>(endpoint)?.accept(abi::bytes(data, len)?) })
+}
+
+unsafe extern "C" fn shutdown(endpoint: *mut sys::fid_ep, flags: u64) -> c_int {
+    guard(|| {
+        // SAFETY: libfabric passes an open object.
+        let endpoint = unsafe { object::state::<Endpoint>(endpoint) }?;
+        match endpoint.queue.get() {
+            Some(queue) if queue.cancel_knock(endpoint.core.id) => Ok(()),
+            _ => endpoint.core.shut_down(flags),
+        }
+    })
+}

@@ -1,0 +1,211 @@
+//! Event queues: the core's, seen through the gate, with the door's news mixed in.
+
+mod calls;
+
+use std::collections::VecDeque;
+use std::ffi::c_int;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
+
+use authkey_proto::caller::Dial;
+use rustix::event::epoll;
+
+pub use self::calls::{Bindings, of, open};
+use super::connections::Connections;
+use super::domain::Domain;
+use super::endpoint::CoreEndpoint;
+use super::mailbox::{MARKER, Mailbox, Post};
+use crate::abi::object::Id;
+use crate::abi::{Errno, Event, Result, lock, lower, sys};
+use crate::fabric::Fabric;
+
+/// A blocked read sleeps on the core's queue, and looks at rxm's this often.
+const RXM_POLL: Duration = Duration::from_millis(10);
+
+/// Whose object is being bound to the queue.
+#[derive(Clone, Copy)]
+pub enum Layer {
+    Core,
+    /// rxm reports joined collectives and inserted addresses, to a queue of its own kind.
+    Rxm,
+}
+
+pub struct Queue {
+    pub mailbox: Arc<Mailbox>,
+    state: Mutex<State>,
+    core: Arc<lower::EventQueue>,
+    rxm: OnceLock<lower::EventQueue>,
+    /// Opens `rxm` with the application's attributes.
+    open_rxm: Box<dyn Fn(&Arc<lower::Fabric>) -> Result<lower::EventQueue> + Send + Sync>,
+    /// For an application's queue with a descriptor, one descriptor over both lower queues.
+    epoll: Option<OwnedFd>,
+    fabric: Arc<Fabric>,
+}
+
+struct State {
+    events: VecDeque<Event>,
+    connections: Connections,
+    /// The error data that the application may be reading.
+    loan: Vec<u8>,
+    /// Threads asleep on the core's queue, who can't see `events`.
+    sleepers: usize,
+}
+
+impl Queue {
+    /// The lower queue that an object of `layer` takes.
+    pub fn lower(&self, layer: Layer) -> Result<*mut sys::fid> {
+        if let Layer::Core = layer {
+            return Ok(self.core.fid());
+        }
+        let _one_at_a_time = lock(&self.state);
+        if let Some(rxm) = self.rxm.get() {
+            return Ok(rxm.fid());
+        }
+        let rxm = (self.open_rxm)(&self.fabric.rxm()?)?;
+        self.watch(&rxm)?;
+        Ok(self.rxm.get_or_init(|| rxm).fid())
+    }
+
+    pub fn add(&self, endpoint: CoreEndpoint) {
+        lock(&self.state).connections.add(endpoint);
+    }
+
+    /// Closes an endpoint with `close`, while no reader can be using it, and drops its events.
+    pub fn remove(&self, endpoint: Id, close: &dyn Fn() -> Result<()>) -> Result<()> {
+        let mut state = lock(&self.state);
+        close()?;
+        state.connections.remove(endpoint);
+        state.events.retain(|event| event.subject() != Some(endpoint));
+        Ok(())
+    }
+
+    pub fn dial(&self, endpoint: Id, domain: &Arc<Domain>, dial: Dial) -> Result<()> {
+        lock(&self.state).connections.dial(endpoint, domain, dial)
+    }
+
+    pub fn expect_accepted(&self, endpoint: Id) {
+        lock(&self.state).connections.expect_accepted(endpoint);
+    }
+
+    /// Ends a connection that is still knocking as the core would end it, or gives `false`.
+    pub fn cancel_knock(&self, endpoint: Id) -> bool {
+        let mut state = lock(&self.state);
+        let cancelled = state.connections.cancel_knock(endpoint);
+        if cancelled {
+            state.events.push_back(Event::Shutdown { endpoint });
+            self.mailbox.wake();
+        }
+        cancelled
+    }
+
+    /// Takes back the unread events about a listener.
+    pub fn withdraw(&self, listener: Id) -> Vec<Event> {
+        let mut state = lock(&self.state);
+        let (mut about, others): (VecDeque<_>, _) =
+            state.events.drain(..).partition(|event| event.subject() == Some(listener));
+        state.events = others;
+        about.extend(self.mailbox.withdraw(listener));
+        about.into()
+    }
+
+    /// `fi_trywait`.
+    pub fn try_wait(&self) -> Result<()> {
+        if !lock(&self.state).events.is_empty() {
+            return Err(Errno::AGAIN);
+        }
+        if let Some(rxm) = self.rxm.get() {
+            self.fabric.rxm()?.try_wait(rxm)?;
+        }
+        self.fabric.core.fabric.try_wait(&self.core)
+    }
+
+    /// Shows `look` the first event, and removes it if `look` succeeds and `consume` is set.
+    fn first(
+        &self,
+        consume: bool,
+        look: impl FnOnce(&Event, &mut Vec<u8>) -> Result<usize>,
+    ) -> Result<usize> {
+        let mut state = lock(&self.state);
+        self.fill(&mut state)?;
+        let State { events, loan, sleepers, .. } = &mut *state;
+        let result = look(events.front().ok_or(Errno::AGAIN)?, loan);
+        if consume && result.is_ok() {
+            events.pop_front().map(Event::hand_over);
+        }
+        if *sleepers > 0 && !events.is_empty() {
+            self.mailbox.wake();
+        }
+        result
+    }
+
+    /// Works through the lower queues until there is an event or they are empty.
+    fn fill(&self, state: &mut MutexGuard<'_, State>) -> Result<()> {
+        let State { events, connections, .. } = &mut **state;
+        while events.is_empty() {
+            match self.core.next()? {
+                Some(Event::Other { kind: MARKER, .. }) => {
+                    events.extend(self.mailbox.collect().into_iter().filter_map(
+                        |post| match post {
+                            Post::Event(event) => Some(event),
+                            Post::Outcome(endpoint, errand, outcome) => {
+                                connections.knocked(endpoint, errand, outcome)
+                            }
+                        },
+                    ));
+                }
+                Some(event) => events.extend(connections.translate(event)),
+                None => match connections.patience() {
+                    Some(limit) => self.mailbox.await_post(limit),
+                    None => break,
+                },
+            }
+        }
+        if events.is_empty()
+            && let Some(rxm) = self.rxm.get()
+        {
+            events.extend(rxm.next()?);
+        }
+        Ok(())
+    }
+
+    /// Sleeps until there may be an event, for at most `limit`.
+    fn sleep(&self, limit: Option<Duration>) -> Result<()> {
+        let limit = [limit, self.rxm.get().map(|_| RXM_POLL)].into_iter().flatten().min();
+        let millis = limit.map_or(-1, |limit| {
+            c_int::try_from(limit.as_micros().div_ceil(1000)).unwrap_or(c_int::MAX)
+        });
+        {
+            let mut state = lock(&self.state);
+            if !state.events.is_empty() {
+                return Ok(());
+            }
+            state.sleepers += 1;
+        }
+        let result = self.core.wait(millis);
+        lock(&self.state).sleepers -= 1;
+        result
+    }
+
+    fn watch(&self, lower: &lower::EventQueue) -> Result<()> {
+        if let Some(epoll) = &self.epoll {
+            epoll::add(
+                epoll,
+                lower.wait_fd()?,
+                epoll::EventData::new_u64(0),
+                epoll::EventFlags::IN,
+            )?;
+        }
+        Ok(())
+    }
+
+    fn wait_fd(&self) -> Option<RawFd> {
+        self.epoll.as_ref().map(|epoll| epoll.as_fd().as_raw_fd())
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.mailbox.close();
+    }
+}

@@ -1,0 +1,22 @@
+//! The `authkey` provider for libfabric: no connection without proof, and nothing per message.
+//!
+//! ```text
+//! application ── FI_EP_RDM ── facade ── ofi_rxm ──┐
+//!             └─ FI_EP_MSG ───────────────────────┴─ gate ── core (verbs, tcp, ...)
+//!                                                      └─ door: knocks, in quarantine
+//! ```
+//!
+//! One provider plays both parts: see [`facade::beneath`]. `docs/architecture.md` has the rest.
+
+mod abi;
+mod credentials;
+mod door;
+mod fabric;
+mod facade;
+mod gate;
+mod getinfo;
+mod keys;
+mod provider;
+mod regions;
+mod report;
+mod settings;
