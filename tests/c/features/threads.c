@@ -7,7 +7,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 
-enum { THREADS = 4, ROUNDS = 50 };
+enum { THREADS = 4, ROUNDS = 50, SETTLE_MS = 200 };
 
 /* Any thread may read any thread's completion. */
 struct shared_operation {
@@ -96,6 +96,8 @@ void case_auto_progress(struct options options)
         reap(a);
     pattern_check(local.data, SMALL, 1);
 
+    /* On verbs, rxm 2.6 crashes if a shutdown overtakes a receive that its thread hasn't handled. */
+    sleep_ms(SETTLE_MS);
     buffer_close(&local);
     buffer_close(&region);
     pair_close(&pair);
