@@ -10,12 +10,13 @@
 #include "common/util.h"
 
 #include <stdio.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 #include <valgrind/callgrind.h>
 
-enum { BATCHES = 5, NS_PER_S = 1000000000 };
+enum { BATCHES = 5, NS_PER_S = 1000000000, SOCKET_BUFFER = 200 * 1024, DESCRIPTORS = 256 };
 
 /* `native_ns` is roughly what one message takes over loopback without valgrind. */
 static const struct workload {
@@ -42,6 +43,20 @@ int clock_gettime(clockid_t clock, struct timespec *now)
         return (int)syscall(SYS_clock_gettime, clock, now);
     *now = (struct timespec){simulated_ns / NS_PER_S, simulated_ns % NS_PER_S};
     return 0;
+}
+
+/*
+ * The kernel tunes TCP buffers by timing, and their size decides how many calls a large message
+ * takes. Setting them turns the tuning off. Descriptors that aren't sockets just refuse.
+ */
+static void fix_socket_buffers(void)
+{
+    static const int bytes = SOCKET_BUFFER;
+
+    for (int fd = STDERR_FILENO + 1; fd < DESCRIPTORS; fd++) {
+        setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &bytes, sizeof(bytes));
+        setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &bytes, sizeof(bytes));
+    }
 }
 
 static void transfer(struct channel *from, struct channel *to, size_t size)
@@ -96,6 +111,7 @@ int main(int argc, char **argv)
     /* An RDM pair connects on its first message, which needs the real clock. */
     transfer(&ends[0], &ends[1], 1);
     transfer(&ends[1], &ends[0], 1);
+    fix_socket_buffers();
 
     CALLGRIND_START_INSTRUMENTATION;
     simulated_ns = (int64_t)(now_ms() * 1e6);
