@@ -112,7 +112,6 @@ unsafe extern "C" fn domain2(
     // SAFETY: libfabric passes the arguments of `fi_domain2`.
     guard(|| unsafe {
         let (fabric, info) = (of(fabric)?, InfoRef::new(info).ok_or(Errno::INVAL)?);
-        let flags = (flags != 0).then_some(flags);
         output(out, || match info.endpoint_type() {
             sys::FI_EP_MSG => gate::domain::open(fabric, info, flags, context),
             sys::FI_EP_RDM if !fabric.beneath_rxm => {

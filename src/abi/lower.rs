@@ -111,32 +111,30 @@ impl Fabric {
     }
 
     pub fn domain(self: &Arc<Self>, info: &Info) -> Result<Arc<Domain>> {
-        // SAFETY: the fabric is open and the info valid.
-        Owned::open(Some(self.clone()), |out| unsafe {
-            self.open_domain(info, out, None, ptr::null_mut())
-        })
-        .map(Arc::new)
+        // SAFETY: there are no flags.
+        let object = unsafe { self.open_domain(info, 0, ptr::null_mut()) }?.ok_or(Errno::OTHER)?;
+        Ok(Arc::new(Owned { object, _parent: Some(self.clone()) }))
     }
 
-    /// Opens a domain for someone else to own, by `fi_domain2` if there are `flags`.
+    /// Opens a domain for someone else to own. `None` is a provider's success with no domain.
     ///
     /// # Safety
-    /// `out` is writable, and `context` is what `flags` call for.
+    /// `context` is what `flags` call for.
     pub unsafe fn open_domain(
         &self,
         info: &Info,
-        out: *mut *mut sys::fid_domain,
-        flags: Option<u64>,
+        flags: u64,
         context: *mut c_void,
-    ) -> Result<usize> {
-        let (ops, fabric) = (self.ops(), self.as_ptr());
+    ) -> Result<Option<NonNull<sys::fid_domain>>> {
+        let (ops, fabric, mut domain) = (self.ops(), self.as_ptr(), ptr::null_mut());
         // SAFETY: the caller's promise.
         unsafe {
             match flags {
-                None => call!(ops.domain, fabric, info.as_ptr(), out, context),
-                Some(flags) => call!(ops.domain2, fabric, info.as_ptr(), out, flags, context),
+                0 => call!(ops.domain, fabric, info.as_ptr(), &mut domain, context),
+                _ => call!(ops.domain2, fabric, info.as_ptr(), &mut domain, flags, context),
             }
-        }
+        }?;
+        Ok(NonNull::new(domain))
     }
 
     /// `fi_trywait`: succeeds if it is safe to sleep on the object's wait object.

@@ -14,6 +14,12 @@ use crate::gate::domain::{no_scalable_endpoint, open_endpoint_below};
 use crate::gate::queue::{Bindings, Layer};
 use crate::keys::DomainKey;
 use crate::regions::{self, Registrar};
+use crate::report;
+
+/// When `FI_PROVIDER` filters out rxm's helper for collectives, libfabric 2 reports success but
+/// opens no domain. A program on the bare stack crashes there.
+const NO_COLLECTIVES: &str = "FI_PROVIDER hides the provider that ofi_rxm needs for FI_COLLECTIVE; \
+                              set FI_PROVIDER=authkey,off_coll";
 
 struct Domain {
     key: Arc<DomainKey>,
@@ -61,18 +67,18 @@ pub unsafe fn owns(fid: *mut sys::fid) -> bool {
 pub unsafe fn open(
     fabric: &Arc<Fabric>,
     info: InfoRef<'_>,
-    flags: Option<u64>,
+    flags: u64,
     context: *mut c_void,
 ) -> Result<*mut sys::fid_domain> {
     let key = Arc::new(DomainKey::new(info)?);
     Credentials::get()?;
     let (rxm, info) = (fabric.rxm()?, info_for_rxm(info)?);
-    let (mut object, mut patch) = (std::ptr::null_mut(), Patch::default());
+    let (for_gate, mut patch) =
+        (Context { key: Some(key.clone()), refusals: None }, Patch::default());
     // SAFETY: the caller's promise; the new domain is ours alone until we return it.
     unsafe {
-        call_rxm(Context { key: Some(key.clone()), refusals: None }, || {
-            rxm.open_domain(&info, &mut object, flags, context)
-        })?;
+        let object = call_rxm(for_gate, || rxm.open_domain(&info, flags, context))?;
+        let object = object.ok_or_else(|| report::error(Errno::NOSYS, NO_COLLECTIVES))?.as_ptr();
         let ops = patch.table(&raw mut (*object).ops, |ops| {
             ops.av_open = Some(open_av);
             ops.cq_open = Some(open_cq);
@@ -86,8 +92,8 @@ pub unsafe fn open(
             object,
             Domain { key, ops, mr, queues: Bindings::default(), _fabric: fabric.clone() },
         );
+        Ok(object)
     }
-    Ok(object)
 }
 
 unsafe extern "C" fn open_av(

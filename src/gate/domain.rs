@@ -61,7 +61,7 @@ impl Registrar for Handle {
 pub unsafe fn open(
     fabric: &Arc<Fabric>,
     info: InfoRef<'_>,
-    flags: Option<u64>,
+    flags: u64,
     context: *mut c_void,
 ) -> Result<*mut sys::fid_domain> {
     let key = match fabric.beneath_rxm {
@@ -70,10 +70,11 @@ pub unsafe fn open(
     };
     Credentials::get()?;
     let info = Arc::new(core::info_for(info)?);
-    let (mut object, mut patch) = (std::ptr::null_mut(), Patch::default());
+    let mut patch = Patch::default();
     // SAFETY: the caller's promise; the new domain is ours alone until we return it.
     unsafe {
-        fabric.core.fabric.open_domain(&info, &mut object, flags, context)?;
+        let object =
+            fabric.core.fabric.open_domain(&info, flags, context)?.ok_or(Errno::OTHER)?.as_ptr();
         let ops = patch.table(&raw mut (*object).ops, |ops| {
             ops.endpoint = Some(open_endpoint);
             ops.endpoint2 = Some(open_endpoint2);
@@ -83,8 +84,8 @@ pub unsafe fn open(
         let mr = (!fabric.beneath_rxm).then(|| regions::check_keys::<Handle>(&mut patch, object));
         let domain = Arc::new(Domain { fabric: fabric.clone(), info, key });
         patch.apply(object, Handle { domain, ops, mr, queues: Default::default() });
+        Ok(object)
     }
-    Ok(object)
 }
 
 unsafe extern "C" fn open_endpoint(

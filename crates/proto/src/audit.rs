@@ -14,7 +14,7 @@ use crate::{Attempt, Denial, DenyReason, JobId, Method, Role};
 pub const VERSION: u32 = 1;
 
 /// What a record reports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Event {
     /// A process of the job began to use the provider.

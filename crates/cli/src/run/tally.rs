@@ -1,0 +1,70 @@
+//! Counts a job's connections from its audit trail.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use authkey_io::host;
+use authkey_proto::JobId;
+use authkey_proto::audit::{Event, Record};
+
+/// An audit file, from where it ended when the job began.
+pub struct Trail {
+    path: PathBuf,
+    file: File,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    /// Whether any process opened the provider.
+    pub used: bool,
+    allowed: u64,
+    denied: u64,
+}
+
+impl Trail {
+    pub fn start(path: PathBuf) -> io::Result<Self> {
+        let mut file = File::open(&path)?;
+        file.seek(SeekFrom::End(0))?;
+        Ok(Self { path, file })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Counts what `job` did on this node. Other jobs may be writing to the same file.
+    pub fn tally(&self, job: &JobId) -> Result<Tally> {
+        let (node, mut tally, mut seen) = (host::node_name(), Tally::default(), HashSet::new());
+        for line in BufReader::new(&self.file).split(b'\n') {
+            let line =
+                line.map_err(|error| anyhow!("cannot read back {:?}: {error}", self.path))?;
+            let Some(record) = Record::from_line(&line)
+                .filter(|record| record.job.as_ref() == Some(job) && record.node == node)
+            else {
+                continue;
+            };
+            // A connection within the job has a record from each end.
+            let repeat = record
+                .connection
+                .is_some_and(|connection| !seen.insert((record.event, connection)));
+            match record.event {
+                Event::Open => tally.used = true,
+                Event::Allow if !repeat => tally.allowed += record.count,
+                Event::Deny if !repeat => tally.denied += record.count,
+                _ => {}
+            }
+        }
+        Ok(tally)
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let noun = if self.allowed == 1 { "connection" } else { "connections" };
+        write!(f, "{} {noun} allowed, {} denied", self.allowed, self.denied)
+    }
+}
