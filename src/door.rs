@@ -11,9 +11,11 @@ mod port;
 mod quarantine;
 mod relay;
 mod thread;
+mod watchdog;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use authkey_proto::Denial;
 use authkey_proto::caller::{Answered, Dial};
@@ -23,6 +25,22 @@ pub use self::port::Port;
 pub use self::thread::stop_all;
 use self::thread::{Order, Shared};
 use crate::abi::{Errno, Info, Result, lock, lower};
+
+/// The most strangers that a door holds any state for. One more pushes out the oldest.
+const MAX_GUESTS: usize = 256;
+/// How long each may stay.
+const MAX_STAY: Duration = Duration::from_secs(10);
+
+/// How a listener answers a caller that has proved nothing yet.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Manner {
+    /// In accept data, on a connection in quarantine that can then carry the agents' handshake.
+    /// verbs 1.17 leaks at every reject, and 55 bytes at a time would be too slow for TLS.
+    ByAccept,
+    /// In reject data, the handshake too. tcp's data path trusts its peer, in this process: on an
+    /// accepted connection, 16 bytes from a stranger crash it, whatever the domain.
+    ByReject,
+}
 
 /// How a knock ended.
 pub enum Outcome {
@@ -66,12 +84,13 @@ impl Drop for Errand {
 
 pub struct Door {
     fabric: Arc<lower::Fabric>,
+    pub manner: Manner,
     running: Mutex<Option<Arc<Shared>>>,
 }
 
 impl Door {
-    pub fn new(fabric: &Arc<lower::Fabric>) -> Self {
-        Self { fabric: fabric.clone(), running: Mutex::default() }
+    pub fn new(fabric: &Arc<lower::Fabric>, manner: Manner) -> Self {
+        Self { fabric: fabric.clone(), manner, running: Mutex::default() }
     }
 
     /// Knocks from a domain like `pattern`'s. `reply` is called once, on the door's thread.
@@ -86,7 +105,7 @@ impl Door {
     pub fn listen(&self, port: &Arc<Port>, protocol: Listener, deliver: Deliver) -> Result<()> {
         let shared = self.started()?;
         port.listen(&self.fabric)?;
-        shared.with_hall(|hall| hall.add_listener(port.clone(), protocol, deliver))
+        shared.with_hall(|hall| hall.add_listener(port.clone(), protocol, deliver))?
     }
 
     /// When this returns, nothing more is delivered for `port`.
@@ -101,7 +120,7 @@ impl Door {
         let mut running = lock(&self.running);
         match &*running {
             Some(shared) if shared.is_running() => Ok(shared.clone()),
-            _ => Ok(running.insert(Shared::start(&self.fabric)?).clone()),
+            _ => Ok(running.insert(Shared::start(&self.fabric, self.manner)?).clone()),
         }
     }
 }

@@ -67,3 +67,6 @@ pingpong() {
     on "$2" "${@:3}" -P "$port" "${!address}" || return
     wait "$server"
 }
+
+# shellcheck source-path=SCRIPTDIR
+source "$(dirname "${BASH_SOURCE[0]}")/authkey.sh"

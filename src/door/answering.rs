@@ -1,16 +1,19 @@
 //! The door's side of other processes' connections: answers knocks, and judges requests.
 
-use std::collections::HashMap;
+mod by_accept;
+mod by_reject;
+
 use std::sync::Arc;
 use std::time::Instant;
 
-use authkey_io::host;
-use authkey_proto::listener::{self, Listener, Reply};
+use authkey_proto::DenyReason;
+use authkey_proto::listener::{self, Listener};
 use authkey_proto::wire::Message;
 
+use self::by_accept::Guests;
+use self::by_reject::Callers;
 use super::quarantine::{Link, News, Quarantine};
-use super::relay::Relay;
-use super::{Admission, Deliver, Port};
+use super::{Admission, Deliver, Manner, Port};
 use crate::abi::{Errno, Info, Result};
 use crate::credentials::Credentials;
 use crate::report;
@@ -22,15 +25,24 @@ pub struct Station {
     pub deliver: Deliver,
 }
 
-/// The callers in quarantine whose agents are shaking hands with ours.
-pub struct Guests {
+pub struct Answering {
     credentials: &'static Credentials,
-    relays: HashMap<Link, Relay>,
+    strangers: Strangers,
 }
 
-impl Guests {
-    pub fn new(credentials: &'static Credentials) -> Self {
-        Self { credentials, relays: HashMap::new() }
+/// The callers that have yet to prove themselves.
+enum Strangers {
+    ByAccept(Guests),
+    ByReject(Callers),
+}
+
+impl Answering {
+    pub fn new(credentials: &'static Credentials, manner: Manner) -> Self {
+        let strangers = match manner {
+            Manner::ByAccept => Strangers::ByAccept(Guests::new(credentials)),
+            Manner::ByReject => Strangers::ByReject(Callers::new(credentials)),
+        };
+        Self { credentials, strangers }
     }
 
     /// Acts on a connection request that the core reported.
@@ -41,9 +53,19 @@ impl Guests {
         info: Info,
         data: &[u8],
     ) {
-        let result = match listener::is_knock(data) {
-            true => self.answer(quarantine, station, info, data),
-            false => self.judge(quarantine, station, info, data),
+        let result = match (&mut self.strangers, listener::is_knock(data), Message::decode(data)) {
+            (Strangers::ByAccept(guests), true, _) => {
+                guests.answer(quarantine, station, info, data)
+            }
+            (Strangers::ByReject(callers), true, _) => {
+                let answer = callers.answer(station, info.view(), data);
+                reject(&station.port, &info, answer.as_deref().unwrap_or_default())
+                    .and(answer.map(drop))
+            }
+            (Strangers::ByReject(callers), _, Ok(Message::Piece(piece))) => {
+                reject(&station.port, &info, &callers.converse(info.view(), piece))
+            }
+            _ => self.judge(quarantine, station, info, data),
         };
         if let Err(errno) = result {
             report::trace(format_args!("a connection request was dropped: {errno:?}"));
@@ -51,46 +73,27 @@ impl Guests {
     }
 
     pub fn hear(&mut self, quarantine: &mut Quarantine, link: Link, news: News) {
-        let ended = match (self.relays.get_mut(&link), news) {
-            (Some(relay), News::Received(message)) => {
-                relay.hear(quarantine, link, &message).is_some()
-            }
-            (_, news) => matches!(news, News::Ended(..)),
-        };
-        if ended {
-            self.relays.remove(&link);
+        if let Strangers::ByAccept(guests) = &mut self.strangers {
+            guests.hear(quarantine, link, news);
         }
     }
 
-    fn answer(
-        &mut self,
+    /// Refuses a request that anyone could have made, with `data` where that is safe.
+    pub fn turn_away(
+        &self,
         quarantine: &mut Quarantine,
-        station: &mut Station,
+        port: &Arc<Port>,
         info: Info,
         data: &[u8],
     ) -> Result<()> {
-        let caller = info.view().destination();
-        let link = quarantine.admit(&station.port, info)?;
-        let mut reply = || {
-            // Only the accepting endpoint knows which address of a wildcard listener was dialled.
-            let ends = (caller.ok_or(Errno::INVAL)?, quarantine.name(link)?);
-            match station.protocol.knocked(
-                self.credentials,
-                ends,
-                data,
-                host::random()?,
-                Instant::now(),
-            ) {
-                Reply::Last(data) => quarantine.accept(link, &data, true),
-                Reply::Handshake(data, attempt) => {
-                    quarantine.expect(link)?;
-                    quarantine.accept(link, &data, false)?;
-                    self.relays.insert(link, Relay::new(self.credentials, attempt));
-                    Ok(())
-                }
+        match self.strangers {
+            Strangers::ByReject(_) => reject(port, &info, data),
+            // verbs 1.17 leaks a connection id at every reject. Closing an endpoint that has taken
+            // the request refuses it too, without the data.
+            Strangers::ByAccept(_) => {
+                quarantine.admit(port, info).map(|link| quarantine.close(link))
             }
-        };
-        reply().inspect_err(|_| quarantine.close(link))
+        }
     }
 
     fn judge(
@@ -101,17 +104,24 @@ impl Guests {
         data: &[u8],
     ) -> Result<()> {
         let (Some(caller), Ok(local)) = (info.view().destination(), station.port.name()) else {
-            quarantine.turn_away(&station.port, info, &[]);
-            return Err(Errno::INVAL);
+            return self.turn_away(quarantine, &station.port, info, &[]);
         };
+        use DenyReason::{Malformed, NotAuthkey, UnknownTicket};
         match station.protocol.called(self.credentials, (caller, local), data, Instant::now()) {
             Ok((admitted, data)) => {
                 (station.deliver)(Admission { admitted, info, data: data.to_vec() })
             }
-            Err(reason) => {
-                quarantine.turn_away(&station.port, info, &Message::Denied(reason).encode());
-                Ok(())
+            Err(reason @ (NotAuthkey | Malformed | UnknownTicket)) => {
+                self.turn_away(quarantine, &station.port, info, &Message::Denied(reason).encode())
             }
+            // It had a ticket, so it knocked with proof, and will redial for ever unless told why.
+            Err(reason) => reject(&station.port, &info, &Message::Denied(reason).encode()),
         }
     }
+}
+
+/// `request` must be one that the core has just reported on `port`.
+fn reject(port: &Port, request: &Info, data: &[u8]) -> Result<()> {
+    // SAFETY: nobody has accepted or rejected it yet.
+    unsafe { port.reject(request.view().handle().ok_or(Errno::INVAL)?, data) }
 }

@@ -1,15 +1,19 @@
 //! The door's side of our own connections: knocks until the listener is proved or refused.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
 use authkey_io::host;
+use authkey_proto::DenyReason;
 use authkey_proto::caller::{self, Dial, Knocking, Plan};
+use authkey_proto::pieces::Pieces;
+use authkey_proto::wire::Message;
 
 use super::quarantine::{Link, News, Quarantine};
-use super::relay::{End, Relay};
-use super::{ErrandId, Outcome, Reply};
+use super::relay::{End, Relay, Turn};
+use super::{ErrandId, Manner, Outcome, Reply};
 use crate::abi::{Errno, Info, Result};
 use crate::credentials::Credentials;
 
@@ -32,6 +36,10 @@ impl Task {
         Self { id, pattern, dial, plan: Plan::First, knocks: 0, reply: Some(reply) }
     }
 
+    fn connect(&self, quarantine: &mut Quarantine, data: &[u8]) -> Result<Link> {
+        quarantine.dial(&self.pattern, self.dial.source, self.dial.listener, data)
+    }
+
     fn finish(&mut self, outcome: Outcome) {
         if let Some(reply) = self.reply.take() {
             reply(self.id, outcome);
@@ -47,24 +55,44 @@ impl Drop for Task {
 
 enum Stage {
     Knocking(Box<Knocking>),
+    /// The agents' handshake, on the knock's own connection.
     Relaying(Relay),
+    /// The same, with a new connect for each piece.
+    Conversing(Relay, Pieces),
 }
 
 enum Next {
-    Wait(Stage),
+    Wait(Link, Stage),
     Knock(Plan),
     Finish(Outcome),
 }
 
+impl From<Errno> for Next {
+    fn from(errno: Errno) -> Self {
+        Self::Finish(Outcome::Failed(errno))
+    }
+}
+
+impl From<End> for Next {
+    fn from(end: End) -> Self {
+        match end {
+            End::Established(session) => Self::Knock(Plan::Session(session)),
+            End::Denied(denial) => Self::Finish(Outcome::Denied(denial)),
+            End::Dropped => Self::Knock(Plan::First),
+        }
+    }
+}
+
 pub struct Dials {
     credentials: &'static Credentials,
+    manner: Manner,
     active: HashMap<Link, (Box<Task>, Stage)>,
     links: HashMap<ErrandId, Link>,
 }
 
 impl Dials {
-    pub fn new(credentials: &'static Credentials) -> Self {
-        Self { credentials, active: HashMap::new(), links: HashMap::new() }
+    pub fn new(credentials: &'static Credentials, manner: Manner) -> Self {
+        Self { credentials, manner, active: HashMap::new(), links: HashMap::new() }
     }
 
     pub fn owns(&self, link: Link) -> bool {
@@ -73,13 +101,8 @@ impl Dials {
 
     pub fn knock(&mut self, quarantine: &mut Quarantine, mut task: Box<Task>) {
         task.knocks += 1;
-        if task.knocks > MAX_KNOCKS {
-            return task.finish(Outcome::Failed(Errno::CONNRESET));
-        }
-        match self.send_knock(quarantine, &task) {
-            Ok((link, knocking)) => self.wait(link, task, Stage::Knocking(Box::new(knocking))),
-            Err(outcome) => task.finish(outcome),
-        }
+        let next = self.send_knock(quarantine, &task).unwrap_or_else(Next::from);
+        self.proceed(quarantine, task, next);
     }
 
     pub fn give_up(&mut self, quarantine: &mut Quarantine, errand: ErrandId) {
@@ -92,32 +115,24 @@ impl Dials {
     }
 
     pub fn hear(&mut self, quarantine: &mut Quarantine, link: Link, news: News) {
-        let Some((mut task, stage)) = self.active.remove(&link) else { return };
+        let Some((task, stage)) = self.active.remove(&link) else { return };
         self.links.remove(&task.id);
-        let next = match (stage, news) {
-            (Stage::Knocking(knocking), News::Connected(data)) => {
-                self.answered(quarantine, link, *knocking, &data).unwrap_or_else(|errno| {
-                    quarantine.close(link);
-                    Next::Finish(Outcome::Failed(errno))
-                })
-            }
-            (Stage::Knocking(knocking), News::Ended(errno, data)) => {
-                match knocking.refused(self.credentials, &data) {
-                    Some(denial) => Next::Finish(Outcome::Denied(denial)),
-                    // A listener with too many guests hangs up on some.
-                    None if matches!(errno, Errno::IO | Errno::CONNRESET) => Next::Knock(task.plan),
-                    None => Next::Finish(Outcome::Failed(errno)),
-                }
-            }
-            (Stage::Relaying(mut relay), News::Received(message)) => {
-                let end = relay.hear(quarantine, link, &message);
-                after_turn(relay, end)
-            }
-            (Stage::Relaying(_), News::Ended(..)) => Next::Knock(Plan::First),
-            (stage, _) => Next::Wait(stage),
-        };
+        let next = self.step(quarantine, link, &task, stage, news).unwrap_or_else(Next::from);
+        if !matches!(next, Next::Wait(same, _) if same == link) {
+            quarantine.close_unless_parting(link);
+        }
+        self.proceed(quarantine, task, next);
+    }
+
+    fn proceed(&mut self, quarantine: &mut Quarantine, mut task: Box<Task>, next: Next) {
         match next {
-            Next::Wait(stage) => self.wait(link, task, stage),
+            Next::Wait(link, stage) => {
+                self.links.insert(task.id, link);
+                self.active.insert(link, (task, stage));
+            }
+            Next::Knock(_) if task.knocks == MAX_KNOCKS => {
+                task.finish(Outcome::Failed(Errno::CONNRESET))
+            }
             Next::Knock(plan) => {
                 task.plan = plan;
                 self.knock(quarantine, task);
@@ -126,54 +141,130 @@ impl Dials {
         }
     }
 
-    fn wait(&mut self, link: Link, task: Box<Task>, stage: Stage) {
-        self.links.insert(task.id, link);
-        self.active.insert(link, (task, stage));
+    fn send_knock(&self, quarantine: &mut Quarantine, task: &Task) -> Result<Next> {
+        Ok(
+            match Knocking::start(
+                self.credentials,
+                &task.dial,
+                task.plan,
+                host::random()?,
+                Instant::now(),
+            ) {
+                Ok((knocking, data)) => Next::Wait(
+                    task.connect(quarantine, &data)?,
+                    Stage::Knocking(Box::new(knocking)),
+                ),
+                Err(denial) => Next::Finish(Outcome::Denied(denial)),
+            },
+        )
     }
 
-    fn send_knock(
-        &self,
-        quarantine: &mut Quarantine,
-        task: &Task,
-    ) -> std::result::Result<(Link, Knocking), Outcome> {
-        let nonce = host::random().map_err(|error| Outcome::Failed(error.into()))?;
-        let (knocking, data) = Knocking::start(self.credentials, &task.dial, task.plan, nonce)
-            .map_err(Outcome::Denied)?;
-        let link = quarantine
-            .dial(&task.pattern, task.dial.source, task.dial.listener, &data)
-            .map_err(Outcome::Failed)?;
-        Ok((link, knocking))
-    }
-
-    fn answered(
+    fn step(
         &self,
         quarantine: &mut Quarantine,
         link: Link,
+        task: &Task,
+        stage: Stage,
+        news: News,
+    ) -> Result<Next> {
+        match (stage, news) {
+            (Stage::Knocking(knocking), News::Connected(data)) => {
+                // Where authkey answers by reject, whatever accepts is something else.
+                let data = if self.manner == Manner::ByAccept { &data[..] } else { &[] };
+                let local = quarantine.name(link)?;
+                self.replied(quarantine, link, task, *knocking, local, data)
+            }
+            (Stage::Knocking(knocking), News::Rejected(data, local)) => {
+                self.replied(quarantine, link, task, *knocking, local, &data)
+            }
+            // A listener with too many guests hangs up on some.
+            (Stage::Knocking(_), News::Ended(Errno::IO | Errno::CONNRESET)) => {
+                Ok(Next::Knock(task.plan))
+            }
+            (Stage::Knocking(_), News::Ended(errno)) => Err(errno),
+            (Stage::Relaying(mut relay), News::Received(message)) => {
+                let turn = relay.hear(Message::decode(&message));
+                Ok(relay_on(quarantine, link, relay, turn))
+            }
+            (Stage::Conversing(mut relay, mut pieces), News::Rejected(data, _)) => {
+                let turn = match Message::decode(&data) {
+                    Ok(Message::Piece(piece)) => match pieces.take(piece) {
+                        Ok(message) => message.map(|message| relay.hear(Message::decode(&message))),
+                        Err(reason) => Some(relay.hear(Err(reason))),
+                    },
+                    other => Some(relay.hear(other.and(Err(DenyReason::Malformed)))),
+                };
+                converse(quarantine, task, relay, pieces, turn)
+            }
+            _ => Ok(Next::Knock(Plan::First)),
+        }
+    }
+
+    fn replied(
+        &self,
+        quarantine: &mut Quarantine,
+        link: Link,
+        task: &Task,
         knocking: Knocking,
+        local: SocketAddr,
         data: &[u8],
     ) -> Result<Next> {
-        let next =
-            match knocking.accepted(self.credentials, quarantine.name(link)?, data, Instant::now())
-            {
-                Ok(caller::Reply::Handshake(attempt)) => {
-                    let mut relay = Relay::new(self.credentials, attempt);
-                    let end = relay.advance(quarantine, link, &[]);
-                    return Ok(after_turn(relay, end));
+        Ok(match knocking.replied(self.credentials, local, data, Instant::now()) {
+            Ok(caller::Reply::Proved(answered)) => Next::Finish(Outcome::Proved(answered)),
+            Ok(caller::Reply::Again(plan)) => Next::Knock(plan),
+            Ok(caller::Reply::Handshake(attempt)) => {
+                let mut relay = Relay::new(self.credentials, attempt);
+                let turn = relay.open();
+                match self.manner {
+                    Manner::ByAccept => relay_on(quarantine, link, relay, turn),
+                    Manner::ByReject => converse(
+                        quarantine,
+                        task,
+                        relay,
+                        Pieces::new(attempt.nonce.ok_or(Errno::INVAL)?),
+                        Some(turn),
+                    )?,
                 }
-                Ok(caller::Reply::Proved(answered)) => Next::Finish(Outcome::Proved(answered)),
-                Ok(caller::Reply::Again(plan)) => Next::Knock(plan),
-                Err(denial) => Next::Finish(Outcome::Denied(denial)),
-            };
-        quarantine.close(link);
-        Ok(next)
+            }
+            Err(denial) => Next::Finish(Outcome::Denied(denial)),
+        })
     }
 }
 
-fn after_turn(relay: Relay, end: Option<End>) -> Next {
-    match end {
-        None => Next::Wait(Stage::Relaying(relay)),
-        Some(End::Established(session)) => Next::Knock(Plan::Session(session)),
-        Some(End::Denied(denial)) => Next::Finish(Outcome::Denied(denial)),
-        Some(End::Dropped) => Next::Knock(Plan::First),
+/// Carries out a turn of the handshake as a message on `link`.
+fn relay_on(quarantine: &mut Quarantine, link: Link, relay: Relay, turn: Turn) -> Next {
+    match turn {
+        Turn::Reply(message) => match quarantine.ask(link, &message) {
+            Ok(()) => Next::Wait(link, Stage::Relaying(relay)),
+            Err(_) => End::Dropped.into(),
+        },
+        Turn::Over(end, last) => {
+            quarantine.part(link, last);
+            end.into()
+        }
     }
+}
+
+/// Carries out a turn, if a whole message has called for one, and sends the next piece.
+fn converse(
+    quarantine: &mut Quarantine,
+    task: &Task,
+    relay: Relay,
+    mut pieces: Pieces,
+    turn: Option<Turn>,
+) -> Result<Next> {
+    match turn {
+        None => {}
+        Some(Turn::Reply(message)) => pieces.queue(message),
+        Some(Turn::Over(end, last)) => {
+            // A caller's last message is a denial, which fits one piece and needs no reply.
+            if let Some(message) = last {
+                pieces.queue(message);
+                let _ =
+                    task.connect(quarantine, &pieces.give()).map(|link| quarantine.abandon(link));
+            }
+            return Ok(end.into());
+        }
+    }
+    Ok(Next::Wait(task.connect(quarantine, &pieces.give())?, Stage::Conversing(relay, pieces)))
 }

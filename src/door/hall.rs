@@ -6,16 +6,20 @@ use std::time::Instant;
 
 use authkey_proto::listener::Listener;
 
-use super::answering::{Guests, Station};
+use super::answering::{Answering, Station};
 use super::dialling::Dials;
 use super::quarantine::Quarantine;
 use super::thread::Order;
-use super::{Deliver, Port};
+use super::watchdog::Watchdog;
+use super::{Deliver, Manner, Port};
 use crate::abi::{Errno, Event, Result, lower};
 use crate::credentials::Credentials;
 
 /// The most events that one source gets in a turn, so that a flood on one starves no other.
 const BATCH: usize = 32;
+/// After this many turns in a row with nothing to show, the door rests between them. The core is
+/// then failing where we can't see, as it does at `accept` with no descriptors left.
+const MAX_FRUITLESS: u32 = 1000;
 
 /// What to sleep on.
 pub struct Rest {
@@ -26,37 +30,59 @@ pub struct Rest {
 pub struct Hall {
     stations: Vec<Station>,
     dials: Dials,
-    guests: Guests,
+    answering: Answering,
     quarantine: Quarantine,
     fabric: Arc<lower::Fabric>,
     credentials: &'static Credentials,
+    manner: Manner,
+    /// From the first listener on, where the core needs one.
+    watchdog: Option<Watchdog>,
+    fruitless: u32,
 }
 
 impl Hall {
-    pub fn new(fabric: &Arc<lower::Fabric>, credentials: &'static Credentials) -> Result<Self> {
+    pub fn new(
+        fabric: &Arc<lower::Fabric>,
+        manner: Manner,
+        credentials: &'static Credentials,
+    ) -> Result<Self> {
         Ok(Self {
             stations: Vec::new(),
-            dials: Dials::new(credentials),
-            guests: Guests::new(credentials),
+            dials: Dials::new(credentials, manner),
+            answering: Answering::new(credentials, manner),
             quarantine: Quarantine::new(fabric)?,
             fabric: fabric.clone(),
             credentials,
+            manner,
+            watchdog: None,
+            fruitless: 0,
         })
     }
 
-    pub fn add_listener(&mut self, port: Arc<Port>, protocol: Listener, deliver: Deliver) {
+    pub fn add_listener(
+        &mut self,
+        port: Arc<Port>,
+        protocol: Listener,
+        deliver: Deliver,
+    ) -> Result<()> {
+        if self.manner == Manner::ByReject && self.watchdog.is_none() {
+            self.watchdog = Some(Watchdog::start()?);
+        }
         if !self.stations.iter().any(|station| Arc::ptr_eq(&station.port, &port)) {
             self.stations.push(Station { port, protocol, deliver });
         }
+        Ok(())
     }
 
     pub fn remove_listener(&mut self, port: &Arc<Port>) {
+        let _watch = self.watchdog.as_ref().map(Watchdog::watch);
         for station in self.stations.extract_if(.., |station| Arc::ptr_eq(&station.port, port)) {
             // The core forgets to free requests that are still queued.
             let events = std::iter::from_fn(|| station.port.queue().ok()?.next().ok()?);
             for event in events.take(BATCH * BATCH) {
                 if let Event::Request { info, .. } = event {
-                    self.quarantine.turn_away(&station.port, info, &[]);
+                    let _ =
+                        self.answering.turn_away(&mut self.quarantine, &station.port, info, &[]);
                 }
             }
         }
@@ -64,6 +90,8 @@ impl Hall {
 
     /// Does what there is to do now. Gives what to sleep on, unless there may be more.
     pub fn turn(&mut self, orders: Vec<Order>) -> Result<Option<Rest>> {
+        let _watch = self.watchdog.as_ref().map(Watchdog::watch);
+        self.fruitless = if orders.is_empty() { self.fruitless.saturating_add(1) } else { 0 };
         for order in orders {
             match order {
                 Order::Knock(task) => self.dials.knock(&mut self.quarantine, task),
@@ -71,26 +99,45 @@ impl Hall {
             }
         }
         // One source's failure must not keep the others waiting.
-        let mut failure = self.serve_quarantine().err();
-        for station in &mut self.stations {
-            failure = failure.or(serve(station, &mut self.guests, &mut self.quarantine).err());
-        }
-        if let Some(errno) = failure {
-            return Err(errno);
-        }
+        let served = self.serve_quarantine();
+        (0..self.stations.len())
+            .fold(served, |served, station| self.serve_station(station).and(served))?;
         match self.rest() {
+            // Every other turn, so that it still falls asleep once the core recovers.
+            _ if self.fruitless > MAX_FRUITLESS && self.fruitless.is_multiple_of(2) => {
+                Err(Errno::BUSY)
+            }
             Err(Errno::AGAIN) => Ok(None),
             rest => rest.map(Some),
         }
     }
 
+    /// Writes the counts of folded denials before their time.
+    pub fn flush_audit(&self) {
+        self.credentials.flush_audit(true);
+    }
+
     fn serve_quarantine(&mut self) -> Result<()> {
         for _ in 0..BATCH {
             let Some((link, news)) = self.quarantine.next()? else { break };
+            self.fruitless = 0;
             if self.dials.owns(link) {
                 self.dials.hear(&mut self.quarantine, link, news);
             } else {
-                self.guests.hear(&mut self.quarantine, link, news);
+                self.answering.hear(&mut self.quarantine, link, news);
+            }
+        }
+        Ok(())
+    }
+
+    fn serve_station(&mut self, index: usize) -> Result<()> {
+        let station = &mut self.stations[index];
+        for _ in 0..BATCH {
+            let Some(event) = station.port.queue()?.next()? else { break };
+            self.fruitless = 0;
+            // Any other event is a caller giving up before its request was answered.
+            if let Event::Request { info, data, .. } = event {
+                self.answering.receive(&mut self.quarantine, station, info, &data);
             }
         }
         Ok(())
@@ -105,25 +152,5 @@ impl Hall {
             fds.push(queue.wait_fd()?.as_raw_fd());
         }
         Ok(Rest { fds, until: self.quarantine.deadline().into_iter().chain(audit_due).min() })
-    }
-}
-
-fn serve(station: &mut Station, guests: &mut Guests, quarantine: &mut Quarantine) -> Result<()> {
-    for _ in 0..BATCH {
-        match station.port.queue()?.next()? {
-            Some(Event::Request { info, data, .. }) => {
-                guests.receive(quarantine, station, info, &data)
-            }
-            // A caller gave up before its request was answered.
-            Some(_) => {}
-            None => break,
-        }
-    }
-    Ok(())
-}
-
-impl Drop for Hall {
-    fn drop(&mut self) {
-        self.credentials.flush_audit(true);
     }
 }

@@ -8,20 +8,12 @@ use std::ffi::CString;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-use authkey_proto::wire::Message;
+use std::time::Instant;
 
 use self::cell::{Cell, Completion, confine};
-use super::Port;
+use super::{MAX_GUESTS, MAX_STAY, Port};
 use crate::abi::object::Id;
 use crate::abi::{Errno, Event, Info, Result, lower, sys};
-use crate::gate::core;
-
-/// The most links that strangers can make us hold. One more pushes out the oldest.
-const MAX_GUESTS: usize = 256;
-/// How long each may stay.
-const MAX_STAY: Duration = Duration::from_secs(10);
 
 /// Names a connection in quarantine. No name is used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -31,8 +23,10 @@ pub enum News {
     /// The peer accepted, with this data.
     Connected(Vec<u8>),
     Received(Vec<u8>),
-    /// The link failed or was turned away, with this data, and is closed.
-    Ended(Errno, Vec<u8>),
+    /// The peer rejected it with this data. The link, which had this address, is closed.
+    Rejected(Vec<u8>, SocketAddr),
+    /// The link failed, and is closed.
+    Ended(Errno),
 }
 
 struct Connection {
@@ -115,20 +109,6 @@ impl Quarantine {
         Ok(())
     }
 
-    /// Refuses a request of `port`'s, with `data` where that is safe.
-    pub fn turn_away(&mut self, port: &Arc<Port>, request: Info, data: &[u8]) {
-        // verbs 1.17 leaks a connection id at every reject, which a stranger could repeat for ever.
-        // Closing an endpoint that has taken the request refuses it too, without the data.
-        if core::name() == Ok(c"verbs") {
-            if let Ok(link) = self.admit(port, request) {
-                self.close(link);
-            }
-        } else if let Some(handle) = request.view().handle() {
-            // SAFETY: nobody has accepted it. If this fails, the caller is gone.
-            let _ = unsafe { port.reject(handle, data) };
-        }
-    }
-
     /// Our address on `link`.
     pub fn name(&mut self, link: Link) -> Result<SocketAddr> {
         self.connection(link)?.endpoint.name()
@@ -139,18 +119,26 @@ impl Quarantine {
         self.post(link, None)
     }
 
-    pub fn send(&mut self, link: Link, message: Message<'_>) -> Result<()> {
-        self.post(link, Some(&message.encode()))
+    /// Sends `message`, and makes ready for the reply. If it fails, the link is closed.
+    pub fn ask(&mut self, link: Link, message: &[u8]) -> Result<()> {
+        self.expect(link)
+            .and_then(|()| self.post(link, Some(message)))
+            .inspect_err(|_| self.close(link))
     }
 
     /// Sends a `last` message, if any, and closes the link when it has left.
-    pub fn part(&mut self, link: Link, last: Option<Message<'_>>) {
-        match last.map(|message| self.send(link, message).and_then(|()| self.connection(link))) {
-            Some(Ok(connection)) => {
-                connection.parting = true;
-                self.limit_stay(link);
-            }
+    pub fn part(&mut self, link: Link, last: Option<Vec<u8>>) {
+        match last.map(|message| self.post(link, Some(&message))) {
+            Some(Ok(())) => self.abandon(link),
             _ => self.close(link),
+        }
+    }
+
+    /// Lets what is under way on the link finish, unheard.
+    pub fn abandon(&mut self, link: Link) {
+        if let Ok(connection) = self.connection(link) {
+            connection.parting = true;
+            self.limit_stay(link);
         }
     }
 
@@ -158,6 +146,13 @@ impl Quarantine {
     pub fn close(&mut self, link: Link) {
         self.news.retain(|(about, _)| *about != link);
         self.remove(link);
+    }
+
+    /// Closes the link, unless it is still sending its last message.
+    pub fn close_unless_parting(&mut self, link: Link) {
+        if !self.connection(link).is_ok_and(|connection| connection.parting) {
+            self.close(link);
+        }
     }
 
     /// The next thing that has happened to a link.
@@ -232,7 +227,7 @@ impl Quarantine {
         if self.deadlines.len() >= MAX_GUESTS
             && let Some(&oldest) = self.deadlines.keys().find(|other| **other != link)
         {
-            self.end(oldest, Errno(libc::ETIMEDOUT), Vec::new());
+            self.end(oldest, Errno(libc::ETIMEDOUT));
         }
         self.deadlines.entry(link).or_insert_with(|| Instant::now() + MAX_STAY);
     }
@@ -254,16 +249,22 @@ impl Quarantine {
         }
         let now = Instant::now();
         while let Some((&link, _)) = self.deadlines.iter().find(|(_, deadline)| **deadline <= now) {
-            self.end(link, Errno(libc::ETIMEDOUT), Vec::new());
+            self.end(link, Errno(libc::ETIMEDOUT));
         }
         Ok(())
     }
 
     /// The peer's last message may be waiting in the completion queue, and comes first.
     fn hung_up(&mut self, link: Link, errno: Errno, data: Vec<u8>) -> Result<()> {
-        let cell = self.connection(link)?.cell;
-        let drained = self.drain(cell);
-        self.end(link, errno, data);
+        let connection = self.connection(link)?;
+        let (cell, has_posted, name) =
+            (connection.cell, connection.has_posted, connection.endpoint.name());
+        let drained = if has_posted { self.drain(cell) } else { Ok(()) };
+        match name {
+            Ok(name) if !data.is_empty() => self.report(link, News::Rejected(data, name)),
+            _ => self.report(link, News::Ended(errno)),
+        }
+        self.remove(link);
         drained
     }
 
@@ -272,7 +273,7 @@ impl Quarantine {
             match result {
                 Ok(Some(message)) => self.report(link, News::Received(message)),
                 Ok(None) => self.left(link),
-                Err(errno) => self.end(link, errno, Vec::new()),
+                Err(errno) => self.end(link, errno),
             }
         }
         Ok(())
@@ -296,8 +297,8 @@ impl Quarantine {
         }
     }
 
-    fn end(&mut self, link: Link, errno: Errno, data: Vec<u8>) {
-        self.report(link, News::Ended(errno, data));
+    fn end(&mut self, link: Link, errno: Errno) {
+        self.report(link, News::Ended(errno));
         self.remove(link);
     }
 

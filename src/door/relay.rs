@@ -1,20 +1,26 @@
-//! Carries the agents' TLS handshake through a connection in quarantine. The bytes mean nothing to
-//! this process, and the session's secret never enters it.
+//! Passes the agents' TLS handshake between ours and the peer. The bytes mean nothing to this
+//! process, and the session's secret never enters it.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use authkey_proto::rpc::{HandshakeId, Request, Response};
 use authkey_proto::wire::Message;
-use authkey_proto::{Attempt, Denial, Refusal, SessionId, caller};
+use authkey_proto::{Attempt, Denial, DenyReason, Refusal, SessionId, caller};
 
-use super::quarantine::{Link, Quarantine};
 use crate::credentials::{CONFUSED, Credentials};
 
-/// How a relay ended. Its link is closed, or will be when its last message has left.
+/// What to do after one step of the handshake.
+pub enum Turn {
+    /// Send this message, and wait for the peer's.
+    Reply(Vec<u8>),
+    /// It is over. Send the last message, if there is one.
+    Over(End, Option<Vec<u8>>),
+}
+
 pub enum End {
     Established(SessionId),
     Denied(Denial),
-    /// The link or the agent gave up, and decided nothing.
+    /// The agent gave up, and decided nothing.
     Dropped,
 }
 
@@ -30,24 +36,23 @@ impl Relay {
         Self { credentials, attempt, id: None }
     }
 
-    /// Acts on a message from the peer.
-    pub fn hear(&mut self, quarantine: &mut Quarantine, link: Link, message: &[u8]) -> Option<End> {
-        match Message::decode(message) {
-            Ok(Message::Flight(flight)) => self.advance(quarantine, link, flight),
-            other => {
-                quarantine.close(link);
-                Some(End::Denied(caller::unexpected(self.credentials, &self.attempt, other)))
-            }
+    /// A caller's first step.
+    pub fn open(&mut self) -> Turn {
+        self.advance(&[])
+    }
+
+    /// Acts on the peer's message, or on the reason why there is no proper one.
+    pub fn hear(&mut self, message: Result<Message<'_>, DenyReason>) -> Turn {
+        match message {
+            Ok(Message::Flight(flight)) => self.advance(flight),
+            other => Turn::Over(
+                End::Denied(caller::unexpected(self.credentials, &self.attempt, other)),
+                None,
+            ),
         }
     }
 
-    /// Gives the agent the peer's `flight`, empty for a caller's opening, and sends its reply.
-    pub fn advance(
-        &mut self,
-        quarantine: &mut Quarantine,
-        link: Link,
-        flight: &[u8],
-    ) -> Option<End> {
+    fn advance(&mut self, flight: &[u8]) -> Turn {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let (id, request) = match self.id.take() {
             Some(id) => (id, Request::ContinueHandshake(id, flight.to_vec())),
@@ -59,31 +64,22 @@ impl Relay {
         let refusal = match self.credentials.ask(&request) {
             Ok(Response::Flight(flight)) => {
                 self.id = Some(id);
-                let sent = quarantine
-                    .expect(link)
-                    .and_then(|()| quarantine.send(link, Message::Flight(&flight)));
-                return sent.err().map(|_| {
-                    quarantine.close(link);
-                    End::Dropped
-                });
+                return Turn::Reply(Message::Flight(&flight).encode());
             }
             Ok(Response::Established(session, flight)) => {
-                quarantine.part(link, (!flight.is_empty()).then_some(Message::Flight(&flight)));
-                return Some(End::Established(session));
+                let last = (!flight.is_empty()).then(|| Message::Flight(&flight).encode());
+                return Turn::Over(End::Established(session), last);
             }
             Ok(_) => CONFUSED,
             Err(refusal) => refusal,
         };
-        Some(match refusal {
-            Refusal::NoSession => {
-                quarantine.close(link);
-                End::Dropped
-            }
-            Refusal::Denied(reason) => {
-                quarantine.part(link, Some(Message::Denied(reason)));
-                End::Denied(Denial::ours(reason))
-            }
-        })
+        match refusal {
+            Refusal::NoSession => Turn::Over(End::Dropped, None),
+            Refusal::Denied(reason) => Turn::Over(
+                End::Denied(Denial::ours(reason)),
+                Some(Message::Denied(reason).encode()),
+            ),
+        }
     }
 }
 

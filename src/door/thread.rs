@@ -1,6 +1,6 @@
 //! The door's thread: starting it, waking it and ending it.
 
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,9 +11,9 @@ use std::{io, process, ptr};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::ErrandId;
 use super::dialling::Task;
 use super::hall::{Hall, Rest};
+use super::{ErrandId, Manner};
 use crate::abi::{Errno, Result, lock, lower};
 use crate::credentials::Credentials;
 use crate::report;
@@ -21,6 +21,10 @@ use crate::report;
 /// The pause after a failure, which keeps a lasting one from taking a whole core.
 const BACK_OFF: Duration = Duration::from_millis(10);
 
+/// How long `exit` waits for the doors to finish their turns.
+const EXIT_PATIENCE: Duration = Duration::from_millis(500);
+
+static EXITING: AtomicBool = AtomicBool::new(false);
 static ALL: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
 
 /// What the application's threads ask for without waiting.
@@ -35,23 +39,28 @@ pub struct Shared {
     orders: Mutex<Vec<Order>>,
     bell: OwnedFd,
     stopping: AtomicBool,
+    ended: AtomicBool,
     thread: Mutex<Option<JoinHandle<()>>>,
     /// A forked child has all of this, but not the thread.
     process: u32,
 }
 
 impl Shared {
-    pub fn start(fabric: &Arc<lower::Fabric>) -> Result<Arc<Self>> {
+    pub fn start(fabric: &Arc<lower::Fabric>, manner: Manner) -> Result<Arc<Self>> {
+        if EXITING.load(Ordering::Acquire) {
+            return Err(Errno::BADSTATE);
+        }
         let shared = Arc::new(Self {
-            hall: Mutex::new(Some(Hall::new(fabric, Credentials::get()?)?)),
+            hall: Mutex::new(Some(Hall::new(fabric, manner, Credentials::get()?)?)),
             orders: Mutex::default(),
             bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             stopping: AtomicBool::new(false),
+            ended: AtomicBool::new(false),
             thread: Mutex::default(),
             process: process::id(),
         });
         let theirs = shared.clone();
-        *lock(&shared.thread) = Some(spawn_without_signals(move || theirs.run())?);
+        *lock(&shared.thread) = Some(spawn_without_signals("authkey", move || theirs.run())?);
         let mut all = lock(&ALL);
         all.retain(|door| door.strong_count() > 0);
         all.push(Arc::downgrade(&shared));
@@ -59,7 +68,7 @@ impl Shared {
     }
 
     pub fn is_running(&self) -> bool {
-        self.process == process::id() && !self.stopping.load(Ordering::Acquire)
+        self.process == process::id() && !self.should_stop()
     }
 
     pub fn order(&self, order: Order) {
@@ -70,13 +79,13 @@ impl Shared {
     }
 
     /// Changes the hall between two of the thread's turns.
-    pub fn with_hall(&self, change: impl FnOnce(&mut Hall)) -> Result<()> {
+    pub fn with_hall<T>(&self, change: impl FnOnce(&mut Hall) -> T) -> Result<T> {
         if !self.is_running() {
             return Err(Errno::BADSTATE);
         }
-        change(lock(&self.hall).as_mut().ok_or(Errno::BADSTATE)?);
+        let result = change(lock(&self.hall).as_mut().ok_or(Errno::BADSTATE)?);
         self.ring();
-        Ok(())
+        Ok(result)
     }
 
     /// Ends the thread, which closes the quarantine.
@@ -93,17 +102,21 @@ impl Shared {
         }
     }
 
+    fn should_stop(&self) -> bool {
+        self.stopping.load(Ordering::Acquire) || EXITING.load(Ordering::Acquire)
+    }
+
     fn ring(&self) {
         // It fails only when the counter is full, and then the bell is ringing anyway.
         let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
     }
 
     fn run(&self) {
-        while !self.stopping.load(Ordering::Acquire) {
+        while !self.should_stop() {
             let _ = rustix::io::read(&self.bell, &mut [0; 8]);
             match catch_unwind(AssertUnwindSafe(|| self.turn())).unwrap_or(Err(Errno::OTHER)) {
                 // `stop` sets the flag before it rings, and this turn may have silenced the bell.
-                Ok(Some(rest)) if !self.stopping.load(Ordering::Acquire) => self.sleep(rest),
+                Ok(Some(rest)) if !self.should_stop() => self.sleep(rest),
                 Ok(_) => {}
                 Err(errno) => {
                     report::trace(format_args!("the door's turn failed: {errno:?}"));
@@ -111,7 +124,14 @@ impl Shared {
                 }
             }
         }
-        let _ = catch_unwind(AssertUnwindSafe(|| drop(lock(&self.hall).take())));
+        let _ = catch_unwind(AssertUnwindSafe(|| {
+            let mut hall = lock(&self.hall);
+            hall.iter().for_each(Hall::flush_audit);
+            if !EXITING.load(Ordering::Acquire) {
+                *hall = None;
+            }
+        }));
+        self.ended.store(true, Ordering::Release);
     }
 
     fn turn(&self) -> Result<Option<Rest>> {
@@ -131,21 +151,35 @@ impl Shared {
     }
 }
 
-/// Ends every door of this process, because it is exiting.
+/// Takes every door's thread out of libfabric, which is about to tear down its providers.
+///
+/// Debian's libfabric links a library that calls `exit` from signal handlers, so this thread may
+/// hold any lock, `malloc`'s included. Hence it waits only briefly, and joins and frees nothing.
 pub fn stop_all() {
-    // In a forked child, a thread that no longer exists may hold the lock.
-    let doors = ALL.try_lock().map(|all| all.clone()).unwrap_or_default();
-    doors.iter().filter_map(Weak::upgrade).for_each(|door| door.stop());
+    EXITING.store(true, Ordering::Release);
+    let Ok(all) = ALL.try_lock() else { return };
+    let deadline = Instant::now() + EXIT_PATIENCE;
+    for door in all.iter().filter_map(Weak::upgrade).map(ManuallyDrop::new) {
+        if door.process == process::id() {
+            door.ring();
+            while !door.ended.load(Ordering::Acquire) && Instant::now() < deadline {
+                thread::sleep(Duration::from_micros(100));
+            }
+        }
+    }
 }
 
 /// The application's signals are for its own threads.
-fn spawn_without_signals(body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+pub fn spawn_without_signals(
+    name: &str,
+    body: impl FnOnce() + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is filled before it is read. A new thread inherits its maker's mask.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let thread = thread::Builder::new().name("authkey".to_owned()).spawn(body);
+        let thread = thread::Builder::new().name(name.to_owned()).spawn(body);
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
         thread
     }

@@ -139,7 +139,7 @@ impl Connections {
             return matches!(event, Event::Other { .. } | Event::Failed(_)).then_some(event);
         };
         let endpoint = *endpoint;
-        let (peer, connecting) = match std::mem::replace(phase, Phase::Over) {
+        let (peer, mut connecting) = match std::mem::replace(phase, Phase::Over) {
             Phase::Connecting(peer, connecting) => (peer, connecting),
             Phase::Over => return None,
             other => {
@@ -152,6 +152,9 @@ impl Connections {
         let Ok(credentials) = Credentials::get() else {
             return Some(failed(endpoint, Errno::NOKEY));
         };
+        if let Ok(local) = endpoint.name() {
+            connecting.set_local_port(local.port());
+        }
         Some(match event {
             Event::Connected { data, .. } => match connecting.accepted(credentials, &data) {
                 Ok(Some(data)) => {

@@ -10,7 +10,7 @@ use super::requests::Requests;
 use crate::abi::lower::{self, MAX_CM_DATA};
 use crate::abi::table::call;
 use crate::abi::{CORE_ONLY, Errno, INCLUDE_HIDDEN, Info, InfoRef, Result, lock, sys};
-use crate::door::Door;
+use crate::door::{Door, Manner};
 use crate::{provider, report, settings};
 
 /// The name of the core provider.
@@ -23,6 +23,10 @@ fn choose() -> Result<CString> {
     let Some(setting) = settings::CORE.get() else {
         return Ok(if is_usable(c"verbs") { c"verbs" } else { c"tcp" }.to_owned());
     };
+    if setting.eq_ignore_ascii_case("sockets") {
+        let why = "FI_AUTHKEY_CORE is sockets, whose endpoints listen on ports that can't be gated; use tcp";
+        return Err(report::error(Errno::NODATA, why));
+    }
     let plain =
         |name: &CString| name.to_bytes().iter().all(|c| c.is_ascii_alphanumeric() || *c == b'_');
     CString::new(setting.to_ascii_lowercase().into_vec())
@@ -127,8 +131,16 @@ impl Core {
             return Ok(core);
         }
         let fabric = lower::Fabric::new(name()?, fabric_name, api_version)?;
-        let core =
-            Arc::new(Self { door: Door::new(&fabric), requests: Arc::default(), fabric, identity });
+        let manner = match name()?.to_bytes() {
+            b"tcp" | b"net" => Manner::ByReject,
+            _ => Manner::ByAccept,
+        };
+        let core = Arc::new(Self {
+            door: Door::new(&fabric, manner),
+            requests: Arc::default(),
+            fabric,
+            identity,
+        });
         open.push(Arc::downgrade(&core));
         Ok(core)
     }

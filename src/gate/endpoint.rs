@@ -18,6 +18,7 @@ use crate::abi::object::{self, Below, Id, Object, Patch};
 use crate::abi::table::call;
 use crate::abi::{self, Errno, Info, InfoRef, Result, guard, lock, sys};
 use crate::credentials::Credentials;
+use crate::door::Manner;
 use crate::report;
 
 /// The core's own connection calls on one endpoint. Nothing else reaches them, so nothing connects
@@ -65,7 +66,7 @@ impl CoreEndpoint {
         unsafe { call!(self.cm.shutdown, self.as_ptr(), flags) }.map(drop)
     }
 
-    fn name(&self) -> Result<SocketAddr> {
+    pub fn name(&self) -> Result<SocketAddr> {
         // SAFETY: the endpoint is open, and `fetch` gives a buffer with its length.
         address::fetch(|out, len| unsafe { call!(self.cm.getname, self.id.as_fid(), out, len) })
     }
@@ -112,6 +113,7 @@ impl Endpoint {
             core: core::name()?.to_string_lossy().into_owned(),
             source: source.unwrap_or(address::unspecified_like(to)),
             listener,
+            names_listener: self.domain.fabric.core.door.manner == Manner::ByReject,
             key: self.key,
             user_data: data.to_vec(),
         };

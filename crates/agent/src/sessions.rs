@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use authkey_proto::SessionId;
 use authkey_trust::handshake::Session;
@@ -11,8 +11,6 @@ use authkey_trust::{Grant, NodeCertificate};
 
 /// At this many, the session nearest its end makes room.
 const MAX_SESSIONS: usize = 16_384;
-/// The time allowed for a connection to be made with a session that was offered for it.
-const TIME_TO_CONNECT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default)]
 pub(crate) struct Sessions {
@@ -41,8 +39,8 @@ impl Sessions {
     /// The newest session with the owner of `ip`, unless either end will soon drop it.
     pub(crate) fn find(&self, ip: IpAddr, now: SystemTime) -> Option<SessionId> {
         let session = self.by_id.get(self.newest_at.get(&NodeCertificate::canonical(ip))?)?;
-        let lasts =
-            |grant: &Grant| grant.remaining(now) > TIME_TO_CONNECT.min(grant.lifetime() / 4);
+        // The last quarter is for applications that are slow to finish connecting.
+        let lasts = |grant: &Grant| grant.remaining(now) > grant.lifetime() / 4;
         (lasts(session.peer_grant()) && lasts(session.our_grant())).then(|| session.id())
     }
 

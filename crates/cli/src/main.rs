@@ -32,7 +32,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let (result, failure) = match Cli::parse().command {
-        Command::Run(args) => (run::run(args), run::FAILED),
+        Command::Run(args) => (run::run(args).map(run::Ending::follow), run::FAILED),
         Command::Keygen { file } => (keygen(&file), 1),
     };
     ExitCode::from(result.unwrap_or_else(|error| {

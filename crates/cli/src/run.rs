@@ -22,6 +22,7 @@ use clap::ValueEnum;
 use tempfile::TempDir;
 
 use self::environment::Secret;
+pub use self::supervisor::Ending;
 use self::supervisor::Supervisor;
 use self::tally::Trail;
 use crate::say;
@@ -44,7 +45,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     core: Option<String>,
 
-    /// The file that the audit trail is appended to [default: one for the job in AUTHKEY_HOME]
+    /// The file that the audit trail is appended to [default: a new one in AUTHKEY_HOME/audit]
     #[arg(long, value_name = "FILE")]
     audit: Option<PathBuf>,
 
@@ -69,7 +70,7 @@ pub struct Args {
 enum Method {
     /// An enrolled TPM and a grant for this job
     Tpm,
-    /// A fresh secret, which exists only while this job runs
+    /// A fresh secret, which is removed when the job ends
     Key,
 }
 
@@ -82,7 +83,7 @@ fn parse_tpm(which: &str) -> Result<TpmChoice, &'static str> {
     }
 }
 
-pub fn run(args: Args) -> Result<u8> {
+pub fn run(args: Args) -> Result<Ending> {
     ensure!(
         args.method == Method::Tpm || (args.job.is_none() && args.tpm.is_none()),
         "--job and --tpm need --method tpm; to share a key between runs, make one with \
@@ -90,69 +91,99 @@ pub fn run(args: Args) -> Result<u8> {
     );
     let mut supervisor = Supervisor::new()?;
     let plugin = plugin::folder()?;
-    let job = args.job.map_or_else(new_job, Ok)?;
-    // Before the audit file, which may be in it: the home insists on making itself private.
-    let home = (args.method == Method::Tpm)
-        .then(|| -> Result<_> { Ok(Home::open(&host::state_folder()?)?) })
-        .transpose()?;
-    let (trail, log) = open_audit(args.audit, &job)?;
+    let name = unique_name()?;
+    let job = args.job.map_or_else(|| name.parse(), Ok)?;
+    let (trail, log) = open_audit(args.audit, &name)?;
     let private = private_folder()?;
 
-    let (secret, agent) = match home {
-        Some(home) => {
-            let options = Options::new(job.clone(), private.path().join("agent.sock"), log);
-            let agent = Embedded::start(
-                &home,
-                Options { tpm: args.tpm.unwrap_or(TpmChoice::Auto), ..options },
-            )?;
-            let enrolled = if agent.newly_enrolled() { ", enrolled just now" } else { "" };
-            say(format_args!("job {job} uses {}{enrolled}", agent.tpm()));
-            (Secret::Agent(agent.socket().to_owned()), Some(agent))
-        }
-        None => {
-            let path = private.path().join("key");
-            key_file::create(&path)
-                .map_err(|error| anyhow!("cannot write the job's key: {error}; set TMPDIR"))?;
-            say(format_args!("job {job} uses a fresh key"));
-            (Secret::KeyFile(path), None)
-        }
+    let (method, folder, owned_job) = (args.method, private.path().to_owned(), job.clone());
+    let prepare = move || match method {
+        Method::Tpm => start_agent(owned_job, &folder, log, args.tpm.unwrap_or_default()),
+        Method::Key => make_key(&owned_job, &folder),
+    };
+    let (secret, agent) = match supervisor.unless_signalled(prepare) {
+        Ok(prepared) => prepared?,
+        Err(ending) => return Ok(ending),
     };
 
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
     environment::apply(&mut command, &job, &plugin, args.core.as_deref(), &secret, trail.path())?;
-    let status = match supervisor.run(&mut command) {
-        Ok(status) => status,
+    let ending = match supervisor.run(&mut command) {
+        Ok(ending) => ending,
         Err(error) => {
             say(format_args!("cannot run {:?}: {error}", args.command[0]));
-            return Ok(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 });
+            return Ok(Ending::Status(if error.kind() == io::ErrorKind::NotFound {
+                127
+            } else {
+                126
+            }));
         }
     };
     // The agent writes its last records as it stops.
     drop(agent);
 
-    let tally = trail.tally(&job)?;
-    let unprotected = !tally.used && !args.allow_unused;
-    if unprotected {
+    let protected = report(&job, &trail, args.allow_unused);
+    Ok(if ending == Ending::Status(0) && !protected { Ending::Status(UNPROTECTED) } else { ending })
+}
+
+fn start_agent(
+    job: JobId,
+    folder: &Path,
+    log: Arc<AuditLog>,
+    tpm: TpmChoice,
+) -> Result<(Secret, Option<Embedded>)> {
+    let options = Options { tpm, ..Options::new(job.clone(), folder.join("agent.sock"), log) };
+    let agent = Embedded::start(&home()?, options)?;
+    let enrolled = if agent.newly_enrolled() { ", enrolled just now" } else { "" };
+    say(format_args!("job {job} uses {}{enrolled}", agent.tpm()));
+    Ok((Secret::Agent(agent.socket().to_owned()), Some(agent)))
+}
+
+fn make_key(job: &JobId, folder: &Path) -> Result<(Secret, Option<Embedded>)> {
+    let path = folder.join("key");
+    key_file::create(&path)
+        .map_err(|error| anyhow!("cannot write the job's key: {error}; set TMPDIR"))?;
+    say(format_args!("job {job} uses a fresh key"));
+    Ok((Secret::KeyFile(path), None))
+}
+
+/// Says what the audit trail shows, and whether that is good enough.
+fn report(job: &JobId, trail: &Trail, allow_unused: bool) -> bool {
+    let tally = match trail.tally(job) {
+        Ok(tally) => tally,
+        Err(error) => {
+            say(format_args!(
+                "cannot read back {:?} to see if the job was protected: {error}",
+                trail.path()
+            ));
+            return allow_unused;
+        }
+    };
+    if !tally.used && !allow_unused {
         say("WARNING: NO PROCESS OF THIS JOB USED AUTHKEY, so none of its traffic was protected. \
              Check that its MPI was built with libfabric (OFI), and that no option picks another \
              transport. If this is expected, pass --allow-unused.");
     }
     say(format_args!("job {job}: {tally}; audit trail in {}", trail.path().display()));
-    Ok(if unprotected && status == 0 { UNPROTECTED } else { status })
+    tally.used || allow_unused
+}
+
+fn home() -> Result<Home> {
+    Ok(Home::open(&host::state_folder()?)?)
 }
 
 /// A name that sorts by time, and that no other run has.
-fn new_job() -> Result<JobId> {
+fn unique_name() -> Result<String> {
     let time =
         humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace([':', '-'], "");
-    Ok(format!("{time}-{}", hex::encode(host::random::<6>()?)).parse()?)
+    Ok(format!("{time}-{}", hex::encode(host::random::<6>()?)))
 }
 
-fn open_audit(path: Option<PathBuf>, job: &JobId) -> Result<(Trail, Arc<AuditLog>)> {
+fn open_audit(path: Option<PathBuf>, run: &str) -> Result<(Trail, Arc<AuditLog>)> {
     let path = match path {
         Some(path) => path,
-        None => host::state_folder()?.join(format!("audit/{job}.{}.jsonl", host::node_name())),
+        None => home()?.audit_folder()?.join(format!("{run}.jsonl")),
     };
     // The job's processes may change folder.
     let open = || {
@@ -171,8 +202,8 @@ fn private_folder() -> Result<TempDir> {
     const MAX_PARENT: usize = 64;
     let mut builder = tempfile::Builder::new();
     builder.prefix("authkey-").permissions(Permissions::from_mode(0o700));
-    let parents =
-        ["XDG_RUNTIME_DIR", "TMPDIR"].into_iter().filter_map(env::var_os).chain(["/tmp".into()]);
+    // Not XDG_RUNTIME_DIR, which is removed at logout while a job may still be running.
+    let parents = env::var_os("TMPDIR").into_iter().chain(["/tmp".into()]);
     parents
         .filter(|parent| parent.len() <= MAX_PARENT && Path::new(parent).is_absolute())
         .find_map(|parent| builder.tempdir_in(parent).ok())

@@ -1,15 +1,15 @@
 //! A process's connection to its agent.
 
-use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
+use std::{io, process};
 
 use authkey_proto::rpc::{self, Request, Response};
 use authkey_proto::{DenyReason, Refusal};
 
-use crate::frame;
+use crate::{frame, host};
 
 /// Long enough for a loaded node, and short enough that a denial comes within 5 s.
 const TIMEOUT: Duration = Duration::from_secs(4);
@@ -29,13 +29,14 @@ pub enum AgentError {
 #[derive(Debug)]
 pub struct AgentClient {
     path: PathBuf,
-    stream: Mutex<Option<UnixStream>>,
+    /// With the process that opened it. A forked child would read its parent's responses.
+    stream: Mutex<Option<(UnixStream, u32)>>,
 }
 
 impl AgentClient {
     /// Connects to the agent at `path`, and greets it.
     pub fn connect(path: &Path) -> Result<Self, AgentError> {
-        Ok(Self { path: path.to_owned(), stream: Mutex::new(Some(greet(path)?)) })
+        Ok(Self { path: path.to_owned(), stream: Mutex::new(Some((greet(path)?, process::id()))) })
     }
 
     /// Sends `request` and waits for its response.
@@ -43,12 +44,12 @@ impl AgentClient {
         // A stream is put back only between exchanges, so a poisoned lock guards nothing torn.
         let mut slot = self.stream.lock().unwrap_or_else(PoisonError::into_inner);
         let stream = match slot.take() {
-            Some(stream) => stream,
-            None => greet(&self.path)?,
+            Some((stream, owner)) if owner == process::id() => stream,
+            _ => greet(&self.path)?,
         };
         let response = exchange(&stream, request)
             .map_err(|error| AgentError::Unreachable(self.path.clone(), error))?;
-        *slot = Some(stream);
+        *slot = Some((stream, process::id()));
         Ok(response)
     }
 }
@@ -56,6 +57,12 @@ impl AgentClient {
 fn greet(path: &Path) -> Result<UnixStream, AgentError> {
     let open = || {
         let stream = UnixStream::connect(path)?;
+        // The agent's word decides everything, and anyone can make a socket in a shared folder.
+        let owner = rustix::net::sockopt::socket_peercred(&stream)?.uid.as_raw();
+        if owner != 0 && owner != host::uid() {
+            let why = format!("what listens there belongs to another user, uid {owner}");
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
+        }
         stream.set_read_timeout(Some(TIMEOUT))?;
         stream.set_write_timeout(Some(TIMEOUT))?;
         let response = exchange(&stream, &Request::Hello { version: rpc::VERSION })?;

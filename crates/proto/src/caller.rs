@@ -11,6 +11,8 @@ use crate::{
 
 /// How long an answer vouches for whoever listens on its port.
 pub const ANSWER_LIFETIME: Duration = Duration::from_secs(1);
+/// The same, counted from the knock: an answer may have waited long to be read.
+pub const KNOCK_LIFETIME: Duration = Duration::from_secs(5);
 
 /// A connection that an application asked for.
 #[derive(Clone, Debug)]
@@ -21,6 +23,8 @@ pub struct Dial {
     pub source: SocketAddr,
     /// The address to dial.
     pub listener: SocketAddr,
+    /// Whether the knock must say which IP that is.
+    pub names_listener: bool,
     /// The endpoint's key.
     pub key: Key,
     /// The application's connect data.
@@ -45,6 +49,7 @@ pub struct Knocking {
     knock: Statement,
     mac: Mac,
     plan: Plan,
+    sent: Instant,
     user_data: Vec<u8>,
 }
 
@@ -55,7 +60,7 @@ pub enum Reply {
     Proved(Box<Answered>),
     /// Nothing is decided; knock again.
     Again(Plan),
-    /// Relay the agents' handshake through this connection, then knock with its session.
+    /// Relay the agents' handshake, then knock with its session.
     Handshake(Attempt),
 }
 
@@ -66,6 +71,7 @@ impl Knocking {
         dial: &Dial,
         plan: Plan,
         nonce: Nonce,
+        now: Instant,
     ) -> Result<(Self, Vec<u8>), Denial> {
         let offered = prover.methods();
         let method = match plan {
@@ -104,14 +110,16 @@ impl Knocking {
             knock.session = NO_SESSION_ID;
         }
         let mac = mac.unwrap_or_default();
+        let dialled = dial.names_listener.then(|| dial.listener.ip());
         let bytes =
-            Message::Knock(Knock { offered, method, session: knock.session, nonce, mac }).encode();
+            Message::Knock(Knock { offered, method, session: knock.session, nonce, mac, dialled })
+                .encode();
         let user_data = dial.user_data.clone();
-        Ok((Self { knock, mac, plan, user_data }, bytes))
+        Ok((Self { knock, mac, plan, sent: now, user_data }, bytes))
     }
 
-    /// The listener accepted the knock with `data`. `local` is the knocking endpoint's address.
-    pub fn accepted(
+    /// The listener replied with `data`. `local` is the knocking endpoint's address.
+    pub fn replied(
         mut self,
         prover: &impl Prover,
         local: SocketAddr,
@@ -152,12 +160,6 @@ impl Knocking {
         }
     }
 
-    /// The knock was turned away with `data`. With none, that is the core's own failure, such as
-    /// nothing listening yet, and no denial.
-    pub fn refused(self, prover: &impl Prover, data: &[u8]) -> Option<Denial> {
-        (!data.is_empty()).then(|| unexpected(prover, &self.knock.attempt, Message::decode(data)))
-    }
-
     fn answered(
         self,
         prover: &impl Prover,
@@ -168,9 +170,11 @@ impl Knocking {
         let connect = answer.next(Step::Connect, answer_mac, &self.user_data);
         let proof = prover.verify(answer, &answer_mac).and_then(|()| prover.prove(&connect));
         Ok(match undecided(proof)? {
-            Some(mac) => {
-                Reply::Proved(Box::new(Answered { connect, mac, expires: now + ANSWER_LIFETIME }))
-            }
+            Some(mac) => Reply::Proved(Box::new(Answered {
+                connect,
+                mac,
+                expires: (now + ANSWER_LIFETIME).min(self.sent + KNOCK_LIFETIME),
+            })),
             None => Reply::Again(Plan::First),
         })
     }
@@ -201,6 +205,11 @@ pub struct Connecting {
 }
 
 impl Connecting {
+    /// Sets the port that the audit record names: until now it was the knock's.
+    pub fn set_local_port(&mut self, port: u16) {
+        self.connect.attempt.caller.set_port(port);
+    }
+
     /// Checks the accept data, and gives the listening application's part of it.
     ///
     /// `Ok(None)` means that the session ended meanwhile: drop the connection, but deny nothing.

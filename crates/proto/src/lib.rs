@@ -21,6 +21,7 @@ mod key;
 pub mod key_file;
 pub mod listener;
 mod method;
+pub mod pieces;
 mod proof;
 pub mod rpc;
 pub mod wire;

@@ -29,9 +29,9 @@ pub struct Listener {
 /// How to reply to a knock.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Reply {
-    /// Accept it into quarantine with this data, then hang up.
+    /// Send this data, then hang up.
     Last(Vec<u8>),
-    /// Accept it into quarantine with this data, then relay the agents' handshake.
+    /// Send this data, then relay the agents' handshake.
     Handshake(Vec<u8>, Attempt),
 }
 

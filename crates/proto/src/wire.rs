@@ -1,13 +1,16 @@
 //! The bytes of each message, as `docs/protocol.md` specifies them.
 
+use std::net::{IpAddr, Ipv6Addr};
+
+use crate::proof::octets;
 use crate::{DenyReason, Mac, Method, Methods, Nonce, SessionId, Ticket};
 
 /// The protocol version that a knock announces.
 pub const VERSION: u8 = 1;
 /// The most that authkey puts in front of an application's connection data.
 pub const MAX_PREFIX: usize = 1 + size_of::<Ticket>() + size_of::<Mac>();
-/// The size of a knock, the longest message that a core must carry as connection data.
-pub const KNOCK_LEN: usize = 4 + size_of::<SessionId>() + size_of::<Nonce>() + size_of::<Mac>();
+/// The most of a message that one [`Piece`] holds: it must fit tcp's 256 bytes of connection data.
+pub const MAX_PIECE: usize = 256 - 2 - size_of::<Nonce>();
 /// The most TLS that one [`Message::Flight`] carries.
 pub const MAX_FLIGHT: usize = MAX_MESSAGE - 1;
 /// The longest message of any kind.
@@ -22,6 +25,7 @@ pub(crate) const CONNECT: u8 = 0xa6;
 pub(crate) const ACCEPT: u8 = 0xa7;
 pub(crate) const REJECT: u8 = 0xa8;
 const FLIGHT: u8 = 0xa9;
+const PIECE: u8 = 0xaa;
 
 /// The session of a knock that has none.
 pub const NO_SESSION_ID: SessionId = [0; 16];
@@ -39,12 +43,25 @@ pub struct Knock {
     pub nonce: Nonce,
     /// The proof; zero under `tpm` with no session.
     pub mac: Mac,
+    /// The IP that was dialled, for a listener that answers by reject and so can't see it.
+    pub dialled: Option<IpAddr>,
+}
+
+/// Part of a message, sent as connect or reject data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Piece<'a> {
+    /// That of the knock that began the exchange.
+    pub nonce: Nonce,
+    /// Whether it completes a message.
+    pub last: bool,
+    /// Empty when it is the other end's turn.
+    pub bytes: &'a [u8],
 }
 
 /// One message of the protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Message<'a> {
-    /// Connect data in quarantine.
+    /// Connect data from a throwaway endpoint.
     Knock(Knock),
     /// The listener's ticket and proof.
     Answer(Ticket, Mac),
@@ -62,6 +79,8 @@ pub enum Message<'a> {
     Reject(Mac, &'a [u8]),
     /// One turn of the agents' handshake.
     Flight(&'a [u8]),
+    /// Part of a flight or a denial.
+    Piece(Piece<'a>),
 }
 
 impl<'a> Message<'a> {
@@ -81,6 +100,11 @@ impl<'a> Message<'a> {
             ACCEPT => Self::Accept(reader.array()?, reader.rest()),
             REJECT => Self::Reject(reader.array()?, reader.rest()),
             FLIGHT => Self::Flight(reader.rest()),
+            PIECE => Self::Piece(Piece {
+                nonce: reader.array()?,
+                last: reader.flag()?,
+                bytes: reader.rest(),
+            }),
             _ => return Err(DenyReason::NotAuthkey),
         };
         if !reader.0.is_empty() || bytes.len() > MAX_MESSAGE {
@@ -94,7 +118,15 @@ impl<'a> Message<'a> {
         match self {
             Self::Knock(knock) => {
                 let head = [KNOCK, VERSION, knock.offered.0, knock.method as u8];
-                [&head[..], &knock.session, &knock.nonce, &knock.mac].concat()
+                let dialled = knock.dialled.map(octets);
+                [
+                    &head[..],
+                    &knock.session,
+                    &knock.nonce,
+                    &knock.mac,
+                    dialled.as_slice().as_flattened(),
+                ]
+                .concat()
             }
             Self::Answer(ticket, mac) => [&[ANSWER][..], ticket, mac].concat(),
             Self::NoSession => vec![NO_SESSION],
@@ -104,6 +136,9 @@ impl<'a> Message<'a> {
             Self::Accept(mac, data) => [&[ACCEPT][..], mac, data].concat(),
             Self::Reject(mac, data) => [&[REJECT][..], mac, data].concat(),
             Self::Flight(bytes) => [&[FLIGHT][..], bytes].concat(),
+            Self::Piece(piece) => {
+                [&[PIECE][..], &piece.nonce, &[piece.last.into()], piece.bytes].concat()
+            }
         }
     }
 }
@@ -122,6 +157,13 @@ impl<'a> Reader<'a> {
         self.array().map(|[byte]| byte)
     }
 
+    fn flag(&mut self) -> Result<bool, DenyReason> {
+        match self.byte()? {
+            byte @ (0 | 1) => Ok(byte == 1),
+            _ => Err(DenyReason::Malformed),
+        }
+    }
+
     fn rest(&mut self) -> &'a [u8] {
         std::mem::take(&mut self.0)
     }
@@ -136,6 +178,7 @@ impl<'a> Reader<'a> {
             session: self.array()?,
             nonce: self.array()?,
             mac: self.array()?,
+            dialled: self.array::<16>().ok().map(|ip| Ipv6Addr::from(ip).to_canonical()),
         })
     }
 }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use authkey_proto::wire::MAX_MESSAGE;
 
-use super::{Link, MAX_GUESTS};
+use super::Link;
 use crate::abi::{Info, InfoRef, Result, lower, sys};
+use crate::door::MAX_GUESTS;
 
 /// The operations that a link has posted at once, in each direction, with room to spare.
 const QUEUE_DEPTH: usize = 4;

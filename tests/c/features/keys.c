@@ -53,18 +53,25 @@ static void try_endpoints(const struct base *base, struct fid_domain *domain,
                           const struct endpoint_step *steps, size_t count)
 {
     struct fid_ep *endpoints[MAX_ENDPOINTS];
+    struct fid_av *av = NULL;
 
     EXPECT(count <= MAX_ENDPOINTS);
+    /* rxm 1.17 crashes when it closes an endpoint that has no address vector. */
+    if (base->info->ep_attr->type == FI_EP_RDM)
+        MUST(fi_av_open, domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &av, NULL);
     for (size_t i = 0; i < count; i++) {
         struct fi_info *info = info_with(base, NULL);
 
         set_ep_key(info, steps[i].key);
         if (show(steps[i].name, fi_endpoint(domain, info, &endpoints[i], NULL)))
             endpoints[i] = NULL;
+        else if (av)
+            MUST(fi_ep_bind, endpoints[i], &av->fid, 0);
         fi_freeinfo(info);
     }
     for (size_t i = 0; i < count; i++)
         CLOSE(endpoints[i]);
+    CLOSE(av);
 }
 
 static void try_region(struct fid_domain *domain, const char *step, const char *key)

@@ -46,6 +46,11 @@ impl Home {
         load(&path, Authority::from_bytes)?.ok_or(Error::Io(path, io::ErrorKind::NotFound.into()))
     }
 
+    /// The folder for audit files that have no other place.
+    pub fn audit_folder(&self) -> Result<PathBuf, Error> {
+        private_folder(self.path.join("audit"))
+    }
+
     pub(super) fn node_folder(&self, name: &NodeName) -> Result<PathBuf, Error> {
         private_folder(private_folder(self.path.join("nodes"))?.join(name.as_str()))
     }
@@ -84,6 +89,11 @@ pub(super) fn create(path: &Path, contents: &[u8]) -> Result<(), Error> {
         }
     };
     write().map_err(Error::at(path))
+}
+
+/// Refuses a folder of secrets that others can look into.
+pub(super) fn check_secret_folder(path: &Path) -> Result<(), Error> {
+    check_access(path, &fs::metadata(path).map_err(Error::at(path))?, 0o077)
 }
 
 fn private_folder(path: PathBuf) -> Result<PathBuf, Error> {

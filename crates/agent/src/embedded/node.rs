@@ -111,6 +111,7 @@ impl Node {
             Some((tpm, kind)) => (tpm, kind, None, "device.enrolment"),
             None => {
                 let state = SwtpmState::open(&folder.join("swtpm"))?;
+                home::check_secret_folder(&folder.join("swtpm"))?;
                 let swtpm = Swtpm::start(&state)?;
                 let tpm = Tpm::open(swtpm.device())?;
                 (tpm, TpmKind::Software, Some((swtpm, state)), "software.enrolment")

@@ -3,9 +3,8 @@
 use std::ffi::c_int;
 use std::process::Command;
 use std::time::{Duration, Instant};
-use std::{fs, io, thread};
+use std::{fs, io, panic, thread};
 
-use rustix::io::Errno;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions, WaitStatus};
 use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
@@ -18,7 +17,34 @@ const GRACE: Duration = Duration::from_secs(2);
 /// How long a killed process may take to go. One that isn't ours to kill never does.
 const LAST_WAIT: Duration = Duration::from_secs(5);
 
-pub struct Supervisor(SignalsInfo<WithOrigin>);
+/// How the job ended, and so how this process should.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    Status(u8),
+    Signal(c_int),
+}
+
+impl Ending {
+    /// The status that a shell would give. An interrupt ends this process here instead: a script
+    /// stops only if its command died of one.
+    pub fn follow(self) -> u8 {
+        match self {
+            Self::Status(status) => status,
+            Self::Signal(signal) => {
+                if signal == SIGINT {
+                    let _ = signal_hook::low_level::emulate_default_handler(signal);
+                }
+                128 + signal as u8
+            }
+        }
+    }
+}
+
+pub struct Supervisor {
+    signals: SignalsInfo<WithOrigin>,
+    /// Children that a shell left us by `exec`, such as the `tee` of `2> >(tee log)`.
+    bystanders: Vec<Pid>,
+}
 
 impl Supervisor {
     /// From now on a signal no longer ends this process before it has cleaned up.
@@ -26,14 +52,29 @@ impl Supervisor {
         // Catching a signal that `nohup` ignores would restore its default action in the job.
         let ignored = ignored_signals();
         let caught = FORWARDED.into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0);
-        SignalsInfo::new(caught.chain([SIGCHLD])).map(Self)
+        Ok(Self { signals: SignalsInfo::new(caught.chain([SIGCHLD]))?, bystanders: children() })
     }
 
-    /// Gives the command's exit status, as a shell would, once all its descendants are gone.
-    pub fn run(&mut self, command: &mut Command) -> io::Result<u8> {
-        if let Some(early) = self.0.pending().find(|origin| origin.signal != SIGCHLD) {
-            return Ok(128 + early.signal as u8);
+    /// Runs set-up `work` that may wait long, and abandons it if a signal comes.
+    pub fn unless_signalled<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Ending> {
+        let worker = thread::spawn(work);
+        loop {
+            let finished = worker.is_finished();
+            if let Some(origin) = self.signals.pending().find(|origin| origin.signal != SIGCHLD) {
+                return Err(Ending::Signal(origin.signal));
+            }
+            if finished {
+                return Ok(worker.join().unwrap_or_else(|panic| panic::resume_unwind(panic)));
+            }
+            thread::sleep(Duration::from_millis(1));
         }
+    }
+
+    /// Tells how the command ended, once all its descendants are gone.
+    pub fn run(&mut self, command: &mut Command) -> io::Result<Ending> {
         // Orphans become our children, even those in sessions of their own.
         process::set_child_subreaper(Some(process::getpid()))?;
         let child = Pid::from_child(&command.spawn()?);
@@ -42,57 +83,67 @@ impl Supervisor {
         let _ = process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 
         let status = self.wait_for(child);
-        end_descendants();
-        let status = status?;
-        Ok(status
-            .terminating_signal()
-            .map(|signal| 128 + signal)
-            .or(status.exit_status())
-            .unwrap_or(1) as u8)
+        self.end_descendants();
+        Ok(match (status.terminating_signal(), status.exit_status()) {
+            (Some(signal), _) => Ending::Signal(signal),
+            (None, status) => Ending::Status(status.unwrap_or(1) as u8),
+        })
     }
 
-    fn wait_for(&mut self, child: Pid) -> io::Result<WaitStatus> {
+    fn wait_for(&mut self, child: Pid) -> WaitStatus {
         loop {
-            while let Some((ended, status)) = process::wait(WaitOptions::NOHANG)? {
-                if ended == child {
-                    return Ok(status);
-                }
+            if let Some((_, status)) =
+                std::iter::from_fn(|| self.reap()).find(|(ended, _)| *ended == child)
+            {
+                return status;
             }
             // The child is not yet reaped, so its id is still its own.
-            for signal in self.0.wait().filter_map(to_forward) {
+            for signal in self.signals.wait().filter_map(|origin| to_forward(origin, child)) {
                 let _ = process::kill_process(child, signal);
             }
         }
     }
-}
 
-/// The terminal sends its keys' signals to the job itself, and `mpirun` takes a second interrupt as
-/// an order to skip its own cleaning up.
-fn to_forward(origin: Origin) -> Option<Signal> {
-    let from_terminal = origin.cause == Cause::Kernel && matches!(origin.signal, SIGINT | SIGQUIT);
-    Signal::from_named_raw(origin.signal).filter(|_| origin.signal != SIGCHLD && !from_terminal)
-}
-
-/// Ends our children, and theirs as they become ours.
-fn end_descendants() {
-    let (start, mut asked) = (Instant::now(), Vec::new());
-    while start.elapsed() < GRACE + LAST_WAIT {
-        match process::wait(WaitOptions::NOHANG) {
-            Ok(Some(_)) | Err(Errno::INTR) => continue,
-            Ok(None) => {}
-            Err(_) => return,
-        }
-        for child in children() {
-            if start.elapsed() >= GRACE {
-                let _ = process::kill_process(child, Signal::KILL);
-            } else if !asked.contains(&child) {
-                asked.push(child);
-                let _ = process::kill_process(child, Signal::TERM);
-            }
-        }
-        thread::sleep(Duration::from_millis(10));
+    fn reap(&mut self) -> Option<(Pid, WaitStatus)> {
+        let (ended, status) = process::wait(WaitOptions::NOHANG).ok()??;
+        self.bystanders.retain(|bystander| *bystander != ended);
+        Some((ended, status))
     }
-    crate::say(format_args!("could not end the job's processes {:?}", children()));
+
+    /// Ends the job's processes that are our children, and theirs as they become ours.
+    fn end_descendants(&mut self) {
+        let (start, mut asked) = (Instant::now(), Vec::new());
+        loop {
+            // Before reaping: a child that has just died has already left us its own.
+            let left: Vec<_> =
+                children().into_iter().filter(|child| !self.bystanders.contains(child)).collect();
+            if left.is_empty() {
+                return;
+            }
+            if start.elapsed() > GRACE + LAST_WAIT {
+                return crate::say(format_args!("could not end the job's processes {left:?}"));
+            }
+            for child in left {
+                if start.elapsed() >= GRACE {
+                    let _ = process::kill_process(child, Signal::KILL);
+                } else if !asked.contains(&child) {
+                    asked.push(child);
+                    let _ = process::kill_process(child, Signal::TERM);
+                }
+            }
+            thread::sleep(Duration::from_millis(10));
+            while self.reap().is_some() {}
+        }
+    }
+}
+
+/// The terminal's keys signal our whole process group, and `mpirun` takes a second interrupt as an
+/// order to skip its own cleaning up.
+fn to_forward(origin: Origin, child: Pid) -> Option<Signal> {
+    let has_it_already = origin.cause == Cause::Kernel
+        && matches!(origin.signal, SIGINT | SIGQUIT)
+        && process::getpgid(Some(child)) == Ok(process::getpgrp());
+    Signal::from_named_raw(origin.signal).filter(|_| origin.signal != SIGCHLD && !has_it_already)
 }
 
 fn children() -> Vec<Pid> {

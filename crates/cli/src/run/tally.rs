@@ -6,7 +6,6 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
 use authkey_io::host;
 use authkey_proto::JobId;
 use authkey_proto::audit::{Event, Record};
@@ -37,12 +36,15 @@ impl Trail {
     }
 
     /// Counts what `job` did on this node. Other jobs may be writing to the same file.
-    pub fn tally(&self, job: &JobId) -> Result<Tally> {
+    pub fn tally(&self, job: &JobId) -> io::Result<Tally> {
+        let mut file = &self.file;
+        // Log rotation may have emptied it meanwhile.
+        if file.metadata()?.len() < file.stream_position()? {
+            file.rewind()?;
+        }
         let (node, mut tally, mut seen) = (host::node_name(), Tally::default(), HashSet::new());
-        for line in BufReader::new(&self.file).split(b'\n') {
-            let line =
-                line.map_err(|error| anyhow!("cannot read back {:?}: {error}", self.path))?;
-            let Some(record) = Record::from_line(&line)
+        for line in BufReader::new(file).split(b'\n') {
+            let Some(record) = Record::from_line(&line?)
                 .filter(|record| record.job.as_ref() == Some(job) && record.node == node)
             else {
                 continue;

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -98,7 +98,7 @@ impl SwtpmState {
             .prefix(UNFINISHED_PREFIX)
             .permissions(fs::Permissions::from_mode(0o700))
             .tempdir_in(parent)?;
-        fs::create_dir(work.path().join("ca"))?;
+        fs::DirBuilder::new().mode(0o700).create(work.path().join("ca"))?;
         fs::write(work.path().join("setup.conf"), SETUP_CONFIG)?;
         fs::write(work.path().join("localca.conf"), LOCALCA_CONFIG)?;
         Ok(work)

@@ -1,0 +1,39 @@
+PREFIX ?= /usr/local
+
+.PHONY: build demo test test-programs test-verbs lint bench install
+
+build:
+	cargo build --release --locked
+
+demo:
+	scripts/setup demo
+	$(MAKE) build
+	$(MAKE) -s -C tests fabric openmpi4
+	scripts/isolate scripts/demo
+
+# Many tests wait rather than compute, so more of them run at once than there are cores.
+test:
+	scripts/setup test
+	$(MAKE) test-programs
+	scripts/isolate cargo test --release --locked -- --test-threads 4
+
+test-programs: build
+	$(MAKE) -s -C tests
+
+test-verbs:
+	rdma-core-ci/run
+
+lint:
+	scripts/setup demo lint
+	cargo fmt --all --check
+	cargo clippy --release --locked --all-targets -- -D warnings
+	scripts/shellcheck-all
+
+bench:
+	scripts/setup test
+	$(MAKE) build
+	scripts/isolate bench/run
+
+install: build
+	install -D -m 755 target/release/authkey "$(DESTDIR)$(PREFIX)/bin/authkey"
+	install -D -m 755 target/release/libauthkey_fi.so "$(DESTDIR)$(PREFIX)/lib/libfabric/libauthkey_fi.so"

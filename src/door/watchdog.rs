@@ -1,0 +1,110 @@
+//! Frees a thread that the tcp core has left waiting for a stranger.
+//!
+//! The core reads a request from a blocking socket, header first. A stranger who sends the header
+//! alone would stop the door for as long as they liked, and with it every listener of the process.
+
+use std::fs;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::thread::JoinHandle;
+
+use rustix::net::{AddressFamily, Shutdown, shutdown, sockopt};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
+    timerfd_settime,
+};
+
+use super::thread::spawn_without_signals;
+use crate::abi::Result;
+use crate::report;
+
+/// An honest caller sends its whole request in one segment, so the core never waits at all.
+const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+const NEVER: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
+const AT_ONCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 1 };
+const STOP: i32 = -1;
+
+pub struct Watchdog {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    timer: OwnedFd,
+    /// The id of the thread being watched, or `STOP`.
+    watched: AtomicI32,
+}
+
+/// While this lives, the thread that made it is watched.
+pub struct Watch(Arc<Shared>);
+
+impl Watchdog {
+    pub fn start() -> Result<Self> {
+        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        let shared = Arc::new(Shared { timer, watched: AtomicI32::new(0) });
+        let theirs = shared.clone();
+        Ok(Self {
+            shared,
+            thread: Some(spawn_without_signals("authkey-watch", move || theirs.run())?),
+        })
+    }
+
+    pub fn watch(&self) -> Watch {
+        self.shared.set(rustix::thread::gettid().as_raw_nonzero().get(), PATIENCE);
+        Watch(self.shared.clone())
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.0.set(0, NEVER);
+    }
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        self.shared.set(STOP, AT_ONCE);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Shared {
+    fn set(&self, watched: i32, period: Timespec) {
+        self.watched.store(watched, Ordering::Release);
+        // It fails only for a bad descriptor or period.
+        let _ = timerfd_settime(
+            &self.timer,
+            TimerfdTimerFlags::empty(),
+            &Itimerspec { it_interval: period, it_value: period },
+        );
+    }
+
+    fn run(&self) {
+        while rustix::io::retry_on_intr(|| rustix::io::read(&self.timer, &mut [0; 8])).is_ok() {
+            match self.watched.load(Ordering::Acquire) {
+                STOP => return,
+                thread => drop(hang_up_for(thread)),
+            }
+        }
+    }
+}
+
+/// Shuts the TCP socket on which `thread` is asleep in `recv`, if it is.
+fn hang_up_for(thread: i32) -> Option<()> {
+    let call = fs::read_to_string(format!("/proc/self/task/{thread}/syscall")).ok()?;
+    let mut words = call.split(' ');
+    words.next().filter(|number| number.parse() == Ok(libc::SYS_recvfrom))?;
+    let fd = u32::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok()?.try_into().ok()?;
+    // SAFETY: the sleeping thread holds it open.
+    let socket = unsafe { BorrowedFd::borrow_raw(fd) };
+    // Not the agent's socket, nor one that the thread was merely passing through.
+    let is_ip =
+        matches!(sockopt::socket_domain(socket).ok()?, AddressFamily::INET | AddressFamily::INET6);
+    let blocks = !rustix::fs::fcntl_getfl(socket).ok()?.contains(rustix::fs::OFlags::NONBLOCK);
+    if is_ip && blocks && rustix::io::ioctl_fionread(socket) == Ok(0) {
+        report::trace("hung up on a caller that sent half a request");
+        shutdown(socket, Shutdown::Both).ok()?;
+    }
+    Some(())
+}

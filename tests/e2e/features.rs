@@ -1,0 +1,116 @@
+//! Everything that the lower stack offers works, and is advertised as the lower stack does.
+
+use std::net::TcpListener;
+use std::process::Stdio;
+
+use authkey_proto::audit::Event;
+
+use crate::support::*;
+
+/// These make no connection, so they leave no `allow`.
+const CONNECTIONLESS: [&str; 5] =
+    ["eq-user-events", "eq-wait-fd", "eq-sread", "no-listener", "close-connecting"];
+
+fn every_feature_works(library: Library) {
+    let (site, stack) = (Site::new(), Stack { library, kind: "rdm" });
+    let cases = run(Job::bare().command(program("features")).arg("list")).succeeded().stdout;
+    assert!(cases.lines().count() > 20);
+    for (case, method) in cases.lines().zip(["tpm", "key"].into_iter().cycle()) {
+        let job = site.member(method).env("FI_PROVIDER", "authkey,off_coll");
+        let ran = run(&mut job.test_program("features", &[case], stack));
+        assert_eq!(ran.code, Some(0), "{case} under {method}: {ran:?}");
+        assert!(CONNECTIONLESS.contains(&case) || !job.records(Event::Allow).is_empty(), "{case}");
+        assert_eq!(job.records(Event::Deny), [], "{case}");
+    }
+}
+
+#[test]
+fn every_feature_works_on_libfabric_1_17() {
+    every_feature_works(Library::V1_17);
+}
+
+#[test]
+fn every_feature_works_on_libfabric_2_6() {
+    every_feature_works(Library::V2_6);
+}
+
+#[test]
+fn collectives_that_fi_provider_hides_are_an_error_with_the_remedy() {
+    let stack = Stack { library: Library::V2_6, kind: "rdm" };
+    let ran = run(&mut Site::new().key("k").test_program("features", &["collectives"], stack));
+    assert!(ran.code == Some(1) && ran.stderr.contains("FI_PROVIDER=authkey,off_coll"), "{ran:?}");
+}
+
+#[test]
+fn attributes_and_extensions_are_those_of_the_bare_stack() {
+    let site = Site::new();
+    each_stack(|stack| {
+        for arguments in [&["describe"][..], &["describe", "--hmem"]] {
+            let describe = |job: Job| run(&mut job.test_program("features", arguments, stack));
+            let (bare, ours) = (describe(Job::bare()), describe(site.key("k")));
+            assert_eq!((ours.code, &ours.stdout), (bare.code, &bare.stdout));
+            assert!(arguments.contains(&"--hmem") || bare.stdout.lines().count() > 10, "{bare:?}");
+        }
+    });
+}
+
+#[test]
+fn connection_data_leaves_room_for_the_proof() {
+    let site = Site::new();
+    let room = |peer: &mut Peer| peer.ask("cmsize")["bytes"].parse::<usize>().unwrap();
+    let mut peer = site.key("k").peer(Stack::MSG);
+    let size = room(&mut peer);
+    assert_eq!(size, room(&mut Job::bare().peer(Stack::MSG)) - 31);
+    peer.connect(peer.address, &vec![7; size]).is("connected");
+    assert_eq!(
+        peer.connect(peer.address, &vec![7; size + 1]).is("failed")["errno"],
+        libc::EINVAL.to_string()
+    );
+}
+
+/// Open MPI's one-sided calls rely on this, and can't tell from our name that rxm is below.
+#[test]
+fn on_tcp_a_delivery_complete_write_waits_for_the_target() {
+    let site = Site::new();
+    each_stack(|stack| {
+        let (mut writer, mut target) = (site.key("k").peer(stack), site.key("k").peer(stack));
+        writer.assert_reaches(&mut target);
+        target.ask("sleep 1500").is("sleeping");
+        writer.ask(&format!("write {} {} 200 late", target.address, target.region)).is("timeout");
+    });
+}
+
+#[test]
+fn on_tcp_fi_pingpong_passes() {
+    let site = Site::new();
+    each_stack(|stack| {
+        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let (server, client) = (site.job("pingpong"), site.job("pingpong"));
+        let command = |job: &Job| {
+            let mut command = job.command("fi_pingpong");
+            stack.library.select(
+                command.args(["-p", "authkey", "-e", stack.kind, "-c", "-I", "10", "-S", "65536"]),
+            );
+            command
+        };
+        let serving = command(&server)
+            .args(["-B", &port.to_string()])
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        eventually("the server listens", || {
+            let sockets = ["tcp", "tcp6"]
+                .map(|name| std::fs::read_to_string(format!("/proc/net/{name}")).unwrap())
+                .concat();
+            sockets
+                .lines()
+                .any(|line| line.contains(&format!(":{port:04X} ")) && line.contains(" 0A "))
+        });
+        run(command(&client).args(["-P", &port.to_string(), "127.0.0.1"])).succeeded();
+        Ran::from(serving.wait_with_output().unwrap()).succeeded();
+        assert!(
+            !server.records(Event::Allow).is_empty() && !client.records(Event::Allow).is_empty()
+        );
+    });
+}

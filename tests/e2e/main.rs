@@ -1,0 +1,13 @@
+//! Black-box tests: real processes, through libfabric's public API. `make test` builds what they
+//! need and runs them on tcp; `rdma-core-ci` runs the same program on verbs.
+
+mod denial;
+mod features;
+mod forgery;
+mod intruders;
+mod keys;
+mod mpi;
+mod raw_tcp;
+mod run;
+mod startup;
+mod support;

@@ -1,0 +1,167 @@
+//! Strangers with raw sockets, who speak the tcp core's own framing as badly as they like.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::time::Duration;
+use std::{fs, thread};
+
+use authkey_proto::audit::Event;
+use authkey_proto::wire::Message;
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+use crate::support::*;
+
+const HEADER_LEN: usize = 32;
+
+/// The tcp core's header for a connection request with `len` bytes of data.
+fn header(len: u16) -> Vec<u8> {
+    [&[3, 0][..], &len.to_be_bytes(), &[0; 20], &1u64.to_ne_bytes()].concat()
+}
+
+/// A well-formed knock that proves nothing.
+fn knock(method: u8) -> Vec<u8> {
+    [&header(52)[..], &[0xa1, 1, method, method], &[0; 48]].concat()
+}
+
+fn send(to: SocketAddr, bytes: &[u8]) -> TcpStream {
+    let mut socket = TcpStream::connect(to).unwrap();
+    socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    socket.write_all(bytes).unwrap();
+    socket
+}
+
+/// What the listener says before it hangs up.
+fn reply(mut socket: TcpStream) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    socket.read_to_end(&mut bytes).unwrap();
+    bytes
+}
+
+/// The CPU ticks and the context switches of the door's thread.
+fn door_activity(peer: &Peer) -> [u64; 2] {
+    let mut tasks = fs::read_dir(format!("/proc/{}/task", peer.pid()))
+        .unwrap()
+        .map(|task| task.unwrap().path());
+    let door =
+        tasks.find(|task| fs::read_to_string(task.join("comm")).unwrap() == "authkey\n").unwrap();
+    let (stat, status) = (
+        fs::read_to_string(door.join("stat")).unwrap(),
+        fs::read_to_string(door.join("status")).unwrap(),
+    );
+    let number = |word: &str| word.trim().parse::<u64>().unwrap();
+    let switches = status
+        .lines()
+        .filter_map(|line| line.split_once("ctxt_switches:"))
+        .map(|(_, count)| number(count));
+    [stat.split(' ').skip(13).take(2).map(number).sum(), switches.sum()]
+}
+
+fn await_sleep(peer: &Peer) {
+    eventually("the door sleeps", || {
+        let before = door_activity(peer);
+        thread::sleep(Duration::from_millis(200));
+        door_activity(peer) == before
+    });
+}
+
+#[test]
+fn garbage_leaves_the_listener_idle_and_working() {
+    let site = Site::new();
+    each_stack(|stack| {
+        let member = site.member("key");
+        let mut target = member.peer(stack);
+        let descriptors = || fs::read_dir(format!("/proc/{}/fd", target.pid())).unwrap().count();
+        let before = descriptors();
+        for len in [0, 1, 32, 200] {
+            send(target.address, &vec![0xa1; len]);
+        }
+        for _ in 0..300 {
+            assert_eq!(reply(send(target.address, &knock(2)))[HEADER_LEN..], [0xa5, 5]);
+        }
+        let denied = || member.records(Event::Deny).iter().map(|record| record.count).sum::<u64>();
+        eventually("every bad knock is counted", || denied() == 300);
+        assert!(member.records(Event::Deny).len() < 150);
+        eventually("the sockets are closed", || descriptors() <= before);
+        await_sleep(&target);
+        target.assert_untouched();
+        site.member("key").peer(stack).assert_reaches(&mut target);
+    });
+}
+
+/// On an accepted connection this frame, an acknowledgement of nothing, crashes the core.
+#[test]
+fn a_stranger_never_reaches_the_cores_data_path() {
+    let stray_ack = [&[3, 0, 0, 0, 2, 0, 16, 0][..], &16u64.to_ne_bytes()].concat();
+    let site = Site::new();
+    each_stack(|stack| {
+        let mut target = site.member("tpm").peer(stack);
+        for _ in 0..20 {
+            let (mut socket, mut answer) = (send(target.address, &knock(4)), [0; HEADER_LEN + 1]);
+            socket.read_exact(&mut answer).unwrap();
+            assert_eq!(Message::decode(&answer[HEADER_LEN..]), Ok(Message::NoSession));
+            let _ = socket.write_all(&stray_ack);
+            send(target.address, &[knock(4), stray_ack.clone()].concat());
+        }
+        target.assert_untouched();
+        site.member("tpm").peer(stack).assert_reaches(&mut target);
+        target.finish();
+    });
+}
+
+#[test]
+fn half_a_request_does_not_stop_the_listener() {
+    let site = Site::new();
+    each_stack(|stack| {
+        let mut target = site.member("key").peer(stack);
+        let stalled: Vec<_> = (0..5).map(|_| send(target.address, &header(52))).collect();
+        site.member("key").peer(stack).assert_reaches(&mut target);
+        for socket in stalled {
+            assert_eq!(reply(socket), b"");
+        }
+        let _at_close = send(target.address, &header(52));
+        target.finish();
+    });
+}
+
+#[test]
+fn with_no_descriptors_left_the_door_rests_and_then_recovers() {
+    let site = Site::new();
+    each_stack(|stack| {
+        let mut target = site.member("key").peer(stack);
+        let limit = Rlimit { current: Some(100), maximum: Some(100) };
+        prlimit(Pid::from_raw(target.pid() as i32), Resource::Nofile, limit).unwrap();
+        let silent: Vec<_> = (0..120).map(|_| send(target.address, &[])).collect();
+        eventually("the door rests", || {
+            let [before, _] = door_activity(&target);
+            thread::sleep(Duration::from_millis(500));
+            door_activity(&target)[0] - before < 5
+        });
+        silent.iter().for_each(|socket| socket.shutdown(Shutdown::Both).unwrap());
+        await_sleep(&target);
+        site.member("key").peer(stack).assert_reaches(&mut target);
+    });
+}
+
+#[test]
+fn a_wildcard_listener_answers_only_for_its_own_addresses() {
+    let site = Site::new();
+    let member = site.member("key").option("--addr", "0.0.0.0");
+    let mut target = member.peer(Stack::MSG);
+    assert!(target.address.ip().is_unspecified());
+    let port = target.address.port();
+    for ip in ["127.0.0.1", "127.0.0.2", "0.0.0.0"] {
+        member.peer(Stack::MSG).send(format!("{ip}:{port}").parse().unwrap(), ip).is("ok");
+        assert_eq!(target.receive(), ip.as_bytes());
+    }
+
+    // A relay passes on a member's knock for an address that the listener doesn't have.
+    let (impostor, _) = Impostor::new(&site, "key");
+    let here = SocketAddr::from(([127, 0, 0, 1], port));
+    for (dialled, answer) in [(SocketAddr::from(([192, 0, 2, 77], port)), 0xa5), (here, 0xa2)] {
+        let data = impostor.first_knock(dialled);
+        assert_eq!(
+            reply(send(here, &[header(data.len() as u16), data].concat()))[HEADER_LEN],
+            answer
+        );
+    }
+}

@@ -1,0 +1,150 @@
+//! The protocol spoken by the test itself, with a member's credential, through a bare endpoint.
+//! It makes genuine messages to record and tamper with, and shows that untouched ones get through.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use authkey_agent::embedded::{Embedded, Home, Options};
+use authkey_io::{AgentClient, AuditLog, host, key_file};
+use authkey_proto::caller::{self, Dial, Knocking, Plan};
+use authkey_proto::listener::{self, Listener};
+use authkey_proto::rpc::{Request, Response};
+use authkey_proto::{
+    Attempt, Denial, Key, Mac, Method, Methods, Prover, Refusal, Secret, SessionId, Statement,
+};
+
+use super::{Job, Peer, Site, Stack, answers_by_reject, core};
+
+pub struct Impostor {
+    secret: Option<Secret>,
+    agent: Option<(AgentClient, Embedded)>,
+}
+
+/// One genuine handshake, up to the connect.
+pub struct Recording {
+    pub knock: Vec<u8>,
+    pub answer: Vec<u8>,
+    pub connect: Vec<u8>,
+}
+
+impl Impostor {
+    /// Also gives the way to start other members. Under `tpm` they share its agent, and so its
+    /// sessions, as the ranks of one node do.
+    pub fn new(site: &Site, method: &str) -> (Self, Job) {
+        if method == "key" {
+            let secret = key_file::read(&site.key_file("job.key")).unwrap();
+            return (Self { secret: Some(secret), agent: None }, site.member("key"));
+        }
+        let socket = site.fresh("socket");
+        let members = site.provider().env("FI_AUTHKEY_AGENT", &socket);
+        let options = Options::new(
+            "job".parse().unwrap(),
+            socket,
+            Arc::new(AuditLog::open(&members.audit).unwrap()),
+        );
+        let agent = Embedded::start(
+            &Home::open(&site.home()).unwrap(),
+            Options { tpm: site.tpm.clone(), ..options },
+        )
+        .unwrap();
+        let mut first = members.peer(Stack::MSG);
+        first.send(first.address, "makes a session").is("ok");
+        (
+            Self {
+                secret: None,
+                agent: Some((AgentClient::connect(agent.socket()).unwrap(), agent)),
+            },
+            members,
+        )
+    }
+
+    /// Knocks on `listener` through `wire`, and makes the connect data that may follow.
+    pub fn knock(&self, wire: &mut Peer, listener: SocketAddr, user_data: &[u8]) -> Recording {
+        let now = Instant::now();
+        let (knocking, knock) = self.start(listener, user_data, now);
+        let answer = wire.knock(listener, &knock);
+        let caller::Reply::Proved(answered) =
+            knocking.replied(self, wire.address, &answer, now).unwrap()
+        else {
+            panic!("the listener didn't prove itself: {answer:x?}");
+        };
+        Recording { knock, answer, connect: answered.connect(now).unwrap().1 }
+    }
+
+    /// The bytes of a knock for `listener`.
+    pub fn first_knock(&self, listener: SocketAddr) -> Vec<u8> {
+        self.start(listener, &[], Instant::now()).1
+    }
+
+    fn start(&self, listener: SocketAddr, user_data: &[u8], now: Instant) -> (Knocking, Vec<u8>) {
+        let dial = Dial {
+            core: core(),
+            source: ([0; 4], 0).into(),
+            listener,
+            names_listener: answers_by_reject(),
+            key: Key::Default,
+            user_data: user_data.into(),
+        };
+        Knocking::start(self, &dial, Plan::First, host::random().unwrap(), now).unwrap()
+    }
+
+    /// Answers knocks on `wire` as a member would. Gives the accept data for the connect that
+    /// follows, and leaves that request held.
+    pub fn listen(&self, wire: &mut Peer) -> Vec<u8> {
+        let mut listener = Listener::new(core(), Key::Default);
+        loop {
+            let request = wire.next_request();
+            let (ends, data) = ((request["peer"].parse().unwrap(), wire.address), request.data());
+            if !listener::is_knock(&data) {
+                let (admitted, _) = listener.called(self, ends, &data, Instant::now()).unwrap();
+                return admitted.accept(self, &[]).unwrap().1;
+            }
+            let listener::Reply::Last(answer) =
+                listener.knocked(self, ends, &data, host::random().unwrap(), Instant::now())
+            else {
+                panic!("the caller has no session");
+            };
+            wire.answer(&answer);
+        }
+    }
+
+    fn ask(&self, request: Request) -> Result<Response, Refusal> {
+        match self.agent.as_ref().unwrap().0.call(&request).unwrap() {
+            Response::Refused(refusal) => Err(refusal),
+            response => Ok(response),
+        }
+    }
+}
+
+impl Prover for Impostor {
+    fn methods(&self) -> Methods {
+        if self.secret.is_some() { Method::Key } else { Method::Tpm }.into()
+    }
+
+    fn find_session(&self, attempt: &Attempt) -> Result<SessionId, Refusal> {
+        let Response::Session(session) = self.ask(Request::FindSession(*attempt))? else {
+            panic!()
+        };
+        Ok(session)
+    }
+
+    fn prove(&self, statement: &Statement) -> Result<Mac, Refusal> {
+        if let Some(secret) = &self.secret {
+            return Ok(secret.prove(statement));
+        }
+        let Response::Proof(mac) = self.ask(Request::Prove(statement.clone()))? else { panic!() };
+        Ok(mac)
+    }
+
+    fn verify(&self, statement: &Statement, mac: &Mac) -> Result<(), Refusal> {
+        match &self.secret {
+            Some(secret) => secret.verify(statement, mac).map_err(Refusal::Denied),
+            None => self.ask(Request::Verify(statement.clone(), *mac)).map(drop),
+        }
+    }
+
+    fn denied(&self, _: &Attempt, denial: Denial) {
+        panic!("a genuine handshake was {denial}");
+    }
+}

@@ -1,0 +1,165 @@
+//! What the tests share.
+//!
+//! | Variable | Meaning | Default |
+//! |---|---|---|
+//! | `AUTHKEY_TEST_CORE` | the core provider | `tcp` |
+//! | `AUTHKEY_TEST_ADDR` | the IP to use | `127.0.0.1` |
+//! | `AUTHKEY_TEST_TPM` | the members' TPM device | a software TPM |
+//! | `AUTHKEY_TEST_SWTPM` | a software TPM's state to copy, where making one is slow | a new one |
+
+mod impostor;
+mod peer;
+mod site;
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fmt, thread};
+
+pub use self::impostor::Impostor;
+pub use self::peer::{Answer, Peer};
+pub use self::site::{Job, Site};
+
+pub const EACCES: &str = "13";
+
+pub fn core() -> String {
+    env::var("AUTHKEY_TEST_CORE").unwrap_or("tcp".into())
+}
+
+pub fn answers_by_reject() -> bool {
+    core() == "tcp"
+}
+
+pub fn address() -> String {
+    env::var("AUTHKEY_TEST_ADDR").unwrap_or("127.0.0.1".into())
+}
+
+/// A file of the build that this test belongs to.
+pub fn built(name: &str) -> PathBuf {
+    existing(env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name))
+}
+
+pub fn program(name: &str) -> PathBuf {
+    existing(Path::new(env!("CARGO_MANIFEST_DIR")).join("target/test-programs").join(name))
+}
+
+/// A file that `scripts/setup test` installs.
+pub fn dependency(name: &str) -> PathBuf {
+    let var = |name| env::var_os(name).map(PathBuf::from);
+    let cache = || var("XDG_CACHE_HOME").unwrap_or_else(|| var("HOME").unwrap().join(".cache"));
+    existing(var("AUTHKEY_DEPS").unwrap_or_else(|| cache().join("authkey")).join(name))
+}
+
+fn existing(path: PathBuf) -> PathBuf {
+    assert!(path.exists(), "{path:?} is missing; run `make test`");
+    path
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Library {
+    /// Debian's.
+    V1_17,
+    /// conda-forge's.
+    V2_6,
+}
+
+impl Library {
+    pub const ALL: [Self; 2] = [Self::V1_17, Self::V2_6];
+
+    pub fn select(self, command: &mut Command) -> &mut Command {
+        match self {
+            Self::V1_17 => command.env_remove("LD_LIBRARY_PATH"),
+            Self::V2_6 => command.env("LD_LIBRARY_PATH", dependency("mpich/lib")),
+        }
+    }
+}
+
+/// A libfabric and an endpoint type.
+#[derive(Clone, Copy)]
+pub struct Stack {
+    pub library: Library,
+    pub kind: &'static str,
+}
+
+impl Stack {
+    pub const RDM: Self = Self { library: Library::V1_17, kind: "rdm" };
+    pub const MSG: Self = Self { library: Library::V1_17, kind: "msg" };
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        Library::ALL
+            .into_iter()
+            .flat_map(|library| ["rdm", "msg"].map(|kind| Self { library, kind }))
+    }
+
+    pub fn is_rdm(self) -> bool {
+        self.kind == "rdm"
+    }
+}
+
+impl fmt::Display for Stack {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {:?}", self.kind, self.library)
+    }
+}
+
+/// Runs `test` on each stack in turn, in a thread whose name tells which one failed.
+pub fn each_stack(test: impl Fn(Stack) + Sync) {
+    Stack::all().for_each(|stack| at_once([stack], &test));
+}
+
+/// Runs `test` on all `cases` at the same time.
+pub fn at_once<T: fmt::Display + Send>(
+    cases: impl IntoIterator<Item = T>,
+    test: impl Fn(T) + Sync,
+) {
+    thread::scope(|scope| {
+        for case in cases {
+            let test = &test;
+            thread::Builder::new()
+                .name(case.to_string())
+                .spawn_scoped(scope, move || test(case))
+                .unwrap();
+        }
+    });
+}
+
+/// How a command ended.
+#[derive(Debug)]
+pub struct Ran {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        assert_eq!(self.code, Some(0), "{}\n{}", self.stdout, self.stderr);
+        self
+    }
+}
+
+impl From<Output> for Ran {
+    fn from(output: Output) -> Self {
+        let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
+        Self {
+            code: output.status.code(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
+    }
+}
+
+pub fn run(command: &mut Command) -> Ran {
+    command.stdin(Stdio::null()).output().unwrap().into()
+}
+
+/// Waits for `condition`, which must come true.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !condition() {
+        assert!(Instant::now() < deadline, "never happened: {what}");
+        thread::sleep(Duration::from_millis(20));
+    }
+}
