@@ -137,7 +137,7 @@ macro_rules! attributes {
         })*
 
         /// # Safety
-        /// `info` is a lone entry from libfabric's allocator, which nothing else will free.
+        /// `info`, with any entries after it, is from libfabric's allocator and now ours alone.
         pub unsafe fn adopt(info: *mut sys::fi_info) -> Result<Self> {
             let mut info = Self(NonNull::new(info).ok_or(Errno::NOMEM)?);
             $(if info.fields().$name.is_null() {

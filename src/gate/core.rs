@@ -65,7 +65,9 @@ pub fn can_be_gated(info: InfoRef<'_>) -> bool {
 
 /// A copy of `info` that the core will take: addressed to it, and without keys, which it refuses.
 pub fn info_for(info: InfoRef<'_>) -> Result<Info> {
-    if !can_be_gated(info) && info.address_format() != sys::FI_FORMAT_UNSPEC {
+    // Not the address format: verbs labels the IP addresses of a request as InfiniBand ones. Each
+    // address is checked when it is used.
+    if info.protocol() == sys::FI_PROTO_RDMA_CM_IB_XRC {
         return Err(Errno::INVAL);
     }
     let mut info = info.duplicate()?;
