@@ -4,6 +4,7 @@
 readonly kernel=$AUTHKEY_DEPS/kernel
 readonly boot_time_limit=180
 # With an uncompressed kernel, -initrd lands on the ACPI tables that announce the TPM (QEMU 7.2).
+# The kernel never reserves one loaded this way, so it must not free it either: retain_initrd.
 readonly initramfs_address=0x10000000
 readonly modules=(
     virtio_pci virtio_console virtio_net 9pnet_virtio 9p overlay crc32_generic rdma_rxe rdma_ucm tpm_tis
@@ -59,7 +60,7 @@ start_guest() {
         -device "loader,file=initramfs.cpio,addr=$initramfs_address,force-raw=on" \
         -append "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests init_on_alloc=0 \
             tsc=reliable no_timer_check initrdmem=$initramfs_address,$(stat -c %s initramfs.cpio) \
-            node=$node" \
+            retain_initrd node=$node" \
         -fsdev local,id=root,path=/,readonly=on,security_model=none,multidevs=remap \
         -device virtio-9p-pci,fsdev=root,mount_tag=root \
         -fsdev local,id=scratch,path=scratch,security_model=none \
