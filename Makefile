@@ -25,9 +25,7 @@ test-verbs:
 
 lint:
 	scripts/setup demo lint
-	cargo fmt --all --check
-	cargo clippy --release --locked --all-targets -- -D warnings
-	scripts/shellcheck-all
+	scripts/lint
 
 bench:
 	scripts/setup test
