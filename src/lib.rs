@@ -8,6 +8,9 @@
 //!
 //! One provider plays both parts: see [`facade::beneath`]. `docs/architecture.md` has the rest.
 
+// stdout is the application's, and `eprintln!` panics if stderr is closed.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
 mod abi;
 mod credentials;
 mod door;

@@ -47,9 +47,10 @@ impl Event {
         let header = unsafe { header.as_ptr().cast::<sys::fi_eq_cm_entry>().read_unaligned() };
         let (object, data) = (Id::of(header.fid), data.to_vec());
         Ok(match kind {
-            // SAFETY: whoever reads a request owns its info.
             sys::FI_CONNREQ => {
-                Self::Request { listener: object, info: unsafe { Info::adopt(header.info) }?, data }
+                // SAFETY: whoever reads a request owns its info.
+                let info = unsafe { Info::adopt(header.info) }?;
+                Self::Request { listener: object, info, data }
             }
             sys::FI_CONNECTED => Self::Connected { endpoint: object, data },
             _ => Self::Shutdown { endpoint: object },

@@ -98,8 +98,8 @@ impl Fabric {
         info.set_fabric_name(name)?;
         info.fabric_attr().api_version = version;
         let fabric = library()?.fabric;
-        // SAFETY: the attribute is libfabric's own allocation, and complete.
         Self::open(None, |out| {
+            // SAFETY: the attribute is libfabric's own allocation, and complete.
             unsafe { fabric(info.fabric_attr(), out, ptr::null_mut()) }.into_result()
         })
         .map(Arc::new)

@@ -26,14 +26,14 @@ pub enum End {
 
 pub struct Relay {
     credentials: &'static Credentials,
-    attempt: Attempt,
+    attempt: Box<Attempt>,
     /// Set while the agent holds state for us.
     id: Option<HandshakeId>,
 }
 
 impl Relay {
     pub fn new(credentials: &'static Credentials, attempt: Attempt) -> Self {
-        Self { credentials, attempt, id: None }
+        Self { credentials, attempt: Box::new(attempt), id: None }
     }
 
     /// A caller's first step.
@@ -58,7 +58,7 @@ impl Relay {
             Some(id) => (id, Request::ContinueHandshake(id, flight.to_vec())),
             None => {
                 let id = NEXT.fetch_add(1, Ordering::Relaxed);
-                (id, Request::StartHandshake(id, self.attempt, flight.to_vec()))
+                (id, Request::StartHandshake(id, *self.attempt, flight.to_vec()))
             }
         };
         let refusal = match self.credentials.ask(&request) {

@@ -5,7 +5,7 @@ mod calls;
 use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use authkey_proto::caller::Dial;
@@ -31,13 +31,15 @@ pub enum Layer {
     Rxm,
 }
 
+type Opener = dyn Fn(&Arc<lower::Fabric>) -> Result<lower::EventQueue> + Send + Sync;
+
 pub struct Queue {
     pub mailbox: Arc<Mailbox>,
     state: Mutex<State>,
     core: Arc<lower::EventQueue>,
     rxm: OnceLock<lower::EventQueue>,
     /// Opens `rxm` with the application's attributes.
-    open_rxm: Box<dyn Fn(&Arc<lower::Fabric>) -> Result<lower::EventQueue> + Send + Sync>,
+    open_rxm: Box<Opener>,
     /// For an application's queue with a descriptor, one descriptor over both lower queues.
     epoll: Option<OwnedFd>,
     fabric: Arc<Fabric>,
@@ -130,8 +132,11 @@ impl Queue {
         self.fill(&mut state)?;
         let State { events, loan, sleepers, .. } = &mut *state;
         let result = look(events.front().ok_or(Errno::AGAIN)?, loan);
-        if consume && result.is_ok() {
-            events.pop_front().map(Event::hand_over);
+        if consume
+            && result.is_ok()
+            && let Some(event) = events.pop_front()
+        {
+            event.hand_over();
         }
         if *sleepers > 0 && !events.is_empty() {
             self.mailbox.wake();
@@ -140,8 +145,8 @@ impl Queue {
     }
 
     /// Works through the lower queues until there is an event or they are empty.
-    fn fill(&self, state: &mut MutexGuard<'_, State>) -> Result<()> {
-        let State { events, connections, .. } = &mut **state;
+    fn fill(&self, state: &mut State) -> Result<()> {
+        let State { events, connections, .. } = state;
         while events.is_empty() {
             match self.core.next()? {
                 Some(Event::Other { kind: MARKER, .. }) => {

@@ -44,6 +44,7 @@ fn without_a_credential_start_up_fails_with_the_remedy() {
 #[test]
 fn another_users_socket_is_not_trusted_as_the_agent() {
     if host::uid() != 0 {
+        assert!(std::env::var_os("CI").is_none(), "CI must run this test as root");
         return eprintln!("skipped: only root can start another user's process");
     }
     let (site, folder) = (Site::new(), tempfile::tempdir_in("/tmp").unwrap());

@@ -46,11 +46,6 @@ impl Listener {
         Self { core, key, tickets: HashMap::new(), issued: VecDeque::new() }
     }
 
-    /// The key that peers must have a right to.
-    pub fn key(&self) -> Key {
-        self.key
-    }
-
     /// Replies to a knock from `caller` on `listener`, with a `ticket` that is new and random.
     pub fn knocked(
         &mut self,
