@@ -84,7 +84,7 @@ impl Drop for Errand {
 
 pub struct Door {
     fabric: Arc<lower::Fabric>,
-    pub manner: Manner,
+    manner: Manner,
     running: Mutex<Option<Arc<Shared>>>,
 }
 
@@ -110,7 +110,8 @@ impl Door {
 
     /// When this returns, nothing more is delivered for `port`.
     pub fn stop_listening(&self, port: &Arc<Port>) {
-        if let Some(shared) = lock(&self.running).clone() {
+        let running = lock(&self.running).clone();
+        if let Some(shared) = running {
             // It fails only if the door has stopped, which comes to the same.
             let _ = shared.with_hall(|hall| hall.remove_listener(port));
         }

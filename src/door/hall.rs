@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use authkey_proto::listener::Listener;
+use rustix::event::{EventfdFlags, eventfd};
 
 use super::answering::{Answering, Station};
 use super::dialling::Dials;
@@ -17,9 +18,9 @@ use crate::credentials::Credentials;
 
 /// The most events that one source gets in a turn, so that a flood on one starves no other.
 const BATCH: usize = 32;
-/// After this many turns in a row with nothing to show, the door rests between them. The core is
-/// then failing where we can't see, as it does at `accept` with no descriptors left.
-const MAX_FRUITLESS: u32 = 1000;
+/// After this many turns in a row with no request, the door checks that descriptors are left.
+/// Without any, the core fails at `accept` in silence, and the listener stays readable.
+const MAX_FRUITLESS: u32 = 16;
 
 /// What to sleep on.
 pub struct Rest {
@@ -91,7 +92,7 @@ impl Hall {
     /// Does what there is to do now. Gives what to sleep on, unless there may be more.
     pub fn turn(&mut self, orders: Vec<Order>) -> Result<Option<Rest>> {
         let _watch = self.watchdog.as_ref().map(Watchdog::watch);
-        self.fruitless = if orders.is_empty() { self.fruitless.saturating_add(1) } else { 0 };
+        self.fruitless += 1;
         for order in orders {
             match order {
                 Order::Knock(task) => self.dials.knock(&mut self.quarantine, task),
@@ -102,11 +103,11 @@ impl Hall {
         let served = self.serve_quarantine();
         (0..self.stations.len())
             .fold(served, |served, station| self.serve_station(station).and(served))?;
+        if self.fruitless > MAX_FRUITLESS {
+            self.fruitless = 0;
+            eventfd(0, EventfdFlags::CLOEXEC)?;
+        }
         match self.rest() {
-            // Every other turn, so that it still falls asleep once the core recovers.
-            _ if self.fruitless > MAX_FRUITLESS && self.fruitless.is_multiple_of(2) => {
-                Err(Errno::BUSY)
-            }
             Err(Errno::AGAIN) => Ok(None),
             rest => rest.map(Some),
         }
@@ -119,12 +120,16 @@ impl Hall {
 
     fn serve_quarantine(&mut self) -> Result<()> {
         for _ in 0..BATCH {
-            let Some((link, news)) = self.quarantine.next()? else { break };
-            self.fruitless = 0;
-            if self.dials.owns(link) {
-                self.dials.hear(&mut self.quarantine, link, news);
-            } else {
-                self.answering.hear(&mut self.quarantine, link, news);
+            let more = self.quarantine.gather();
+            while let Some((link, news)) = self.quarantine.next() {
+                if self.dials.owns(link) {
+                    self.dials.hear(&mut self.quarantine, link, news);
+                } else {
+                    self.answering.hear(&mut self.quarantine, link, news);
+                }
+            }
+            if !more? {
+                break;
             }
         }
         Ok(())

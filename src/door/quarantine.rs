@@ -155,12 +155,9 @@ impl Quarantine {
         }
     }
 
-    /// The next thing that has happened to a link.
-    pub fn next(&mut self) -> Result<Option<(Link, News)>> {
-        if self.news.is_empty() {
-            self.gather()?;
-        }
-        Ok(self.news.pop_front())
+    /// The next thing that is known to have happened to a link.
+    pub fn next(&mut self) -> Option<(Link, News)> {
+        self.news.pop_front()
     }
 
     /// The descriptors to sleep on, or `FI_EAGAIN` if there is news already.
@@ -232,8 +229,10 @@ impl Quarantine {
         self.deadlines.entry(link).or_insert_with(|| Instant::now() + MAX_STAY);
     }
 
-    fn gather(&mut self) -> Result<()> {
+    /// Asks the core for news. Gives whether there may be more.
+    pub fn gather(&mut self) -> Result<bool> {
         let event = self.queue.next()?;
+        let more = event.is_some();
         let link = event.as_ref().and_then(|event| self.links.get(&event.subject()?)).copied();
         match (link, event) {
             (Some(link), Some(Event::Connected { data, .. })) => {
@@ -251,7 +250,7 @@ impl Quarantine {
         while let Some((&link, _)) = self.deadlines.iter().find(|(_, deadline)| **deadline <= now) {
             self.end(link, Errno(libc::ETIMEDOUT));
         }
-        Ok(())
+        Ok(more)
     }
 
     /// The peer's last message may be waiting in the completion queue, and comes first.

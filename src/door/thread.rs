@@ -4,7 +4,7 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{io, process, ptr};
@@ -36,6 +36,8 @@ pub enum Order {
 pub struct Shared {
     /// Held while the thread works, and free while it sleeps. Empty once it has ended.
     hall: Mutex<Option<Hall>>,
+    /// Held while waiting for `hall`, so that a busy thread can't take it straight back.
+    turnstile: Mutex<()>,
     orders: Mutex<Vec<Order>>,
     bell: OwnedFd,
     stopping: AtomicBool,
@@ -52,6 +54,7 @@ impl Shared {
         }
         let shared = Arc::new(Self {
             hall: Mutex::new(Some(Hall::new(fabric, manner, Credentials::get()?)?)),
+            turnstile: Mutex::default(),
             orders: Mutex::default(),
             bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             stopping: AtomicBool::new(false),
@@ -83,7 +86,7 @@ impl Shared {
         if !self.is_running() {
             return Err(Errno::BADSTATE);
         }
-        let result = change(lock(&self.hall).as_mut().ok_or(Errno::BADSTATE)?);
+        let result = change(self.hall().as_mut().ok_or(Errno::BADSTATE)?);
         self.ring();
         Ok(result)
     }
@@ -100,6 +103,11 @@ impl Shared {
         {
             let _ = thread.join();
         }
+    }
+
+    fn hall(&self) -> MutexGuard<'_, Option<Hall>> {
+        let _next_in_line = lock(&self.turnstile);
+        lock(&self.hall)
     }
 
     fn should_stop(&self) -> bool {
@@ -125,7 +133,7 @@ impl Shared {
             }
         }
         let _ = catch_unwind(AssertUnwindSafe(|| {
-            let mut hall = lock(&self.hall);
+            let mut hall = self.hall();
             hall.iter().for_each(Hall::flush_audit);
             if !EXITING.load(Ordering::Acquire) {
                 *hall = None;
@@ -136,7 +144,7 @@ impl Shared {
 
     fn turn(&self) -> Result<Option<Rest>> {
         let orders = std::mem::take(&mut *lock(&self.orders));
-        lock(&self.hall).as_mut().ok_or(Errno::BADSTATE)?.turn(orders)
+        self.hall().as_mut().ok_or(Errno::BADSTATE)?.turn(orders)
     }
 
     /// A listener may close one of the descriptors meanwhile, but then the bell rings too.

@@ -4,7 +4,7 @@
 //! alone would stop the door for as long as they liked, and with it every listener of the process.
 
 use std::fs;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::thread::JoinHandle;
@@ -92,19 +92,29 @@ impl Shared {
 
 /// Shuts the TCP socket on which `thread` is asleep in `recv`, if it is.
 fn hang_up_for(thread: i32) -> Option<()> {
+    let fd = receiving_on(thread)?;
+    // SAFETY: this gives a descriptor of our own, or fails; either way `fd` is undisturbed.
+    let socket = unsafe {
+        let copy = libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 0);
+        (copy >= 0).then(|| OwnedFd::from_raw_fd(copy))
+    }?;
+    // The thread may have woken meanwhile, and the number may now be one of the application's.
+    let target = |fd: RawFd| fs::read_link(format!("/proc/self/fd/{fd}")).ok();
+    let is_same = receiving_on(thread) == Some(fd) && target(fd)? == target(socket.as_raw_fd())?;
+    // Not the agent's socket, nor one that the thread was merely passing through.
+    let is_ip =
+        matches!(sockopt::socket_domain(&socket).ok()?, AddressFamily::INET | AddressFamily::INET6);
+    let blocks = !rustix::fs::fcntl_getfl(&socket).ok()?.contains(rustix::fs::OFlags::NONBLOCK);
+    if is_same && is_ip && blocks && rustix::io::ioctl_fionread(&socket) == Ok(0) {
+        report::trace("hung up on a caller that sent half a request");
+        shutdown(&socket, Shutdown::Both).ok()?;
+    }
+    Some(())
+}
+
+fn receiving_on(thread: i32) -> Option<RawFd> {
     let call = fs::read_to_string(format!("/proc/self/task/{thread}/syscall")).ok()?;
     let mut words = call.split(' ');
     words.next().filter(|number| number.parse() == Ok(libc::SYS_recvfrom))?;
-    let fd = u32::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok()?.try_into().ok()?;
-    // SAFETY: the sleeping thread holds it open.
-    let socket = unsafe { BorrowedFd::borrow_raw(fd) };
-    // Not the agent's socket, nor one that the thread was merely passing through.
-    let is_ip =
-        matches!(sockopt::socket_domain(socket).ok()?, AddressFamily::INET | AddressFamily::INET6);
-    let blocks = !rustix::fs::fcntl_getfl(socket).ok()?.contains(rustix::fs::OFlags::NONBLOCK);
-    if is_ip && blocks && rustix::io::ioctl_fionread(socket) == Ok(0) {
-        report::trace("hung up on a caller that sent half a request");
-        shutdown(socket, Shutdown::Both).ok()?;
-    }
-    Some(())
+    RawFd::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok()
 }

@@ -18,7 +18,6 @@ use crate::abi::object::{self, Below, Id, Object, Patch};
 use crate::abi::table::call;
 use crate::abi::{self, Errno, Info, InfoRef, Result, guard, lock, sys};
 use crate::credentials::Credentials;
-use crate::door::Manner;
 use crate::report;
 
 /// The core's own connection calls on one endpoint. Nothing else reaches them, so nothing connects
@@ -113,7 +112,6 @@ impl Endpoint {
             core: core::name()?.to_string_lossy().into_owned(),
             source: source.unwrap_or(address::unspecified_like(to)),
             listener,
-            names_listener: self.domain.fabric.core.door.manner == Manner::ByReject,
             key: self.key,
             user_data: data.to_vec(),
         };

@@ -5,6 +5,7 @@ use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::time::Duration;
 use std::{fs, thread};
 
+use authkey_proto::DenyReason;
 use authkey_proto::audit::Event;
 use authkey_proto::wire::Message;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
@@ -143,7 +144,7 @@ fn with_no_descriptors_left_the_door_rests_and_then_recovers() {
 }
 
 #[test]
-fn a_wildcard_listener_answers_only_for_its_own_addresses() {
+fn a_wildcard_listener_answers_for_the_address_that_was_dialled() {
     let site = Site::new();
     let member = site.member("key").option("--addr", "0.0.0.0");
     let mut target = member.peer(Stack::MSG);
@@ -154,14 +155,14 @@ fn a_wildcard_listener_answers_only_for_its_own_addresses() {
         assert_eq!(target.receive(), ip.as_bytes());
     }
 
-    // A relay passes on a member's knock for an address that the listener doesn't have.
+    // A genuine knock for one of its addresses, played again there and at another.
     let (impostor, _) = Impostor::new(&site, "key");
-    let here = SocketAddr::from(([127, 0, 0, 1], port));
-    for (dialled, answer) in [(SocketAddr::from(([192, 0, 2, 77], port)), 0xa5), (here, 0xa2)] {
-        let data = impostor.first_knock(dialled);
-        assert_eq!(
-            reply(send(here, &[header(data.len() as u16), data].concat()))[HEADER_LEN],
-            answer
-        );
-    }
+    let (mut wire, at) =
+        (Job::bare().manual_peer(Stack::MSG), |last| SocketAddr::from(([127, 0, 0, last], port)));
+    let knock = impostor.knock(&mut wire, at(2), b"").knock;
+    assert!(matches!(Message::decode(&wire.knock(at(2), &knock)), Ok(Message::Answer(..))));
+    assert_eq!(
+        Message::decode(&wire.knock(at(1), &knock)),
+        Ok(Message::Denied(DenyReason::BadProof))
+    );
 }

@@ -9,8 +9,10 @@ use authkey_trust::handshake::{Answering, Called, Calling};
 
 use crate::client::ClientId;
 
-const MAX_HANDSHAKES: usize = 2048;
-/// Per client and role, so that strangers at one listener stop neither its calls nor other ranks.
+/// The job's own calls. Strangers can't use these up.
+const MAX_CALLS: usize = 8192;
+/// Handshakes that anyone may start, in all and through one client.
+const MAX_ANSWERS: usize = 2048;
 const MAX_SHARE: usize = 128;
 const TIME_ALLOWED: Duration = Duration::from_secs(30);
 
@@ -38,11 +40,27 @@ impl Handshake {
 pub(crate) struct Handshakes(HashMap<(ClientId, HandshakeId), Box<Handshake>>);
 
 impl Handshakes {
-    /// Whether `client` may start another. Each client can overshoot the total by at most one.
-    pub(crate) fn has_room(&mut self, client: ClientId, role: Role, now: SystemTime) -> bool {
+    /// Whether `client` may start another. Each client can overshoot a total by at most one.
+    ///
+    /// A listener always may, at the cost of the oldest: were the newest refused, stalled strangers
+    /// would keep every member out.
+    pub(crate) fn make_room(&mut self, client: ClientId, role: Role, now: SystemTime) -> bool {
         self.0.retain(|_, handshake| handshake.is_live(now));
-        let share = self.0.iter().filter(|(key, it)| key.0 == client && it.attempt.role == role);
-        self.0.len() < MAX_HANDSHAKES && share.count() < MAX_SHARE
+        let of_role = self.0.iter().filter(|(_, handshake)| handshake.attempt.role == role);
+        let all = of_role.map(|(key, handshake)| (handshake.started, *key));
+        if role == Role::Caller {
+            return all.count() < MAX_CALLS;
+        }
+        let share = all.clone().filter(|(_, (owner, _))| *owner == client);
+        let oldest = if share.clone().count() >= MAX_SHARE {
+            share.min()
+        } else {
+            all.clone().min().filter(|_| all.count() >= MAX_ANSWERS)
+        };
+        if let Some((_, key)) = oldest {
+            self.0.remove(&key);
+        }
+        true
     }
 
     pub(crate) fn put(&mut self, client: ClientId, id: HandshakeId, handshake: Handshake) {

@@ -185,7 +185,7 @@ impl Service {
         subject.attempt = Some(attempt);
         self.live_grant()?;
         let started = self.clock.now();
-        if !lock(&self.handshakes).has_room(client, attempt.role, started) {
+        if !lock(&self.handshakes).make_room(client, attempt.role, started) {
             return Ok(NO_SESSION);
         }
         let peer = attempt.peer().ip();

@@ -23,8 +23,6 @@ pub struct Dial {
     pub source: SocketAddr,
     /// The address to dial.
     pub listener: SocketAddr,
-    /// Whether the knock must say which IP that is.
-    pub names_listener: bool,
     /// The endpoint's key.
     pub key: Key,
     /// The application's connect data.
@@ -110,10 +108,9 @@ impl Knocking {
             knock.session = NO_SESSION_ID;
         }
         let mac = mac.unwrap_or_default();
-        let dialled = dial.names_listener.then(|| dial.listener.ip());
+
         let bytes =
-            Message::Knock(Knock { offered, method, session: knock.session, nonce, mac, dialled })
-                .encode();
+            Message::Knock(Knock { offered, method, session: knock.session, nonce, mac }).encode();
         let user_data = dial.user_data.clone();
         Ok((Self { knock, mac, plan, sent: now, user_data }, bytes))
     }
@@ -170,6 +167,8 @@ impl Knocking {
         let connect = answer.next(Step::Connect, answer_mac, &self.user_data);
         let proof = prover.verify(answer, &answer_mac).and_then(|()| prover.prove(&connect));
         Ok(match undecided(proof)? {
+            // Stale already. Saying so here lets the caller's limit on knocks end it.
+            Some(_) if now >= self.sent + KNOCK_LIFETIME => Reply::Again(self.plan),
             Some(mac) => Reply::Proved(Box::new(Answered {
                 connect,
                 mac,

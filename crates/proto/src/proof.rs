@@ -147,8 +147,7 @@ impl Statement {
     }
 }
 
-/// An IP as proofs and knocks hold it.
-pub(crate) fn octets(ip: IpAddr) -> [u8; 16] {
+fn octets(ip: IpAddr) -> [u8; 16] {
     match ip {
         IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
         IpAddr::V6(ip) => ip.octets(),

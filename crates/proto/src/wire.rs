@@ -1,8 +1,5 @@
 //! The bytes of each message, as `docs/protocol.md` specifies them.
 
-use std::net::{IpAddr, Ipv6Addr};
-
-use crate::proof::octets;
 use crate::{DenyReason, Mac, Method, Methods, Nonce, SessionId, Ticket};
 
 /// The protocol version that a knock announces.
@@ -43,8 +40,6 @@ pub struct Knock {
     pub nonce: Nonce,
     /// The proof; zero under `tpm` with no session.
     pub mac: Mac,
-    /// The IP that was dialled, for a listener that answers by reject and so can't see it.
-    pub dialled: Option<IpAddr>,
 }
 
 /// Part of a message, sent as connect or reject data.
@@ -118,15 +113,7 @@ impl<'a> Message<'a> {
         match self {
             Self::Knock(knock) => {
                 let head = [KNOCK, VERSION, knock.offered.0, knock.method as u8];
-                let dialled = knock.dialled.map(octets);
-                [
-                    &head[..],
-                    &knock.session,
-                    &knock.nonce,
-                    &knock.mac,
-                    dialled.as_slice().as_flattened(),
-                ]
-                .concat()
+                [&head[..], &knock.session, &knock.nonce, &knock.mac].concat()
             }
             Self::Answer(ticket, mac) => [&[ANSWER][..], ticket, mac].concat(),
             Self::NoSession => vec![NO_SESSION],
@@ -178,7 +165,6 @@ impl<'a> Reader<'a> {
             session: self.array()?,
             nonce: self.array()?,
             mac: self.array()?,
-            dialled: self.array::<16>().ok().map(|ip| Ipv6Addr::from(ip).to_canonical()),
         })
     }
 }

@@ -54,14 +54,7 @@ fn ends() -> (SocketAddr, SocketAddr) {
 
 fn dial() -> Dial {
     let (source, listener) = ends();
-    Dial {
-        core: "tcp".into(),
-        source,
-        listener,
-        names_listener: false,
-        key: Key::Default,
-        user_data: b"hi".into(),
-    }
+    Dial { core: "tcp".into(), source, listener, key: Key::Default, user_data: b"hi".into() }
 }
 
 fn listener() -> Listener {
@@ -200,6 +193,17 @@ fn an_answer_lasts_a_second_and_less_if_it_was_read_late() {
         let answered = answered(&mut listener(), [3; 14], sent, sent + ms(read));
         assert_eq!(answered.connect(sent + ms(used)).is_some(), fresh, "{read} {used}");
     }
+}
+
+#[test]
+fn an_answer_that_arrives_stale_costs_a_knock() {
+    let (us, sent) = (process("key"), Instant::now());
+    let (knocking, knock) = Knocking::start(&us, &dial(), Plan::First, [2; 16], sent).unwrap();
+    let reply = answer(&mut listener(), &us, &knock, [3; 14], sent);
+    assert!(matches!(
+        knocking.replied(&us, ends().0, &reply, sent + 5 * SECOND),
+        Ok(caller::Reply::Again(Plan::First))
+    ));
 }
 
 #[test]

@@ -1,17 +1,20 @@
 //! Answers knocks in reject data, and accepts none: see [`Manner`](crate::door::Manner).
 
 use std::collections::VecDeque;
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::ffi::c_int;
+use std::fs;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::RawFd;
 use std::time::Instant;
 
 use authkey_io::host;
 use authkey_proto::Nonce;
 use authkey_proto::listener::Reply;
 use authkey_proto::pieces::Pieces;
-use authkey_proto::wire::{Knock, Message, Piece};
+use authkey_proto::wire::{Message, Piece};
 
 use super::Station;
-use crate::abi::{Errno, InfoRef, Result, address};
+use crate::abi::{Errno, InfoRef, Result, Status, address};
 use crate::credentials::Credentials;
 use crate::door::relay::{Relay, Turn};
 use crate::door::{MAX_GUESTS, MAX_STAY};
@@ -45,12 +48,8 @@ impl Callers {
     ) -> Result<Vec<u8>> {
         let (caller, mut listener) =
             (request.destination().ok_or(Errno::INVAL)?, station.port.name()?);
-        // Without accepting, a wildcard listener has only the caller's word for what was dialled.
-        if let Ok(Message::Knock(Knock { dialled: Some(ip), .. })) = Message::decode(knock)
-            && listener.ip().is_unspecified()
-            && is_ours(ip, caller)
-        {
-            listener.set_ip(ip);
+        if listener.ip().is_unspecified() {
+            listener = dialled_by(caller, listener.port())?;
         }
         let now = Instant::now();
         match station.protocol.knocked(
@@ -117,17 +116,23 @@ impl Callers {
     }
 }
 
-/// Whether `ip` is this host's: then the kernel would also pick it as the source. Nothing is sent.
-fn is_ours(ip: IpAddr, caller: SocketAddr) -> bool {
-    // A link-local address takes its interface from the caller's.
-    let mut probe = caller;
-    probe.set_ip(ip);
-    let source = || {
-        let socket = UdpSocket::bind(address::unspecified_like(probe))?;
-        socket.connect(probe).and_then(|()| socket.local_addr())
+/// The address of a wildcard listener that `caller` dialled. The core tells only an endpoint that
+/// takes the request, which could then no longer be rejected with data. So we ask its socket.
+fn dialled_by(caller: SocketAddr, port: u16) -> Result<SocketAddr> {
+    let name = |fd: RawFd,
+                call: unsafe extern "C" fn(
+        RawFd,
+        *mut libc::sockaddr,
+        *mut libc::socklen_t,
+    ) -> c_int| {
+        address::fetch(|out, len| {
+            // SAFETY: `fetch` gives a buffer with its length. Asking disturbs no descriptor.
+            unsafe { call(fd, out.cast(), &mut (*len as libc::socklen_t)) }.into_result()
+        })
     };
-    match ip.is_loopback() {
-        true => caller.ip().is_loopback() || is_ours(caller.ip(), caller),
-        false => source().is_ok_and(|source| source.ip() == ip),
-    }
+    fs::read_dir("/proc/self/fd")?
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+        .filter(|fd| name(*fd, libc::getpeername) == Ok(caller))
+        .find_map(|fd| name(fd, libc::getsockname).ok().filter(|local| local.port() == port))
+        .ok_or(Errno::CONNRESET)
 }

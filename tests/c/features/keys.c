@@ -63,6 +63,12 @@ static void try_endpoints(const struct base *base, struct fid_domain *domain,
         struct fi_info *info = info_with(base, NULL);
 
         set_ep_key(info, steps[i].key);
+        /* verbs 1.17 resolves a destination when it opens the endpoint. */
+        if (!av) {
+            EXPECT((info->dest_addr = malloc(info->src_addrlen)));
+            memcpy(info->dest_addr, info->src_addr, info->src_addrlen);
+            info->dest_addrlen = info->src_addrlen;
+        }
         if (show(steps[i].name, fi_endpoint(domain, info, &endpoints[i], NULL)))
             endpoints[i] = NULL;
         else if (av)

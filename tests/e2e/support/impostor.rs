@@ -14,7 +14,7 @@ use authkey_proto::{
     Attempt, Denial, Key, Mac, Method, Methods, Prover, Refusal, Secret, SessionId, Statement,
 };
 
-use super::{Job, Peer, Site, Stack, answers_by_reject, core};
+use super::{Job, Peer, Site, Stack, core};
 
 pub struct Impostor {
     secret: Option<Secret>,
@@ -62,7 +62,15 @@ impl Impostor {
     /// Knocks on `listener` through `wire`, and makes the connect data that may follow.
     pub fn knock(&self, wire: &mut Peer, listener: SocketAddr, user_data: &[u8]) -> Recording {
         let now = Instant::now();
-        let (knocking, knock) = self.start(listener, user_data, now);
+        let dial = Dial {
+            core: core(),
+            source: wire.address,
+            listener,
+            key: Key::Default,
+            user_data: user_data.into(),
+        };
+        let (knocking, knock) =
+            Knocking::start(self, &dial, Plan::First, host::random().unwrap(), now).unwrap();
         let answer = wire.knock(listener, &knock);
         let caller::Reply::Proved(answered) =
             knocking.replied(self, wire.address, &answer, now).unwrap()
@@ -70,23 +78,6 @@ impl Impostor {
             panic!("the listener didn't prove itself: {answer:x?}");
         };
         Recording { knock, answer, connect: answered.connect(now).unwrap().1 }
-    }
-
-    /// The bytes of a knock for `listener`.
-    pub fn first_knock(&self, listener: SocketAddr) -> Vec<u8> {
-        self.start(listener, &[], Instant::now()).1
-    }
-
-    fn start(&self, listener: SocketAddr, user_data: &[u8], now: Instant) -> (Knocking, Vec<u8>) {
-        let dial = Dial {
-            core: core(),
-            source: ([0; 4], 0).into(),
-            listener,
-            names_listener: answers_by_reject(),
-            key: Key::Default,
-            user_data: user_data.into(),
-        };
-        Knocking::start(self, &dial, Plan::First, host::random().unwrap(), now).unwrap()
     }
 
     /// Answers knocks on `wire` as a member would. Gives the accept data for the connect that

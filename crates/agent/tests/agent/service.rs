@@ -73,14 +73,20 @@ fn a_session_ends_with_the_peers_grant_and_everything_with_our_own() {
 }
 
 #[test]
-fn unfinished_handshakes_are_bounded_and_crowd_out_no_other_rank() {
+fn stalled_strangers_are_bounded_and_keep_no_member_out() {
     let site = Site::new();
-    let (agent, rank) = site.run("j");
-    let start = |id| rank.ask(Request::StartHandshake(id, rank.attempt(&rank, Caller), vec![]));
-    assert_eq!((0..200).filter(|&id| start(id) != NO_SESSION).count(), 128);
-    Rank::new(agent.socket(), rank.ip).call(&rank).unwrap();
-    assert_eq!(rank.ask(Request::AbandonHandshake(5)), Response::Done);
-    assert!(matches!(start(200), Response::Flight(_)));
+    let (_agent, rank) = site.run("j");
+    let start =
+        |id, role, flight| rank.ask(Request::StartHandshake(id, rank.attempt(&rank, role), flight));
+    let Response::Flight(hello) = start(1000, Caller, vec![]) else { panic!() };
+    for id in 2000..2200 {
+        assert!(matches!(start(id, Listener, hello.clone()), Response::Flight(_)));
+    }
+    rank.call(&rank).unwrap();
+
+    // The member's handshake pushed out one more.
+    let is_held = |id: &u64| rank.ask(Request::ContinueHandshake(*id, vec![0])) != NO_SESSION;
+    assert!((2000..2200).filter(is_held).eq(2073..2200));
 }
 
 #[test]
