@@ -3,11 +3,31 @@
 #include "common/queues.h"
 #include "common/util.h"
 
+#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+static void *idle(void *unused)
+{
+    pause();
+    return unused;
+}
+
+/* Separates what authkey costs from what any second thread in the process does. */
+static void start_idle_thread_if_asked(void)
+{
+    pthread_t thread;
+
+    if (getenv("BENCH_IDLE_THREAD"))
+        EXPECT(pthread_create(&thread, NULL, idle, NULL) == 0);
+}
+
 struct address channel_open(struct channel *channel, const struct options *options)
 {
     struct fi_info *hints = options_hints(options, FI_MSG);
     struct fi_info *info;
 
+    start_idle_thread_if_asked();
     *channel = (struct channel){.other = FI_ADDR_UNSPEC};
     must("fi_getinfo", options_getinfo(options, hints, &info));
     fi_freeinfo(hints);

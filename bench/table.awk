@@ -1,4 +1,4 @@
-# Prints one metric's samples as a Markdown table that compares the bare stack with authkey.
+# Prints one metric's samples as a Markdown table that compares authkey with both bare stacks.
 #
 # Input lines are `METRIC TYPE SIZE STACK VALUE`, sorted by type, size and then value.
 # With `target` set, the verdict compares the ratio with it, and the spread is the whole range.
@@ -15,18 +15,23 @@ function median(row, stack) { return quantile(row, stack, 0.5) }
 function lower(row, stack) { return quantile(row, stack, target ? 0 : 0.25) }
 function upper(row, stack) { return quantile(row, stack, target ? 1 : 0.75) }
 
-function cells(row, stack,    middle) {
+function cell(row, stack,    middle) {
     middle = median(row, stack)
-    return sprintf((middle < 100 ? "%.2f" : "%.0f") " | %.1f%%", middle,
+    return sprintf((middle < 100 ? "%.2f" : "%.0f") " (%.0f%%)", middle,
                    100 * (upper(row, stack) - lower(row, stack)) / middle)
 }
 
-function verdict(row, ratio) {
+function verdict(row, base, ratio) {
     if (target)
         return ratio <= target ? "met" : "**missed**"
-    if (lower(row, "authkey") <= upper(row, "bare") && lower(row, "bare") <= upper(row, "authkey"))
-        return "yes"
-    return (ratio > 1) == (metric == "bandwidth") ? "no, faster" : "**no, slower**"
+    if (lower(row, "authkey") <= upper(row, base) && lower(row, base) <= upper(row, "authkey"))
+        return "noise"
+    return (ratio > 1) == (metric == "bandwidth") ? "faster" : "**slower**"
+}
+
+function comparison(row, base,    ratio) {
+    ratio = median(row, "authkey") / median(row, base)
+    return sprintf("%.3fx %s", ratio, verdict(row, base, ratio))
 }
 
 function bytes(size) {
@@ -43,13 +48,11 @@ $1 == metric {
 }
 
 END {
-    print "| Endpoint | Size | Bare | Spread | authkey | Spread | Ratio | " \
-        (target ? "At most " target "x" : "Within noise") " |"
-    print "|---|--:|--:|--:|--:|--:|--:|---|"
+    print "| Endpoint | Size | Bare | Threaded | authkey | To bare | To threaded |"
+    print "|---|--:|--:|--:|--:|---|---|"
     for (i = 1; i <= row_count; i++) {
         row = rows[i]
-        ratio = median(row, "authkey") / median(row, "bare")
-        printf "| %s | %s | %s | %.3fx | %s |\n", row, cells(row, "bare"), cells(row, "authkey"),
-            ratio, verdict(row, ratio)
+        printf "| %s | %s | %s | %s | %s | %s |\n", row, cell(row, "bare"), cell(row, "threaded"),
+            cell(row, "authkey"), comparison(row, "bare"), comparison(row, "threaded")
     }
 }
