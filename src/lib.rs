@@ -14,6 +14,7 @@
 mod abi;
 mod credentials;
 mod door;
+mod endpoints;
 mod fabric;
 mod facade;
 mod gate;

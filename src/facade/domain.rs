@@ -7,10 +7,10 @@ use super::alarm::Alarmed;
 use super::{Context, call_rxm, endpoint, info_for_rxm};
 use crate::abi::object::{self, Below, Object, Patch};
 use crate::abi::table::call;
-use crate::abi::{Errno, Info, InfoRef, Result, guard, output, sys};
+use crate::abi::{Errno, InfoRef, Result, guard, sys};
 use crate::credentials::Credentials;
+use crate::endpoints::{self, OpenBelow, Opener};
 use crate::fabric::Fabric;
-use crate::gate::domain::{no_scalable_endpoint, open_endpoint_below};
 use crate::gate::queue::{Bindings, Layer};
 use crate::keys::DomainKey;
 use crate::regions::{self, Registrar};
@@ -33,6 +33,21 @@ impl Object for Domain {
     unsafe fn bind(&self, below: &Below, other: *mut sys::fid, flags: u64) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.queues.bind(Layer::Rxm, below, other, flags) }
+    }
+}
+
+impl Opener for Domain {
+    fn lower_ops(&self) -> &sys::fi_ops_domain {
+        &self.ops
+    }
+
+    unsafe fn open_endpoint(
+        &self,
+        info: InfoRef<'_>,
+        below: OpenBelow<'_>,
+    ) -> Result<*mut sys::fid_ep> {
+        // SAFETY: the caller's promise.
+        unsafe { endpoint::open(&self.key, info, below) }
     }
 }
 
@@ -83,9 +98,7 @@ pub unsafe fn open(
             ops.av_open = Some(open_av);
             ops.cq_open = Some(open_cq);
             ops.cntr_open = Some(open_counter);
-            ops.endpoint = Some(open_endpoint);
-            ops.endpoint2 = Some(open_endpoint2);
-            ops.scalable_ep = Some(no_scalable_endpoint);
+            endpoints::route::<Domain>(ops);
         });
         let mr = regions::check_keys::<Domain>(&mut patch, object);
         patch.apply(
@@ -136,32 +149,5 @@ unsafe extern "C" fn open_cq(
         call!(object::state::<Domain>(domain)?.ops.cq_open, domain, attr, out, context)?;
         Patch::default().apply(*out, Alarmed::new(*out, can_block));
         Ok(())
-    })
-}
-
-unsafe extern "C" fn open_endpoint(
-    domain: *mut sys::fid_domain,
-    info: *mut sys::fi_info,
-    out: *mut *mut sys::fid_ep,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: no flags is what `fi_endpoint` means.
-    unsafe { open_endpoint2(domain, info, out, 0, context) }
-}
-
-unsafe extern "C" fn open_endpoint2(
-    domain: *mut sys::fid_domain,
-    info: *mut sys::fi_info,
-    out: *mut *mut sys::fid_ep,
-    flags: u64,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: libfabric passes the arguments of `fi_endpoint2`.
-    guard(|| unsafe {
-        let (state, info) =
-            (object::state::<Domain>(domain)?, InfoRef::new(info).ok_or(Errno::INVAL)?);
-        let open_below =
-            |info: &Info| open_endpoint_below(&state.ops, domain, info, flags, context);
-        output(out, || endpoint::open(&state.key, info, open_below))
     })
 }

@@ -1,15 +1,15 @@
 //! The core's domain, made to hand out gated endpoints.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 use std::sync::Arc;
 
 use authkey_proto::Key;
 
 use super::{core, endpoint, queue};
-use crate::abi::object::{self, Below, Object, Patch};
-use crate::abi::table::call;
-use crate::abi::{Errno, Info, InfoRef, Result, guard, output, sys};
+use crate::abi::object::{Below, Object, Patch};
+use crate::abi::{Errno, Info, InfoRef, Result, sys};
 use crate::credentials::Credentials;
+use crate::endpoints::{self, OpenBelow, Opener};
 use crate::fabric::Fabric;
 use crate::keys::DomainKey;
 use crate::regions::{self, Registrar};
@@ -50,6 +50,21 @@ impl Object for Handle {
     }
 }
 
+impl Opener for Handle {
+    fn lower_ops(&self) -> &sys::fi_ops_domain {
+        &self.ops
+    }
+
+    unsafe fn open_endpoint(
+        &self,
+        info: InfoRef<'_>,
+        below: OpenBelow<'_>,
+    ) -> Result<*mut sys::fid_ep> {
+        // SAFETY: the caller's promise.
+        unsafe { endpoint::open(&self.domain, info, below) }
+    }
+}
+
 impl Registrar for Handle {
     fn registrar(&self) -> Option<(&DomainKey, &sys::fi_ops_mr)> {
         Some((&self.domain.key, self.mr.as_ref()?))
@@ -75,74 +90,11 @@ pub unsafe fn open(
     unsafe {
         let object =
             fabric.core.fabric.open_domain(&info, flags, context)?.ok_or(Errno::OTHER)?.as_ptr();
-        let ops = patch.table(&raw mut (*object).ops, |ops| {
-            ops.endpoint = Some(open_endpoint);
-            ops.endpoint2 = Some(open_endpoint2);
-            ops.scalable_ep = Some(no_scalable_endpoint);
-        });
+        let ops = patch.table(&raw mut (*object).ops, endpoints::route::<Handle>);
         // Beneath rxm the facade has checked already, and rxm registers memory while it sends.
         let mr = (!fabric.beneath_rxm).then(|| regions::check_keys::<Handle>(&mut patch, object));
         let domain = Arc::new(Domain { fabric: fabric.clone(), info, key });
         patch.apply(object, Handle { domain, ops, mr, queues: Default::default() });
         Ok(object)
     }
-}
-
-unsafe extern "C" fn open_endpoint(
-    domain: *mut sys::fid_domain,
-    info: *mut sys::fi_info,
-    out: *mut *mut sys::fid_ep,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: no flags is what `fi_endpoint` means.
-    unsafe { open_endpoint2(domain, info, out, 0, context) }
-}
-
-unsafe extern "C" fn open_endpoint2(
-    domain: *mut sys::fid_domain,
-    info: *mut sys::fi_info,
-    out: *mut *mut sys::fid_ep,
-    flags: u64,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: libfabric passes the arguments of `fi_endpoint2`.
-    guard(|| unsafe {
-        let (handle, info) =
-            (object::state::<Handle>(domain)?, InfoRef::new(info).ok_or(Errno::INVAL)?);
-        let open_below =
-            |info: &Info| open_endpoint_below(&handle.ops, domain, info, flags, context);
-        output(out, || endpoint::open(&handle.domain, info, open_below))
-    })
-}
-
-/// Opens an endpoint through a lower domain's own table.
-///
-/// # Safety
-/// The arguments are valid for `fi_endpoint2`.
-pub unsafe fn open_endpoint_below(
-    ops: &sys::fi_ops_domain,
-    domain: *mut sys::fid_domain,
-    info: &Info,
-    flags: u64,
-    context: *mut c_void,
-) -> Result<*mut sys::fid_ep> {
-    let mut endpoint = std::ptr::null_mut();
-    // SAFETY: the caller's promise.
-    unsafe {
-        match flags {
-            0 => call!(ops.endpoint, domain, info.as_ptr(), &mut endpoint, context),
-            _ => call!(ops.endpoint2, domain, info.as_ptr(), &mut endpoint, flags, context),
-        }
-    }?;
-    Ok(endpoint)
-}
-
-/// Its contexts would have no gate.
-pub extern "C" fn no_scalable_endpoint(
-    _: *mut sys::fid_domain,
-    _: *mut sys::fi_info,
-    _: *mut *mut sys::fid_ep,
-    _: *mut c_void,
-) -> c_int {
-    -Errno::NOSYS.0
 }
