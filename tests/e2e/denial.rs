@@ -134,6 +134,21 @@ fn a_listener_whose_audit_file_is_full_denies() {
 }
 
 #[test]
+fn without_its_agent_a_process_keeps_its_connections_but_makes_no_more() {
+    let site = Site::new();
+    let (agent, members) = Impostor::new(&site, "tpm");
+    let [mut sender, mut known, mut unknown] = [(); 3].map(|()| members.peer(Stack::RDM));
+    sender.assert_reaches(&mut known);
+    drop(agent);
+
+    assert_eq!(&sender.send(unknown.address, "x").is("failed")["errno"], EACCES);
+    unknown.assert_untouched();
+    assert!(sender.stderr().contains(DenyReason::NoAgent.remedy()));
+    sender.send(known.address, "still").is("ok");
+    assert_eq!(known.receive(), b"still");
+}
+
+#[test]
 fn methods_are_negotiated_and_none_needs_both_ends() {
     let site = Site::new();
     let with = |methods| site.key("k").env("FI_AUTHKEY_METHODS", methods);
