@@ -10,8 +10,8 @@ pub mod table;
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use authkey_io::lock;
 pub use libfabric_sys as sys;
 
 pub use self::event::{Event, Failure};
@@ -93,12 +93,6 @@ pub fn guard_count(body: impl FnOnce() -> Result<usize>) -> isize {
         Ok(count) => count as isize,
         Err(errno) => isize::from_errno(errno),
     }
-}
-
-/// Locks `mutex` even after a panic, so that objects can still be closed. A half-done step can't
-/// authorize anything: only a finished check makes an `Authorized`.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The bytes that C passes as a pointer and a length.

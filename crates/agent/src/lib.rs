@@ -14,10 +14,10 @@ mod sessions;
 use std::fmt::Debug;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use authkey_io::AuditLog;
+use authkey_io::{AuditLog, lock};
 use authkey_trust::{Clock, Grant, JobCredential, Root};
 
 use crate::server::Server;
@@ -93,9 +93,4 @@ impl Agent {
     pub fn socket(&self) -> &Path {
         self.server.path()
     }
-}
-
-/// No lock here guards an update that a panic could leave half done in a harmful way.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -4,11 +4,13 @@ use std::fs::{DirBuilder, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::Instant;
 
 use authkey_proto::audit::{Event, Folder, Record};
 use rustix::fs::OFlags;
+
+use crate::lock;
 
 /// Appends records to a file that other processes of this host may be appending to as well.
 #[derive(Debug)]
@@ -43,7 +45,7 @@ impl AuditLog {
 
     /// Appends `record`. A denial in a flood is only counted, until the [deadline](Self::deadline).
     pub fn write(&self, record: Record) -> io::Result<()> {
-        let mut inner = self.lock();
+        let mut inner = lock(&self.0);
         let records = match record.event {
             Event::Deny => inner.folder.admit(record, Instant::now()),
             _ => vec![record],
@@ -53,25 +55,21 @@ impl AuditLog {
 
     /// When to call [`flush_due`](Self::flush_due), if any denials are waiting.
     pub fn deadline(&self) -> Option<Instant> {
-        self.lock().folder.deadline()
+        lock(&self.0).folder.deadline()
     }
 
     /// Appends the counts whose deadline has passed.
     pub fn flush_due(&self) -> io::Result<()> {
-        let mut inner = self.lock();
+        let mut inner = lock(&self.0);
         let records = inner.folder.take_due(Instant::now());
         inner.append(&records)
     }
 
     /// Appends all counts now.
     pub fn flush(&self) -> io::Result<()> {
-        let mut inner = self.lock();
+        let mut inner = lock(&self.0);
         let records = inner.folder.take_all();
         inner.append(&records)
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Inner> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -2,14 +2,14 @@
 
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 use std::{io, process};
 
 use authkey_proto::rpc::{self, Request, Response};
 use authkey_proto::{DenyReason, Refusal};
 
-use crate::{frame, host};
+use crate::{frame, host, lock};
 
 /// Long enough for a loaded node, and short enough that a denial comes within 5 s.
 const TIMEOUT: Duration = Duration::from_secs(4);
@@ -42,7 +42,7 @@ impl AgentClient {
     /// Sends `request` and waits for its response.
     pub fn call(&self, request: &Request) -> Result<Response, AgentError> {
         // A stream is put back only between exchanges, so a poisoned lock guards nothing torn.
-        let mut slot = self.stream.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slot = lock(&self.stream);
         let stream = match slot.take() {
             Some((stream, owner)) if owner == process::id() => stream,
             _ => greet(&self.path)?,

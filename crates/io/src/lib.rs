@@ -6,5 +6,13 @@ pub mod frame;
 pub mod host;
 pub mod key_file;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use audit_log::AuditLog;
 pub use client::{AgentClient, AgentError};
+
+/// Locks `mutex` even after a panic, so that objects can still be closed. A half-done step can't
+/// authorize anything: only a finished check allows a connection.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
