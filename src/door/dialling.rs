@@ -142,21 +142,13 @@ impl Dials {
     }
 
     fn send_knock(&self, quarantine: &mut Quarantine, task: &Task) -> Result<Next> {
-        Ok(
-            match Knocking::start(
-                self.credentials,
-                &task.dial,
-                task.plan,
-                host::random()?,
-                Instant::now(),
-            ) {
-                Ok((knocking, data)) => Next::Wait(
-                    task.connect(quarantine, &data)?,
-                    Stage::Knocking(Box::new(knocking)),
-                ),
-                Err(denial) => Next::Finish(Outcome::Denied(denial)),
-            },
-        )
+        let (nonce, now) = (host::random()?, Instant::now());
+        Ok(match Knocking::start(self.credentials, &task.dial, task.plan, nonce, now) {
+            Ok((knocking, data)) => {
+                Next::Wait(task.connect(quarantine, &data)?, Stage::Knocking(Box::new(knocking)))
+            }
+            Err(denial) => Next::Finish(Outcome::Denied(denial)),
+        })
     }
 
     fn step(
@@ -188,10 +180,7 @@ impl Dials {
             }
             (Stage::Conversing(mut relay, mut pieces), News::Rejected(data, _)) => {
                 let turn = match Message::decode(&data) {
-                    Ok(Message::Piece(piece)) => match pieces.take(piece) {
-                        Ok(message) => message.map(|message| relay.hear(Message::decode(&message))),
-                        Err(reason) => Some(relay.hear(Err(reason))),
-                    },
+                    Ok(Message::Piece(piece)) => relay.hear_piece(&mut pieces, piece),
                     other => Some(relay.hear(other.and(Err(DenyReason::Malformed)))),
                 };
                 converse(quarantine, task, relay, pieces, turn)

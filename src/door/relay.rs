@@ -3,8 +3,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use authkey_proto::pieces::Pieces;
 use authkey_proto::rpc::{HandshakeId, Request, Response};
-use authkey_proto::wire::Message;
+use authkey_proto::wire::{Message, Piece};
 use authkey_proto::{Attempt, Denial, DenyReason, Refusal, SessionId, caller};
 
 use crate::credentials::{CONFUSED, Credentials};
@@ -49,6 +50,14 @@ impl Relay {
                 End::Denied(caller::unexpected(self.credentials, &self.attempt, other)),
                 None,
             ),
+        }
+    }
+
+    /// Takes a piece of the peer's message, and acts once that is whole or can't be.
+    pub fn hear_piece(&mut self, pieces: &mut Pieces, piece: Piece<'_>) -> Option<Turn> {
+        match pieces.take(piece) {
+            Ok(message) => message.map(|message| self.hear(Message::decode(&message))),
+            Err(reason) => Some(self.hear(Err(reason))),
         }
     }
 

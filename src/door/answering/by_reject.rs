@@ -11,7 +11,7 @@ use authkey_io::host;
 use authkey_proto::Nonce;
 use authkey_proto::listener::Reply;
 use authkey_proto::pieces::Pieces;
-use authkey_proto::wire::{Message, Piece};
+use authkey_proto::wire::Piece;
 
 use super::Station;
 use crate::abi::{Errno, InfoRef, Result, Status, address};
@@ -88,11 +88,7 @@ impl Callers {
             return Vec::new();
         };
         let caller = &mut self.waiting[at];
-        let message = caller.pieces.take(piece).transpose();
-        let turn = message.zip(caller.relay.as_mut()).map(|(message, relay)| {
-            relay.hear(message.as_deref().map_err(|reason| *reason).and_then(Message::decode))
-        });
-        match turn {
+        match caller.relay.as_mut().and_then(|relay| relay.hear_piece(&mut caller.pieces, piece)) {
             Some(Turn::Reply(message)) => caller.pieces.queue(message),
             Some(Turn::Over(_, last)) => {
                 caller.relay = None;
