@@ -68,17 +68,24 @@ type Deliver = Box<dyn Fn(Admission) -> Result<()> + Send>;
 pub struct ErrandId(u64);
 
 /// A knock in progress. Dropping it gives up.
-pub struct Errand(ErrandId, Arc<Shared>);
+pub struct Errand(ErrandId, Option<Arc<Shared>>);
 
 impl Errand {
     pub fn id(&self) -> ErrandId {
         self.0
     }
+
+    /// Drops one that has replied, without waking the door to give it up.
+    pub fn done(mut self) {
+        self.1 = None;
+    }
 }
 
 impl Drop for Errand {
     fn drop(&mut self) {
-        self.1.order(Order::GiveUp(self.0));
+        if let Some(door) = &self.1 {
+            door.order(Order::GiveUp(self.0));
+        }
     }
 }
 
@@ -98,7 +105,7 @@ impl Door {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let (shared, id) = (self.started()?, ErrandId(NEXT.fetch_add(1, Ordering::Relaxed)));
         shared.order(Order::Knock(Box::new(dialling::Task::new(id, pattern, dial, reply))));
-        Ok(Errand(id, shared))
+        Ok(Errand(id, Some(shared)))
     }
 
     /// Starts to listen on `port`. `deliver` is called on the door's thread.

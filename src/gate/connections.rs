@@ -100,7 +100,7 @@ impl Connections {
     /// Acts on the end of a knock.
     pub fn knocked(&mut self, id: Id, errand: ErrandId, outcome: Outcome) -> Option<Event> {
         let (endpoint, phase) = self.endpoints.get_mut(&id)?;
-        let Knock { dial, domain, .. } = match std::mem::replace(phase, Phase::Over) {
+        let Knock { errand, dial, domain } = match std::mem::replace(phase, Phase::Over) {
             Phase::Knocking(knock) if knock.errand.id() == errand => *knock,
             // It was for an earlier endpoint at this address.
             other => {
@@ -108,6 +108,7 @@ impl Connections {
                 return None;
             }
         };
+        errand.done();
         let (endpoint, peer, now) = (*endpoint, dial.listener, Instant::now());
         let next = match outcome {
             Outcome::Proved(answered) => match answered.connect(now) {
