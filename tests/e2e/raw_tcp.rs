@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -40,11 +41,15 @@ fn reply(mut socket: TcpStream) -> Vec<u8> {
 
 /// The CPU ticks and the context switches of the door's thread.
 fn door_activity(peer: &Peer) -> [u64; 2] {
-    let mut tasks = fs::read_dir(format!("/proc/{}/task", peer.pid()))
-        .unwrap()
-        .map(|task| task.unwrap().path());
-    let door =
-        tasks.find(|task| fs::read_to_string(task.join("comm")).unwrap() == "authkey\n").unwrap();
+    let find = || {
+        let tasks = fs::read_dir(format!("/proc/{}/task", peer.pid())).unwrap();
+        let is_door =
+            |task: &PathBuf| fs::read_to_string(task.join("comm")).unwrap() == "authkey\n";
+        tasks.map(|task| task.unwrap().path()).find(is_door)
+    };
+    // A thread takes its name when it first runs, which may be after the peer is ready.
+    eventually("the door's thread has its name", || find().is_some());
+    let door = find().unwrap();
     let (stat, status) = (
         fs::read_to_string(door.join("stat")).unwrap(),
         fs::read_to_string(door.join("status")).unwrap(),
