@@ -1,5 +1,7 @@
 //! This process's means of proof, and its audit trail.
 
+mod methods;
+
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock};
@@ -9,8 +11,8 @@ use authkey_io::{AgentClient, AgentError, AuditLog, host, key_file};
 use authkey_proto::audit::{Event, Origin, Record};
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::{
-    Attempt, Denial, DenyReason, Mac, Method, Methods, Prover, Refusal, Secret, SessionId,
-    Statement,
+    Attempt, Denial, DenyReason, Identity, Lease, Mac, Method, Methods, Prover, Refusal, Secret,
+    SessionId, Statement,
 };
 
 use crate::abi::{Errno, Result, lock};
@@ -44,14 +46,7 @@ impl Credentials {
 
     fn load() -> Result<Self> {
         let key_file = settings::KEY_FILE.get().map(PathBuf::from);
-        let methods: Methods = match settings::METHODS.get() {
-            Some(list) => list
-                .to_string_lossy()
-                .parse()
-                .map_err(|why| missing(format_args!("FI_AUTHKEY_METHODS: {why}")))?,
-            None if key_file.is_some() => Method::Key.into(),
-            None => Method::Tpm.into(),
-        };
+        let methods = methods::listed(key_file.is_some())?;
         let key = match (methods.contains(Method::Key), key_file) {
             (false, _) => None,
             (true, Some(path)) => Some(key_file::read(&path).map_err(missing)?),
@@ -66,11 +61,6 @@ impl Credentials {
             true => Keeper::agent()?,
             false => Keeper::file(key.as_ref())?,
         };
-        if methods.contains(Method::None) {
-            report::once(
-                "warning: FI_AUTHKEY_METHODS lists none, so anyone can connect without proof",
-            );
-        }
         Ok(Self { methods, key, keeper })
     }
 
@@ -152,16 +142,22 @@ impl Prover for Credentials {
         }
     }
 
-    fn verify(&self, statement: &Statement, mac: &Mac) -> std::result::Result<(), Refusal> {
+    fn verify(
+        &self,
+        statement: &Statement,
+        mac: &Mac,
+    ) -> std::result::Result<Option<(Identity, Lease)>, Refusal> {
         let Some(secret) = self.secret(&statement.attempt) else {
             return match self.ask(&Request::Verify(statement.clone(), *mac))? {
-                Response::Done => Ok(()),
+                Response::Verified(peer, lease) => Ok(Some((peer, lease))),
                 _ => Err(CONFUSED),
             };
         };
         match secret.verify(statement, mac) {
-            Ok(()) if statement.step.is_decisive() => self.audit(&statement.attempt, None),
-            Ok(()) => Ok(()),
+            Ok(()) if statement.step.is_decisive() => {
+                self.audit(&statement.attempt, None).map(|()| None)
+            }
+            Ok(()) => Ok(None),
             Err(reason) => {
                 self.denied(&statement.attempt, Denial::ours(reason));
                 Err(Refusal::Denied(reason))

@@ -23,7 +23,7 @@ pub fn read(field: KeyField<'_>) -> Result<Option<Key>> {
         (false, size) => {
             Err(invalid(&format_args!("auth_key_size is {size}, but auth_key is null")))
         }
-        (true, size) if size > Key::MAX_LEN => Err(invalid(&BadKey(size))),
+        (true, size) if size > Key::MAX_LEN => Err(invalid(&BadKey::Length(size))),
         (true, _) => Key::new(field.bytes()?).map(Some).map_err(|why| invalid(&why)),
     }
 }

@@ -158,7 +158,7 @@ impl Connections {
         }
         Some(match event {
             Event::Connected { data, .. } => match connecting.accepted(credentials, &data) {
-                Ok(Some(data)) => {
+                Ok(Some((_, data))) => {
                     *phase = Phase::Open;
                     Event::Connected { endpoint: endpoint.id, data: data.to_vec() }
                 }

@@ -198,8 +198,10 @@ pub unsafe fn open(
     }
     let request =
         info.handle().and_then(|handle| Some((handle, domain.fabric.core.requests.get(handle)?)));
-    let key =
-        domain.endpoint_key(info, request.as_ref().map(|(_, request)| request.admitted.key()))?;
+    let key = domain.endpoint_key(
+        info,
+        request.as_ref().map(|(_, request)| request.admitted.proved().attempt.key),
+    )?;
     let mut core_info = core::info_for(info)?;
     core_info.set_handle(match (&request, info.handle()) {
         (Some((_, request)), _) => Some(request.core_handle),

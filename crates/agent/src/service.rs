@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex};
 use authkey_io::AuditLog;
 use authkey_proto::audit::Event;
 use authkey_proto::rpc::{self, HandshakeId, Request, Response};
-use authkey_proto::{Attempt, Denial, DenyReason, Mac, Method, Refusal, Role, Statement, Step};
+use authkey_proto::{
+    Attempt, Denial, DenyReason, Key, Lease, Mac, Method, Refusal, Role, Statement, Step,
+};
 use authkey_trust::handshake::{Endpoint, Session};
 use authkey_trust::{Clock, Grant, JobCredential, Root};
 
@@ -73,7 +75,13 @@ impl Service {
     /// Answers any later request.
     pub(crate) fn answer(&self, client: ClientId, request: Request) -> Response {
         self.audited(|subject| match request {
-            Request::Hello { .. } => Err(DenyReason::Malformed),
+            Request::Hello { .. } | Request::Watch { .. } | Request::Cut(..) | Request::Keys(_) => {
+                Err(DenyReason::Malformed)
+            }
+            Request::Use(key) | Request::Renew(key, _) => {
+                require(!matches!(key, Key::Shared(_)), DenyReason::NotListed)?;
+                self.lease().map(Response::Lease)
+            }
             Request::FindSession(attempt) => self.find_session(attempt, subject),
             Request::Prove(statement) => self.prove(&statement, subject),
             Request::Verify(statement, mac) => self.verify(&statement, &mac, subject),
@@ -139,7 +147,12 @@ impl Service {
         if statement.step.is_decisive() {
             self.auditor.permit(Event::Allow, subject)?;
         }
-        Ok(Response::Done)
+        Ok(Response::Verified(session.peer_grant().identity().clone(), self.lease()?))
+    }
+
+    fn lease(&self) -> Result<Lease, DenyReason> {
+        let now = self.clock.now();
+        Ok(Lease { until: now + self.live_grant()?.remaining(now), epoch: 0 })
     }
 
     /// The conditions of every proof, ours or the peer's.

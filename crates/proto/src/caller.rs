@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use crate::wire::{Knock, Message, NO_SESSION_ID};
 use crate::{
-    Attempt, Authorized, Denial, DenyReason, Key, Mac, Method, Nonce, Prover, Refusal, Role,
-    SessionId, Statement, Step,
+    Attempt, Authorized, Denial, DenyReason, Key, Mac, Method, Nonce, Proved, Prover, Refusal,
+    Role, SessionId, Statement, Step,
 };
 
 /// How long an answer vouches for whoever listens on its port.
@@ -71,7 +71,7 @@ impl Knocking {
         nonce: Nonce,
         now: Instant,
     ) -> Result<(Self, Vec<u8>), Denial> {
-        let offered = prover.methods();
+        let offered = dial.key.methods(prover.methods());
         let method = match plan {
             Plan::First => offered.iter().next().unwrap_or(Method::Tpm),
             Plan::Method(method) => method,
@@ -165,7 +165,7 @@ impl Knocking {
         now: Instant,
     ) -> Result<Reply, Denial> {
         let connect = answer.next(Step::Connect, answer_mac, &self.user_data);
-        let proof = prover.verify(answer, &answer_mac).and_then(|()| prover.prove(&connect));
+        let proof = prover.verify(answer, &answer_mac).and_then(|_| prover.prove(&connect));
         Ok(match undecided(proof)? {
             // Stale already. Saying so here lets the caller's limit on knocks end it.
             Some(_) if now >= self.sent + KNOCK_LIFETIME => Reply::Again(self.plan),
@@ -209,14 +209,14 @@ impl Connecting {
         self.connect.attempt.caller.set_port(port);
     }
 
-    /// Checks the accept data, and gives the listening application's part of it.
+    /// Checks the accept data, and gives what it proves and the listening application's part of it.
     ///
     /// `Ok(None)` means that the session ended meanwhile: drop the connection, but deny nothing.
     pub fn accepted<'a>(
         self,
         prover: &impl Prover,
         data: &'a [u8],
-    ) -> Result<Option<&'a [u8]>, Denial> {
+    ) -> Result<Option<(Proved, &'a [u8])>, Denial> {
         match Message::decode(data) {
             Ok(Message::Accept(mac, data)) => self.check(prover, Step::Accept, &mac, data),
             other => Err(unexpected(prover, &self.connect.attempt, other)),
@@ -230,7 +230,9 @@ impl Connecting {
         data: &'a [u8],
     ) -> Result<Option<&'a [u8]>, Denial> {
         match Message::decode(data) {
-            Ok(Message::Reject(mac, data)) => self.check(prover, Step::Reject, &mac, data),
+            Ok(Message::Reject(mac, data)) => {
+                Ok(self.check(prover, Step::Reject, &mac, data)?.map(|(_, data)| data))
+            }
             // We were slow, or the listener restarted: a new knock would succeed.
             Ok(Message::Denied(DenyReason::UnknownTicket)) => Ok(None),
             _ if data.is_empty() => Ok(None),
@@ -244,9 +246,10 @@ impl Connecting {
         step: Step,
         mac: &Mac,
         data: &'a [u8],
-    ) -> Result<Option<&'a [u8]>, Denial> {
+    ) -> Result<Option<(Proved, &'a [u8])>, Denial> {
         let statement = self.connect.next(step, self.mac, data);
-        undecided(prover.verify(&statement, mac).map(|()| data))
+        let peer = undecided(prover.verify(&statement, mac))?;
+        Ok(peer.map(|peer| (Proved { attempt: statement.attempt, peer }, data)))
     }
 }
 

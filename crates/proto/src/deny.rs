@@ -65,7 +65,7 @@ reasons! {
     GrantExpired = 9, "a grant has expired or is not yet valid",
         "check both nodes' clocks, and start the job again";
     OtherJob = 10, "the two ends belong to different jobs",
-        "start both under one `authkey run`, or give both the same --job";
+        "start both under one `authkey run`, give both the same --job, or use a shared key";
     WrongAddress = 11, "a node used an address that its certificate doesn't list",
         "use an address that the node had when the job started, with no NAT between the nodes";
     WrongUser = 12, "the process's user is not the one in the job's grant",
@@ -76,6 +76,16 @@ reasons! {
         "keep `authkey run` alive for as long as its job runs";
     AuditFailed = 15, "the decision could not be written to the audit trail",
         "make room for the audit file, or name another";
+    NotListed = 16, "a job is not on the shared key's list, or there is no such key",
+        "have the key's owner run `authkey key allow`";
+    KeyRevoked = 17, "the shared key was revoked, for everyone or for one of the two jobs",
+        "ask the key's owner for a new key, or to be allowed again";
+    KeyExpired = 18, "the shared key, or a job's place on its list, has expired",
+        "ask the key's owner for a new key, or to be allowed for longer";
+    JobRevoked = 19, "a job was revoked",
+        "start a new job under another name";
+    JobEnded = 20, "the peer's job has ended",
+        "close connections to a job before it ends";
 }
 
 impl fmt::Display for DenyReason {

@@ -16,19 +16,24 @@
 pub mod audit;
 pub mod caller;
 mod deny;
+mod identity;
 mod job;
 mod key;
 pub mod key_file;
+mod lease;
 pub mod listener;
 mod method;
 pub mod pieces;
 mod proof;
 pub mod rpc;
+pub mod shared;
 pub mod wire;
 
 pub use deny::{Denial, DenyReason};
+pub use identity::{BadNodeName, Identity, NodeName};
 pub use job::{BadJobId, JobId};
 pub use key::{BadKey, Key};
+pub use lease::{Epoch, Lease, Proved};
 pub use method::{BadMethods, Method, Methods};
 pub use proof::{
     Attempt, Authorized, Mac, Nonce, Prover, Refusal, Role, Secret, SessionId, Statement, Step,

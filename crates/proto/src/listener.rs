@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use crate::wire::{Knock, Message, NO_SESSION_ID};
 use crate::{
-    Attempt, Authorized, Denial, DenyReason, Key, Mac, Method, Prover, Refusal, Role, Statement,
-    Step, Ticket,
+    Attempt, Authorized, Denial, DenyReason, Key, Mac, Method, Proved, Prover, Refusal, Role,
+    Statement, Step, Ticket,
 };
 
 /// How long a ticket waits. A core may send the connect only when the caller next polls.
@@ -67,12 +67,13 @@ impl Listener {
         (attempt.method, attempt.nonce) = (Some(knock.method), Some(knock.nonce));
 
         // The knock's proof covers the offer, so nobody can talk two ends down to a weaker method.
-        let common = prover.methods().strongest_common(knock.offered);
+        let ours = self.key.methods(prover.methods());
+        let common = ours.strongest_common(knock.offered);
         if common != Some(knock.method) {
             if common.is_none() {
                 audited(prover, &attempt, DenyReason::NoCommonMethod);
             }
-            return Reply::Last(Message::OtherMethods(prover.methods()).encode());
+            return Reply::Last(Message::OtherMethods(ours).encode());
         }
         match self.answer(prover, attempt, &knock, ticket, now) {
             Ok(mac) => Reply::Last(Message::Answer(ticket, mac).encode()),
@@ -107,7 +108,10 @@ impl Listener {
         // From any IP but the knock's, the proof now fails.
         connect.attempt.caller = caller;
         match prover.verify(&connect, &mac) {
-            Ok(()) => Ok((Admitted { connect, mac }, user_data)),
+            Ok(peer) => {
+                let proved = Proved { attempt: connect.attempt, peer };
+                Ok((Admitted { connect, mac, proved }, user_data))
+            }
             Err(Refusal::Denied(reason)) => Err(reason),
             Err(Refusal::NoSession) => {
                 Err(audited(prover, &connect.attempt, DenyReason::UnknownTicket))
@@ -170,12 +174,13 @@ fn audited(prover: &impl Prover, attempt: &Attempt, reason: DenyReason) -> DenyR
 pub struct Admitted {
     connect: Statement,
     mac: Mac,
+    proved: Proved,
 }
 
 impl Admitted {
-    /// The key that the caller has a right to.
-    pub fn key(&self) -> Key {
-        self.connect.attempt.key
+    /// Who the caller is, and which key it has a right to.
+    pub fn proved(&self) -> &Proved {
+        &self.proved
     }
 
     /// The leave to accept, and the data to accept with.

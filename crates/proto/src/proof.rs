@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 use zeroize::Zeroizing;
 
-use crate::{Denial, DenyReason, Key, Method, Methods, wire};
+use crate::{Denial, DenyReason, Identity, Key, Lease, Method, Methods, wire};
 
 /// HMAC-SHA-256, cut to its first 16 bytes.
 pub type Mac = [u8; 16];
@@ -187,8 +187,10 @@ impl Secret {
 
     /// A name for `key` in audit records. Without this secret it doesn't help to guess the key.
     pub fn key_id(&self, key: &Key) -> String {
-        if *key == Key::Default {
-            return "default".to_owned();
+        match key {
+            Key::Default => return "default".to_owned(),
+            Key::Shared(key) => return key.id(),
+            Key::Chosen(_) => {}
         }
         let mut hmac = self.hmac();
         hmac.update(b"authkey 1 key id\0");
@@ -228,8 +230,12 @@ pub trait Prover {
     fn prove(&self, statement: &Statement) -> Result<Mac, Refusal>;
 
     /// Checks one of the peer's. Success at a [decisive](Step::is_decisive) step is audited as
-    /// `allow`.
-    fn verify(&self, statement: &Statement, mac: &Mac) -> Result<(), Refusal>;
+    /// `allow`. Only [`Method::Tpm`] says who the peer is, and gives a lease.
+    fn verify(
+        &self,
+        statement: &Statement,
+        mac: &Mac,
+    ) -> Result<Option<(Identity, Lease)>, Refusal>;
 
     /// Audits a denial that the other calls didn't decide.
     fn denied(&self, attempt: &Attempt, denial: Denial);

@@ -1,7 +1,7 @@
 //! The provider's interface to its agent.
 //!
 //! Each [`Request`] gets one [`Response`], in order, over a unix stream socket. A connection opens
-//! with [`Request::Hello`]. Variants are encoded by position: add new ones at the end.
+//! with [`Request::Hello`] or [`Request::Watch`]. Variants are encoded by position: add new ones at the end.
 //!
 //! The agent takes nothing on trust from a process except the addresses of its connections, and
 //! holds those against certificates. It audits every denial that it answers.
@@ -9,7 +9,11 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Attempt, Denial, DenyReason, JobId, Mac, Refusal, SessionId, Statement};
+use crate::shared::{KeyError, KeyRequest, KeyResponse};
+use crate::{
+    Attempt, Denial, DenyReason, Epoch, Identity, JobId, Key, Lease, Mac, Refusal, SessionId,
+    Statement,
+};
 
 /// The version of this interface.
 pub const VERSION: u32 = 1;
@@ -37,7 +41,7 @@ pub enum Request {
     /// exempt in its knock, where it may be unspecified.
     Prove(Statement),
     /// Asks to check a `tpm` statement that the other role sends, under the same conditions. Gives
-    /// [`Response::Done`], after an `allow` record if the step is decisive.
+    /// [`Response::Verified`], after an `allow` record if the step is decisive.
     Verify(Statement, Mac),
     /// Starts a handshake with the peer's agent. A caller passes no bytes, and a listener the
     /// caller's first flight. Gives [`Response::Flight`], or [`Refusal::NoSession`] if too many are
@@ -53,6 +57,22 @@ pub enum Request {
     Allowed(Attempt),
     /// Audits a denial that the agent didn't decide. Gives [`Response::Done`].
     Denied(Attempt, Denial),
+    /// Opens a conversation in place of [`Request::Hello`], with no audit record. The process
+    /// sends nothing more. The agent sends [`Response::Epoch`] at once, and again whenever a lease
+    /// that it gave may have been cut short.
+    Watch {
+        /// The provider's [`VERSION`].
+        version: u32,
+    },
+    /// Asks whether this job may open an endpoint with a key. Gives [`Response::Lease`].
+    Use(Key),
+    /// Asks whether this job still has a right to a key, and so does the peer if one is named.
+    /// Gives [`Response::Lease`], or a denial that is not audited: [`Request::Cut`] follows.
+    Renew(Key, Option<Identity>),
+    /// Audits an established connection that the provider has cut. Gives [`Response::Done`].
+    Cut(Attempt, Identity, DenyReason),
+    /// Manages shared keys as the job's user. Gives [`Response::Keys`].
+    Keys(KeyRequest),
 }
 
 /// What the agent answers.
@@ -73,6 +93,14 @@ pub enum Response {
     Established(SessionId, Vec<u8>),
     /// The request was carried out.
     Done,
+    /// The proof holds. It is this peer's, whose right to the key lasts this long.
+    Verified(Identity, Lease),
+    /// The agent's knowledge is now at this point.
+    Epoch(Epoch),
+    /// The right that was asked about stands.
+    Lease(Lease),
+    /// How a request about shared keys ended.
+    Keys(Result<KeyResponse, KeyError>),
 }
 
 impl From<DenyReason> for Response {

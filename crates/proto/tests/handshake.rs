@@ -39,8 +39,12 @@ impl Prover for Process {
         Ok(self.secret.prove(statement))
     }
 
-    fn verify(&self, statement: &Statement, mac: &Mac) -> Result<(), Refusal> {
-        self.secret.verify(statement, mac).map_err(Refusal::Denied)
+    fn verify(
+        &self,
+        statement: &Statement,
+        mac: &Mac,
+    ) -> Result<Option<(Identity, Lease)>, Refusal> {
+        self.secret.verify(statement, mac).map(|()| None).map_err(Refusal::Denied)
     }
 
     fn denied(&self, _: &Attempt, denial: Denial) {
@@ -105,7 +109,7 @@ fn handshake(dial: &Dial, tamper: impl Fn(usize, &mut Vec<u8>)) -> Option<Vec<Ve
     let (admitted, user_data) = listener.called(&us, ends(), &connect, now).ok()?;
     assert_eq!(user_data, b"hi");
     let accept = wire(admitted.accept(&us, b"yo").unwrap().1);
-    assert_eq!(connecting.accepted(&us, &accept).ok()??, b"yo");
+    assert_eq!(connecting.accepted(&us, &accept).ok()??.1, b"yo");
     Some(sent)
 }
 

@@ -18,9 +18,9 @@ mod error;
 mod format;
 mod grant;
 pub mod handshake;
-mod identity;
 mod key;
 
+pub use authkey_proto::{BadNodeName, Identity, NodeName};
 pub use authority::Authority;
 pub use certificate::{NodeCertificate, Root};
 pub use clock::{CLOCK_SKEW, Clock, SystemClock};
@@ -28,5 +28,4 @@ pub use credential::{CredentialError, JobCredential, NodeSigner};
 pub use error::Error;
 pub use format::{Format, FormatError};
 pub use grant::Grant;
-pub use identity::{BadNodeName, Identity, NodeName};
 pub use key::{Fingerprint, PublicKey};

@@ -11,7 +11,8 @@ use authkey_proto::caller::{self, Dial, Knocking, Plan};
 use authkey_proto::listener::{self, Listener};
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::{
-    Attempt, Denial, Key, Mac, Method, Methods, Prover, Refusal, Secret, SessionId, Statement,
+    Attempt, Denial, Identity, Key, Lease, Mac, Method, Methods, Prover, Refusal, Secret,
+    SessionId, Statement,
 };
 
 use super::{Job, Peer, Site, Stack, core};
@@ -128,10 +129,14 @@ impl Prover for Impostor {
         Ok(mac)
     }
 
-    fn verify(&self, statement: &Statement, mac: &Mac) -> Result<(), Refusal> {
+    fn verify(
+        &self,
+        statement: &Statement,
+        mac: &Mac,
+    ) -> Result<Option<(Identity, Lease)>, Refusal> {
         match &self.secret {
-            Some(secret) => secret.verify(statement, mac).map_err(Refusal::Denied),
-            None => self.ask(Request::Verify(statement.clone(), *mac)).map(drop),
+            Some(secret) => secret.verify(statement, mac).map(|()| None).map_err(Refusal::Denied),
+            None => self.ask(Request::Verify(statement.clone(), *mac)).map(|_| None),
         }
     }
 

@@ -240,7 +240,7 @@ impl Rank {
             let proof = self.ask_end(listener, sender, Request::Prove(statement(sender)))?;
             let Response::Proof(mac) = proof else { panic!("unexpected {proof:?}") };
             let verify = Request::Verify(statement(receiver), mac);
-            assert_eq!(self.ask_end(listener, receiver, verify)?, Response::Done);
+            assert!(matches!(self.ask_end(listener, receiver, verify)?, Response::Verified(..)));
         }
         Ok(())
     }

@@ -3,11 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
-use authkey_proto::JobId;
 use serde::{Deserialize, Serialize};
 
+use crate::JobId;
+
 /// One user's job on one node: what an agent speaks for.
-#[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Eq, PartialEq, Hash, Serialize, Deserialize)]
 pub struct Identity {
     /// The job.
     pub job: JobId,
@@ -18,7 +19,7 @@ pub struct Identity {
 }
 
 /// The name of a node, safe to put in a file name, a certificate or a log.
-#[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Eq, PartialEq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct NodeName(String);
 
