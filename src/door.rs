@@ -22,7 +22,6 @@ use authkey_proto::caller::{Answered, Dial};
 use authkey_proto::listener::{Admitted, Listener};
 
 pub use self::port::Port;
-pub use self::thread::stop_all;
 use self::thread::{Order, Shared};
 use crate::abi::{Errno, Info, Result, lock, lower};
 
@@ -127,7 +126,7 @@ impl Door {
     fn started(&self) -> Result<Arc<Shared>> {
         let mut running = lock(&self.running);
         match &*running {
-            Some(shared) if shared.is_running() => Ok(shared.clone()),
+            Some(shared) if shared.worker.is_running() => Ok(shared.clone()),
             _ => Ok(running.insert(Shared::start(&self.fabric, self.manner)?).clone()),
         }
     }
@@ -136,7 +135,7 @@ impl Door {
 impl Drop for Door {
     fn drop(&mut self) {
         if let Some(shared) = lock(&self.running).take() {
-            shared.stop();
+            shared.worker.stop();
         }
     }
 }

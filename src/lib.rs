@@ -24,3 +24,4 @@ mod provider;
 mod regions;
 mod report;
 mod settings;
+mod worker;

@@ -6,7 +6,7 @@ use std::ptr;
 
 use crate::abi::{Errno, Info, InfoRef, guard, output, sys};
 use crate::getinfo::Query;
-use crate::{door, fabric, settings};
+use crate::{fabric, settings, worker};
 
 pub const NAME: &CStr = c"authkey";
 
@@ -60,7 +60,7 @@ extern "C" fn fi_prov_ini() -> *mut sys::fi_provider {
 static AT_EXIT: extern "C" fn() = {
     extern "C" fn at_exit() {
         guard(|| {
-            door::stop_all();
+            worker::stop_all();
             Ok(())
         });
     }

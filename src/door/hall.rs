@@ -1,8 +1,7 @@
 //! Everything that the door's thread tends, and one turn of its work.
 
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::time::Instant;
 
 use authkey_proto::listener::Listener;
 use rustix::event::{EventfdFlags, eventfd};
@@ -15,18 +14,13 @@ use super::watchdog::Watchdog;
 use super::{Deliver, Manner, Port};
 use crate::abi::{Errno, Event, Result, lower};
 use crate::credentials::Credentials;
+use crate::worker::Rest;
 
 /// The most events that one source gets in a turn, so that a flood on one starves no other.
 const BATCH: usize = 32;
 /// After this many turns in a row with no request, the door checks that descriptors are left.
 /// Without any, the core fails at `accept` in silence, and the listener stays readable.
 const MAX_FRUITLESS: u32 = 16;
-
-/// What to sleep on.
-pub struct Rest {
-    pub fds: Vec<RawFd>,
-    pub until: Option<Instant>,
-}
 
 pub struct Hall {
     stations: Vec<Station>,

@@ -15,9 +15,9 @@ use rustix::time::{
     timerfd_settime,
 };
 
-use super::thread::spawn_without_signals;
 use crate::abi::Result;
 use crate::report;
+use crate::worker::spawn_without_signals;
 
 /// An honest caller sends its whole request in one segment, so the core never waits at all.
 const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
