@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use authkey_agent::embedded::{Home, Node, host_addresses};
+use authkey_agent::embedded::{Home, HomeLedger, Node, host_addresses};
 use authkey_agent::{Agent, Config};
 use authkey_io::{AuditLog, host};
 use authkey_proto::DenyReason;
@@ -160,14 +160,11 @@ fn agent(site: &Site, tpm_site: &Site, age: Duration) -> (Agent, Job) {
     let socket = site.fresh("socket");
     let job = site.provider().env("FI_AUTHKEY_AGENT", &socket);
     let (root, audit) = (authority.root().clone(), Arc::new(AuditLog::open(&job.audit).unwrap()));
-    let config = Config {
-        socket,
-        credential,
-        grants: Arc::new(grant),
-        root,
-        clock: Arc::new(Behind(age)),
-        audit,
-    };
+    let (grants, clock) = (Arc::new(grant), Arc::new(Behind(age)));
+    let home = Home::open(&site.home()).unwrap();
+    let ledger = HomeLedger::start(&home, grants.clone(), clock.clone(), audit.clone()).unwrap();
+    let config =
+        Config { socket, credential, grants, ledger: Arc::new(ledger), root, clock, audit };
     (Agent::start(config).unwrap(), job)
 }
 

@@ -5,14 +5,16 @@ use std::sync::Arc;
 
 use authkey_io::{AuditLog, host};
 use authkey_proto::audit::{Event, Origin, Record};
-use authkey_proto::{Attempt, Denial, DenyReason, Secret};
-use authkey_trust::{Clock, Identity, NodeName};
+use authkey_proto::{Attempt, Denial, DenyReason, Key, Secret};
+use authkey_trust::{Clock, Identity};
 
 /// What a record is about, as far as is known.
 #[derive(Clone, Default)]
 pub(crate) struct Subject {
     pub(crate) attempt: Option<Attempt>,
-    pub(crate) peer_node: Option<NodeName>,
+    /// The key, where there is no attempt.
+    pub(crate) key: Option<Key>,
+    pub(crate) peer: Option<Identity>,
 }
 
 #[derive(Debug)]
@@ -43,9 +45,17 @@ impl Auditor {
         let _ = self.log.write(self.record(Event::Deny, subject).because(denial));
     }
 
+    /// Records a cut, which has happened whether or not it can be written.
+    pub(crate) fn cut(&self, reason: DenyReason, subject: &Subject) {
+        let _ = self.log.write(self.record(Event::Cut, subject).because(Denial::ours(reason)));
+    }
+
     fn record(&self, event: Event, subject: &Subject) -> Record {
         let mut record = Record::new(self.clock.now(), event, &self.origin);
-        record.peer_node = subject.peer_node.as_ref().map(NodeName::to_string);
+        record.key_id = subject.key.map(|key| self.key_ids.key_id(&key));
+        if let Some(peer) = &subject.peer {
+            record = record.with_peer(peer);
+        }
         match &subject.attempt {
             Some(attempt) => record.about(attempt, self.key_ids.key_id(&attempt.key)),
             None => record,

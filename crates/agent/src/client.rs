@@ -8,8 +8,11 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use authkey_io::frame;
-use authkey_proto::rpc::Response;
+use authkey_proto::Epoch;
+use authkey_proto::rpc::{Request, Response};
+use rustix::event::{PollFd, PollFlags, poll};
 
+use crate::Bulletin;
 use crate::server::Shared;
 
 /// How long another user's process gets to say hello, so that it can be told why it is refused.
@@ -56,16 +59,42 @@ impl Drop for Client {
 }
 
 fn converse(shared: &Shared, id: ClientId, stream: &UnixStream, uid: u32) -> io::Result<()> {
-    let greeting = shared.service.greet(uid, &frame::receive(stream)?);
+    let opening = frame::receive(stream)?;
+    let greeting = shared.service.greet(uid, &opening);
     frame::send(stream, &greeting)?;
-    if !matches!(greeting, Response::Welcome(_)) {
-        return Ok(());
+    match greeting {
+        Response::Welcome(_) => {}
+        Response::Epoch(epoch) => return push_epochs(shared.service.bulletin(), stream, epoch),
+        _ => return Ok(()),
     }
     loop {
-        let response = shared.service.answer(id, frame::receive(stream)?);
+        let request = frame::receive(stream)?;
+        let response = match opening {
+            Request::Manage { .. } => shared.service.answer_manager(request),
+            _ => shared.service.answer(id, request),
+        };
         if shared.service.audit_log().deadline().is_some() {
             shared.wake();
         }
         frame::send(stream, &response)?;
+    }
+}
+
+/// Sends each epoch after `sent`, until the process hangs up or speaks. One that doesn't read holds
+/// up only this thread, and later gets the newest.
+fn push_epochs(bulletin: &Bulletin, stream: &UnixStream, mut sent: Epoch) -> io::Result<()> {
+    let bell = bulletin.watch()?;
+    loop {
+        let (epoch, _) = bulletin.read();
+        if epoch != sent {
+            frame::send(stream, &Response::Epoch(epoch))?;
+            sent = epoch;
+        }
+        let mut sources = [PollFd::new(stream, PollFlags::IN), PollFd::new(&bell, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(&mut sources, None))?;
+        if !sources[0].revents().is_empty() {
+            return Ok(());
+        }
+        rustix::io::read(&bell, &mut [0; 8])?;
     }
 }

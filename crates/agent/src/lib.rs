@@ -1,12 +1,15 @@
 //! The agent: it keeps a job's secrets on one node, and proves and verifies for its processes.
 //!
-//! [`Agent`] serves [`authkey_proto::rpc`] from a credential, a source of grants, a trusted root
-//! and a clock. [`embedded`] makes all of those from a state folder, for `authkey run`.
+//! [`Agent`] serves [`authkey_proto::rpc`] from a credential, sources of grants and of the ledger,
+//! a trusted root and a clock. [`embedded`] makes all of those from a state folder, for
+//! `authkey run`.
 
 mod auditor;
+mod bulletin;
 mod client;
 pub mod embedded;
 mod handshakes;
+mod rights;
 mod server;
 mod service;
 mod sessions;
@@ -18,8 +21,11 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use authkey_io::{AuditLog, lock};
+use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse};
 use authkey_trust::{Clock, Grant, JobCredential, Root};
 
+pub use crate::bulletin::Bulletin;
+use crate::rights::Rights;
 use crate::server::Server;
 use crate::service::Service;
 
@@ -36,6 +42,20 @@ impl GrantSource for Grant {
     }
 }
 
+/// Where an agent learns of shared keys, revocations and other jobs.
+pub trait LedgerSource: Debug + Send + Sync {
+    /// What is known now. Every request reads it, and the source posts to it from its own thread.
+    fn bulletin(&self) -> &Bulletin;
+
+    /// Lets news that is on its way reach the bulletin, waiting at most a second. The agent calls
+    /// this before it refuses, never on the way to a yes about a connection.
+    fn catch_up(&self);
+
+    /// Has the authority carry out and audit a request of the job's user. A change is on the
+    /// bulletin when this returns.
+    fn manage(&self, request: KeyRequest) -> Result<KeyResponse, KeyError>;
+}
+
 /// What an agent is made of. Whether the parts fit together is for its peers to judge.
 #[derive(Debug)]
 pub struct Config {
@@ -45,6 +65,8 @@ pub struct Config {
     pub credential: JobCredential,
     /// Its grants, which also name the one user whom it serves.
     pub grants: Arc<dyn GrantSource>,
+    /// Its ledger.
+    pub ledger: Arc<dyn LedgerSource>,
     /// The authority that peers must be enrolled with.
     pub root: Root,
     /// The time by which it judges certificates and grants.
@@ -84,8 +106,8 @@ pub struct Agent {
 impl Agent {
     /// Starts to serve. Clients may connect as soon as this returns.
     pub fn start(config: Config) -> Result<Self, Error> {
-        let Config { socket, credential, grants, root, clock, audit } = config;
-        let service = Service::new(credential, grants, root, clock, audit)?;
+        let Config { socket, credential, grants, ledger, root, clock, audit } = config;
+        let service = Service::new(credential, Rights { grants, ledger, clock }, root, audit)?;
         Ok(Self { server: Server::start(socket, service)? })
     }
 

@@ -17,7 +17,8 @@ use crate::client::{Client, ClientId};
 use crate::service::Service;
 use crate::{Error, lock};
 
-const MAX_CLIENTS: usize = 4096;
+/// A process takes two: one to ask, and one to watch.
+const MAX_CLIENTS: usize = 8192;
 /// Other users have a quota of their own, so they can't crowd out the job.
 const MAX_STRANGERS: usize = 16;
 /// The pause when the system is out of descriptors, threads or memory.

@@ -1,21 +1,24 @@
 //! The answer to each request.
 
+mod handshaking;
+mod proofs;
+
 use std::sync::{Arc, Mutex};
 
 use authkey_io::AuditLog;
 use authkey_proto::audit::Event;
-use authkey_proto::rpc::{self, HandshakeId, Request, Response};
-use authkey_proto::{
-    Attempt, Denial, DenyReason, Key, Lease, Mac, Method, Refusal, Role, Statement, Step,
-};
-use authkey_trust::handshake::{Endpoint, Session};
-use authkey_trust::{Clock, Grant, JobCredential, Root};
+use authkey_proto::rpc::{self, Request, Response};
+use authkey_proto::shared::KeyRequest;
+use authkey_proto::{Attempt, Denial, DenyReason, Key, Method, Refusal};
+use authkey_trust::handshake::Endpoint;
+use authkey_trust::{Clock, Identity, JobCredential, Root};
 
 use crate::auditor::{Auditor, Subject};
 use crate::client::ClientId;
-use crate::handshakes::{Handshake, Handshakes, State};
+use crate::handshakes::Handshakes;
+use crate::rights::Rights;
 use crate::sessions::Sessions;
-use crate::{Error, GrantSource, lock};
+use crate::{Bulletin, Error, lock};
 
 const NO_SESSION: Response = Response::Refused(Refusal::NoSession);
 
@@ -26,7 +29,7 @@ type Outcome = Result<Response, DenyReason>;
 #[derive(Debug)]
 pub(crate) struct Service {
     endpoint: Endpoint,
-    grants: Arc<dyn GrantSource>,
+    rights: Rights,
     clock: Arc<dyn Clock>,
     auditor: Auditor,
     sessions: Mutex<Sessions>,
@@ -36,15 +39,15 @@ pub(crate) struct Service {
 impl Service {
     pub(crate) fn new(
         credential: JobCredential,
-        grants: Arc<dyn GrantSource>,
+        rights: Rights,
         root: Root,
-        clock: Arc<dyn Clock>,
         audit: Arc<AuditLog>,
     ) -> Result<Self, Error> {
+        let clock = rights.clock.clone();
         Ok(Self {
             auditor: Auditor::new(audit, credential.identity(), clock.clone())?,
             endpoint: Endpoint::new(credential, root, clock.clone())?,
-            grants,
+            rights,
             clock,
             sessions: Mutex::default(),
             handshakes: Mutex::default(),
@@ -55,19 +58,35 @@ impl Service {
         &self.auditor.log
     }
 
+    pub(crate) fn bulletin(&self) -> &Bulletin {
+        self.rights.ledger.bulletin()
+    }
+
     /// Whether `uid` is the job's user.
     pub(crate) fn serves(&self, uid: u32) -> bool {
-        self.grants.current(self.clock.now()).identity().uid == uid
+        self.rights.grants.current(self.clock.now()).identity().uid == uid
     }
 
     /// Answers the first request of a process that runs as `uid`.
+    ///
+    /// A revoked job is still greeted, so that it can report its cuts.
     pub(crate) fn greet(&self, uid: u32, request: &Request) -> Response {
         self.audited(|subject| {
             require(self.serves(uid), DenyReason::WrongUser)?;
-            let Request::Hello { version } = *request else { return Err(DenyReason::Malformed) };
+            let (Request::Hello { version }
+            | Request::Watch { version }
+            | Request::Manage { version }) = *request
+            else {
+                return Err(DenyReason::Malformed);
+            };
             require(version == rpc::VERSION, DenyReason::Version)?;
-            let grant = self.live_grant()?;
-            self.auditor.permit(Event::Open, subject)?;
+            if matches!(request, Request::Watch { .. }) {
+                return Ok(Response::Epoch(self.bulletin().read().0));
+            }
+            let grant = self.rights.live_grant()?;
+            if matches!(request, Request::Hello { .. }) {
+                self.auditor.permit(Event::Open, subject)?;
+            }
             Ok(Response::Welcome(grant.identity().job.clone()))
         })
     }
@@ -75,13 +94,23 @@ impl Service {
     /// Answers any later request.
     pub(crate) fn answer(&self, client: ClientId, request: Request) -> Response {
         self.audited(|subject| match request {
-            Request::Hello { .. } | Request::Watch { .. } | Request::Cut(..) | Request::Keys(_) => {
+            Request::Hello { .. } | Request::Watch { .. } | Request::Manage { .. } => {
                 Err(DenyReason::Malformed)
             }
-            Request::Use(key) | Request::Renew(key, _) => {
-                require(!matches!(key, Key::Shared(_)), DenyReason::NotListed)?;
-                self.lease().map(Response::Lease)
+            Request::Use(key) => {
+                subject.key = Some(key);
+                self.rights.lease(&key, None).map(Response::Lease)
             }
+            // The cut that follows a refusal is what is audited.
+            Request::Renew(key, peer) => {
+                Ok(self.rights.lease(&key, peer.as_ref()).map_or_else(Into::into, Response::Lease))
+            }
+            Request::Cut(attempt, peer, reason) => {
+                (subject.attempt, subject.peer) = (Some(attempt), Some(peer));
+                self.auditor.cut(reason, subject);
+                Ok(Response::Done)
+            }
+            Request::Keys(request) => self.manage(request),
             Request::FindSession(attempt) => self.find_session(attempt, subject),
             Request::Prove(statement) => self.prove(&statement, subject),
             Request::Verify(statement, mac) => self.verify(&statement, &mac, subject),
@@ -104,9 +133,21 @@ impl Service {
         })
     }
 
+    /// Answers a later request of a process that came only to manage keys.
+    pub(crate) fn answer_manager(&self, request: Request) -> Response {
+        self.audited(|_| match request {
+            Request::Keys(request) => self.manage(request),
+            _ => Err(DenyReason::Malformed),
+        })
+    }
+
     /// Drops what a departed client left unfinished.
     pub(crate) fn forget(&self, client: ClientId) {
         lock(&self.handshakes).forget(client);
+    }
+
+    fn us(&self) -> &Identity {
+        self.endpoint.credential().identity()
     }
 
     /// The one place where a denial becomes a response, so that none goes unrecorded.
@@ -118,141 +159,28 @@ impl Service {
         })
     }
 
-    fn live_grant(&self) -> Result<Grant, DenyReason> {
-        let now = self.clock.now();
-        let grant = self.grants.current(now);
-        grant.check_live(now).map(|()| grant)
-    }
-
-    fn find_session(&self, attempt: Attempt, subject: &mut Subject) -> Outcome {
-        subject.attempt = Some(attempt);
-        self.live_grant()?;
-        let found = lock(&self.sessions).find(attempt.peer().ip(), self.clock.now());
-        Ok(found.map_or(NO_SESSION, Response::Session))
-    }
-
-    fn prove(&self, statement: &Statement, subject: &mut Subject) -> Outcome {
-        subject.attempt = Some(statement.attempt);
-        require(statement.step.sender() == statement.attempt.role, DenyReason::Malformed)?;
-        let Some(session) = self.session_for(statement, subject)? else { return Ok(NO_SESSION) };
-        Ok(Response::Proof(session.prove(statement)))
-    }
-
-    fn verify(&self, statement: &Statement, mac: &Mac, subject: &mut Subject) -> Outcome {
-        subject.attempt = Some(statement.attempt);
-        require(statement.step.sender() != statement.attempt.role, DenyReason::Malformed)?;
-        let Some(session) = self.session_for(statement, subject)? else { return Ok(NO_SESSION) };
-        // Anyone can name a session, so a proof that fails says nothing of the peer's node.
-        session.verify(statement, mac).inspect_err(|_| subject.peer_node = None)?;
-        if statement.step.is_decisive() {
-            self.auditor.permit(Event::Allow, subject)?;
+    fn manage(&self, request: KeyRequest) -> Outcome {
+        // A revoked job must not list others or lift its own revocation.
+        self.rights.ledger.catch_up();
+        match self.rights.lease_as_known(&Key::Default, None) {
+            // Only the source can say what is wrong with the ledger, and listing changes nothing.
+            Err(DenyReason::NoLedger) => {
+                let error = self.rights.ledger.manage(KeyRequest::Next(None)).err();
+                Ok(Response::Keys(Err(error.ok_or(DenyReason::NoLedger)?)))
+            }
+            standing => standing.map(|_| Response::Keys(self.rights.ledger.manage(request))),
         }
-        Ok(Response::Verified(session.peer_grant().identity().clone(), self.lease()?))
-    }
-
-    fn lease(&self) -> Result<Lease, DenyReason> {
-        let now = self.clock.now();
-        Ok(Lease { until: now + self.live_grant()?.remaining(now), epoch: 0 })
-    }
-
-    /// The conditions of every proof, ours or the peer's.
-    fn session_for(
-        &self,
-        statement: &Statement,
-        subject: &mut Subject,
-    ) -> Result<Option<Arc<Session>>, DenyReason> {
-        let attempt = &statement.attempt;
-        require(attempt.method == Some(Method::Tpm), DenyReason::Malformed)?;
-        self.live_grant()?;
-        let Some(session) = lock(&self.sessions).get(&statement.session, self.clock.now()) else {
-            return Ok(None);
-        };
-        let our_ip = attempt.local().ip().to_canonical();
-        let unbound = (statement.step, attempt.role) == (Step::Knock, Role::Caller)
-            && our_ip.is_unspecified();
-        require(
-            unbound || self.endpoint.credential().node().owns(our_ip),
-            DenyReason::WrongAddress,
-        )?;
-        require(session.peer_node().owns(attempt.peer().ip()), DenyReason::WrongAddress)?;
-        subject.peer_node = Some(session.peer_node().name().clone());
-        Ok(Some(session))
     }
 
     fn allowed(&self, attempt: Attempt, subject: &mut Subject) -> Outcome {
         subject.attempt = Some(attempt);
         // Only the agent itself may say that a peer proved itself under `tpm`.
         require(attempt.method.is_some_and(|method| method != Method::Tpm), DenyReason::Malformed)?;
+        // Only `tpm` proves that a peer is on a list.
+        require(!matches!(attempt.key, Key::Shared(_)), DenyReason::Malformed)?;
+        self.rights.lease(&attempt.key, None)?;
         self.auditor.permit(Event::Allow, subject)?;
         Ok(Response::Done)
-    }
-
-    fn start_handshake(
-        &self,
-        client: ClientId,
-        id: HandshakeId,
-        attempt: Attempt,
-        flight: &[u8],
-        subject: &mut Subject,
-    ) -> Outcome {
-        subject.attempt = Some(attempt);
-        self.live_grant()?;
-        let started = self.clock.now();
-        if !lock(&self.handshakes).make_room(client, attempt.role, started) {
-            return Ok(NO_SESSION);
-        }
-        let peer = attempt.peer().ip();
-        let (state, reply) = match attempt.role {
-            Role::Caller => {
-                require(flight.is_empty(), DenyReason::Malformed)?;
-                let (calling, first) = self.endpoint.call(peer)?;
-                (State::Calling(calling), first)
-            }
-            Role::Listener => {
-                let (answering, second) = self.endpoint.answer(peer, flight)?;
-                (State::Answering(answering), second)
-            }
-        };
-        lock(&self.handshakes).put(client, id, Handshake { state, attempt, started });
-        Ok(Response::Flight(reply))
-    }
-
-    fn continue_handshake(
-        &self,
-        client: ClientId,
-        id: HandshakeId,
-        flight: &[u8],
-        subject: &mut Subject,
-    ) -> Outcome {
-        let Some(handshake) = lock(&self.handshakes).take(client, id, self.clock.now()) else {
-            return Ok(NO_SESSION);
-        };
-        subject.attempt = Some(handshake.attempt);
-        let grant = self.live_grant()?;
-        let (session, last) = match handshake.state {
-            State::Calling(calling) => {
-                let (called, third) = calling.reply(flight, grant)?;
-                let handshake = Handshake { state: State::Called(called), ..handshake };
-                lock(&self.handshakes).put(client, id, handshake);
-                return Ok(Response::Flight(third));
-            }
-            State::Answering(answering) => answering.finish(&self.endpoint, flight, grant)?,
-            State::Called(called) => (called.finish(&self.endpoint, flight)?, Vec::new()),
-        };
-        let established = Response::Established(session.id(), last);
-        self.keep(session, subject)?;
-        Ok(established)
-    }
-
-    fn keep(&self, session: Session, subject: &mut Subject) -> Result<(), DenyReason> {
-        subject.peer_node = Some(session.peer_node().name().clone());
-        let now = self.clock.now();
-        // When the agent has called itself, its listening half has kept the session already.
-        if lock(&self.sessions).get(&session.id(), now).is_none() {
-            self.auditor.permit(Event::Session, subject)?;
-            lock(&self.sessions).insert(session, self.endpoint.credential().node(), now);
-        }
-        Ok(())
     }
 }
 

@@ -1,5 +1,9 @@
 //! The `authkey` program.
 
+mod authority;
+mod jobs;
+mod keys;
+mod parse;
 mod run;
 
 use std::fmt::Display;
@@ -23,6 +27,13 @@ struct Cli {
 enum Command {
     /// Run a command and its children as one job, which nothing else can connect to
     Run(run::Args),
+    /// Manage shared keys, with which separate jobs can connect to each other
+    #[command(subcommand)]
+    Key(keys::Command),
+    /// Show the jobs that are running from this AUTHKEY_HOME: name, node and state
+    Jobs,
+    /// Refuse a job's new connections, and cut those that it has
+    Revoke(jobs::Revoke),
     /// Write a new secret for the key method
     Keygen {
         /// The file to create; an existing one is never replaced
@@ -33,6 +44,9 @@ enum Command {
 fn main() -> ExitCode {
     let (result, failure) = match Cli::parse().command {
         Command::Run(args) => (run::run(args).map(run::Ending::follow), run::FAILED),
+        Command::Key(command) => (keys::run(command).map(|()| 0), 1),
+        Command::Jobs => (jobs::list().map(|()| 0), 1),
+        Command::Revoke(args) => (jobs::revoke(args).map(|()| 0), 1),
         Command::Keygen { file } => (keygen(&file), 1),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
@@ -50,6 +64,16 @@ fn keygen(file: &Path) -> Result<u8> {
         Err(error) => bail!("cannot write {file:?}: {error}; name a file in a writable folder"),
     }
     Ok(0)
+}
+
+/// Prints a command's result. A reader that has had enough, such as `head`, is no error.
+fn print(text: &str) -> Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            bail!("cannot write to stdout: {error}; send it somewhere else")
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Prints a line on stderr, which the job shares. stdout is the job's alone.

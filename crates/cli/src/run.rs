@@ -11,13 +11,14 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 use std::{env, io};
 
 use anyhow::{Result, anyhow, ensure};
-use authkey_agent::embedded::{Embedded, Home, Options, TpmChoice};
+use authkey_agent::embedded::{Embedded, Options, TpmChoice};
 use authkey_io::{AuditLog, host, key_file};
 use authkey_proto::JobId;
+use authkey_proto::shared::SharedKey;
 use clap::ValueEnum;
 use tempfile::TempDir;
 
@@ -25,7 +26,8 @@ use self::environment::Secret;
 pub use self::supervisor::Ending;
 use self::supervisor::Supervisor;
 use self::tally::Trail;
-use crate::say;
+use crate::authority::home;
+use crate::{parse, say};
 
 /// The command succeeded, but nothing in it used the provider.
 const UNPROTECTED: u8 = 123;
@@ -49,9 +51,17 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     audit: Option<PathBuf>,
 
-    /// Join the job NAME, with your other runs of that name that share AUTHKEY_HOME, on any host
+    /// Name the job. Your runs of one name that share AUTHKEY_HOME, on any host, are one job
     #[arg(long, value_name = "NAME")]
     job: Option<JobId>,
+
+    /// Use this shared key wherever the job sets none, so that it can reach the key's other jobs
+    #[arg(long, value_name = "KEY")]
+    key: Option<SharedKey>,
+
+    /// How long each grant lasts, from 1s to 24h; grants are renewed while the job runs [default: 10m]
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    grant_lifetime: Option<Duration>,
 
     /// auto, software, or the path of a device [default: /dev/tpmrm0 if it opens, else software]
     #[arg(long, value_name = "WHICH", value_parser = parse_tpm)]
@@ -89,6 +99,11 @@ pub fn run(args: Args) -> Result<Ending> {
         "--job and --tpm need --method tpm; to share a key between runs, make one with \
          `authkey keygen FILE` and set FI_AUTHKEY_KEY_FILE"
     );
+    ensure!(
+        args.method == Method::Tpm || (args.key.is_none() && args.grant_lifetime.is_none()),
+        "--key and --grant-lifetime need --method tpm, since only an agent can check a key's list \
+         or a grant; leave out --method"
+    );
     let mut supervisor = Supervisor::new()?;
     let plugin = plugin::folder()?;
     let name = unique_name()?;
@@ -98,7 +113,15 @@ pub fn run(args: Args) -> Result<Ending> {
 
     let (method, folder, owned_job) = (args.method, private.path().to_owned(), job.clone());
     let prepare = move || match method {
-        Method::Tpm => start_agent(owned_job, &folder, log, args.tpm.unwrap_or_default()),
+        Method::Tpm => {
+            let defaults = Options::new(owned_job, folder.join("agent.sock"), log);
+            start_agent(Options {
+                tpm: args.tpm.unwrap_or_default(),
+                grant_lifetime: args.grant_lifetime.unwrap_or(defaults.grant_lifetime),
+                key: args.key,
+                ..defaults
+            })
+        }
         Method::Key => make_key(&owned_job, &folder),
     };
     let (secret, agent) = match supervisor.unless_signalled(prepare) {
@@ -109,6 +132,7 @@ pub fn run(args: Args) -> Result<Ending> {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
     environment::apply(&mut command, &job, &plugin, args.core.as_deref(), &secret, trail.path())?;
+    environment::set_default_key(&mut command, args.key);
     let ending = match supervisor.run(&mut command) {
         Ok(ending) => ending,
         Err(error) => {
@@ -127,13 +151,8 @@ pub fn run(args: Args) -> Result<Ending> {
     Ok(if ending == Ending::Status(0) && !protected { Ending::Status(UNPROTECTED) } else { ending })
 }
 
-fn start_agent(
-    job: JobId,
-    folder: &Path,
-    log: Arc<AuditLog>,
-    tpm: TpmChoice,
-) -> Result<(Secret, Option<Embedded>)> {
-    let options = Options { tpm, ..Options::new(job.clone(), folder.join("agent.sock"), log) };
+fn start_agent(options: Options) -> Result<(Secret, Option<Embedded>)> {
+    let job = options.job.clone();
     let agent = Embedded::start(&home()?, options)?;
     let enrolled = if agent.newly_enrolled() { ", enrolled just now" } else { "" };
     say(format_args!("job {job} uses {}{enrolled}", agent.tpm()));
@@ -167,10 +186,6 @@ fn report(job: &JobId, trail: &Trail, allow_unused: bool) -> bool {
     }
     say(format_args!("job {job}: {tally}; audit trail in {}", trail.path().display()));
     tally.used || allow_unused
-}
-
-fn home() -> Result<Home> {
-    Ok(Home::open(&host::state_folder()?)?)
 }
 
 /// A name that sorts by time, and that no other run has.

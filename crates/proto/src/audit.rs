@@ -8,7 +8,8 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 pub use self::fold::Folder;
-use crate::{Attempt, Denial, DenyReason, JobId, Method, Role};
+use crate::shared::Member;
+use crate::{Attempt, Denial, DenyReason, Identity, JobId, Method, Role};
 
 /// The version of the record format.
 pub const VERSION: u32 = 1;
@@ -27,6 +28,16 @@ pub enum Event {
     Session,
     /// The node's TPM made a signature.
     TpmSign,
+    /// An established connection lost its right to its key.
+    Cut,
+    /// A shared key was made.
+    KeyCreate,
+    /// A job or a user was put on a shared key's list.
+    KeyAllow,
+    /// A shared key was ended, or a job or a user was shut out of it.
+    KeyRevoke,
+    /// A job was revoked.
+    JobRevoke,
 }
 
 /// Whose records these are.
@@ -49,7 +60,7 @@ pub struct Record {
     pub time: String,
     /// What happened.
     pub event: Event,
-    /// Why a connection was denied.
+    /// Why a connection was denied or cut.
     pub reason: Option<DenyReason>,
     /// Whether the denial, and so its reason, came from the peer.
     pub by_peer: Option<bool>,
@@ -69,10 +80,16 @@ pub struct Record {
     pub peer: Option<SocketAddr>,
     /// The peer's node, where a certificate proves it.
     pub peer_node: Option<String>,
+    /// The peer's job, likewise; or the job that was allowed or revoked.
+    pub peer_job: Option<JobId>,
+    /// The peer's user, likewise; or the user who was allowed or revoked.
+    pub peer_uid: Option<u32>,
     /// See [`Secret::key_id`](crate::Secret::key_id).
     pub key_id: Option<String>,
     /// The same in both ends' records of one connection.
     pub connection: Option<String>,
+    /// When a new key, a place on its list or a job's revocation ends. RFC 3339, in UTC.
+    pub expires: Option<String>,
     /// How many events this record stands for.
     pub count: u64,
 }
@@ -82,7 +99,7 @@ impl Record {
     pub fn new(time: SystemTime, event: Event, origin: &Origin) -> Self {
         Self {
             v: VERSION,
-            time: humantime::format_rfc3339_micros(time.max(SystemTime::UNIX_EPOCH)).to_string(),
+            time: rfc3339(time),
             event,
             reason: None,
             by_peer: None,
@@ -94,8 +111,11 @@ impl Record {
             local: None,
             peer: None,
             peer_node: None,
+            peer_job: None,
+            peer_uid: None,
             key_id: None,
             connection: None,
+            expires: None,
             count: 1,
         }
     }
@@ -113,7 +133,30 @@ impl Record {
         }
     }
 
-    /// Adds the cause of a denial.
+    /// Adds who the peer has proved to be.
+    pub fn with_peer(self, peer: &Identity) -> Self {
+        Self {
+            peer_node: Some(peer.node.to_string()),
+            peer_job: Some(peer.job.clone()),
+            peer_uid: Some(peer.uid),
+            ..self
+        }
+    }
+
+    /// Adds whom a change to a key's list, or a revocation, concerns.
+    pub fn with_member(self, member: &Member) -> Self {
+        match member {
+            Member::Job(job) => Self { peer_job: Some(job.clone()), ..self },
+            Member::Uid(uid) => Self { peer_uid: Some(*uid), ..self },
+        }
+    }
+
+    /// Adds when what it reports will end.
+    pub fn until(self, time: SystemTime) -> Self {
+        Self { expires: Some(rfc3339(time)), ..self }
+    }
+
+    /// Adds the cause of a denial or a cut.
     pub fn because(self, denial: Denial) -> Self {
         Self { reason: Some(denial.reason), by_peer: Some(denial.by_peer), ..self }
     }
@@ -129,4 +172,8 @@ impl Record {
     pub fn from_line(line: &[u8]) -> Option<Self> {
         serde_json::from_slice(line).ok()
     }
+}
+
+fn rfc3339(time: SystemTime) -> String {
+    humantime::format_rfc3339_micros(time.max(SystemTime::UNIX_EPOCH)).to_string()
 }

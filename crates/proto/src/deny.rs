@@ -86,6 +86,8 @@ reasons! {
         "start a new job under another name";
     JobEnded = 20, "the peer's job has ended",
         "close connections to a job before it ends";
+    NoLedger = 21, "an agent can't read the authority's ledger of keys and revocations",
+        "run `authkey key list` on that node, which says what to mend";
 }
 
 impl fmt::Display for DenyReason {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::JobId;
 
 /// One user's job on one node: what an agent speaks for.
-#[derive(Clone, Debug, Eq, PartialEq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Eq, PartialEq, Ord, PartialOrd, Hash, Serialize, Deserialize)]
 pub struct Identity {
     /// The job.
     pub job: JobId,
@@ -18,8 +18,15 @@ pub struct Identity {
     pub node: NodeName,
 }
 
+impl Identity {
+    /// Whether both are the same job of the same user, on whichever nodes.
+    pub fn same_job(&self, other: &Self) -> bool {
+        self.job == other.job && self.uid == other.uid
+    }
+}
+
 /// The name of a node, safe to put in a file name, a certificate or a log.
-#[derive(Clone, Debug, Eq, PartialEq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Eq, PartialEq, Ord, PartialOrd, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct NodeName(String);
 

@@ -1,7 +1,8 @@
 //! The provider's interface to its agent.
 //!
 //! Each [`Request`] gets one [`Response`], in order, over a unix stream socket. A connection opens
-//! with [`Request::Hello`] or [`Request::Watch`]. Variants are encoded by position: add new ones at the end.
+//! with [`Request::Hello`], [`Request::Watch`] or [`Request::Manage`]. Variants are encoded by
+//! position: add new ones at the end.
 //!
 //! The agent takes nothing on trust from a process except the addresses of its connections, and
 //! holds those against certificates. It audits every denial that it answers.
@@ -32,8 +33,9 @@ pub enum Request {
         /// The provider's [`VERSION`].
         version: u32,
     },
-    /// Asks for the newest session whose peer owns the dialled IP, and that will last long enough
-    /// to connect. Gives [`Response::Session`] or [`Refusal::NoSession`].
+    /// Asks for a session whose peer owns the dialled IP and has a right to the key, and that will
+    /// last long enough to connect. Gives [`Response::Session`] or [`Refusal::NoSession`]. Where
+    /// several jobs share the IP it is a guess, and asking again with that nonce gives the next.
     FindSession(Attempt),
     /// Asks for the proof of a `tpm` statement that our role sends. Gives [`Response::Proof`].
     ///
@@ -73,6 +75,12 @@ pub enum Request {
     Cut(Attempt, Identity, DenyReason),
     /// Manages shared keys as the job's user. Gives [`Response::Keys`].
     Keys(KeyRequest),
+    /// Opens a conversation as [`Request::Hello`] does, for a process that will send only
+    /// [`Request::Keys`]. It gives no `open` record, since the provider is not in use.
+    Manage {
+        /// The program's [`VERSION`].
+        version: u32,
+    },
 }
 
 /// What the agent answers.

@@ -71,7 +71,7 @@ impl FromStr for SharedKey {
 }
 
 /// Whom a key's list names.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Member {
     /// One job.
     Job(JobId),
@@ -114,6 +114,9 @@ pub enum KeyRequest {
     /// Asks for the user's least live key, or the least that is greater than this one. Gives
     /// [`KeyResponse::Next`].
     Next(Option<SharedKey>),
+    /// Denies one of the user's jobs every key for this long from now, whether or not it has
+    /// started. It replaces an earlier revocation. Gives [`KeyResponse::Done`].
+    RevokeJob(JobId, Duration),
 }
 
 /// What the authority answers.
@@ -139,8 +142,8 @@ pub enum KeyError {
     /// A lifetime is zero or above [`MAX_LIFETIME`].
     #[error("an expiry is 1 second to 366 days away; name one in that range")]
     Lifetime,
-    /// The user has too many keys, or the key too many members.
-    #[error("there are too many keys, or members of this key; revoke some, or let them expire")]
+    /// There are too many keys, members of keys, or revoked jobs.
+    #[error("there are too many keys, members or revoked jobs; revoke keys, or let some expire")]
     Full,
     /// The authority could not read, store or audit it. The text has cause and remedy.
     #[error("{0}")]

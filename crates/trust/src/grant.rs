@@ -76,6 +76,11 @@ impl Grant {
         Duration::from_millis(self.claims.expires.saturating_sub(self.claims.issued))
     }
 
+    /// When it ends.
+    pub fn expires(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_millis(self.claims.expires)
+    }
+
     /// How much longer it is live: zero if it has expired or is not yet valid.
     pub fn remaining(&self, now: SystemTime) -> Duration {
         let now = since_epoch(now);

@@ -8,6 +8,7 @@
 //! [`enrol`] puts a node's key on record. The [`Authority`] issues a [`NodeCertificate`] and
 //! [`Grant`]s from that record, and the node's TPM signs a [`JobCredential`]. Two agents show each
 //! other these in a [`handshake`], which gives them a [`Session`](handshake::Session).
+//! The [`ledger`] says which keys they may use with each other, and for how long.
 
 mod authority;
 mod certificate;
@@ -19,6 +20,7 @@ mod format;
 mod grant;
 pub mod handshake;
 mod key;
+pub mod ledger;
 
 pub use authkey_proto::{BadNodeName, Identity, NodeName};
 pub use authority::Authority;

@@ -1,12 +1,15 @@
-//! Why the embedded default could not start.
+//! Why the embedded default failed.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
+use authkey_proto::shared::KeyError;
+use authkey_proto::{DenyReason, JobId};
 use authkey_trust::enrol::EnrolError;
+use authkey_trust::ledger::TooManyRuns;
 use authkey_trust::{BadNodeName, CredentialError, FormatError};
 
-/// Why the embedded default could not start. Each message holds its cause and a remedy.
+/// Why the embedded default failed. Each message holds its cause and a remedy.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// Something in the state folder could not be read or written.
@@ -24,7 +27,22 @@ pub enum Error {
     /// A stored file is damaged, or is from another release.
     #[error("cannot read {0:?}: {1}; to start afresh, remove that file")]
     Unreadable(PathBuf, #[source] FormatError),
-    /// Another job has been starting for too long.
+    /// The ledger is damaged, or is from another release.
+    #[error(
+        "cannot read {0:?}: {1}; restore that file, or remove it, \
+         which ends every shared key and lifts every job's revocation"
+    )]
+    Ledger(PathBuf, #[source] FormatError),
+    /// The ledger refused a change.
+    #[error(transparent)]
+    Key(#[from] KeyError),
+    /// The ledger has no room for the job.
+    #[error(transparent)]
+    Runs(#[from] TooManyRuns),
+    /// The job is revoked, or has no right to its default key.
+    #[error("job {0} may not start: {1}; {remedy}", remedy = .1.remedy())]
+    Refused(JobId, DenyReason),
+    /// Another process has held a lock for too long.
     #[error("another authkey still holds {0:?}; resume or end that process")]
     Busy(PathBuf),
     /// The TPM does not derive the enrolled key.
@@ -33,9 +51,12 @@ pub enum Error {
          came from another host; if you expected that, remove the file to enrol again"
     )]
     TpmChanged(PathBuf),
-    /// The grant lifetime is too short to be of use.
-    #[error("a grant must last at least a second")]
+    /// The grant lifetime is too short to be of use, or too long to bound anything.
+    #[error("a grant lasts 1 second to 24 hours; name a lifetime in that range")]
     GrantLifetime,
+    /// The system refused a thread or randomness.
+    #[error("the system refused a thread or random bytes: {0}; check the limit on processes")]
+    System(#[source] io::Error),
     /// The host's addresses could not be listed.
     #[error("cannot list this host's addresses: {0}")]
     Addresses(#[source] io::Error),

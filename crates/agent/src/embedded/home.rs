@@ -4,18 +4,21 @@ use std::fs::{self, DirBuilder, File, Metadata, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
 
 use authkey_io::host;
 use authkey_trust::{Authority, FormatError, NodeName};
-use rustix::fs::OFlags;
+use rustix::fs::{FlockOperation, OFlags, flock};
+use rustix::io::Errno;
 use tempfile::NamedTempFile;
 use zeroize::Zeroizing;
 
 use super::Error;
 
-/// More than any stored format allows.
+/// More than any stored secret's format allows.
 const MAX_FILE_LEN: usize = 4096;
+const LOCK_RETRY: Duration = Duration::from_millis(10);
 
 /// A state folder that only its user can change.
 #[derive(Clone, Debug)]
@@ -61,6 +64,22 @@ pub(super) fn load<T>(
     path: &Path,
     decode: impl FnOnce(&[u8]) -> Result<T, FormatError>,
 ) -> Result<Option<T>, Error> {
+    let Some(file) = open_private(path)? else { return Ok(None) };
+    // Room for all of it, so that growing leaves no copy behind.
+    let mut bytes = Zeroizing::new(Vec::with_capacity(2 * MAX_FILE_LEN));
+    file.take(MAX_FILE_LEN as u64).read_to_end(&mut bytes).map_err(Error::at(path))?;
+    decode(&bytes).map(Some).map_err(|error| Error::Unreadable(path.into(), error))
+}
+
+/// At most `limit` bytes of the private file at `path`, if there is one.
+pub(super) fn read(path: &Path, limit: usize) -> Result<Option<Vec<u8>>, Error> {
+    let Some(file) = open_private(path)? else { return Ok(None) };
+    let mut bytes = Vec::new();
+    file.take(limit as u64).read_to_end(&mut bytes).map_err(Error::at(path))?;
+    Ok(Some(bytes))
+}
+
+fn open_private(path: &Path) -> Result<Option<File>, Error> {
     // Without the flag, opening a FIFO would wait for a writer.
     let opened =
         OpenOptions::new().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(path);
@@ -69,10 +88,7 @@ pub(super) fn load<T>(
         other => other.map_err(Error::at(path))?,
     };
     check_access(path, &file.metadata().map_err(Error::at(path))?, 0o077)?;
-    // Room for all of it, so that growing leaves no copy behind.
-    let mut bytes = Zeroizing::new(Vec::with_capacity(2 * MAX_FILE_LEN));
-    file.take(MAX_FILE_LEN as u64).read_to_end(&mut bytes).map_err(Error::at(path))?;
-    decode(&bytes).map(Some).map_err(|error| Error::Unreadable(path.into(), error))
+    Ok(Some(file))
 }
 
 /// Makes a secret file appear whole at `path`, unless one is there already.
@@ -89,6 +105,40 @@ pub(super) fn create(path: &Path, contents: &[u8]) -> Result<(), Error> {
         }
     };
     write().map_err(Error::at(path))
+}
+
+/// Replaces the private file at `path` whole. The caller holds a lock that keeps other writers out.
+pub(super) fn replace(path: &Path, contents: &[u8]) -> Result<(), Error> {
+    // Always the same name, so that writers who are killed leave one file behind at most.
+    let draft = path.with_extension("new");
+    let write = || {
+        let mut file =
+            OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        file.write_all(contents)?;
+        file.sync_all()?;
+        fs::rename(&draft, path)?;
+        File::open(path.parent().ok_or(io::ErrorKind::InvalidInput)?)?.sync_all()
+    };
+    write().map_err(Error::at(&draft))
+}
+
+/// Takes the lock at `path`. The kernel releases it when its holder dies, so it is never stale.
+pub(super) fn lock(path: &Path, patience: Duration) -> Result<File, Error> {
+    let file = OpenOptions::new()
+        .append(true)
+        .create(true)
+        .mode(0o600)
+        .open(path)
+        .map_err(Error::at(path))?;
+    let deadline = Instant::now() + patience;
+    loop {
+        match flock(&file, FlockOperation::NonBlockingLockExclusive) {
+            Ok(()) => return Ok(file),
+            Err(Errno::WOULDBLOCK) if Instant::now() < deadline => thread::sleep(LOCK_RETRY),
+            Err(Errno::WOULDBLOCK) => return Err(Error::Busy(path.into())),
+            Err(error) => return Err(Error::Io(path.into(), error.into())),
+        }
+    }
 }
 
 /// Refuses a folder of secrets that others can look into.

@@ -1,31 +1,44 @@
 //! The default with no site agent: an authority in the user's own state folder.
 //!
-//! [`Embedded::start`] does everything. [`Home`], [`Node`] and [`host_addresses`] are its parts.
+//! [`Embedded::start`] does everything. [`Home`], [`Node`], [`HomeLedger`] and [`host_addresses`]
+//! are its parts. A [`Desk`] manages keys with no job and no TPM.
 
+mod desk;
 mod error;
+mod follower;
+mod heartbeat;
 mod home;
 mod node;
 mod renewal;
+mod source;
+mod store;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use authkey_io::{AuditLog, host};
-use authkey_proto::JobId;
 use authkey_proto::audit::{Event, Record};
+use authkey_proto::shared::SharedKey;
+use authkey_proto::{Denial, JobId};
 use authkey_trust::{Authority, Identity, JobCredential, NodeCertificate, SystemClock};
 
+pub use self::desk::Desk;
 pub use self::error::Error;
 pub use self::home::Home;
 pub use self::node::{Enrolled, Node, TpmChoice, TpmKind};
 use self::renewal::Renewing;
+pub use self::source::HomeLedger;
+pub use self::store::Store;
 use crate::{Agent, Config, auditor};
 
 /// The certificate serves one job, whose TPM is not asked again; it only has to outlast it.
 const CERTIFICATE_LIFETIME: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+const GRANT_LIFETIMES: RangeInclusive<Duration> =
+    Duration::from_secs(1)..=Duration::from_secs(24 * 60 * 60);
 
 /// How to run one job's agent.
 #[derive(Clone, Debug)]
@@ -38,14 +51,17 @@ pub struct Options {
     pub audit: Arc<AuditLog>,
     /// Which TPM to use.
     pub tpm: TpmChoice,
-    /// How long each grant lasts: at least a second.
+    /// How long each grant lasts: a second to a day.
     pub grant_lifetime: Duration,
+    /// A key that the job must have a right to, or it doesn't start.
+    pub key: Option<SharedKey>,
 }
 
 impl Options {
     /// Options with [`TpmChoice::Auto`] and ten-minute grants.
     pub fn new(job: JobId, socket: PathBuf, audit: Arc<AuditLog>) -> Self {
-        Self { job, socket, audit, tpm: TpmChoice::Auto, grant_lifetime: Duration::from_secs(600) }
+        let grant_lifetime = Duration::from_secs(600);
+        Self { job, socket, audit, tpm: TpmChoice::Auto, grant_lifetime, key: None }
     }
 }
 
@@ -62,11 +78,12 @@ impl Embedded {
     ///
     /// The TPM is free again when this returns, so any number of jobs can run at once.
     pub fn start(home: &Home, options: Options) -> Result<Self, Error> {
-        let Options { job, socket, audit, tpm, grant_lifetime } = options;
-        if grant_lifetime < Duration::from_secs(1) {
+        let Options { job, socket, audit, tpm, grant_lifetime, key } = options;
+        if !GRANT_LIFETIMES.contains(&grant_lifetime) {
             return Err(Error::GrantLifetime);
         }
         let identity = Identity { job, uid: host::uid(), node: host::node_name().parse()? };
+        check_rights(home, &identity, key, &audit)?;
         let authority = home.authority()?;
 
         let mut node = Node::open(home, identity.node.clone(), &tpm)?;
@@ -83,7 +100,10 @@ impl Embedded {
         let root = authority.root().clone();
         let grants = Renewing::new(authority, enrolled.record().clone(), identity, grant_lifetime)?;
         let (grants, clock) = (Arc::new(grants), Arc::new(SystemClock));
-        let agent = Agent::start(Config { socket, credential, grants, root, clock, audit })?;
+        let ledger =
+            Arc::new(HomeLedger::start(home, grants.clone(), clock.clone(), audit.clone())?);
+        let agent =
+            Agent::start(Config { socket, credential, grants, ledger, root, clock, audit })?;
         Ok(Self { agent, tpm, newly_enrolled: enrolled.is_new() })
     }
 
@@ -101,6 +121,24 @@ impl Embedded {
     pub fn newly_enrolled(&self) -> bool {
         self.newly_enrolled
     }
+}
+
+/// Refuses a job whose every connection would be denied.
+fn check_rights(
+    home: &Home,
+    us: &Identity,
+    key: Option<SharedKey>,
+    audit: &AuditLog,
+) -> Result<(), Error> {
+    let (ledger, now) = (Store::new(home).read()?, SystemTime::now());
+    let listed = || key.map_or(Ok(()), |key| ledger.listed_until(&key, us, now).map(drop));
+    ledger.check_unrevoked(us, now).and_then(|()| listed()).map_err(|reason| {
+        let record = Record::new(now, Event::Deny, &auditor::origin(us));
+        let record = Record { key_id: key.map(|key| key.id()), ..record };
+        // The denial stands even if it can't be written.
+        let _ = audit.write(record.because(Denial::ours(reason)));
+        Error::Refused(us.job.clone(), reason)
+    })
 }
 
 fn make_credential(

@@ -1,17 +1,14 @@
 //! A host's TPM and its stored enrolment.
 
-use std::fs::{File, OpenOptions};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fmt;
+use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
-use std::{fmt, thread};
+use std::time::{Duration, SystemTime};
 
 use authkey_proto::JobId;
 use authkey_tpm::{KeySeed, Swtpm, SwtpmState, Tpm};
 use authkey_trust::enrol::{EkPolicy, Enrolment, Pending};
 use authkey_trust::{Format, FormatError, JobCredential, NodeCertificate, NodeName};
-use rustix::fs::{FlockOperation, flock};
-use rustix::io::Errno;
 use zeroize::Zeroizing;
 
 use super::{Error, Home, home};
@@ -19,7 +16,6 @@ use super::{Error, Home, home};
 const DEFAULT_DEVICE: &str = "/dev/tpmrm0";
 /// Enough for another job to enrol a slow TPM, or to manufacture one in an emulator.
 const LOCK_PATIENCE: Duration = Duration::from_secs(300);
-const LOCK_RETRY: Duration = Duration::from_millis(10);
 
 /// Which TPM to use.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
@@ -100,7 +96,7 @@ impl Node {
     /// Takes the lock of the host called `name`, and opens its TPM.
     pub fn open(home: &Home, name: NodeName, choice: &TpmChoice) -> Result<Self, Error> {
         let folder = home.node_folder(&name)?;
-        let _lock = lock(&folder.join("lock"))?;
+        let _lock = home::lock(&folder.join("lock"), LOCK_PATIENCE)?;
         let open = |path: &Path| Tpm::open(path).map(|tpm| (tpm, TpmKind::Device(path.into())));
         let device = match choice {
             TpmChoice::Auto => open(DEFAULT_DEVICE.as_ref()).ok(),
@@ -173,24 +169,5 @@ impl Node {
         let (pending, challenge) =
             Pending::begin(self.name.clone(), &request, &policy, SystemTime::now())?;
         Ok(pending.finish(&enrolling.activate(&challenge)?)?)
-    }
-}
-
-/// The kernel releases the lock when its holder dies, so it is never stale.
-fn lock(path: &Path) -> Result<File, Error> {
-    let file = OpenOptions::new()
-        .append(true)
-        .create(true)
-        .mode(0o600)
-        .open(path)
-        .map_err(Error::at(path))?;
-    let deadline = Instant::now() + LOCK_PATIENCE;
-    loop {
-        match flock(&file, FlockOperation::NonBlockingLockExclusive) {
-            Ok(()) => return Ok(file),
-            Err(Errno::WOULDBLOCK) if Instant::now() < deadline => thread::sleep(LOCK_RETRY),
-            Err(Errno::WOULDBLOCK) => return Err(Error::Busy(path.into())),
-            Err(error) => return Err(Error::Io(path.into(), error.into())),
-        }
     }
 }

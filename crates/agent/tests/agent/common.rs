@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use authkey_agent::embedded::{Embedded, Home, Node, Options, TpmChoice};
+use authkey_agent::embedded::{Embedded, Home, HomeLedger, Node, Options, TpmChoice};
 use authkey_agent::{Agent, Config};
 use authkey_io::{AgentClient, AuditLog, host};
 use authkey_proto::audit::{Event, Record};
@@ -120,7 +120,9 @@ impl Site {
     pub fn config(&self, parts: &Parts) -> Config {
         let (socket, audit) = self.files();
         let Parts { credential, grant, root, clock, .. } = parts.clone();
-        Config { socket, credential, grants: Arc::new(grant), root, clock, audit }
+        let grants = Arc::new(grant);
+        let ledger = HomeLedger::start(&self.home, grants.clone(), clock.clone(), audit.clone());
+        Config { socket, credential, grants, ledger: Arc::new(ledger.unwrap()), root, clock, audit }
     }
 
     pub fn start(&self, parts: &Parts) -> (Agent, Rank) {

@@ -8,6 +8,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use authkey_proto::JobId;
+use authkey_proto::shared::SharedKey;
 
 /// With only `FI_PROVIDER` set, MPI libraries quietly use shared memory, UCX or their own TCP.
 /// Each library ignores the others' variables. `docs/mpi.md` explains them.
@@ -57,6 +58,12 @@ pub fn apply(
     };
     command.env("FI_AUTHKEY_METHODS", method).env(set, path).env_remove(unset);
     Ok(())
+}
+
+/// A key that an outer job was given must not open this one to other jobs unasked.
+pub fn set_default_key(command: &mut Command, key: Option<SharedKey>) {
+    const NAME: &str = "FI_AUTHKEY_DEFAULT_KEY";
+    command.env_remove(NAME).envs(key.map(|key| (NAME, key.to_string())));
 }
 
 /// Ours, and of those `listed` only the offload providers: rxm's helpers for collectives, which no

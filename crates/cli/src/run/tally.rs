@@ -22,6 +22,7 @@ pub struct Tally {
     pub used: bool,
     allowed: u64,
     denied: u64,
+    cut: u64,
 }
 
 impl Trail {
@@ -57,6 +58,7 @@ impl Trail {
                 Event::Open => tally.used = true,
                 Event::Allow if !repeat => tally.allowed += record.count,
                 Event::Deny if !repeat => tally.denied += record.count,
+                Event::Cut if !repeat => tally.cut += record.count,
                 _ => {}
             }
         }
@@ -67,6 +69,10 @@ impl Trail {
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let noun = if self.allowed == 1 { "connection" } else { "connections" };
-        write!(f, "{} {noun} allowed, {} denied", self.allowed, self.denied)
+        write!(f, "{} {noun} allowed, {} denied", self.allowed, self.denied)?;
+        if self.cut > 0 {
+            write!(f, ", {} cut", self.cut)?;
+        }
+        Ok(())
     }
 }

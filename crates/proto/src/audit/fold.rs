@@ -5,7 +5,10 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use super::Record;
-use crate::DenyReason;
+use crate::{DenyReason, JobId};
+
+/// What the denials of one count have in common.
+type Kind = (Option<DenyReason>, Option<IpAddr>, Option<JobId>);
 
 /// Passes denials one by one until they come too fast, then folds them into counts.
 #[derive(Debug, Default)]
@@ -14,7 +17,7 @@ pub struct Folder {
     paid_until: Option<Instant>,
     /// The end and the length of the latest window of folding.
     window: Option<(Instant, Duration)>,
-    folded: HashMap<(Option<DenyReason>, Option<IpAddr>), Record>,
+    folded: HashMap<Kind, Record>,
 }
 
 impl Folder {
@@ -45,9 +48,11 @@ impl Folder {
             };
             self.window = Some((now + length, length));
         }
-        let mut key = (record.reason, record.peer.map(|peer| peer.ip()));
+        let mut key = (record.reason, record.peer.map(|peer| peer.ip()), record.peer_job.clone());
         if self.folded.len() >= Self::PEERS && !self.folded.contains_key(&key) {
-            (key.1, record.peer, record.peer_node) = (None, None, None);
+            key = (record.reason, None, None);
+            record =
+                Record { peer: None, peer_node: None, peer_job: None, peer_uid: None, ..record };
         }
         record.connection = None;
         self.folded.entry(key).and_modify(|first| first.count += 1).or_insert(record);

@@ -26,7 +26,12 @@ use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
 
 pub use self::session::Session;
-use crate::{Clock, Error, Grant, JobCredential, Root};
+use crate::{Clock, Error, Grant, Identity, JobCredential, Root};
+
+/// Says whether we have any business with a peer that has proved who it is.
+pub trait Judge: FnOnce(&Identity) -> Result<(), DenyReason> {}
+
+impl<F: FnOnce(&Identity) -> Result<(), DenyReason>> Judge for F {}
 
 /// One agent's end of any number of handshakes.
 #[derive(Debug)]
@@ -105,9 +110,10 @@ impl Answering {
         endpoint: &Endpoint,
         third: &[u8],
         grant: Grant,
+        judge: impl Judge,
     ) -> Result<(Session, Vec<u8>), DenyReason> {
         let theirs = flight::read_finished(&mut self.tls, third)?;
-        let peer = verify::admit(endpoint, &self.tls, &theirs, self.peer)?;
+        let peer = verify::admit(endpoint, &self.tls, &theirs, self.peer, judge)?;
         let fourth = flight::write(&mut self.tls, Some(&grant))?;
         Ok((Session::export(&self.tls, endpoint.credential.identity(), grant, peer)?, fourth))
     }
@@ -123,9 +129,14 @@ pub struct Called {
 
 impl Called {
     /// Takes the fourth flight, and judges the listener.
-    pub fn finish(mut self, endpoint: &Endpoint, fourth: &[u8]) -> Result<Session, DenyReason> {
+    pub fn finish(
+        mut self,
+        endpoint: &Endpoint,
+        fourth: &[u8],
+        judge: impl Judge,
+    ) -> Result<Session, DenyReason> {
         let theirs = flight::read_finished(&mut self.tls, fourth)?;
-        let peer = verify::admit(endpoint, &self.tls, &theirs, self.peer)?;
+        let peer = verify::admit(endpoint, &self.tls, &theirs, self.peer, judge)?;
         Session::export(&self.tls, endpoint.credential.identity(), self.grant, peer)
     }
 }

@@ -48,6 +48,11 @@ impl Session {
         self.peer.node()
     }
 
+    /// Who the peer is.
+    pub fn peer(&self) -> &Identity {
+        self.peer.grant().identity()
+    }
+
     /// The grant that the peer showed.
     pub fn peer_grant(&self) -> &Grant {
         self.peer.grant()
@@ -61,6 +66,11 @@ impl Session {
     /// Proves a statement of ours.
     pub fn prove(&self, statement: &Statement) -> Mac {
         self.ours.prove(statement)
+    }
+
+    /// Whether `mac` is our own proof of `statement`.
+    pub fn is_ours(&self, statement: &Statement, mac: &Mac) -> bool {
+        self.ours.verify(statement, mac).is_ok()
     }
 
     /// Checks a statement of the peer's.

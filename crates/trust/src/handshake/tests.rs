@@ -87,6 +87,10 @@ impl Party {
         self.credential.certified = Arc::new(CertifiedKey::new(chain, key));
     }
 
+    fn judge(&self) -> impl Judge {
+        |peer: &Identity| peer.same_job(self.credential.identity()).then_some(()).ok_or(OtherJob)
+    }
+
     fn endpoint(&self) -> Endpoint {
         Endpoint::new(self.credential.clone(), self.root.clone(), Arc::new(Stopped)).unwrap()
     }
@@ -119,9 +123,12 @@ fn shake_through(
     let (called, third) =
         calling.reply(&path(2, second), caller.grant.clone()).map_err(by(Role::Caller))?;
     let (accepted, fourth) = answering
-        .finish(&theirs, &path(3, third), listener.grant.clone())
+        .finish(&theirs, &path(3, third), listener.grant.clone(), listener.judge())
         .map_err(by(Role::Listener))?;
-    Ok((called.finish(&ours, &path(4, fourth)).map_err(by(Role::Caller))?, accepted))
+    Ok((
+        called.finish(&ours, &path(4, fourth), caller.judge()).map_err(by(Role::Caller))?,
+        accepted,
+    ))
 }
 
 #[track_caller]
@@ -271,7 +278,7 @@ fn a_grant_is_live_from_a_little_before_its_issue_until_its_expiry() {
 }
 
 #[test]
-fn another_job_or_user_is_refused() {
+fn the_judge_is_told_the_proved_job_and_user() {
     let (authority, a, mut b) = world();
     for (job, uid) in [("k", 1000), ("j", 1001)] {
         b.sign_job(&b.credential.node().clone(), job, uid);

@@ -3,15 +3,13 @@
 use std::net::IpAddr;
 use std::slice;
 
-use authkey_proto::DenyReason::{
-    self, BadGrant, HandshakeFailed, OtherJob, Unenrolled, WrongAddress,
-};
+use authkey_proto::DenyReason::{self, BadGrant, HandshakeFailed, Unenrolled, WrongAddress};
 use rustls::Connection;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use webpki::{EndEntityCert, KeyUsage};
 
-use super::Endpoint;
 use super::config::SIGNATURES;
+use super::{Endpoint, Judge};
 use crate::certificate::JobCertificate;
 use crate::{Grant, Identity, NodeCertificate, Root};
 
@@ -59,13 +57,14 @@ pub(super) fn admit(
     tls: &Connection,
     grant: &[u8],
     ip: IpAddr,
+    judge: impl Judge,
 ) -> Result<Admitted, DenyReason> {
     let (identity, node) = read_chain(tls).ok_or(Unenrolled)?;
     let grant = read_grant(grant)?;
     require(grant.is_signed_by(&endpoint.root), BadGrant)?;
     require(grant.is_for(&identity, &node), BadGrant)?;
     grant.check_live(endpoint.clock.now())?;
-    require(same_job(&identity, endpoint.credential.identity()), OtherJob)?;
+    judge(&identity)?;
     require(node.owns(ip), WrongAddress)?;
     Ok(Admitted { node, grant })
 }
@@ -80,10 +79,6 @@ fn read_chain(tls: &Connection) -> Option<(Identity, NodeCertificate)> {
 fn read_grant(bytes: &[u8]) -> Result<Grant, DenyReason> {
     require(!bytes.is_empty(), HandshakeFailed)?;
     Grant::from_bytes(bytes).map_err(|_| BadGrant)
-}
-
-fn same_job(theirs: &Identity, ours: &Identity) -> bool {
-    theirs.job == ours.job && theirs.uid == ours.uid
 }
 
 fn require(condition: bool, otherwise: DenyReason) -> Result<(), DenyReason> {

@@ -1,0 +1,55 @@
+//! The ledger's file, which all of a user's jobs and commands share.
+
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use authkey_trust::ledger::Ledger;
+
+use super::{Error, Home, home};
+
+/// How long a change waits for the lock: less than a process waits for its agent.
+pub(super) const LOCK_PATIENCE: Duration = Duration::from_secs(3);
+
+/// The ledger of one state folder. Readers take no lock, since the file is replaced whole.
+#[derive(Clone, Debug)]
+pub struct Store {
+    path: PathBuf,
+}
+
+impl Store {
+    /// The ledger in `home`, which is empty until its first change.
+    pub fn new(home: &Home) -> Self {
+        Self { path: home.path().join("ledger") }
+    }
+
+    /// The ledger as it is now.
+    pub fn read(&self) -> Result<Ledger, Error> {
+        self.decode(self.read_bytes()?.as_deref())
+    }
+
+    /// Opens the file by name each time, which is what makes NFS look at the server again.
+    pub(super) fn read_bytes(&self) -> Result<Option<Vec<u8>>, Error> {
+        // One byte too many shows that it is too long.
+        home::read(&self.path, Ledger::MAX_LEN + 1)
+    }
+
+    pub(super) fn decode(&self, bytes: Option<&[u8]>) -> Result<Ledger, Error> {
+        let ledger = bytes.map(Ledger::from_bytes).transpose();
+        Ok(ledger.map_err(|error| Error::Ledger(self.path.clone(), error))?.unwrap_or_default())
+    }
+
+    /// Stores what `change` makes of the ledger, unless it fails. Nobody else changes it meanwhile.
+    pub(super) fn update<T>(
+        &self,
+        patience: Duration,
+        now: SystemTime,
+        change: impl FnOnce(&mut Ledger) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let _lock = home::lock(&self.path.with_extension("lock"), patience)?;
+        let mut ledger = self.read()?;
+        ledger.prune(now);
+        let outcome = change(&mut ledger)?;
+        home::replace(&self.path, &ledger.to_bytes().map_err(authkey_trust::Error::from)?)?;
+        Ok(outcome)
+    }
+}

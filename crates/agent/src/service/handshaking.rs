@@ -1,0 +1,88 @@
+//! The requests that make a session.
+
+use authkey_proto::audit::Event;
+use authkey_proto::rpc::{HandshakeId, Response};
+use authkey_proto::{Attempt, DenyReason, Role};
+use authkey_trust::Identity;
+use authkey_trust::handshake::Session;
+
+use super::{NO_SESSION, Outcome, Service, require};
+use crate::auditor::Subject;
+use crate::client::ClientId;
+use crate::handshakes::{Handshake, State};
+use crate::lock;
+
+impl Service {
+    pub(super) fn start_handshake(
+        &self,
+        client: ClientId,
+        id: HandshakeId,
+        attempt: Attempt,
+        flight: &[u8],
+        subject: &mut Subject,
+    ) -> Outcome {
+        subject.attempt = Some(attempt);
+        self.rights.lease(&attempt.key, None)?;
+        let started = self.clock.now();
+        if !lock(&self.handshakes).make_room(client, attempt.role, started) {
+            return Ok(NO_SESSION);
+        }
+        let peer = attempt.peer().ip();
+        let (state, reply) = match attempt.role {
+            Role::Caller => {
+                require(flight.is_empty(), DenyReason::Malformed)?;
+                let (calling, first) = self.endpoint.call(peer)?;
+                (State::Calling(calling), first)
+            }
+            Role::Listener => {
+                let (answering, second) = self.endpoint.answer(peer, flight)?;
+                (State::Answering(answering), second)
+            }
+        };
+        lock(&self.handshakes).put(client, id, Handshake { state, attempt, started });
+        Ok(Response::Flight(reply))
+    }
+
+    pub(super) fn continue_handshake(
+        &self,
+        client: ClientId,
+        id: HandshakeId,
+        flight: &[u8],
+        subject: &mut Subject,
+    ) -> Outcome {
+        let Some(handshake) = lock(&self.handshakes).take(client, id, self.clock.now()) else {
+            return Ok(NO_SESSION);
+        };
+        subject.attempt = Some(handshake.attempt);
+        let (grant, key) = (self.rights.live_grant()?, handshake.attempt.key);
+        let judge = |peer: &Identity| {
+            subject.peer = Some(peer.clone());
+            self.rights.lease(&key, Some(peer)).map(drop)
+        };
+        let (session, last) = match handshake.state {
+            State::Calling(calling) => {
+                let (called, third) = calling.reply(flight, grant)?;
+                let handshake = Handshake { state: State::Called(called), ..handshake };
+                lock(&self.handshakes).put(client, id, handshake);
+                return Ok(Response::Flight(third));
+            }
+            State::Answering(answering) => {
+                answering.finish(&self.endpoint, flight, grant, judge)?
+            }
+            State::Called(called) => (called.finish(&self.endpoint, flight, judge)?, Vec::new()),
+        };
+        let established = Response::Established(session.id(), last);
+        self.keep(session, subject)?;
+        Ok(established)
+    }
+
+    fn keep(&self, session: Session, subject: &Subject) -> Result<(), DenyReason> {
+        let now = self.clock.now();
+        // When the agent has called itself, its listening half has kept the session already.
+        if lock(&self.sessions).get(&session.id(), now).is_none() {
+            self.auditor.permit(Event::Session, subject)?;
+            lock(&self.sessions).insert(session, self.endpoint.credential().node(), now);
+        }
+        Ok(())
+    }
+}

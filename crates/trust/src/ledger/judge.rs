@@ -1,0 +1,120 @@
+//! Who has a right to a key, and until when.
+
+use std::time::SystemTime;
+
+use authkey_proto::DenyReason::{
+    self, GrantExpired, JobEnded, JobRevoked, KeyExpired, KeyRevoked, NotListed, OtherJob,
+};
+use authkey_proto::Key;
+use authkey_proto::shared::{Member, SharedKey};
+
+use super::{Entry, Ledger, Place};
+use crate::Identity;
+
+impl Ledger {
+    /// Until when the job `us`, whose grant lasts until `granted`, may use `key`; with `peer`, if
+    /// one is named.
+    pub fn judge(
+        &self,
+        (us, granted): (&Identity, SystemTime),
+        key: &Key,
+        peer: Option<&Identity>,
+        now: SystemTime,
+    ) -> Result<SystemTime, DenyReason> {
+        if granted <= now {
+            return Err(GrantExpired);
+        }
+        self.check_unrevoked(us, now)?;
+        // A peer of our own job stands for as long as we do.
+        match (key, peer.filter(|peer| !peer.same_job(us))) {
+            (Key::Default | Key::Chosen(_), None) => Ok(granted),
+            (Key::Default | Key::Chosen(_), Some(_)) => Err(OtherJob),
+            (Key::Shared(key), None) => Ok(granted.min(self.listed_until(key, us, now)?)),
+            (Key::Shared(key), Some(peer)) => {
+                let ours = self.listed_until(key, us, now)?;
+                self.check_unrevoked(peer, now)?;
+                let theirs = self.listed_until(key, peer, now)?;
+                Ok(granted.min(ours).min(theirs).min(self.stands_until(peer, now)?))
+            }
+        }
+    }
+
+    /// Whether anything that `older` promised to the job `us` might end sooner under this ledger.
+    pub fn shortens(&self, older: &Self, us: &Identity, now: SystemTime) -> bool {
+        let newly_revoked = || {
+            let live = |until: &SystemTime| now < *until;
+            let all = self.revoked.iter().filter(move |(_, until)| live(until));
+            all.map(|(job, _)| job).filter(move |job| !older.revoked.get(job).is_some_and(live))
+        };
+        if newly_revoked().any(|(uid, job)| (*uid, job) == (us.uid, &us.job)) {
+            return true;
+        }
+        let mut ours = older
+            .keys
+            .iter()
+            .filter(|(key, _)| older.listed_until(key, us, now).is_ok())
+            .peekable();
+        // Other jobs matter only to a job that has a key to share with them.
+        if ours.peek().is_none() {
+            return false;
+        }
+        ours.any(|(key, old)| self.keys.get(key).is_none_or(|new| new.shortens(old, now)))
+            || newly_revoked().next().is_some()
+            || older
+                .runs
+                .iter()
+                .filter(|(_, old)| now < old.until)
+                .any(|(who, old)| self.runs.get(who).is_none_or(|new| new.until < old.until))
+    }
+
+    /// Checks that the job of `who` is not revoked.
+    pub fn check_unrevoked(&self, who: &Identity, now: SystemTime) -> Result<(), DenyReason> {
+        match self.revoked.get(&(who.uid, who.job.clone())) {
+            Some(until) if now < *until => Err(JobRevoked),
+            _ => Ok(()),
+        }
+    }
+
+    /// Until when the list of `key` covers the job of `who`.
+    pub fn listed_until(
+        &self,
+        key: &SharedKey,
+        who: &Identity,
+        now: SystemTime,
+    ) -> Result<SystemTime, DenyReason> {
+        let entry = self.keys.get(key).ok_or(NotListed)?;
+        if !entry.is_live(now) {
+            return Err(if entry.revoked { KeyRevoked } else { KeyExpired });
+        }
+        let mut latest = None;
+        for member in [Member::Job(who.job.clone()), Member::Uid(who.uid)] {
+            match entry.list.get(&member) {
+                Some(Place::ShutOut) => return Err(KeyRevoked),
+                Some(Place::Until(until)) => latest = latest.max(Some(*until)),
+                None => {}
+            }
+        }
+        let until = latest.ok_or(NotListed)?;
+        if now < until { Ok(until.min(entry.ends)) } else { Err(KeyExpired) }
+    }
+
+    fn stands_until(&self, who: &Identity, now: SystemTime) -> Result<SystemTime, DenyReason> {
+        match self.runs.get(who) {
+            Some(run) if now < run.until => Ok(run.until),
+            Some(run) if run.ended => Err(JobEnded),
+            _ => Err(GrantExpired),
+        }
+    }
+}
+
+impl Entry {
+    fn shortens(&self, older: &Self, now: SystemTime) -> bool {
+        let until = |entry: &Self, member| entry.list.get(member).and_then(|it| it.live(now));
+        self.revoked
+            || self.ends < older.ends
+            || older.list.keys().any(|member| until(self, member) < until(older, member))
+            || self.list.iter().any(|(member, place)| {
+                *place == Place::ShutOut && older.list.get(member) != Some(place)
+            })
+    }
+}

@@ -1,0 +1,143 @@
+//! What a user may do to their keys and jobs. A call that fails takes away no right.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::time::{Duration, SystemTime};
+
+use authkey_proto::JobId;
+use authkey_proto::shared::{KeyError, Listing, MAX_LIFETIME, MAX_MEMBERS, Member, SharedKey};
+
+use super::{Entry, Ledger, MAX_KEYS, MAX_PLACES, MAX_REVOKED, Place};
+
+impl Ledger {
+    /// Adds `key`, which must be new and random, with an empty list. Gives its expiry.
+    pub fn create(
+        &mut self,
+        owner: u32,
+        key: SharedKey,
+        lifetime: Duration,
+        now: SystemTime,
+    ) -> Result<SystemTime, KeyError> {
+        let ends = expiry(lifetime, now)?;
+        if self.keys.values().filter(|entry| entry.is_live(now)).count() >= MAX_KEYS {
+            return Err(KeyError::Full);
+        }
+        self.keys.insert(key, Entry { owner, ends, revoked: false, list: BTreeMap::new() });
+        Ok(ends)
+    }
+
+    /// Lists `member` for `lifetime`, but no longer than the key lasts. Gives the place's expiry.
+    pub fn allow(
+        &mut self,
+        owner: u32,
+        key: &SharedKey,
+        member: Member,
+        lifetime: Option<Duration>,
+        now: SystemTime,
+    ) -> Result<SystemTime, KeyError> {
+        let until = expiry(lifetime.unwrap_or(MAX_LIFETIME), now)?;
+        let has_room = self.make_room(MAX_PLACES, now);
+        let entry = self.owned(owner, key, now)?;
+        let others = entry.members(now).filter(|(other, _)| **other != member).count();
+        if others >= MAX_MEMBERS || !(has_room || entry.list.contains_key(&member)) {
+            return Err(KeyError::Full);
+        }
+        let until = until.min(entry.ends);
+        entry.list.insert(member, Place::Until(until));
+        Ok(until)
+    }
+
+    /// Shuts `member` out of the key, whatever else on its list covers it.
+    pub fn shut_out(
+        &mut self,
+        owner: u32,
+        key: &SharedKey,
+        member: Member,
+        now: SystemTime,
+    ) -> Result<(), KeyError> {
+        let has_room = self.make_room(2 * MAX_PLACES, now);
+        let entry = self.owned(owner, key, now)?.clone();
+        // A job that has yet to start may turn out to be any listed user's, or the owner's.
+        let covers = |listed: &Member| match (listed, &member) {
+            (Member::Uid(_), Member::Job(_)) => true,
+            (Member::Job(job), Member::Uid(uid)) => {
+                *uid == owner || self.runs.keys().any(|run| (&run.job, run.uid) == (job, *uid))
+            }
+            _ => *listed == member,
+        };
+        let again = entry.list.get(&member) == Some(&Place::ShutOut);
+        if !again && !entry.members(now).any(|(listed, _)| covers(listed)) {
+            return Err(KeyError::NoSuchMember);
+        }
+        if !(has_room || entry.list.contains_key(&member)) {
+            return Err(KeyError::Full);
+        }
+        self.owned(owner, key, now)?.list.insert(member, Place::ShutOut);
+        Ok(())
+    }
+
+    /// Ends the key for everyone.
+    pub fn revoke(&mut self, owner: u32, key: &SharedKey, now: SystemTime) -> Result<(), KeyError> {
+        *self.owned(owner, key, now)? =
+            Entry { owner, ends: now, revoked: true, list: BTreeMap::new() };
+        Ok(())
+    }
+
+    /// Denies the job of `uid` every key for `lifetime`. Gives the revocation's expiry.
+    pub fn revoke_job(
+        &mut self,
+        uid: u32,
+        job: JobId,
+        lifetime: Duration,
+        now: SystemTime,
+    ) -> Result<SystemTime, KeyError> {
+        let (until, job) = (expiry(lifetime, now)?, (uid, job));
+        self.revoked.retain(|_, until| now < *until);
+        if self.revoked.len() >= MAX_REVOKED && !self.revoked.contains_key(&job) {
+            return Err(KeyError::Full);
+        }
+        self.revoked.insert(job, until);
+        Ok(until)
+    }
+
+    /// The least live key of `owner`, or the least that is greater than `after`.
+    pub fn next(&self, owner: u32, after: Option<SharedKey>, now: SystemTime) -> Option<Listing> {
+        let mut rest =
+            self.keys.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+        let (key, entry) = rest.find(|(_, entry)| entry.owner == owner && entry.is_live(now))?;
+        let members = entry.members(now).map(|(member, until)| (member.clone(), until)).collect();
+        Some(Listing { key: *key, expires: entry.ends, members })
+    }
+
+    fn owned(
+        &mut self,
+        owner: u32,
+        key: &SharedKey,
+        now: SystemTime,
+    ) -> Result<&mut Entry, KeyError> {
+        let entry = self.keys.get_mut(key);
+        entry.filter(|entry| entry.owner == owner && entry.is_live(now)).ok_or(KeyError::NoSuchKey)
+    }
+
+    /// Whether there are fewer than `limit` places, once expired ones are forgotten if need be.
+    fn make_room(&mut self, limit: usize, now: SystemTime) -> bool {
+        let places = |ledger: &Self| ledger.keys.values().map(|it| it.list.len()).sum::<usize>();
+        if places(self) >= limit {
+            for entry in self.keys.values_mut() {
+                entry.list.retain(|_, place| *place == Place::ShutOut || place.live(now).is_some());
+            }
+        }
+        places(self) < limit
+    }
+}
+
+impl Entry {
+    fn members(&self, now: SystemTime) -> impl Iterator<Item = (&Member, SystemTime)> {
+        self.list.iter().filter_map(move |(member, place)| Some((member, place.live(now)?)))
+    }
+}
+
+fn expiry(lifetime: Duration, now: SystemTime) -> Result<SystemTime, KeyError> {
+    let allowed = (Duration::from_secs(1)..=MAX_LIFETIME).contains(&lifetime);
+    allowed.then(|| now + lifetime).ok_or(KeyError::Lifetime)
+}
