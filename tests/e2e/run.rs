@@ -285,6 +285,11 @@ fn bad_usage_starts_nothing_and_names_the_remedy() {
     let site = Site::new();
     for (options, code, remedy) in [
         (&["--method", "key", "--job", "j"][..], 125, "authkey keygen"),
+        (&["--method", "key", "--grant-lifetime", "5s"], 125, "--method tpm"),
+        (&["--grant-lifetime", "5"], 2, "such as 90s"),
+        (&["--grant-lifetime", "999ms"], 125, "1 second to 24 hours"),
+        (&["--grant-lifetime", "25h"], 125, "1 second to 24 hours"),
+        (&["--key", "mine"], 2, "authkey key create"),
         (&["--job", "../up"], 2, "a job name is"),
         (&["--audit", "/dev/null"], 125, "--audit"),
         (&["--tpm", "swtpm:port=2321"], 2, "/dev/tpmrm0"),

@@ -5,20 +5,25 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, SystemTime};
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
 
-use authkey_agent::embedded::{Embedded, Home, HomeLedger, Node, Options, TpmChoice};
+use authkey_agent::embedded::{Desk, Embedded, Home, HomeLedger, Node, Options, Store, TpmChoice};
 use authkey_agent::{Agent, Config};
 use authkey_io::{AgentClient, AuditLog, host};
-use authkey_proto::audit::{Event, Record};
+use authkey_proto::audit::{Event, Origin, Record};
 use authkey_proto::rpc::{Request, Response};
-use authkey_proto::{Attempt, DenyReason, Key, Method, Refusal, Role, SessionId, Statement, Step};
+use authkey_proto::shared::{KeyRequest, KeyResponse, Member, SharedKey};
+use authkey_proto::{
+    Attempt, DenyReason, Identity, Key, Lease, Method, Refusal, Role, SessionId, Statement, Step,
+};
 use authkey_tpm::SwtpmState;
 use authkey_trust::enrol::Enrolment;
 use authkey_trust::{Authority, Clock, Grant, JobCredential, NodeCertificate, Root};
 use tempfile::TempDir;
 
 pub const GRANT_LIFETIME: Duration = Duration::from_secs(120);
+pub const HOUR: Duration = Duration::from_secs(3600);
 pub const NO_SESSION: Response = Response::Refused(Refusal::NoSession);
 
 /// A clock that moves only when told.
@@ -38,6 +43,29 @@ impl TestClock {
 impl Clock for TestClock {
     fn now(&self) -> SystemTime {
         *self.0.lock().unwrap()
+    }
+}
+
+/// Waits for `condition`, which must come true.
+#[track_caller]
+pub fn eventually(mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !condition() {
+        assert!(Instant::now() < deadline, "it never happened");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+pub fn job(name: &str) -> Member {
+    Member::Job(name.parse().unwrap())
+}
+
+/// The job `name` on this host.
+pub fn identity(name: &str) -> Identity {
+    Identity {
+        job: name.parse().unwrap(),
+        uid: host::uid(),
+        node: host::node_name().parse().unwrap(),
     }
 }
 
@@ -86,6 +114,26 @@ impl Site {
         let embedded = Embedded::start(&self.home, self.options(job)).unwrap();
         let rank = Rank::new(embedded.socket(), [127, 0, 0, 1].into());
         (embedded, rank)
+    }
+
+    /// The authority as a command outside any job sees it.
+    pub fn desk(&self) -> Desk {
+        let origin = Origin { job: None, uid: host::uid(), node: host::node_name() };
+        Desk { store: Store::new(&self.home), origin, audit: self.files().1 }
+    }
+
+    #[track_caller]
+    pub fn change(&self, request: KeyRequest) -> KeyResponse {
+        self.desk().ask(request, SystemTime::now()).unwrap()
+    }
+
+    /// A new key for an hour, which lists `jobs`.
+    pub fn share(&self, jobs: &[&str]) -> SharedKey {
+        let KeyResponse::Created(key) = self.change(KeyRequest::Create(HOUR)) else { panic!() };
+        for name in jobs {
+            self.change(KeyRequest::Allow(key, job(name), None));
+        }
+        key
     }
 
     /// The honest parts of job `j` on the host `name`, which has loopback and 192.0.2.`number`.
@@ -154,6 +202,9 @@ pub struct Rank {
     client: AgentClient,
     socket: PathBuf,
     pub ip: IpAddr,
+    /// Where it listens.
+    pub port: u16,
+    pub key: Key,
 }
 
 /// Which end refused, and how.
@@ -165,7 +216,22 @@ pub fn denied<T>(by: Role, reason: DenyReason) -> Result<T, Refused> {
 
 impl Rank {
     pub fn new(socket: &Path, ip: IpAddr) -> Self {
-        Self { client: AgentClient::connect(socket).unwrap(), socket: socket.into(), ip }
+        let client = AgentClient::connect(socket).unwrap();
+        Self { client, socket: socket.into(), ip, port: 2000, key: Key::Default }
+    }
+
+    /// Another process of its job, which uses a shared key.
+    pub fn using(&self, key: SharedKey) -> Self {
+        Self { key: Key::Shared(key), ..Self::new(&self.socket, self.ip) }
+    }
+
+    /// Renews its right to its key, with the job `peer` on this host if one is named.
+    pub fn renew(&self, peer: Option<&str>) -> Result<Lease, DenyReason> {
+        match self.ask(Request::Renew(self.key, peer.map(identity))) {
+            Response::Lease(lease) => Ok(lease),
+            Response::Refused(Refusal::Denied(reason)) => Err(reason),
+            other => panic!("unexpected {other:?}"),
+        }
     }
 
     pub fn ask(&self, request: Request) -> Response {
@@ -181,8 +247,8 @@ impl Rank {
         Attempt {
             role,
             caller: SocketAddr::new(self.ip, 1000),
-            listener: SocketAddr::new(listener.ip, 2000),
-            key: Key::Default,
+            listener: SocketAddr::new(listener.ip, listener.port),
+            key: if role == Role::Caller { self.key } else { listener.key },
             method: Some(Method::Tpm),
             nonce: Some([7; 16]),
         }
@@ -213,6 +279,11 @@ impl Rank {
 
     /// Relays a handshake, then connects with its session.
     pub fn call(&self, listener: &Rank) -> Result<SessionId, Refused> {
+        let session = self.shake(listener)?;
+        self.connect(listener, session).map(|()| session)
+    }
+
+    pub fn shake(&self, listener: &Rank) -> Result<SessionId, Refused> {
         let mut flight = Vec::new();
         let mut sessions = Vec::new();
         for (turn, role) in [Role::Caller, Role::Listener].into_iter().cycle().take(5).enumerate() {
@@ -230,7 +301,7 @@ impl Rank {
             };
         }
         assert_eq!((sessions[0], flight), (sessions[1], vec![]));
-        self.connect(listener, sessions[0]).map(|()| sessions[0])
+        Ok(sessions[0])
     }
 
     /// Proves and verifies every message of a connection.

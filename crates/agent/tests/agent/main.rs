@@ -2,5 +2,9 @@
 
 mod common;
 mod embedded;
+mod guessing;
+mod leases;
 mod refusals;
 mod service;
+mod sharing;
+mod store;

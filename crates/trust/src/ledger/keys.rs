@@ -37,7 +37,7 @@ impl Ledger {
     ) -> Result<SystemTime, KeyError> {
         let until = expiry(lifetime.unwrap_or(MAX_LIFETIME), now)?;
         let has_room = self.make_room(MAX_PLACES, now);
-        let entry = self.owned(owner, key, now)?;
+        let entry = owned(&mut self.keys, owner, key, now)?;
         let others = entry.members(now).filter(|(other, _)| **other != member).count();
         if others >= MAX_MEMBERS || !(has_room || entry.list.contains_key(&member)) {
             return Err(KeyError::Full);
@@ -56,7 +56,7 @@ impl Ledger {
         now: SystemTime,
     ) -> Result<(), KeyError> {
         let has_room = self.make_room(2 * MAX_PLACES, now);
-        let entry = self.owned(owner, key, now)?.clone();
+        let entry = owned(&mut self.keys, owner, key, now)?;
         // A job that has yet to start may turn out to be any listed user's, or the owner's.
         let covers = |listed: &Member| match (listed, &member) {
             (Member::Uid(_), Member::Job(_)) => true,
@@ -66,19 +66,19 @@ impl Ledger {
             _ => *listed == member,
         };
         let again = entry.list.get(&member) == Some(&Place::ShutOut);
-        if !again && !entry.members(now).any(|(listed, _)| covers(listed)) {
+        if !again && !entry.members(now).rev().any(|(listed, _)| covers(listed)) {
             return Err(KeyError::NoSuchMember);
         }
         if !(has_room || entry.list.contains_key(&member)) {
             return Err(KeyError::Full);
         }
-        self.owned(owner, key, now)?.list.insert(member, Place::ShutOut);
+        entry.list.insert(member, Place::ShutOut);
         Ok(())
     }
 
     /// Ends the key for everyone.
     pub fn revoke(&mut self, owner: u32, key: &SharedKey, now: SystemTime) -> Result<(), KeyError> {
-        *self.owned(owner, key, now)? =
+        *owned(&mut self.keys, owner, key, now)? =
             Entry { owner, ends: now, revoked: true, list: BTreeMap::new() };
         Ok(())
     }
@@ -109,16 +109,6 @@ impl Ledger {
         Some(Listing { key: *key, expires: entry.ends, members })
     }
 
-    fn owned(
-        &mut self,
-        owner: u32,
-        key: &SharedKey,
-        now: SystemTime,
-    ) -> Result<&mut Entry, KeyError> {
-        let entry = self.keys.get_mut(key);
-        entry.filter(|entry| entry.owner == owner && entry.is_live(now)).ok_or(KeyError::NoSuchKey)
-    }
-
     /// Whether there are fewer than `limit` places, once expired ones are forgotten if need be.
     fn make_room(&mut self, limit: usize, now: SystemTime) -> bool {
         let places = |ledger: &Self| ledger.keys.values().map(|it| it.list.len()).sum::<usize>();
@@ -132,9 +122,19 @@ impl Ledger {
 }
 
 impl Entry {
-    fn members(&self, now: SystemTime) -> impl Iterator<Item = (&Member, SystemTime)> {
+    fn members(&self, now: SystemTime) -> impl DoubleEndedIterator<Item = (&Member, SystemTime)> {
         self.list.iter().filter_map(move |(member, place)| Some((member, place.live(now)?)))
     }
+}
+
+fn owned<'a>(
+    keys: &'a mut BTreeMap<SharedKey, Entry>,
+    owner: u32,
+    key: &SharedKey,
+    now: SystemTime,
+) -> Result<&'a mut Entry, KeyError> {
+    let entry = keys.get_mut(key);
+    entry.filter(|entry| entry.owner == owner && entry.is_live(now)).ok_or(KeyError::NoSuchKey)
 }
 
 fn expiry(lifetime: Duration, now: SystemTime) -> Result<SystemTime, KeyError> {

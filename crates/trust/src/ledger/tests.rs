@@ -1,1 +1,294 @@
+//! The rules, with the time passed in.
 
+use std::time::UNIX_EPOCH;
+
+use authkey_proto::DenyReason::{self, *};
+use authkey_proto::Key;
+use authkey_proto::shared::{KeyError, MAX_LIFETIME, MAX_MEMBERS};
+
+use super::*;
+
+const OWNER: u32 = 1000;
+const OTHER: u32 = 1001;
+/// When the asking job's grant ends.
+const GRANTED: u64 = 1_000_000;
+const DAY: u64 = MEMORY.as_secs();
+
+fn secs(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
+}
+
+fn at(seconds: u64) -> SystemTime {
+    UNIX_EPOCH + secs(1_800_000_000 + seconds)
+}
+
+fn key(number: usize) -> SharedKey {
+    SharedKey::new((number as u128).to_be_bytes())
+}
+
+fn who(job: &str, uid: u32) -> Identity {
+    Identity { job: job.parse().unwrap(), uid, node: "n".parse().unwrap() }
+}
+
+fn job(name: &str) -> Member {
+    Member::Job(name.parse().unwrap())
+}
+
+/// Key 0 lasts 500 s and lists the jobs `a` and `b`, of two users. `b` has a grant for 900 s.
+fn world() -> Ledger {
+    let mut ledger = Ledger::default();
+    ledger.create(OWNER, key(0), secs(500), at(0)).unwrap();
+    allow(&mut ledger, job("a"), None);
+    allow(&mut ledger, job("b"), None);
+    ledger.renew_run(&who("b", OTHER), at(900), at(0)).unwrap();
+    assert_eq!(a_with_b(&ledger, 0), Ok(at(500)));
+    ledger
+}
+
+fn allow(ledger: &mut Ledger, member: Member, seconds: Option<u64>) {
+    ledger.allow(OWNER, &key(0), member, seconds.map(secs), at(0)).unwrap();
+}
+
+fn shut_out(ledger: &mut Ledger, member: Member) {
+    ledger.shut_out(OWNER, &key(0), member, at(0)).unwrap();
+}
+
+fn revoke_job(ledger: &mut Ledger, job: &str, uid: u32) {
+    ledger.revoke_job(uid, job.parse().unwrap(), secs(100), at(0)).unwrap();
+}
+
+type Verdict = Result<SystemTime, DenyReason>;
+
+fn a_with(ledger: &Ledger, key: Key, peer: Option<Identity>, now: u64) -> Verdict {
+    ledger.judge((&who("a", OWNER), at(GRANTED)), &key, peer.as_ref(), at(now))
+}
+
+fn a_with_b(ledger: &Ledger, now: u64) -> Verdict {
+    a_with(ledger, Key::Shared(key(0)), Some(who("b", OTHER)), now)
+}
+
+#[test]
+fn only_a_shared_key_crosses_jobs_or_users() {
+    let ledger = world();
+    let elsewhere = Identity { node: "m".parse().unwrap(), ..who("a", OWNER) };
+    for key in [Key::Default, Key::new(b"chosen").unwrap()] {
+        assert_eq!(a_with(&ledger, key, Some(elsewhere.clone()), 0), Ok(at(GRANTED)));
+        assert_eq!(a_with(&ledger, key, Some(elsewhere.clone()), GRANTED), Err(GrantExpired));
+        for stranger in [who("b", OTHER), who("b", OWNER), who("a", OTHER)] {
+            assert_eq!(a_with(&ledger, key, Some(stranger), 0), Err(OtherJob));
+        }
+    }
+    // A peer of our own job needs no record.
+    assert_eq!(a_with(&ledger, Key::Shared(key(0)), Some(elsewhere), 0), Ok(at(500)));
+}
+
+#[test]
+fn both_jobs_must_be_covered_by_name_or_by_user() {
+    let mut ledger = world();
+    let (shared, c) = (Key::Shared(key(0)), who("c", OTHER));
+    ledger.renew_run(&c, at(900), at(0)).unwrap();
+    assert_eq!(a_with(&ledger, Key::Shared(key(1)), None, 0), Err(NotListed));
+    assert_eq!(a_with(&ledger, shared, Some(c.clone()), 0), Err(NotListed));
+    assert_eq!(ledger.judge((&c, at(9)), &shared, Some(&who("b", OTHER)), at(0)), Err(NotListed));
+    // Owning a key is not being on its list.
+    assert_eq!(ledger.listed_until(&key(0), &who("d", OWNER), at(0)), Err(NotListed));
+    allow(&mut ledger, Member::Uid(OTHER), None);
+    assert_eq!(a_with(&ledger, shared, Some(c), 0), Ok(at(500)));
+}
+
+#[test]
+fn a_lease_ends_with_the_earliest_thing_behind_it() {
+    let mut ledger = world();
+    let (a, b) = (who("a", OWNER), who("b", OTHER));
+    assert_eq!(ledger.judge((&a, at(7)), &Key::Shared(key(0)), Some(&b), at(0)), Ok(at(7)));
+    assert_eq!((a_with_b(&ledger, 499), a_with_b(&ledger, 500)), (Ok(at(500)), Err(KeyExpired)));
+    for (member, until) in [("a", 400), ("b", 300)] {
+        allow(&mut ledger, job(member), Some(until));
+        assert_eq!(a_with_b(&ledger, until - 1), Ok(at(until)));
+        assert_eq!(a_with_b(&ledger, until), Err(KeyExpired));
+    }
+    // Of two places that cover a job, the later counts.
+    allow(&mut ledger, Member::Uid(OTHER), Some(350));
+    assert_eq!(a_with_b(&ledger, 320), Ok(at(350)));
+}
+
+#[test]
+fn another_job_stands_until_its_last_grant_expires() {
+    let (mut ledger, b) = (world(), who("b", OTHER));
+    ledger.runs.clear();
+    assert_eq!(a_with_b(&ledger, 0), Err(GrantExpired));
+    ledger.renew_run(&b, at(60), at(0)).unwrap();
+    assert_eq!((a_with_b(&ledger, 59), a_with_b(&ledger, 60)), (Ok(at(60)), Err(GrantExpired)));
+    ledger.renew_run(&b, at(90), at(30)).unwrap();
+    ledger.end_run(&b);
+    assert_eq!((a_with_b(&ledger, 89), a_with_b(&ledger, 90)), (Ok(at(90)), Err(JobEnded)));
+    assert_eq!(ledger.running(at(30)).count(), 0);
+
+    // A second run of the job, with a shorter grant, takes nothing from the first.
+    assert!(!ledger.knows_run(&b, at(70)));
+    ledger.renew_run(&b, at(70), at(40)).unwrap();
+    assert!(ledger.knows_run(&b, at(70)) && ledger.running(at(40)).eq([&b]));
+    assert_eq!(a_with_b(&ledger, 80), Ok(at(90)));
+}
+
+#[test]
+fn shutting_out_beats_every_place_until_that_member_is_allowed_again() {
+    for (member, other) in [(job("b"), Member::Uid(OTHER)), (Member::Uid(OTHER), job("b"))] {
+        let mut ledger = world();
+        shut_out(&mut ledger, member.clone());
+        allow(&mut ledger, other, None);
+        assert_eq!(a_with_b(&ledger, 0), Err(KeyRevoked));
+        assert_eq!(a_with(&ledger, Key::Shared(key(0)), None, 0), Ok(at(500)));
+        allow(&mut ledger, member, None);
+        assert_eq!(a_with_b(&ledger, 0), Ok(at(500)));
+    }
+}
+
+#[test]
+fn a_revoked_job_loses_every_key_until_the_revocation_ends() {
+    let mut ledger = world();
+    revoke_job(&mut ledger, "b", OWNER);
+    assert_eq!(a_with_b(&ledger, 0), Ok(at(500)), "that is another user's job of the same name");
+    revoke_job(&mut ledger, "b", OTHER);
+    assert_eq!((a_with_b(&ledger, 99), a_with_b(&ledger, 100)), (Err(JobRevoked), Ok(at(500))));
+    assert_eq!(a_with(&ledger, Key::Default, None, 0), Ok(at(GRANTED)));
+    revoke_job(&mut ledger, "a", OWNER);
+    assert_eq!(a_with(&ledger, Key::Default, None, 0), Err(JobRevoked));
+}
+
+#[test]
+fn what_has_ended_gives_its_reason_for_a_day_and_then_takes_no_room() {
+    let (expired, mut revoked) = (world(), world());
+    revoked.revoke(OWNER, &key(0), at(500) - secs(1)).unwrap();
+    revoke_job(&mut revoked, "x", OWNER);
+    for (mut ledger, reason) in [(expired, KeyExpired), (revoked, KeyRevoked)] {
+        ledger.prune(at(DAY));
+        assert_eq!(a_with_b(&ledger, DAY), Err(reason));
+        ledger.prune(at(DAY + 900));
+        assert_eq!(ledger, Ledger::default());
+    }
+}
+
+#[test]
+fn only_its_owner_sees_or_changes_a_live_key() {
+    let mut ledger = world();
+    for (uid, now) in [(OTHER, at(0)), (OWNER, at(500))] {
+        assert_eq!(ledger.next(uid, None, now), None);
+        assert_eq!(ledger.allow(uid, &key(0), job("c"), None, now), Err(KeyError::NoSuchKey));
+        assert_eq!(ledger.shut_out(uid, &key(0), job("a"), now), Err(KeyError::NoSuchKey));
+        assert_eq!(ledger.revoke(uid, &key(0), now), Err(KeyError::NoSuchKey));
+    }
+    for absent in [job("c"), Member::Uid(7)] {
+        assert_eq!(ledger.shut_out(OWNER, &key(0), absent, at(0)), Err(KeyError::NoSuchMember));
+    }
+    assert_eq!(ledger, world());
+
+    shut_out(&mut ledger, job("a"));
+    ledger.create(OWNER, key(1), secs(1), at(0)).unwrap();
+    let next = |after| ledger.next(OWNER, after, at(0)).map(|it| (it.key, it.members));
+    assert_eq!(next(None), Some((key(0), vec![(job("b"), at(500))])));
+    assert_eq!((next(Some(key(0))), next(Some(key(1)))), (Some((key(1), vec![])), None));
+}
+
+#[test]
+fn a_lifetime_is_a_second_to_366_days() {
+    let moment = Duration::from_nanos(1);
+    for (lifetime, valid) in [
+        (secs(1) - moment, false),
+        (secs(1), true),
+        (MAX_LIFETIME, true),
+        (MAX_LIFETIME + moment, false),
+        (Duration::MAX, false),
+    ] {
+        let mut ledger = world();
+        for result in [
+            ledger.create(OWNER, key(1), lifetime, at(0)),
+            ledger.allow(OWNER, &key(0), job("c"), Some(lifetime), at(0)),
+            ledger.revoke_job(OWNER, "c".parse().unwrap(), lifetime, at(0)),
+        ] {
+            assert_eq!(result.err(), (!valid).then_some(KeyError::Lifetime), "{lifetime:?}");
+        }
+    }
+}
+
+#[test]
+fn only_a_change_that_can_shorten_a_lease_counts_as_one() {
+    type Change = fn(&mut Ledger);
+    let changes: [(Change, bool); 13] = [
+        (|it| it.revoke(OWNER, &key(0), at(0)).unwrap(), true),
+        (|it| shut_out(it, job("b")), true),
+        (|it| shut_out(it, Member::Uid(OTHER)), true),
+        (|it| allow(it, job("b"), Some(499)), true),
+        (|it| revoke_job(it, "a", OWNER), true),
+        (|it| revoke_job(it, "b", OTHER), true),
+        (|it| it.runs.clear(), true),
+        (|it| *it = Ledger::default(), true),
+        (|it| allow(it, job("b"), None), false),
+        (|it| allow(it, job("c"), Some(1)), false),
+        (|it| it.create(OWNER, key(1), secs(1), at(0)).map(drop).unwrap(), false),
+        (|it| it.renew_run(&who("b", OTHER), at(999), at(0)).unwrap(), false),
+        (|it| it.end_run(&who("b", OTHER)), false),
+    ];
+    for (number, (change, shortens)) in changes.into_iter().enumerate() {
+        let mut ledger = world();
+        change(&mut ledger);
+        assert_eq!(a_with_b(&ledger, 0) != Ok(at(500)), shortens, "change {number}");
+        assert_eq!(ledger.shortens(&world(), &who("a", OWNER), at(0)), shortens, "change {number}");
+        assert!(!ledger.shortens(&world(), &who("bystander", OWNER), at(0)), "change {number}");
+    }
+}
+
+#[test]
+fn every_limit_holds_and_the_fullest_ledger_can_be_stored() {
+    let (mut ledger, now) = (Ledger::default(), at(0) + Duration::from_nanos(999_999_999));
+    let name = |number: usize| format!("{number:048}");
+    let mut create = |number| {
+        ledger.create(u32::MAX, key(number), MAX_LIFETIME, now)?;
+        if number >= MAX_KEYS { ledger.revoke(u32::MAX, &key(number), now) } else { Ok(()) }
+    };
+    (0..3 * MAX_KEYS).rev().try_for_each(&mut create).unwrap();
+    assert_eq!(create(9999), Err(KeyError::Full));
+    ledger.prune(now);
+    assert_eq!(ledger.keys.len(), 2 * MAX_KEYS);
+
+    // The first of each list is a user, so that any job can be shut out.
+    let member = |number| if number == 0 { Member::Uid(u32::MAX) } else { job(&name(number)) };
+    let mut allow = |list, number| ledger.allow(u32::MAX, &key(list), member(number), None, now);
+    for place in 0..MAX_PLACES {
+        allow(place / MAX_MEMBERS, place % MAX_MEMBERS).unwrap();
+        if place == MAX_MEMBERS {
+            assert_eq!(allow(0, MAX_MEMBERS), Err(KeyError::Full));
+        }
+    }
+    assert_eq!(allow(MAX_KEYS - 1, 0), Err(KeyError::Full));
+    allow(0, 1).unwrap();
+    let mut shut_out = |number| ledger.shut_out(u32::MAX, &key(0), member(number), now);
+    (MAX_MEMBERS..MAX_MEMBERS + MAX_PLACES).try_for_each(&mut shut_out).unwrap();
+    assert_eq!((shut_out(99_999), shut_out(1)), (Err(KeyError::Full), Ok(())));
+
+    let mut revoke = |n| ledger.revoke_job(u32::MAX, name(n).parse().unwrap(), secs(9), now).err();
+    assert_eq!((0..=MAX_REVOKED).position(|number| revoke(number).is_some()), Some(MAX_REVOKED));
+    let run = |n| Identity { node: "n".repeat(64).parse().unwrap(), ..who(&name(n), u32::MAX) };
+    (0..MAX_RUNS)
+        .try_for_each(|number| ledger.renew_run(&run(number), now + secs(9), now))
+        .unwrap();
+    assert_eq!(ledger.renew_run(&run(MAX_RUNS), at(9), now), Err(TooManyRuns));
+    ledger.end_run(&run(5));
+    ledger.renew_run(&run(MAX_RUNS), at(9), now).unwrap();
+    assert_eq!(ledger.running(now).count(), ledger.runs.len());
+
+    let listing = ledger.next(u32::MAX, Some(key(0)), now).unwrap();
+    assert!(authkey_proto::rpc::encode(&listing).len() < authkey_proto::rpc::MAX_LEN - 16);
+    assert!(Ledger::from_bytes(&ledger.to_bytes().unwrap()).unwrap() == ledger);
+}
+
+#[test]
+fn no_damaged_byte_or_lost_end_goes_unnoticed() {
+    let bytes = world().to_bytes().unwrap();
+    assert_eq!(Ledger::from_bytes(&bytes), Ok(world()));
+    for at in 0..bytes.len() {
+        let mut damaged = bytes.clone();
+        damaged[at] ^= 1;
+        assert!(Ledger::from_bytes(&damaged).is_err() && Ledger::from_bytes(&bytes[..at]).is_err());
+    }
+}

@@ -1,0 +1,125 @@
+//! Several jobs behind one IP, dialled as the provider dials them.
+
+use std::time::Instant;
+
+use authkey_io::host;
+use authkey_proto::DenyReason::{self, *};
+use authkey_proto::audit::Event;
+use authkey_proto::caller::{Dial, Knocking, Plan, Reply};
+use authkey_proto::listener::{self, Listener};
+use authkey_proto::rpc::{Request, Response};
+use authkey_proto::shared::KeyRequest;
+use authkey_proto::{
+    Attempt, Denial, Identity, Lease, Mac, Method, Methods, Prover, Refusal, Role, SessionId,
+    Statement,
+};
+
+use crate::common::*;
+
+impl Prover for Rank {
+    fn methods(&self) -> Methods {
+        Method::Tpm.into()
+    }
+
+    fn find_session(&self, attempt: &Attempt) -> Result<SessionId, Refusal> {
+        match self.ask(Request::FindSession(*attempt)) {
+            Response::Session(session) => Ok(session),
+            other => Err(refusal(other)),
+        }
+    }
+
+    fn prove(&self, statement: &Statement) -> Result<Mac, Refusal> {
+        match self.ask(Request::Prove(statement.clone())) {
+            Response::Proof(mac) => Ok(mac),
+            other => Err(refusal(other)),
+        }
+    }
+
+    fn verify(&self, it: &Statement, mac: &Mac) -> Result<Option<(Identity, Lease)>, Refusal> {
+        match self.ask(Request::Verify(it.clone(), *mac)) {
+            Response::Verified(peer, lease) => Ok(Some((peer, lease))),
+            other => Err(refusal(other)),
+        }
+    }
+
+    fn denied(&self, attempt: &Attempt, denial: Denial) {
+        self.ask(Request::Denied(*attempt, denial));
+    }
+}
+
+fn refusal(response: Response) -> Refusal {
+    let Response::Refused(refusal) = response else { panic!("unexpected {response:?}") };
+    refusal
+}
+
+/// Knocks until `to` has proved itself. Gives the numbers of knocks and of handshakes.
+fn dial(from: &Rank, to: &Rank) -> Result<(u32, u32), DenyReason> {
+    let Attempt { caller: source, listener, key, .. } = from.attempt(to, Role::Caller);
+    let dial = Dial { core: "tcp".into(), source, listener, key, user_data: Vec::new() };
+    let (mut door, now) = (Listener::new("tcp".into(), to.key), Instant::now());
+    let (mut plan, mut handshakes) = (Plan::First, 0);
+    for knocks in 1..=3 {
+        let (knocking, knock) = Knocking::start(from, &dial, plan, host::random().unwrap(), now)
+            .map_err(|denial| denial.reason)?;
+        let (listener::Reply::Last(reply) | listener::Reply::Handshake(reply, _)) =
+            door.knocked(to, (source, listener), &knock, host::random().unwrap(), now);
+        plan = match knocking.replied(from, source, &reply, now).map_err(|denial| denial.reason)? {
+            Reply::Proved(_) => return Ok((knocks, handshakes)),
+            Reply::Again(plan) => plan,
+            Reply::Handshake(_) => match from.shake(to) {
+                Ok(session) => {
+                    handshakes += 1;
+                    Plan::Session(session)
+                }
+                Err((_, Refusal::Denied(reason))) => return Err(reason),
+                Err(other) => panic!("unexpected {other:?}"),
+            },
+        };
+    }
+    panic!("three knocks were not enough");
+}
+
+fn at(port: u16, mut rank: Rank) -> Rank {
+    rank.port = port;
+    rank
+}
+
+#[test]
+fn two_jobs_on_one_key_need_one_handshake_for_each_pair_of_agents() {
+    let site = Site::new();
+    let [(_a, a), (_b, b)] = ["a", "b"].map(|job| site.run(job));
+    let key = site.share(&["a", "b"]);
+    let [a1, a2, b1, b2] =
+        [(1, &a), (2, &a), (3, &b), (4, &b)].map(|(port, rank)| at(port, rank.using(key)));
+
+    assert_eq!(dial(&a1, &b1), Ok((2, 1)));
+    // The only session is with b, and the listener's agent knows it.
+    assert_eq!(dial(&a1, &a2), Ok((2, 1)));
+    assert_eq!(dial(&a2, &a1), Ok((1, 0)));
+    assert_eq!(dial(&a1, &b2), Ok((2, 0)));
+    assert_eq!(dial(&a2, &b2), Ok((1, 0)));
+    assert_eq!(dial(&b2, &a1), Ok((1, 0)));
+    // The port changes hands.
+    assert_eq!(dial(&a1, &at(4, a.using(key))), Ok((2, 0)));
+    assert_eq!(dial(&a, &at(3, a.using(key))), Err(BadProof));
+    assert_eq!(b.records(Event::Deny), []);
+    assert_eq!(a.records(Event::Deny).len(), 2);
+}
+
+#[test]
+fn a_session_with_one_job_never_decides_for_another() {
+    let site = Site::new();
+    let [(_a, own), (_b, b), (_c, c)] = ["a", "b", "c"].map(|job| site.run(job));
+    let key = site.share(&["a", "b", "c"]);
+    let [a, b, c] = [&own, &b, &c].map(|rank| rank.using(key));
+    assert_eq!(dial(&a, &b), Ok((2, 1)));
+    assert_eq!(dial(&b, &own), Err(OtherJob));
+    assert_eq!(dial(&own, &own), Ok((2, 1)));
+    assert_eq!(dial(&a, &c), Ok((3, 1)));
+
+    dial(&a, &b).unwrap();
+    a.ask(Request::Keys(KeyRequest::Revoke(key, Some(job("b")))));
+    assert_eq!(dial(&a, &a), Ok((1, 0)));
+    assert_eq!(dial(&a, &b), Err(KeyRevoked));
+    assert_eq!(dial(&a, &c), Ok((2, 0)));
+}

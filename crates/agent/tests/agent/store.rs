@@ -1,0 +1,134 @@
+//! The ledger's file.
+
+use std::fs::{self, Permissions};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use std::thread;
+use std::time::SystemTime;
+
+use authkey_agent::embedded::{Desk, Embedded, Error, Store};
+use authkey_io::{AuditLog, host};
+use authkey_proto::DenyReason::NoLedger;
+use authkey_proto::Role::Caller;
+use authkey_proto::rpc::{Request, Response};
+use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, Member};
+use authkey_trust::ledger::Ledger;
+use rustix::fs::{FlockOperation, MemfdFlags, SealFlags, fcntl_add_seals, flock, memfd_create};
+
+use crate::common::*;
+
+fn members(site: &Site) -> Option<usize> {
+    let ledger = Store::new(&site.home).read().unwrap();
+    ledger.next(host::uid(), None, SystemTime::now()).map(|listing| listing.members.len())
+}
+
+#[test]
+fn writers_at_once_lose_nothing_and_readers_see_only_whole_files() {
+    let site = Site::new();
+    let key = site.share(&[]);
+    thread::scope(|scope| {
+        let site = &site;
+        let writers = [0, 10, 20, 30].map(|first| {
+            scope.spawn(move || {
+                for uid in first..first + 10 {
+                    site.change(KeyRequest::Allow(key, Member::Uid(uid), None));
+                }
+            })
+        });
+        let mut seen = Some(0);
+        while !writers.iter().all(|writer| writer.is_finished()) {
+            let now = members(site);
+            assert!(now >= seen);
+            seen = now;
+        }
+    });
+    assert_eq!(members(&site), Some(40));
+}
+
+#[test]
+fn a_stuck_writer_holds_up_changes_but_no_connection() {
+    let site = Site::new();
+    let (_agent, rank) = site.run("j");
+    let create = || site.desk().ask(KeyRequest::Create(HOUR), SystemTime::now());
+    let lock = fs::File::create(site.home.path().join("ledger.lock")).unwrap();
+    flock(&lock, FlockOperation::LockExclusive).unwrap();
+    rank.call(&rank).unwrap();
+    assert!(matches!(create(), Err(KeyError::Unavailable(why)) if why.contains("ledger.lock")));
+    drop(lock);
+    create().unwrap();
+}
+
+#[test]
+fn a_bad_ledger_denies_everything_and_is_never_overwritten() {
+    let site = Site::new();
+    let (agent, rank) = site.run("j");
+    let session = rank.call(&rank).unwrap();
+    let path = site.home.path().join("ledger");
+    let good = fs::read(&path).unwrap();
+    let newer = [b"AKLG\x02", &good[5..]].concat();
+    for (bad, cause) in [
+        (vec![], "not a well-formed ledger"),
+        (good[..good.len() - 1].to_vec(), "not a well-formed ledger"),
+        (newer, "use the release that wrote it"),
+        (vec![0; Ledger::MAX_LEN + 1], "longer than"),
+    ] {
+        let epoch = rank.renew(None).unwrap().epoch;
+        fs::write(&path, &bad).unwrap();
+        eventually(|| rank.renew(None) == Err(NoLedger));
+        assert_eq!(rank.connect(&rank, session), denied(Caller, NoLedger));
+        let Response::Keys(inside) = rank.ask(Request::Keys(KeyRequest::Create(HOUR))) else {
+            panic!()
+        };
+        let outside = site.desk().ask(KeyRequest::Create(HOUR), SystemTime::now());
+        let start = Embedded::start(&site.home, site.options("k")).unwrap_err().to_string();
+        for said in [inside.unwrap_err().to_string(), outside.unwrap_err().to_string(), start] {
+            assert!(said.contains(cause) && said.contains("restore that file"), "{said}");
+        }
+        assert!(fs::read(&path).unwrap() == bad);
+
+        fs::write(&path, &good).unwrap();
+        assert_ne!(rank.renew(None).unwrap().epoch, epoch);
+        rank.connect(&rank, session).unwrap();
+    }
+    fs::write(&path, "damaged").unwrap();
+    drop(agent);
+    assert_eq!(fs::read(&path).unwrap(), b"damaged");
+}
+
+#[test]
+fn a_ledger_that_others_can_reach_is_refused() {
+    let site = Site::new();
+    site.share(&[]);
+    let path = site.home.path().join("ledger");
+    assert_eq!(members(&site), Some(0));
+    fs::set_permissions(&path, Permissions::from_mode(0o660)).unwrap();
+    assert!(matches!(Store::new(&site.home).read(), Err(Error::Exposed(_, 0o660))));
+}
+
+#[test]
+fn a_running_job_puts_its_record_back() {
+    let site = Site::new();
+    let (_agent, rank) = site.run("j");
+    let running = || Store::new(&site.home).read().unwrap().running(SystemTime::now()).count();
+    assert_eq!(running(), 1);
+    fs::remove_file(site.home.path().join("ledger")).unwrap();
+    eventually(|| running() == 1);
+    rank.call(&rank).unwrap();
+}
+
+#[test]
+fn a_full_audit_trail_stops_a_right_being_given_but_not_taken() {
+    let site = Site::new();
+    let key = site.share(&[]);
+    let file = memfd_create("audit", MemfdFlags::ALLOW_SEALING | MemfdFlags::CLOEXEC).unwrap();
+    let audit = AuditLog::open(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref()).unwrap();
+    let desk = Desk { audit: Arc::new(audit), ..site.desk() };
+    let allow = |name| desk.ask(KeyRequest::Allow(key, job(name), None), SystemTime::now());
+    allow("a").unwrap();
+    fcntl_add_seals(&file, SealFlags::GROW).unwrap();
+    assert!(matches!(allow("b"), Err(KeyError::Unavailable(why)) if why.contains("audit trail")));
+    assert_eq!(members(&site), Some(1));
+    assert_eq!(desk.ask(KeyRequest::Revoke(key, None), SystemTime::now()), Ok(KeyResponse::Done));
+    assert_eq!(members(&site), None);
+}
