@@ -1,6 +1,6 @@
 PREFIX ?= /usr/local
 
-.PHONY: build demo test test-programs test-verbs lint bench install
+.PHONY: build demo test test-programs test-verbs lint header bench install
 
 build:
 	cargo build --release --locked
@@ -27,6 +27,9 @@ lint:
 	scripts/setup demo lint
 	scripts/lint
 
+header:
+	AUTHKEY_WRITE_HEADER=1 cargo test --release --locked --test e2e header::
+
 bench:
 	scripts/setup test
 	$(MAKE) build
@@ -35,3 +38,4 @@ bench:
 install: build
 	install -D -m 755 target/release/authkey "$(DESTDIR)$(PREFIX)/bin/authkey"
 	install -D -m 755 target/release/libauthkey_fi.so "$(DESTDIR)$(PREFIX)/lib/libfabric/libauthkey_fi.so"
+	install -D -m 644 include/rdma/fi_ext_authkey.h "$(DESTDIR)$(PREFIX)/include/rdma/fi_ext_authkey.h"

@@ -1,6 +1,7 @@
 //! The C boundary: error codes, the panic guard, and safe handles on libfabric's objects.
 
 pub mod address;
+mod deadline;
 mod event;
 mod info;
 mod library;
@@ -14,6 +15,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 pub use authkey_io::lock;
 pub use libfabric_sys as sys;
 
+pub use self::deadline::{Deadline, as_timeout};
 pub use self::event::{Event, Failure};
 pub use self::info::{Info, InfoRef, KeyField};
 pub use self::library::{CORE_ONLY, INCLUDE_HIDDEN};
@@ -27,6 +29,7 @@ pub type Result<T> = std::result::Result<T, Errno>;
 impl Errno {
     pub const ACCES: Self = Self(libc::EACCES);
     pub const AGAIN: Self = Self(libc::EAGAIN);
+    pub const ALREADY: Self = Self(libc::EALREADY);
     pub const AVAIL: Self = Self(sys::FI_EAVAIL as c_int);
     pub const BADSTATE: Self = Self(sys::FI_EOPBADSTATE as c_int);
     pub const BUSY: Self = Self(libc::EBUSY);
@@ -36,11 +39,16 @@ impl Errno {
     pub const IO: Self = Self(libc::EIO);
     pub const KEYREJECTED: Self = Self(libc::EKEYREJECTED);
     pub const NODATA: Self = Self(libc::ENODATA);
+    pub const NOENT: Self = Self(libc::ENOENT);
     pub const NOEQ: Self = Self(sys::FI_ENOEQ as c_int);
     pub const NOKEY: Self = Self(sys::FI_ENOKEY as c_int);
     pub const NOMEM: Self = Self(libc::ENOMEM);
+    pub const NOSPC: Self = Self(libc::ENOSPC);
     pub const NOSYS: Self = Self(libc::ENOSYS);
+    pub const NOTCONN: Self = Self(libc::ENOTCONN);
+    pub const OPNOTSUPP: Self = Self(libc::EOPNOTSUPP);
     pub const OTHER: Self = Self(sys::FI_EOTHER as c_int);
+    pub const TIMEDOUT: Self = Self(libc::ETIMEDOUT);
     pub const TOOSMALL: Self = Self(sys::FI_ETOOSMALL as c_int);
 }
 

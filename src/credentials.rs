@@ -10,15 +10,21 @@ use std::time::{Instant, SystemTime};
 use authkey_io::{AgentClient, AgentError, AuditLog, host, key_file};
 use authkey_proto::audit::{Event, Origin, Record};
 use authkey_proto::rpc::{Request, Response};
+use authkey_proto::shared::BadSharedKey;
 use authkey_proto::{
-    Attempt, Denial, DenyReason, Identity, Lease, Mac, Method, Methods, Prover, Refusal, Secret,
-    SessionId, Statement,
+    Attempt, Denial, DenyReason, Identity, Key, Lease, Mac, Method, Methods, Prover, Refusal,
+    Secret, SessionId, Statement,
 };
 
 use crate::abi::{Errno, Result, lock};
 use crate::{report, settings};
 
+pub const NEEDS_AGENT: &str = "shared keys need the tpm method; start the job with `authkey run -- \
+                               COMMAND`, and leave tpm in FI_AUTHKEY_METHODS";
+
 pub struct Credentials {
+    /// Of endpoints and regions for which the application sets none.
+    pub default_key: Key,
     methods: Methods,
     key: Option<Secret>,
     keeper: Keeper,
@@ -61,15 +67,49 @@ impl Credentials {
             true => Keeper::agent()?,
             false => Keeper::file(key.as_ref())?,
         };
-        Ok(Self { methods, key, keeper })
+        let shared = settings::DEFAULT_KEY.get().map(|text| text.to_string_lossy().trim().parse());
+        let default_key = match shared.transpose() {
+            Ok(Some(_)) if !methods.contains(Method::Tpm) => Err(NEEDS_AGENT.to_owned()),
+            Ok(shared) => Ok(shared.map_or(Key::Default, Key::Shared)),
+            Err(why) => Err(BadSharedKey::to_string(&why)),
+        }
+        .map_err(|why| missing(format_args!("FI_AUTHKEY_DEFAULT_KEY: {why}")))?;
+        Ok(Self { default_key, methods, key, keeper })
+    }
+
+    pub fn agent(&self) -> Option<&AgentClient> {
+        match &self.keeper {
+            Keeper::Agent(agent) => Some(agent),
+            Keeper::File(..) => None,
+        }
+    }
+
+    /// For how long this job may use `key`. Without an agent nothing ends that.
+    pub fn lease(&self, key: Key) -> Result<Option<Lease>> {
+        if self.agent().is_none() {
+            return if matches!(key, Key::Shared(_)) {
+                Err(missing(NEEDS_AGENT))
+            } else {
+                Ok(None)
+            };
+        }
+        let reason = match self.ask(&Request::Use(key)) {
+            Ok(Response::Lease(lease)) => return Ok(Some(lease)),
+            Err(Refusal::Denied(reason)) => reason,
+            Ok(_) | Err(Refusal::NoSession) => DenyReason::Version,
+        };
+        Err(missing(format_args!("this job can't use the key: {reason}; {}", reason.remedy())))
+    }
+
+    /// `key`, unless it is a shared one that this job may not use. It spares the agent a call for
+    /// each connection under other keys, which the handshake checks anyway.
+    pub fn usable(&self, key: Key) -> Result<Key> {
+        if matches!(key, Key::Shared(_)) { self.lease(key).map(|_| key) } else { Ok(key) }
     }
 
     /// Asks the agent. Its silence is a denial, and the one decision that can't be audited.
     pub fn ask(&self, request: &Request) -> std::result::Result<Response, Refusal> {
-        let Keeper::Agent(agent) = &self.keeper else {
-            return Err(Refusal::Denied(DenyReason::NoAgent));
-        };
-        match agent.call(request) {
+        match self.agent().ok_or(Refusal::Denied(DenyReason::NoAgent))?.call(request) {
             Ok(Response::Refused(refusal)) => Err(refusal),
             Ok(response) => Ok(response),
             Err(AgentError::Refused(reason)) => Err(Refusal::Denied(reason)),

@@ -8,7 +8,8 @@ use crate::abi::object::{self, Object};
 use crate::abi::table::call;
 use crate::abi::{Errno, InfoRef, Result, guard, lock, lower, output, sys};
 use crate::gate::core::Core;
-use crate::{facade, gate};
+use crate::gate::queue::Layer;
+use crate::{facade, gate, tap};
 
 pub struct Fabric {
     pub core: Arc<Core>,
@@ -37,11 +38,15 @@ impl Fabric {
             if let Ok(queue) = gate::queue::of(fid) {
                 return queue.try_wait();
             }
-            let class = fid.as_ref().ok_or(Errno::INVAL)?.fclass;
-            if class == sys::FI_CLASS_WAIT as usize || facade::owns(fid) {
-                self.rxm()?.try_wait_on(fid)
-            } else {
-                self.core.fabric.try_wait_on(fid)
+            match tap::of(fid) {
+                Ok(tap) if matches!(tap.layer, Layer::Rxm) => tap.try_wait(&*self.rxm()?),
+                Ok(tap) => tap.try_wait(&self.core.fabric),
+                Err(_)
+                    if fid.as_ref().ok_or(Errno::INVAL)?.fclass == sys::FI_CLASS_WAIT as usize =>
+                {
+                    self.rxm()?.try_wait_on(fid)
+                }
+                Err(_) => self.core.fabric.try_wait_on(fid),
             }
         }
     }
@@ -112,13 +117,7 @@ unsafe extern "C" fn domain2(
     // SAFETY: libfabric passes the arguments of `fi_domain2`.
     guard(|| unsafe {
         let (fabric, info) = (of(fabric)?, InfoRef::new(info).ok_or(Errno::INVAL)?);
-        output(out, || match info.endpoint_type() {
-            sys::FI_EP_MSG => gate::domain::open(fabric, info, flags, context),
-            sys::FI_EP_RDM if !fabric.beneath_rxm => {
-                facade::domain::open(fabric, info, flags, context)
-            }
-            _ => Err(Errno::INVAL),
-        })
+        output(out, || crate::domain::open(fabric, info, flags, context))
     })
 }
 

@@ -1,31 +1,33 @@
 //! The facade: `FI_EP_RDM`, from libfabric's own ofi_rxm running on the gate.
 //!
-//! The application holds rxm's objects. The facade gives the gate their keys, which rxm doesn't
-//! pass down, and gives the application the gate's denials, which rxm would retry for ever.
+//! The application holds rxm's objects. Each endpoint's [`Sentry`] reaches past rxm: it gives the
+//! gate the key, which rxm doesn't pass down, and gives the application the gate's denials and cuts,
+//! after which rxm would redial for ever.
 
-mod alarm;
-pub mod domain;
-mod endpoint;
-mod refusals;
-mod transmit;
+pub mod endpoint;
 
 use std::cell::RefCell;
-use std::ffi::CStr;
+use std::ffi::{CStr, c_void};
+use std::net::SocketAddr;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
-pub use self::domain::owns;
-pub use self::refusals::Refusals;
-use crate::abi::{Info, InfoRef, Result, lower};
+use crate::abi::{Errno, Info, InfoRef, Result, lower, sys};
+use crate::fabric::Fabric;
 use crate::gate::core;
-use crate::keys::DomainKey;
+use crate::report;
+use crate::sentry::Sentry;
+
+/// When `FI_PROVIDER` filters out rxm's helper for collectives, libfabric 2 reports success but
+/// opens no domain. A program on the bare stack crashes there.
+const NO_COLLECTIVES: &str = "FI_PROVIDER hides the provider that ofi_rxm needs for FI_COLLECTIVE; \
+                              set FI_PROVIDER=authkey,off_coll";
 
 /// What the facade tells the gate while rxm stands between them.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Context {
-    /// While rxm opens a domain or an endpoint.
-    pub key: Option<Arc<DomainKey>>,
     /// While rxm opens an endpoint.
-    pub refusals: Option<Arc<Refusals>>,
+    pub sentry: Option<Arc<Sentry>>,
 }
 
 thread_local! {
@@ -33,14 +35,14 @@ thread_local! {
 }
 
 /// Calls into rxm, which will call the gate on this thread.
-pub fn call_rxm<T>(context: Context, call: impl FnOnce() -> T) -> T {
+pub fn call_rxm<T>(sentry: Option<Arc<Sentry>>, call: impl FnOnce() -> T) -> T {
     struct Restore(Option<Context>);
     impl Drop for Restore {
         fn drop(&mut self) {
             CONTEXT.set(self.0.take());
         }
     }
-    let _restore = Restore(CONTEXT.replace(Some(context)));
+    let _restore = Restore(CONTEXT.replace(Some(Context { sentry })));
     call()
 }
 
@@ -64,13 +66,37 @@ pub fn stack() -> Result<&'static CStr> {
 const PLAIN_STACK: &CStr = c"authkey;ofi_rxm";
 
 pub fn open_rxm(fabric_name: &CStr, api_version: u32) -> Result<Arc<lower::Fabric>> {
-    call_rxm(Context::default(), || lower::Fabric::new(PLAIN_STACK, fabric_name, api_version))
+    call_rxm(None, || lower::Fabric::new(PLAIN_STACK, fabric_name, api_version))
+}
+
+/// # Safety
+/// `context` is what `flags` call for.
+pub unsafe fn open_domain(
+    fabric: &Fabric,
+    info: &Info,
+    flags: u64,
+    context: *mut c_void,
+) -> Result<NonNull<sys::fid_domain>> {
+    let rxm = fabric.rxm()?;
+    // SAFETY: the caller's promise.
+    call_rxm(None, || unsafe { rxm.open_domain(info, flags, context) })?
+        .ok_or_else(|| report::error(Errno::NOSYS, NO_COLLECTIVES))
 }
 
 /// A copy of `info` that rxm will take: addressed to it, and without keys, which it refuses.
-fn info_for_rxm(info: InfoRef<'_>) -> Result<Info> {
+pub fn info_for_rxm(info: InfoRef<'_>) -> Result<Info> {
     let mut info = info.duplicate()?;
     info.set_provider(Some(stack()?))?;
     info.set_keys(None)?;
     Ok(info)
+}
+
+/// The address by which rxm knows a caller: its IP, and the port that its connect data names.
+pub fn address_of_caller(caller: SocketAddr, connect_data: &[u8]) -> SocketAddr {
+    match connect_data {
+        &[_, _, _, _, first, second, ..] => {
+            (caller.ip(), u16::from_ne_bytes([first, second])).into()
+        }
+        _ => caller,
+    }
 }

@@ -68,7 +68,7 @@ impl Query<'_> {
 
     fn reliable(&self) -> Result<Vec<Info>> {
         let stack = facade::stack()?;
-        facade::call_rxm(facade::Context::default(), || self.ask(stack, sys::FI_EP_RDM, 0))
+        facade::call_rxm(None, || self.ask(stack, sys::FI_EP_RDM, 0))
     }
 
     fn ask(

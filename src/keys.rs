@@ -1,10 +1,9 @@
-//! Which key a domain and its endpoints use.
-
-use std::sync::OnceLock;
+//! Which key an endpoint or a region has.
 
 use authkey_proto::{BadKey, Key};
 
 use crate::abi::{Errno, InfoRef, KeyField, Result};
+use crate::credentials::Credentials;
 use crate::report;
 
 /// The key in an `auth_key` field, if the application set one.
@@ -33,34 +32,35 @@ pub fn of_endpoint(info: InfoRef<'_>) -> Result<Option<Key>> {
     Ok(read(info.endpoint_key())?.or(read(info.domain_key())?))
 }
 
-/// A domain's key. A domain is one protection domain, where any peer can reach any region, so it
-/// can hold only one.
-pub struct DomainKey {
+/// The keys of a domain's objects that name none.
+pub struct Defaults {
     /// From `fi_domain_attr`.
     declared: Option<Key>,
-    used: OnceLock<Key>,
+    job: Key,
+    /// Of regions and shared receive contexts.
+    pub memory: Key,
 }
 
-impl DomainKey {
-    /// A domain opened without a key takes the first that is used in it.
-    pub fn new(info: InfoRef<'_>) -> Result<Self> {
-        read(info.endpoint_key())?;
-        let declared = read(info.domain_key())?;
-        Ok(Self { declared, used: declared.map(OnceLock::from).unwrap_or_default() })
+impl Defaults {
+    /// `info` is what the domain is opened with. Programs that set only `ep_attr->auth_key` open it
+    /// with their endpoint's info, and mean their memory for that endpoint. But memory is never
+    /// opened to another job by a guess.
+    pub fn new(info: InfoRef<'_>, credentials: &Credentials) -> Result<Self> {
+        let (declared, job) = (read(info.domain_key())?, credentials.default_key);
+        let guessed = read(info.endpoint_key())?.filter(|key| !matches!(key, Key::Shared(_)));
+        Ok(Self { declared, job, memory: declared.or(guessed).unwrap_or(job) })
     }
 
-    /// Uses `key` in the domain, or with `None` the domain's declared key or the job's default.
-    pub fn claim(&self, key: Option<Key>) -> Result<Key> {
-        let key = key.or(self.declared).unwrap_or(Key::Default);
-        if *self.used.get_or_init(|| key) != key {
-            let why = "this domain already uses another auth_key, and can hold only one; open a domain for each key";
-            return Err(report::error(Errno::KEYREJECTED, why));
+    /// The key of an endpoint that `asked` for one or not. One that answers a request must have the
+    /// key that its caller `proved`.
+    pub fn endpoint(&self, asked: Option<Key>, proved: Option<Key>) -> Result<Key> {
+        match asked.or(self.declared).or(proved).unwrap_or(self.job) {
+            key if proved.is_none_or(|proved| proved == key) => Ok(key),
+            _ => Err(report::error(
+                Errno::KEYREJECTED,
+                "the request came to a listener with another auth_key; open the endpoint with the \
+                 request's info, and give the listener its domain's key or one of its own",
+            )),
         }
-        Ok(key)
-    }
-
-    /// The key in use, once there is one.
-    pub fn current(&self) -> Option<Key> {
-        self.used.get().copied()
     }
 }

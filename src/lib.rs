@@ -3,7 +3,8 @@
 //! ```text
 //! application ── FI_EP_RDM ── facade ── ofi_rxm ──┐
 //!             └─ FI_EP_MSG ───────────────────────┴─ gate ── core (verbs, tcp, ...)
-//!                                                      └─ door: knocks, in quarantine
+//!                                                      ├─ door: knocks, in quarantine
+//!                                                      └─ warden: leases and cuts
 //! ```
 //!
 //! One provider plays both parts: see [`facade::beneath`]. `docs/architecture.md` has the rest.
@@ -13,15 +14,18 @@
 
 mod abi;
 mod credentials;
+mod domain;
 mod door;
-mod endpoints;
+mod extension;
 mod fabric;
 mod facade;
 mod gate;
 mod getinfo;
 mod keys;
 mod provider;
-mod regions;
 mod report;
+mod sentry;
 mod settings;
+mod tap;
+mod warden;
 mod worker;

@@ -30,6 +30,12 @@ pub const KEY_FILE: Setting = Setting {
     name: c"key_file",
     help: c"File with the secret of the key method; `authkey keygen FILE` makes one",
 };
+pub const DEFAULT_KEY: Setting = Setting {
+    name: c"default_key",
+    help:
+        c"Shared key for endpoints and regions that set no auth_key; `authkey run --key` sets it \
+            (default: the job's own key)",
+};
 pub const AGENT: Setting = Setting {
     name: c"agent",
     help: c"Socket of the agent, for the tpm method; `authkey run` sets it \
@@ -46,7 +52,7 @@ pub const JOB: Setting = Setting {
 };
 
 pub fn define() {
-    for Setting { name, help } in [CORE, METHODS, KEY_FILE, AGENT, AUDIT, JOB] {
+    for Setting { name, help } in [CORE, METHODS, KEY_FILE, DEFAULT_KEY, AGENT, AUDIT, JOB] {
         // SAFETY: the strings are terminated, and the format takes one of them.
         unsafe {
             sys::fi_param_define(

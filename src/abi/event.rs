@@ -17,8 +17,8 @@ pub enum Event {
     Shutdown { endpoint: Id },
     /// An error entry.
     Failed(Failure),
-    /// Anything else, as it came.
-    Other { kind: u32, bytes: Vec<u8> },
+    /// Anything else, as it came. One with a subject is withdrawn when that closes.
+    Other { kind: u32, subject: Option<Id>, bytes: Vec<u8> },
 }
 
 /// An error entry.
@@ -41,7 +41,7 @@ impl Event {
     pub(super) unsafe fn parse(kind: u32, bytes: &[u8]) -> Result<Self> {
         let is_cm = matches!(kind, sys::FI_CONNREQ | sys::FI_CONNECTED | sys::FI_SHUTDOWN);
         let Some((header, data)) = bytes.split_at_checked(CM_HEADER).filter(|_| is_cm) else {
-            return Ok(Self::Other { kind, bytes: bytes.to_vec() });
+            return Ok(Self::Other { kind, subject: None, bytes: bytes.to_vec() });
         };
         // SAFETY: connection events begin with this header.
         let header = unsafe { header.as_ptr().cast::<sys::fi_eq_cm_entry>().read_unaligned() };
@@ -64,7 +64,7 @@ impl Event {
             | Self::Connected { endpoint: object, .. }
             | Self::Shutdown { endpoint: object }
             | Self::Failed(Failure { object, .. }) => Some(*object),
-            Self::Other { .. } => None,
+            Self::Other { subject, .. } => *subject,
         }
     }
 
@@ -91,7 +91,7 @@ impl Event {
             Self::Shutdown { endpoint } => {
                 (sys::FI_SHUTDOWN, header(endpoint, ptr::null_mut()), &[])
             }
-            Self::Other { kind, bytes } => (*kind, Vec::new(), bytes),
+            Self::Other { kind, bytes, .. } => (*kind, Vec::new(), bytes),
             Self::Failed(_) => return Err(Errno::AVAIL),
         };
         let room = if buffer.is_null() { 0 } else { len };

@@ -70,6 +70,10 @@ impl<'a> InfoRef<'a> {
         attribute!(self, ep_attr.protocol)
     }
 
+    pub fn threading(self) -> sys::fi_threading {
+        attribute!(self, domain_attr.threading)
+    }
+
     pub fn address_format(self) -> u32 {
         self.fields().addr_format
     }

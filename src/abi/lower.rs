@@ -26,14 +26,15 @@ pub struct Owned<T> {
     _parent: Option<Arc<dyn Any + Send + Sync>>,
 }
 
-// SAFETY: libfabric's control objects are thread-safe, and we open our domains `FI_THREAD_SAFE`.
+// SAFETY: libfabric's control calls are thread-safe. The quarantine is `FI_THREAD_SAFE`, and data
+// calls in a compartment are the application's own.
 unsafe impl<T> Send for Owned<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Owned<T> {}
 
 impl<T> Owned<T> {
     /// Takes the object that `open` stores.
-    fn open(
+    pub fn open(
         parent: Option<Arc<dyn Any + Send + Sync>>,
         open: impl FnOnce(*mut *mut T) -> Result<usize>,
     ) -> Result<Self> {
@@ -154,8 +155,13 @@ impl Fabric {
 }
 
 impl Domain {
-    fn ops(&self) -> sys::fi_ops_domain {
+    pub fn ops(&self) -> sys::fi_ops_domain {
         // SAFETY: the domain is open.
         unsafe { table::copy((*self.as_ptr()).ops) }
+    }
+
+    pub fn mr_ops(&self) -> sys::fi_ops_mr {
+        // SAFETY: the domain is open.
+        unsafe { table::copy((*self.as_ptr()).mr) }
     }
 }

@@ -5,7 +5,7 @@
 //! at the start of a [`Header`], which is how [`state`] finds the state from any `fid`.
 
 use std::any::Any;
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 use super::table::{self, Swap, Table, call};
 use super::{Errno, Result, guard, sys};
@@ -52,6 +52,11 @@ pub trait Object: Any + Send + Sync {
     ) -> Result<usize> {
         // SAFETY: the caller's promise.
         unsafe { below.control(command, argument) }
+    }
+
+    /// Our own table for `fi_open_ops`, if `name` is one of ours.
+    fn extension(&self, _name: &CStr) -> Option<*const c_void> {
+        None
     }
 }
 
@@ -237,8 +242,12 @@ unsafe extern "C" fn ops_open(
 ) -> c_int {
     // SAFETY: the arguments pass unchanged to the same call on the object below.
     guard(|| unsafe {
-        let below = header(fid)?.below;
-        call!(below.ops.ops_open, below.fid, name, flags, ops, context).map(drop)
+        let Header { below, state, .. } = header(fid)?;
+        name.as_ref().ok_or(Errno::INVAL)?;
+        match state.extension(CStr::from_ptr(name)) {
+            Some(table) => super::output(ops, || Ok(table.cast_mut())),
+            None => call!(below.ops.ops_open, below.fid, name, flags, ops, context).map(drop),
+        }
     })
 }
 

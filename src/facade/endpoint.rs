@@ -1,57 +1,90 @@
-//! rxm's endpoint. Only `fid.ops` is replaced, until a peer is denied.
+//! rxm's endpoint. Only `fid.ops` is replaced, until its sentry has something to check.
+//!
+//! Whatever its key, it binds the application's own queues, counters and address vector: rxm keeps
+//! those in software, tied to no protection domain.
 
+use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use super::alarm::Alarmed;
-use super::{Context, Refusals, call_rxm, info_for_rxm};
-use crate::abi::object::{self, Below, Id, Object, Patch};
-use crate::abi::{Errno, Info, InfoRef, Result, sys};
+use super::{call_rxm, info_for_rxm};
+use crate::abi::object::{Below, Id, Object, Patch};
+use crate::abi::{InfoRef, Result, sys};
+use crate::credentials::Credentials;
+use crate::domain::{Compartment, Domain, OpenBelow};
 use crate::gate::queue::{Bindings, Layer};
-use crate::keys::{self, DomainKey};
+use crate::sentry::{Guarded, Sentry};
+use crate::warden::{Right, Watch};
+use crate::{keys, report};
 
-pub struct Endpoint {
-    pub refusals: Arc<Refusals>,
+struct Endpoint {
+    sentry: Arc<Sentry>,
+    /// On this job's own right to the key, under `tpm`.
+    _watch: Option<Watch>,
+    _compartment: Arc<Compartment>,
     queues: Bindings,
+}
+
+impl Guarded for Endpoint {
+    fn sentry(&self) -> Option<&Arc<Sentry>> {
+        Some(&self.sentry)
+    }
 }
 
 impl Object for Endpoint {
     fn close(&self, close_below: &dyn Fn() -> Result<()>) -> Result<()> {
-        self.refusals.detach();
-        close_below()
+        self.sentry.close(close_below)
     }
 
     unsafe fn bind(&self, below: &Below, other: *mut sys::fid, flags: u64) -> Result<()> {
         // SAFETY: the caller's promise. rxm keeps what it binds open until the endpoint closes.
         unsafe {
             self.queues.bind(Layer::Rxm, below, other, flags)?;
-            if let Ok(queue) = object::state::<Alarmed>(other) {
-                self.refusals.report_to(queue.0.clone());
-            } else if (*other).fclass == sys::FI_CLASS_AV as usize {
-                self.refusals.look_up_in(Id::of(other));
-            }
+            self.sentry.bound(other);
         }
         Ok(())
+    }
+
+    unsafe fn control(
+        &self,
+        below: &Below,
+        command: c_int,
+        argument: *mut c_void,
+    ) -> Result<usize> {
+        // SAFETY: the caller's promise.
+        let status = unsafe { below.control(command, argument) }?;
+        if command == sys::FI_ENABLE as c_int {
+            self.sentry.arm();
+        }
+        Ok(status)
     }
 }
 
 /// # Safety
 /// `open_below` gives a new endpoint of rxm's.
 pub unsafe fn open(
-    key: &Arc<DomainKey>,
+    domain: &Arc<Domain>,
     info: InfoRef<'_>,
-    open_below: impl FnOnce(&Info) -> Result<*mut sys::fid_ep>,
+    open_below: OpenBelow<'_>,
 ) -> Result<*mut sys::fid_ep> {
-    if info.endpoint_type() != sys::FI_EP_RDM {
-        return Err(Errno::INVAL);
-    }
-    key.claim(keys::of_endpoint(info)?)?;
-    let (info, refusals) = (info_for_rxm(info)?, Arc::<Refusals>::default());
-    let context = Context { key: Some(key.clone()), refusals: Some(refusals.clone()) };
-    let object = call_rxm(context, || open_below(&info))?;
-    // SAFETY: the new endpoint is ours alone until we return it, and `close` detaches it.
+    let key = domain.defaults.endpoint(keys::of_endpoint(info)?, None)?;
+    let sentry = Sentry::new(key);
+    let watch = Credentials::get()?.lease(key)?.map(|lease| {
+        let sentry = sentry.clone();
+        domain.fabric.core.warden.watch(Right { key, peer: None }, lease, move |reason| {
+            report::once(format_args!("an endpoint was cut off: {reason}; {}", reason.remedy()));
+            sentry.cut(None, reason);
+            None
+        })
+    });
+    let (_watch, info) = (watch.transpose()?, info_for_rxm(info)?);
+    let compartment = domain.compartment(key)?;
+    let object = call_rxm(Some(sentry.clone()), || open_below(&compartment.lower, &info))?;
+    // SAFETY: the new endpoint is ours alone until we return it, and closes through its sentry.
     unsafe {
-        refusals.attach(Id::of(object));
-        Patch::default().apply(object, Endpoint { refusals, queues: Bindings::default() });
+        sentry.attach::<Endpoint>(domain, Id::of(object));
+        let queues = Bindings::default();
+        Patch::default()
+            .apply(object, Endpoint { sentry, _watch, _compartment: compartment, queues });
     }
     Ok(object)
 }

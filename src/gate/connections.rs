@@ -1,25 +1,26 @@
 //! Where each endpoint of an event queue stands, and what its events become.
 //!
 //! All of this runs inside the application's calls on the queue, so its endpoints are only ever
-//! connected or shut on its own threads.
+//! connected on its own threads.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use authkey_proto::Denial;
 use authkey_proto::caller::{Connecting, Dial};
 
-use super::domain::Domain;
 use super::endpoint::CoreEndpoint;
+use super::line::Line;
 use super::mailbox::{Mailbox, Post};
 use crate::abi::object::Id;
 use crate::abi::{Errno, Event, Failure, Result};
 use crate::credentials::Credentials;
+use crate::domain::Domain;
 use crate::door::{Errand, ErrandId, Outcome};
-use crate::facade::Refusals;
 use crate::report;
+use crate::sentry::Sentry;
 
 /// How long a read waits for a repeated knock. An application that polls less often than an answer
 /// lasts would otherwise never see a fresh one.
@@ -42,21 +43,21 @@ struct Knock {
 }
 
 pub struct Connections {
-    endpoints: HashMap<Id, (CoreEndpoint, Phase)>,
+    endpoints: HashMap<Id, (CoreEndpoint, Arc<Line>, Phase)>,
     /// The repeated knocks that a read waits for, and until when.
     awaited: Vec<(Id, Instant)>,
     mailbox: Arc<Mailbox>,
     /// Who hears of denials, beneath rxm.
-    refusals: Option<Arc<Refusals>>,
+    sentry: Option<Arc<Sentry>>,
 }
 
 impl Connections {
-    pub fn new(mailbox: Arc<Mailbox>, refusals: Option<Arc<Refusals>>) -> Self {
-        Self { endpoints: HashMap::new(), awaited: Vec::new(), mailbox, refusals }
+    pub fn new(mailbox: Arc<Mailbox>, sentry: Option<Arc<Sentry>>) -> Self {
+        Self { endpoints: HashMap::new(), awaited: Vec::new(), mailbox, sentry }
     }
 
-    pub fn add(&mut self, endpoint: CoreEndpoint) {
-        self.endpoints.insert(endpoint.id, (endpoint, Phase::Idle));
+    pub fn add(&mut self, endpoint: CoreEndpoint, line: Arc<Line>) {
+        self.endpoints.insert(endpoint.id, (endpoint, line, Phase::Idle));
     }
 
     pub fn remove(&mut self, endpoint: Id) {
@@ -65,7 +66,7 @@ impl Connections {
 
     pub fn dial(&mut self, endpoint: Id, domain: &Arc<Domain>, dial: Dial) -> Result<()> {
         match self.endpoints.get_mut(&endpoint) {
-            Some((_, phase @ Phase::Idle)) => {
+            Some((.., phase @ Phase::Idle)) => {
                 *phase = knock(&self.mailbox, endpoint, domain.clone(), dial)?;
                 Ok(())
             }
@@ -74,14 +75,14 @@ impl Connections {
     }
 
     pub fn expect_accepted(&mut self, endpoint: Id) {
-        if let Some((_, phase)) = self.endpoints.get_mut(&endpoint) {
+        if let Some((.., phase)) = self.endpoints.get_mut(&endpoint) {
             *phase = Phase::Open;
         }
     }
 
     /// Gives up the endpoint's knock, if that is where it stands.
     pub fn cancel_knock(&mut self, endpoint: Id) -> bool {
-        let Some((_, phase @ Phase::Knocking(_))) = self.endpoints.get_mut(&endpoint) else {
+        let Some((.., phase @ Phase::Knocking(_))) = self.endpoints.get_mut(&endpoint) else {
             return false;
         };
         *phase = Phase::Over;
@@ -92,14 +93,14 @@ impl Connections {
     pub fn patience(&mut self) -> Option<Duration> {
         let &(_, last) = self.awaited.last()?;
         let now = Instant::now();
-        let knocking = |id| matches!(self.endpoints.get(&id), Some((_, Phase::Knocking(_))));
+        let knocking = |id| matches!(self.endpoints.get(&id), Some((.., Phase::Knocking(_))));
         self.awaited.retain(|&(id, until)| now < until && knocking(id));
         (!self.awaited.is_empty()).then(|| last.saturating_duration_since(now))
     }
 
     /// Acts on the end of a knock.
     pub fn knocked(&mut self, id: Id, errand: ErrandId, outcome: Outcome) -> Option<Event> {
-        let (endpoint, phase) = self.endpoints.get_mut(&id)?;
+        let (endpoint, _, phase) = self.endpoints.get_mut(&id)?;
         let Knock { errand, dial, domain } = match std::mem::replace(phase, Phase::Over) {
             Phase::Knocking(knock) if knock.errand.id() == errand => *knock,
             // It was for an earlier endpoint at this address.
@@ -132,9 +133,20 @@ impl Connections {
         }
     }
 
+    /// The last event of a connection that the warden has cut, unless it has had one.
+    pub fn cut(&mut self, endpoint: Id, cut: &Weak<Line>) -> Option<Event> {
+        let (_, line, phase) = self.endpoints.get_mut(&endpoint)?;
+        // It may have been for an earlier endpoint at this address.
+        (Arc::as_ptr(line) == cut.as_ptr() && matches!(phase, Phase::Open)).then(|| {
+            *phase = Phase::Over;
+            Event::Shutdown { endpoint }
+        })
+    }
+
     /// What the application may see of an event from the core.
     pub fn translate(&mut self, event: Event) -> Option<Event> {
-        let Some((endpoint, phase)) = event.subject().and_then(|id| self.endpoints.get_mut(&id))
+        let Some((endpoint, line, phase)) =
+            event.subject().and_then(|id| self.endpoints.get_mut(&id))
         else {
             // Not an endpoint's, such as a region's. No listener is bound to this queue.
             return matches!(event, Event::Other { .. } | Event::Failed(_)).then_some(event);
@@ -146,7 +158,12 @@ impl Connections {
             other => {
                 let passes =
                     matches!(other, Phase::Open) || !matches!(event, Event::Connected { .. });
-                *phase = other;
+                if matches!(event, Event::Shutdown { .. } | Event::Failed(_)) {
+                    line.ended();
+                }
+                if !matches!((&other, &event), (Phase::Open, Event::Shutdown { .. })) {
+                    *phase = other;
+                }
                 return passes.then_some(event);
             }
         };
@@ -158,13 +175,15 @@ impl Connections {
         }
         Some(match event {
             Event::Connected { data, .. } => match connecting.accepted(credentials, &data) {
-                Ok(Some((_, data))) => {
-                    *phase = Phase::Open;
-                    Event::Connected { endpoint: endpoint.id, data: data.to_vec() }
-                }
+                Ok(Some((proved, data))) => match line.establish(&proved, peer) {
+                    Ok(()) => {
+                        *phase = Phase::Open;
+                        Event::Connected { endpoint: endpoint.id, data: data.to_vec() }
+                    }
+                    Err(errno) => failed(endpoint, errno),
+                },
                 unproved => {
-                    // It fails only if the connection is down already.
-                    let _ = endpoint.shut_down(0);
+                    endpoint.hang_up();
                     match unproved {
                         Err(denial) => self.denied(endpoint, peer, denial),
                         Ok(_) => failed(endpoint, Errno::CONNRESET),
@@ -183,9 +202,9 @@ impl Connections {
 
     fn denied(&self, endpoint: CoreEndpoint, peer: SocketAddr, denial: Denial) -> Event {
         report::once(format_args!("the connection to {peer} was {denial}"));
-        match &self.refusals {
-            Some(refusals) => {
-                refusals.deny(peer);
+        match &self.sentry {
+            Some(sentry) => {
+                sentry.deny(peer);
                 // rxm drops the connection quietly for this error, and the facade reports ours.
                 failed(endpoint, Errno::CONNREFUSED)
             }

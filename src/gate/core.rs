@@ -11,6 +11,7 @@ use crate::abi::lower::{self, MAX_CM_DATA};
 use crate::abi::table::call;
 use crate::abi::{CORE_ONLY, Errno, INCLUDE_HIDDEN, Info, InfoRef, Result, lock, sys};
 use crate::door::{Door, Manner};
+use crate::warden::Warden;
 use crate::{provider, report, settings};
 
 /// The name of the core provider.
@@ -76,6 +77,17 @@ pub fn info_for(info: InfoRef<'_>) -> Result<Info> {
     Ok(info)
 }
 
+/// Whether another thread may shut an endpoint of a domain like `info` while it is in use.
+///
+/// tcp before 1.18 flushes into its completion queues, which it locks only if it must. It also
+/// serves a peer only while the application reads those, so a cut loses nothing by waiting for that.
+pub fn shuts_down_from_any_thread(info: InfoRef<'_>) -> bool {
+    const V1_18: u32 = 1 << 16 | 18;
+    // SAFETY: it takes no argument.
+    let is_old_tcp = name() == Ok(c"tcp") && unsafe { sys::fi_version() } < V1_18;
+    !is_old_tcp || info.threading() == sys::FI_THREAD_SAFE
+}
+
 /// `fi_getopt` on an endpoint of the core, less the connection data that the gate takes.
 ///
 /// # Safety
@@ -112,9 +124,10 @@ pub unsafe fn check_fits(ops: &sys::fi_ops_ep, fid: *mut sys::fid, data: &[u8]) 
     if data.len() > room { Err(Errno::INVAL) } else { Ok(()) }
 }
 
-/// One fabric of the core, with the thread that serves it.
+/// One fabric of the core, with the threads that serve it.
 pub struct Core {
     pub door: Door,
+    pub warden: Warden,
     pub requests: Arc<Requests>,
     pub fabric: Arc<lower::Fabric>,
     identity: (CString, u32),
@@ -139,6 +152,7 @@ impl Core {
         };
         let core = Arc::new(Self {
             door: Door::new(&fabric, manner),
+            warden: Warden::default(),
             requests: Arc::default(),
             fabric,
             identity,

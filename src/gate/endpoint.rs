@@ -1,4 +1,5 @@
-//! The core's endpoint, made to connect and accept only with proof. Its data tables are untouched.
+//! The core's endpoint, made to connect and accept only with proof. Its data tables are untouched
+//! until its sentry has something to check.
 
 use std::ffi::{c_int, c_void};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -7,18 +8,21 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use authkey_proto::caller::Dial;
-use authkey_proto::{Authorized, Denial, Key, Refusal};
+use authkey_proto::{Authorized, Denial, Refusal};
 
-use super::domain::Domain;
+use super::line::Line;
 use super::queue::{self, Queue};
 use super::requests::Request;
-use super::{core, passive};
+use super::{core, passive, shared_receive};
 use crate::abi::address::{self, Raw};
 use crate::abi::object::{self, Below, Id, Object, Patch};
 use crate::abi::table::call;
-use crate::abi::{self, Errno, Info, InfoRef, Result, guard, lock, sys};
+use crate::abi::{self, Errno, InfoRef, Result, guard, lock, sys};
 use crate::credentials::Credentials;
-use crate::report;
+use crate::domain::{Compartment, Domain, OpenBelow};
+use crate::sentry::{Guarded, Sentry};
+use crate::tap::{self, Siblings};
+use crate::{keys, report};
 
 /// The core's own connection calls on one endpoint. Nothing else reaches them, so nothing connects
 /// or accepts without an [`Authorized`].
@@ -28,8 +32,8 @@ pub struct CoreEndpoint {
     cm: sys::fi_ops_cm,
 }
 
-// A `CoreEndpoint` is used only by its endpoint's calls and its queue, which forgets it before the
-// endpoint closes.
+// A `CoreEndpoint` is used only by its endpoint's calls, its queue and its line, which forget it
+// as the endpoint closes.
 impl CoreEndpoint {
     fn as_ptr(&self) -> *mut sys::fid_ep {
         self.id.as_fid().cast()
@@ -60,7 +64,12 @@ impl CoreEndpoint {
         unsafe { call!(self.cm.accept, self.as_ptr(), data.as_ptr().cast(), data.len()) }.map(drop)
     }
 
-    pub fn shut_down(&self, flags: u64) -> Result<()> {
+    pub fn hang_up(&self) {
+        // It fails only if the connection is down already.
+        let _ = self.shut_down(0);
+    }
+
+    fn shut_down(&self, flags: u64) -> Result<()> {
         // SAFETY: the endpoint is open.
         unsafe { call!(self.cm.shutdown, self.as_ptr(), flags) }.map(drop)
     }
@@ -74,7 +83,9 @@ impl CoreEndpoint {
 struct Endpoint {
     core: CoreEndpoint,
     ops: sys::fi_ops_ep,
-    key: Key,
+    line: Arc<Line>,
+    /// Beneath rxm there is none: rxm's endpoint has the key, and the domain has no other.
+    keyed: Option<Keyed>,
     /// The addresses in its info.
     source: Option<SocketAddr>,
     destination: Option<SocketAddr>,
@@ -85,7 +96,24 @@ struct Endpoint {
     domain: Arc<Domain>,
 }
 
+struct Keyed {
+    sentry: Arc<Sentry>,
+    siblings: Siblings,
+    compartment: Arc<Compartment>,
+}
+
+impl Guarded for Endpoint {
+    fn sentry(&self) -> Option<&Arc<Sentry>> {
+        Some(&self.keyed.as_ref()?.sentry)
+    }
+}
+
 impl Endpoint {
+    /// The sentry that has its key and hears of its connection, once it is bound to `queue`.
+    fn reports_to<'a>(&'a self, queue: &'a Queue) -> Result<&'a Arc<Sentry>> {
+        self.keyed.as_ref().map(|keyed| &keyed.sentry).or(queue.sentry.as_ref()).ok_or(Errno::NOKEY)
+    }
+
     /// Starts a knock. The core's endpoint connects when the queue sees the answer.
     fn connect(&self, to: Option<SocketAddr>, data: &[u8]) -> Result<()> {
         let queue = self.queue.get().ok_or(Errno::NOEQ)?;
@@ -112,7 +140,7 @@ impl Endpoint {
             core: core::name()?.to_string_lossy().into_owned(),
             source: source.unwrap_or(address::unspecified_like(to)),
             listener,
-            key: self.key,
+            key: self.reports_to(queue)?.key,
             user_data: data.to_vec(),
         };
         queue.dial(self.core.id, &self.domain, dial)
@@ -138,8 +166,11 @@ impl Endpoint {
             .core
             .requests
             .accept(*handle, request, || self.core.accept(authorized, &data))?;
+        // `fi_accept` implies `fi_enable`.
+        self.sentry().inspect(|sentry| sentry.arm());
+        let established = self.line.establish(request.admitted.proved(), request.caller);
         *slot = None;
-        Ok(())
+        established
     }
 
     fn check_fits(&self, data: &[u8]) -> Result<()> {
@@ -150,23 +181,37 @@ impl Endpoint {
 
 impl Object for Endpoint {
     fn close(&self, close_below: &dyn Fn() -> Result<()>) -> Result<()> {
-        match self.queue.get() {
-            Some(queue) => queue.remove(self.core.id, close_below),
-            None => close_below(),
-        }
+        let close = || match self.queue.get() {
+            Some(queue) => queue.remove(self.core.id, &|| self.line.close(close_below)),
+            None => self.line.close(close_below),
+        };
+        self.sentry().map_or_else(close, |sentry| sentry.close(&close))
     }
 
     unsafe fn bind(&self, below: &Below, other: *mut sys::fid, flags: u64) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller's promise. What is bound can't close before the endpoint does.
         unsafe {
-            if (*other).fclass != sys::FI_CLASS_EQ as usize {
-                return below.bind(other, flags);
+            if (*other).fclass == sys::FI_CLASS_EQ as usize {
+                // Any other provider's queue would report the connection unchecked.
+                let queue = queue::of(other).ok().filter(|_| self.queue.get().is_none());
+                let queue = queue.ok_or(Errno::INVAL)?;
+                let sentry = self.reports_to(queue)?.clone();
+                below.bind(queue.lower(queue::Layer::Core)?, flags)?;
+                self.line.report_to(sentry, queue.mailbox.clone());
+                self.queue.get_or_init(|| queue.clone()).add(self.core, self.line.clone());
+                return Ok(());
             }
-            // Any other provider's queue would report the connection unchecked.
-            let queue =
-                queue::of(other).ok().filter(|_| self.queue.get().is_none()).ok_or(Errno::INVAL)?;
-            below.bind(queue.lower(queue::Layer::Core)?, flags)?;
-            self.queue.get_or_init(|| queue.clone()).add(self.core);
+            match &self.keyed {
+                Some(Keyed { sentry, siblings, compartment }) => {
+                    shared_receive::check(other, sentry.key)?;
+                    siblings.bind(compartment, below, other, flags)?;
+                    sentry.bound(other);
+                }
+                None => below.bind(other, flags)?,
+            }
+            if let Ok(tap) = tap::of(other) {
+                self.line.driven_by(tap);
+            }
         }
         Ok(())
     }
@@ -181,6 +226,7 @@ impl Object for Endpoint {
         let status = unsafe { below.control(command, argument) }?;
         if command == sys::FI_ENABLE as c_int {
             self.enabled.store(true, Ordering::Relaxed);
+            self.sentry().inspect(|sentry| sentry.arm());
         }
         Ok(status)
     }
@@ -191,17 +237,24 @@ impl Object for Endpoint {
 pub unsafe fn open(
     domain: &Arc<Domain>,
     info: InfoRef<'_>,
-    open_below: impl FnOnce(&Info) -> Result<*mut sys::fid_ep>,
+    open_below: OpenBelow<'_>,
 ) -> Result<*mut sys::fid_ep> {
-    if !matches!(info.endpoint_type(), sys::FI_EP_MSG) {
-        return Err(Errno::INVAL);
-    }
     let request =
         info.handle().and_then(|handle| Some((handle, domain.fabric.core.requests.get(handle)?)));
-    let key = domain.endpoint_key(
-        info,
-        request.as_ref().map(|(_, request)| request.admitted.proved().attempt.key),
-    )?;
+    let keyed = (!domain.fabric.beneath_rxm).then(|| {
+        let proved = request.as_ref().map(|(_, request)| request.admitted.proved().attempt.key);
+        let key = domain.defaults.endpoint(keys::of_endpoint(info)?, proved)?;
+        let compartment = domain.compartment(match proved {
+            Some(_) => key,
+            None => Credentials::get()?.usable(key)?,
+        })?;
+        Ok::<_, Errno>(Keyed {
+            sentry: Sentry::new(key),
+            siblings: Siblings::default(),
+            compartment,
+        })
+    });
+    let keyed = keyed.transpose()?;
     let mut core_info = core::info_for(info)?;
     core_info.set_handle(match (&request, info.handle()) {
         (Some((_, request)), _) => Some(request.core_handle),
@@ -210,7 +263,8 @@ pub unsafe fn open(
         (None, None) => None,
     });
 
-    let (object, mut patch) = (open_below(&core_info)?, Patch::default());
+    let lower = keyed.as_ref().map_or(&domain.home, |keyed| &keyed.compartment.lower);
+    let (object, mut patch) = (open_below(lower, &core_info)?, Patch::default());
     // SAFETY: the new endpoint is ours alone until we return it.
     unsafe {
         let ops = patch.table(&raw mut (*object).ops, |ops| ops.getopt = Some(getopt));
@@ -219,10 +273,13 @@ pub unsafe fn open(
             cm.accept = Some(accept);
             cm.shutdown = Some(shutdown);
         });
+        let core = CoreEndpoint { id: Id::of(object), cm };
+        keyed.iter().for_each(|keyed| keyed.sentry.attach::<Endpoint>(domain, core.id));
         let endpoint = Endpoint {
-            core: CoreEndpoint { id: Id::of(object), cm },
+            core,
             ops,
-            key,
+            line: Line::new(core, domain),
+            keyed,
             source: info.source(),
             destination: info.destination(),
             request: Mutex::new(request),

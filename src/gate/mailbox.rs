@@ -3,9 +3,10 @@
 //! A post also puts a marker event in the core's queue. Whatever wait object the application chose
 //! is the core's own, so that is all it takes to wake a reader.
 
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
+use super::line::Line;
 use crate::abi::object::Id;
 use crate::abi::{Event, lock, lower};
 use crate::door::{ErrandId, Outcome};
@@ -19,6 +20,8 @@ pub enum Post {
     Event(Event),
     /// How an endpoint's knock ended.
     Outcome(Id, ErrandId, Outcome),
+    /// The warden has cut an endpoint's connection.
+    Cut(Id, Weak<Line>),
 }
 
 pub struct Mailbox {
@@ -71,7 +74,7 @@ impl Mailbox {
         let about = |post: &mut Post| matches!(post, Post::Event(event) if event.subject() == Some(subject));
         let events = inner.posts.extract_if(.., about).filter_map(|post| match post {
             Post::Event(event) => Some(event),
-            Post::Outcome(..) => None,
+            Post::Outcome(..) | Post::Cut(..) => None,
         });
         events.collect()
     }

@@ -37,12 +37,18 @@ impl Passive {
         let mailbox = lock(&self.queue).as_ref().ok_or(Errno::NOEQ)?.mailbox.clone();
         let (listener, ours, port, requests) =
             (self.id, self.info.clone(), self.port.clone(), self.fabric.core.requests.clone());
+        let beneath_rxm = self.fabric.beneath_rxm;
         let deliver = move |Admission { admitted, mut info, data }| {
+            let caller = match admitted.proved().attempt.caller {
+                caller if beneath_rxm => facade::address_of_caller(caller, &data),
+                caller => caller,
+            };
             let core_handle = info.view().handle().ok_or(Errno::INVAL)?;
             info.set_provider(Some(provider::NAME))?;
             info.set_keys(Some(ours.view()))?;
             info.set_handle(Some(requests.insert(Request {
                 admitted,
+                caller,
                 core_handle,
                 port: port.clone(),
             })));
@@ -88,11 +94,11 @@ pub fn open(
     info: InfoRef<'_>,
     context: *mut c_void,
 ) -> Result<*mut sys::fid_pep> {
+    let credentials = Credentials::get()?;
     let key = match fabric.beneath_rxm {
-        true => facade::beneath().and_then(|context| context.key?.current()).ok_or(Errno::NOKEY)?,
-        false => keys::of_endpoint(info)?.unwrap_or(Key::Default),
+        true => facade::beneath().and_then(|context| context.sentry).ok_or(Errno::NOKEY)?.key,
+        false => credentials.usable(keys::of_endpoint(info)?.unwrap_or(credentials.default_key))?,
     };
-    Credentials::get()?;
     let listener = lower::Passive::new(&fabric.core.fabric, &core::info_for(info)?)?;
     let (core, ops, cm) = (listener.id(), listener.ops(), listener.cm());
     let (port, info) = (Arc::new(Port::new(listener)), Arc::new(info.duplicate()?));

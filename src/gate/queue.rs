@@ -3,7 +3,6 @@
 mod calls;
 
 use std::collections::VecDeque;
-use std::ffi::c_int;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -13,12 +12,14 @@ use rustix::event::epoll;
 
 pub use self::calls::{Bindings, of, open};
 use super::connections::Connections;
-use super::domain::Domain;
 use super::endpoint::CoreEndpoint;
+use super::line::Line;
 use super::mailbox::{MARKER, Mailbox, Post};
 use crate::abi::object::Id;
-use crate::abi::{Errno, Event, Result, lock, lower, sys};
+use crate::abi::{Errno, Event, Result, as_timeout, lock, lower, sys};
+use crate::domain::Domain;
 use crate::fabric::Fabric;
+use crate::sentry::Sentry;
 
 /// A blocked read sleeps on the core's queue, and looks at rxm's this often.
 const RXM_POLL: Duration = Duration::from_millis(10);
@@ -35,6 +36,8 @@ type Opener = dyn Fn(&Arc<lower::Fabric>) -> Result<lower::EventQueue> + Send + 
 
 pub struct Queue {
     pub mailbox: Arc<Mailbox>,
+    /// Beneath rxm, that of the endpoint whose connections it serves.
+    pub sentry: Option<Arc<Sentry>>,
     state: Mutex<State>,
     core: Arc<lower::EventQueue>,
     rxm: OnceLock<lower::EventQueue>,
@@ -69,8 +72,8 @@ impl Queue {
         Ok(self.rxm.get_or_init(|| rxm).fid())
     }
 
-    pub fn add(&self, endpoint: CoreEndpoint) {
-        lock(&self.state).connections.add(endpoint);
+    pub fn add(&self, endpoint: CoreEndpoint, line: Arc<Line>) {
+        lock(&self.state).connections.add(endpoint, line);
     }
 
     /// Closes an endpoint with `close`, while no reader can be using it, and drops its events.
@@ -101,13 +104,13 @@ impl Queue {
         cancelled
     }
 
-    /// Takes back the unread events about a listener.
-    pub fn withdraw(&self, listener: Id) -> Vec<Event> {
+    /// Takes back the unread events about a listener or an endpoint.
+    pub fn withdraw(&self, subject: Id) -> Vec<Event> {
         let mut state = lock(&self.state);
         let (mut about, others): (VecDeque<_>, _) =
-            state.events.drain(..).partition(|event| event.subject() == Some(listener));
+            state.events.drain(..).partition(|event| event.subject() == Some(subject));
         state.events = others;
-        about.extend(self.mailbox.withdraw(listener));
+        about.extend(self.mailbox.withdraw(subject));
         about.into()
     }
 
@@ -156,6 +159,7 @@ impl Queue {
                             Post::Outcome(endpoint, errand, outcome) => {
                                 connections.knocked(endpoint, errand, outcome)
                             }
+                            Post::Cut(endpoint, line) => connections.cut(endpoint, &line),
                         },
                     ));
                 }
@@ -177,9 +181,6 @@ impl Queue {
     /// Sleeps until there may be an event, for at most `limit`.
     fn sleep(&self, limit: Option<Duration>) -> Result<()> {
         let limit = [limit, self.rxm.get().map(|_| RXM_POLL)].into_iter().flatten().min();
-        let millis = limit.map_or(-1, |limit| {
-            c_int::try_from(limit.as_micros().div_ceil(1000)).unwrap_or(c_int::MAX)
-        });
         {
             let mut state = lock(&self.state);
             if !state.events.is_empty() {
@@ -187,7 +188,7 @@ impl Queue {
             }
             state.sleepers += 1;
         }
-        let result = self.core.wait(millis);
+        let result = self.core.wait(as_timeout(limit));
         lock(&self.state).sleepers -= 1;
         result
     }

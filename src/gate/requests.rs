@@ -1,6 +1,7 @@
 //! Authorized connection requests that wait for the application's yes or no.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
 use authkey_proto::listener::Admitted;
@@ -12,6 +13,8 @@ use crate::door::Port;
 
 pub struct Request {
     pub admitted: Admitted,
+    /// The address by which the application will know it.
+    pub caller: SocketAddr,
     /// The core's handle, which the application never sees: with it, it could open an endpoint
     /// for a request that nobody checked.
     pub core_handle: Id,

@@ -5,20 +5,20 @@ use authkey_proto::audit::Event;
 use crate::support::*;
 
 #[test]
-fn a_second_key_in_a_domain_and_a_malformed_key_are_errors() {
-    let (rejected, invalid, no_data) = (-libc::EKEYREJECTED, -libc::EINVAL, -libc::ENODATA);
+fn a_domain_takes_any_well_formed_key_and_no_other() {
+    let (invalid, no_data) = (-libc::EINVAL, -libc::ENODATA);
     let expected = [
         ("domain_a", 0),
         ("domain_a_ep_none", 0),
         ("domain_a_ep_a", 0),
-        ("domain_a_ep_b", rejected),
+        ("domain_a_ep_b", 0),
         ("domain_a_mr_a", 0),
-        ("domain_a_mr_b", rejected),
+        ("domain_a_mr_b", 0),
         ("keyless", 0),
         ("keyless_ep_a", 0),
         ("keyless_ep_a_again", 0),
-        ("keyless_ep_b", rejected),
-        ("keyless_ep_none", rejected),
+        ("keyless_ep_b", 0),
+        ("keyless_ep_none", 0),
         ("domain_key_256", 0),
         ("domain_key_257", invalid),
         ("domain_size_without_key", invalid),
@@ -32,7 +32,7 @@ fn a_second_key_in_a_domain_and_a_malformed_key_are_errors() {
     each_stack(|stack| {
         let ran = run(&mut site.key("k").test_program("features", &["keys"], stack)).succeeded();
         assert_eq!(ran.stdout, expected);
-        for cause in ["open a domain for each key", "1 to 256 bytes, not 257", "auth_key is null"] {
+        for cause in ["1 to 256 bytes, not 257", "auth_key is null"] {
             assert!(ran.stderr.contains(cause), "{}", ran.stderr);
         }
     });

@@ -4,6 +4,7 @@
 mod denial;
 mod features;
 mod forgery;
+mod header;
 mod intruders;
 mod keys;
 mod mpi;

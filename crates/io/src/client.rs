@@ -1,5 +1,6 @@
 //! A process's connection to its agent.
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -7,7 +8,9 @@ use std::time::Duration;
 use std::{io, process};
 
 use authkey_proto::rpc::{self, Request, Response};
-use authkey_proto::{DenyReason, Refusal};
+use authkey_proto::{DenyReason, Epoch, Refusal};
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
 
 use crate::{frame, host, lock};
 
@@ -52,9 +55,57 @@ impl AgentClient {
         *slot = Some((stream, process::id()));
         Ok(response)
     }
+
+    /// Opens a second connection, on which the agent tells of changes.
+    pub fn tidings(&self) -> Result<Tidings, AgentError> {
+        match open(&self.path, &Request::Watch { version: rpc::VERSION })? {
+            (stream, Response::Epoch(epoch)) => Ok(Tidings { stream, epoch }),
+            _ => Err(AgentError::Refused(DenyReason::Version)),
+        }
+    }
+}
+
+/// What the agent says unasked: its epoch, each time that changes.
+#[derive(Debug)]
+pub struct Tidings {
+    stream: UnixStream,
+    epoch: Epoch,
+}
+
+impl Tidings {
+    /// The last that was heard.
+    pub fn epoch(&self) -> Epoch {
+        self.epoch
+    }
+
+    /// Reads what has arrived. After an error nothing more will.
+    pub fn catch_up(&mut self) -> io::Result<()> {
+        let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT;
+        while rustix::net::recv(&self.stream, &mut [0], flags).err() != Some(Errno::AGAIN) {
+            match frame::receive(&self.stream)? {
+                Response::Epoch(epoch) => self.epoch = epoch,
+                _ => return Err(io::ErrorKind::InvalidData.into()),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Readable when there is something for [`Tidings::catch_up`].
+impl AsFd for Tidings {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
 }
 
 fn greet(path: &Path) -> Result<UnixStream, AgentError> {
+    match open(path, &Request::Hello { version: rpc::VERSION })? {
+        (stream, Response::Welcome(_)) => Ok(stream),
+        _ => Err(AgentError::Refused(DenyReason::Version)),
+    }
+}
+
+fn open(path: &Path, greeting: &Request) -> Result<(UnixStream, Response), AgentError> {
     let open = || {
         let stream = UnixStream::connect(path)?;
         // The agent's word decides everything, and anyone can make a socket in a shared folder.
@@ -65,13 +116,12 @@ fn greet(path: &Path) -> Result<UnixStream, AgentError> {
         }
         stream.set_read_timeout(Some(TIMEOUT))?;
         stream.set_write_timeout(Some(TIMEOUT))?;
-        let response = exchange(&stream, &Request::Hello { version: rpc::VERSION })?;
+        let response = exchange(&stream, greeting)?;
         Ok((stream, response))
     };
     match open().map_err(|error| AgentError::Unreachable(path.to_owned(), error))? {
-        (stream, Response::Welcome(_)) => Ok(stream),
         (_, Response::Refused(Refusal::Denied(reason))) => Err(AgentError::Refused(reason)),
-        _ => Err(AgentError::Refused(DenyReason::Version)),
+        opened => Ok(opened),
     }
 }
 

@@ -9,7 +9,7 @@ pub mod key_file;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use audit_log::AuditLog;
-pub use client::{AgentClient, AgentError};
+pub use client::{AgentClient, AgentError, Tidings};
 
 /// Locks `mutex` even after a panic, so that objects can still be closed. A half-done step can't
 /// authorize anything: only a finished check allows a connection.

@@ -90,6 +90,16 @@ reasons! {
         "run `authkey key list` on that node, which says what to mend";
 }
 
+impl DenyReason {
+    /// Its name in audit records.
+    pub fn name(self) -> String {
+        serde_json::to_value(self)
+            .ok()
+            .and_then(|name| name.as_str().map(Into::into))
+            .unwrap_or_default()
+    }
+}
+
 impl fmt::Display for DenyReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.cause())

@@ -178,7 +178,7 @@ impl Region {
         let pages = Pages { start: NonNull::new(start).ok_or(Errno::NOMEM)?, len };
         // SAFETY: the domain is open, and the pages outlive the registration.
         let registration = Owned::open(Some(domain.clone()), |out| unsafe {
-            let ops = table::copy((*domain.as_ptr()).mr);
+            let ops = domain.mr_ops();
             call!(ops.reg, domain.fid(), start, len, access, 0, key, 0, out, ptr::null_mut())
         })?;
         Ok(Self { registration, pages })

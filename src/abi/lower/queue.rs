@@ -85,7 +85,7 @@ impl EventQueue {
         clear_errno();
         // SAFETY: the queue is open, and a peek takes nothing.
         match unsafe { call!(self.ops().sread, self.as_ptr(), &mut 0, start, len, timeout, peek) } {
-            Ok(_) | Err(Errno::AVAIL | Errno::AGAIN | Errno(libc::ETIMEDOUT)) => Ok(()),
+            Ok(_) | Err(Errno::AVAIL | Errno::AGAIN | Errno::TIMEDOUT) => Ok(()),
             Err(errno) => Err(errno),
         }
     }

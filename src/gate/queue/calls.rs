@@ -3,13 +3,12 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
 
 use super::{Layer, Queue, State};
 use crate::abi::object::{self, Below, Object};
-use crate::abi::{self, Errno, Event, Result, guard_count, lock, lower, sys};
+use crate::abi::{self, Deadline, Errno, Event, Result, guard_count, lock, lower, sys};
 use crate::fabric::Fabric;
 use crate::facade;
 use crate::gate::connections::Connections;
@@ -73,10 +72,11 @@ pub unsafe fn open(
     let has_two_sources = wait_obj == sys::FI_WAIT_FD && !fabric.beneath_rxm;
 
     let mailbox = Arc::new(Mailbox::new(core.clone()));
-    let refusals = facade::beneath().and_then(|context| context.refusals);
-    let connections = Connections::new(mailbox.clone(), refusals);
+    let sentry = facade::beneath().and_then(|context| context.sentry);
+    let connections = Connections::new(mailbox.clone(), sentry.clone());
     let queue = Queue {
         mailbox,
+        sentry,
         state: Mutex::new(State {
             events: Default::default(),
             connections,
@@ -167,18 +167,16 @@ unsafe extern "C" fn sread(
     timeout: c_int,
     flags: u64,
 ) -> isize {
-    let deadline =
-        u64::try_from(timeout).ok().map(|millis| Instant::now() + Duration::from_millis(millis));
+    let deadline = Deadline::after(timeout);
     // SAFETY: libfabric passes the arguments of `fi_eq_sread`.
     guard_count(|| unsafe {
         let queue = of(queue)?;
         loop {
             let result = queue.first(consumes(flags), |event, _| event.copy_out(kind, buffer, len));
-            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            if result != Err(Errno::AGAIN) || left == Some(Duration::ZERO) {
+            if result != Err(Errno::AGAIN) || deadline.has_passed() {
                 return result;
             }
-            queue.sleep(left)?;
+            queue.sleep(deadline.left())?;
         }
     })
 }
@@ -208,9 +206,8 @@ unsafe extern "C" fn write(
 ) -> isize {
     // SAFETY: libfabric passes the arguments of `fi_eq_write`.
     guard_count(|| unsafe {
-        of(queue)?
-            .mailbox
-            .post(Post::Event(Event::Other { kind, bytes: abi::bytes(buffer, len)?.to_vec() }));
+        let bytes = abi::bytes(buffer, len)?.to_vec();
+        of(queue)?.mailbox.post(Post::Event(Event::Other { kind, subject: None, bytes }));
         Ok(len)
     })
 }

@@ -1,0 +1,272 @@
+//! What stands between the application and one of its endpoints, when anything must.
+//!
+//! While a peer is refused, the endpoint is cut off or its domain has several keys, the endpoint's
+//! data calls go through [`Checked`] tables. At all other times the lower provider's own are there.
+
+mod peers;
+mod refusals;
+mod tables;
+
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use authkey_proto::{DenyReason, Key};
+
+pub use self::peers::Peer;
+use self::peers::Peers;
+use self::refusals::Refusals;
+use self::tables::Checked;
+use crate::abi::object::{Id, Object};
+use crate::abi::table::{self, call};
+use crate::abi::{Errno, Result, address, lock, sys};
+use crate::domain::Domain;
+use crate::gate::mailbox::Post;
+use crate::gate::queue::Queue;
+use crate::tap::{self, Tap};
+use crate::{extension, report};
+
+/// `FI_ADDR_UNSPEC`.
+const NO_ADDRESS: sys::fi_addr_t = sys::fi_addr_t::MAX;
+
+/// The state of an endpoint that can have a sentry.
+pub trait Guarded: Object {
+    fn sentry(&self) -> Option<&Arc<Sentry>>;
+}
+
+pub struct Sentry {
+    pub key: Key,
+    state: Mutex<State>,
+    /// Made when first needed, and never before the endpoint is armed.
+    checked: OnceLock<Checked>,
+}
+
+#[derive(Default)]
+struct State {
+    /// While the endpoint is open.
+    post: Option<Posting>,
+    /// The lower provider has settled on its tables.
+    armed: bool,
+    /// Every operation fails, for good.
+    cut_off: bool,
+    refusals: Refusals,
+    peers: Peers,
+}
+
+struct Posting {
+    endpoint: Id,
+    make_tables: unsafe fn(*mut sys::fid_ep) -> Checked,
+    /// Only an RDM endpoint has one.
+    address_vector: Option<Id>,
+    taps: Vec<Arc<Tap>>,
+    domain: Arc<Domain>,
+}
+
+impl Sentry {
+    pub fn new(key: Key) -> Arc<Self> {
+        Arc::new(Self { key, state: Mutex::default(), checked: OnceLock::new() })
+    }
+
+    /// # Safety
+    /// `endpoint` is given an `S` that holds `self` before it is armed, and is open until `close`.
+    pub unsafe fn attach<S: Guarded>(self: &Arc<Self>, domain: &Arc<Domain>, endpoint: Id) {
+        self.take_up(Posting {
+            endpoint,
+            make_tables: Checked::new::<S>,
+            address_vector: None,
+            taps: Vec::new(),
+            domain: domain.clone(),
+        });
+    }
+
+    /// Notes an object that the endpoint has been bound to.
+    ///
+    /// # Safety
+    /// `other` is open until `close`.
+    pub unsafe fn bound(&self, other: *mut sys::fid) {
+        let Some(post) = &mut lock(&self.state).post else { return };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match tap::of(other) {
+                Ok(tap) if post.taps.iter().any(|known| Arc::ptr_eq(known, tap)) => {}
+                Ok(tap) => post.taps.push(tap.clone()),
+                Err(_) if (*other).fclass == sys::FI_CLASS_AV as usize => {
+                    post.address_vector = Some(Id::of(other));
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// Call it once the endpoint is enabled. A provider may change its tables until then.
+    pub fn arm(&self) {
+        let mut state = lock(&self.state);
+        state.armed = true;
+        self.choose_tables(&state);
+    }
+
+    /// Closes the endpoint with `close`. Meanwhile nothing is reported through it.
+    pub fn close(self: &Arc<Self>, close: &dyn Fn() -> Result<()>) -> Result<()> {
+        let post = {
+            let mut state = lock(&self.state);
+            self.checked.get().inspect(|checked| checked.release());
+            state.post.take()
+        };
+        let Some(post) = post else { return close() };
+        // Before its address can be another's.
+        let sentries = &post.domain.sentries;
+        lock(&sentries.all).remove(&post.endpoint);
+        let subscriber = lock(&sentries.subscriber).clone();
+        subscriber.inspect(|queue| drop(queue.withdraw(post.endpoint)));
+
+        let result = close();
+        match result {
+            Ok(()) => *lock(&self.state) = State::default(),
+            Err(_) => self.take_up(post),
+        }
+        result
+    }
+
+    fn take_up(self: &Arc<Self>, post: Posting) {
+        lock(&post.domain.sentries.all).insert(post.endpoint, self.clone());
+        let mut state = lock(&self.state);
+        state.post = Some(post);
+        self.choose_tables(&state);
+    }
+
+    /// Notes who is at the other end of a new connection.
+    pub fn met(&self, peer: Arc<Peer>) {
+        lock(&self.state).peers.insert(peer);
+    }
+
+    /// Who made or took the newest connection with `address`. A connected endpoint needs none.
+    pub fn peer(&self, address: sys::fi_addr_t) -> Result<Arc<Peer>> {
+        let vector = lock(&self.state).address_vector();
+        let address = vector.map(|vector| look_up(vector, address)).transpose()?;
+        lock(&self.state).peers.get(address).ok_or(Errno::NOTCONN)
+    }
+
+    /// Fails an RDM endpoint's transmit calls to `peer`, and says so through its queues too: an
+    /// application that is waiting for a reply makes no more transmit calls.
+    pub fn deny(&self, peer: SocketAddr) {
+        let mut state = lock(&self.state);
+        state.refusals.add(peer);
+        self.choose_tables(&state);
+        state.sound_alarms();
+    }
+
+    /// Reports that the connection to `peer` is being cut, or with `None` the whole endpoint.
+    pub fn cut(&self, peer: Option<&Peer>, reason: DenyReason) {
+        let mut state = lock(&self.state);
+        let was_cut_off = state.cut_off;
+        match peer.filter(|_| state.address_vector().is_some()) {
+            Some(peer) => state.refusals.add(peer.address),
+            None => state.cut_off = true,
+        }
+        self.choose_tables(&state);
+        // The event comes first, so that it is there for whoever looks after the alarm.
+        if let Some(Posting { endpoint, domain, .. }) = &state.post
+            && let Some(queue) = &*lock(&domain.sentries.subscriber)
+        {
+            // SAFETY: the promise made to `attach`.
+            let event = unsafe { extension::cut_event(*endpoint, peer, reason) };
+            queue.mailbox.post(Post::Event(event));
+        }
+        // A job that outlives another which it once spoke to has done nothing wrong.
+        if !was_cut_off && reason != DenyReason::JobEnded {
+            state.sound_alarms();
+        }
+    }
+
+    /// The lower provider's own tables, if an operation may go ahead.
+    fn check(&self, to: sys::fi_addr_t, descriptors: &[&[*mut c_void]]) -> Result<&Checked> {
+        let checked = self.checked.get().ok_or(Errno::BADSTATE)?;
+        let mut state = lock(&self.state);
+        if state.cut_off {
+            return Err(Errno::ACCES);
+        }
+        let domain = &state.post.as_ref().ok_or(Errno::BADSTATE)?.domain;
+        if domain.ledger.has_foreign(descriptors, &self.key) {
+            let why = "a descriptor was used on an endpoint of another auth_key; register the \
+                       buffer with the endpoint's key in fi_mr_attr.auth_key";
+            return Err(report::error(Errno::KEYREJECTED, why));
+        }
+        if state.refusals.sweep() {
+            self.choose_tables(&state);
+        }
+        let Some(vector) = state.address_vector().filter(|_| !state.refusals.is_empty()) else {
+            return Ok(checked);
+        };
+        drop(state);
+        match look_up(vector, to) {
+            Ok(peer) if lock(&self.state).refusals.hit(peer) => Err(Errno::ACCES),
+            _ => Ok(checked),
+        }
+    }
+
+    fn choose_tables(&self, state: &State) {
+        let Some(post) = state.post.as_ref().filter(|_| state.armed) else { return };
+        if state.cut_off || !state.refusals.is_empty() || post.domain.compartments.are_mixed() {
+            // SAFETY: the promise made to `attach`.
+            let make = || unsafe { (post.make_tables)(post.endpoint.as_fid().cast()) };
+            self.checked.get_or_init(make).engage();
+        } else if let Some(checked) = self.checked.get() {
+            checked.release();
+        }
+    }
+}
+
+impl State {
+    fn address_vector(&self) -> Option<Id> {
+        self.post.as_ref()?.address_vector
+    }
+
+    fn sound_alarms(&self) {
+        for tap in self.post.iter().flat_map(|post| &post.taps) {
+            // SAFETY: the promise made to `bound`.
+            unsafe { tap.raise() };
+        }
+    }
+}
+
+/// Takes the address vector of an endpoint that the calling thread is using.
+fn look_up(vector: Id, address: sys::fi_addr_t) -> Result<SocketAddr> {
+    if address == NO_ADDRESS {
+        return Err(Errno::INVAL);
+    }
+    let vector = vector.as_fid().cast::<sys::fid_av>();
+    // SAFETY: the endpoint keeps the vector open, and the application vouches for the address.
+    address::fetch(|out, len| unsafe {
+        call!(table::copy((*vector).ops).lookup, vector, address, out, len)
+    })
+}
+
+/// The sentries of one domain.
+#[derive(Default)]
+pub struct Sentries {
+    all: Mutex<HashMap<Id, Arc<Sentry>>>,
+    /// Where cuts are announced.
+    subscriber: Mutex<Option<Arc<Queue>>>,
+}
+
+impl Sentries {
+    pub fn get(&self, endpoint: Id) -> Option<Arc<Sentry>> {
+        lock(&self.all).get(&endpoint).cloned()
+    }
+
+    /// Follows a change in the number of keys.
+    pub fn review(&self) {
+        lock(&self.all).values().for_each(|sentry| sentry.choose_tables(&lock(&sentry.state)));
+    }
+
+    pub fn subscribe(&self, queue: &Arc<Queue>) -> Result<()> {
+        match &mut *lock(&self.subscriber) {
+            Some(_) => Err(Errno::ALREADY),
+            slot => {
+                *slot = Some(queue.clone());
+                Ok(())
+            }
+        }
+    }
+}

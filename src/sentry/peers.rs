@@ -1,0 +1,71 @@
+//! Who an endpoint's peers are.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use authkey_proto::{Identity, Method, Proved};
+
+/// How many addresses are remembered before those of closed connections are forgotten. They are
+/// kept so that a peer's last message can still be attributed.
+const REMEMBERED: usize = 4096;
+
+/// The other end of a connection, which holds this while it is open.
+pub struct Peer {
+    /// The address by which the application knows it.
+    pub address: SocketAddr,
+    pub method: Option<Method>,
+    /// Only `tpm` proves one.
+    pub identity: Option<Identity>,
+}
+
+impl Peer {
+    pub fn new(proved: &Proved, address: SocketAddr) -> Self {
+        let identity = proved.peer.as_ref().map(|(identity, _)| identity.clone());
+        Self { address, method: proved.attempt.method, identity }
+    }
+}
+
+#[derive(Default)]
+pub struct Peers {
+    known: HashMap<(IpAddr, u16), Arc<Peer>>,
+    /// How many were left by the last forgetting.
+    kept: usize,
+}
+
+impl Peers {
+    pub fn insert(&mut self, peer: Arc<Peer>) {
+        if self.known.len() >= self.kept + REMEMBERED {
+            self.known.retain(|_, peer| Arc::strong_count(peer) > 1);
+            self.kept = self.known.len();
+        }
+        self.known.insert((peer.address.ip(), peer.address.port()), peer);
+    }
+
+    /// The peer at `address`, or with `None` a connected endpoint's only one.
+    pub fn get(&self, address: Option<SocketAddr>) -> Option<Arc<Peer>> {
+        match address {
+            Some(address) => self.known.get(&(address.ip(), address.port())),
+            None => self.known.values().next(),
+        }
+        .cloned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_closed_connections_are_forgotten() {
+        let at = |port| SocketAddr::from(([192, 0, 2, 1], port));
+        let peer = |port| Arc::new(Peer { address: at(port), method: None, identity: None });
+        let (mut peers, open) = (Peers::default(), peer(0));
+        peers.insert(open.clone());
+        peers.insert(peer(1));
+        assert!(peers.get(Some(at(1))).is_some());
+        (2..20_000).for_each(|port| peers.insert(peer(port)));
+        assert!(peers.get(Some(at(0))).is_some() && peers.get(Some(at(1))).is_none());
+        assert!(peers.known.len() <= REMEMBERED + 1);
+    }
+}

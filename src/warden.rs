@@ -1,0 +1,90 @@
+//! The warden: a thread that renews the lease behind each connection, and cuts those that lose it.
+//!
+//! There is one for each fabric of the core, under `tpm`. It sleeps until a lease is half spent or
+//! the agent says that one may have been cut short.
+
+mod book;
+mod rounds;
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use authkey_proto::rpc::Request;
+use authkey_proto::{DenyReason, Lease};
+
+pub use self::book::Right;
+use self::book::{Book, WardId};
+use self::rounds::Rounds;
+use crate::abi::{Result, lock};
+use crate::worker::Worker;
+
+/// Ends what a right allowed, and gives what to audit.
+type Cut = Box<dyn FnOnce(DenyReason) -> Option<Request> + Send>;
+
+struct Shared {
+    worker: Arc<Worker>,
+    book: Mutex<Book>,
+}
+
+#[derive(Default)]
+pub struct Warden(Mutex<Option<Arc<Shared>>>);
+
+impl Warden {
+    /// Calls `cut`, on the warden's thread, if `right` ends. It may be under way when the result
+    /// is dropped.
+    pub fn watch(
+        &self,
+        right: Right,
+        lease: Lease,
+        cut: impl FnOnce(DenyReason) -> Option<Request> + Send + 'static,
+    ) -> Result<Watch> {
+        let shared = self.started()?;
+        let (ward, is_first) = lock(&shared.book).add(right, lease, Box::new(cut));
+        if is_first {
+            shared.worker.ring();
+        }
+        Ok(Watch { ward: Some(ward), shared })
+    }
+
+    fn started(&self) -> Result<Arc<Shared>> {
+        let mut running = lock(&self.0);
+        if let Some(shared) = running.as_ref().filter(|shared| shared.worker.is_running()) {
+            return Ok(shared.clone());
+        }
+        let shared = Arc::new(Shared { worker: Worker::new()?, book: Mutex::default() });
+        shared.worker.start("authkey-warden", Rounds::new(shared.clone())?)?;
+        Ok(running.insert(shared).clone())
+    }
+}
+
+impl Drop for Warden {
+    fn drop(&mut self) {
+        if let Some(shared) = lock(&self.0).take() {
+            shared.worker.stop();
+        }
+    }
+}
+
+/// Dropping it ends the watch.
+pub struct Watch {
+    ward: Option<WardId>,
+    shared: Arc<Shared>,
+}
+
+impl Watch {
+    /// Keeps watch for a few seconds more over a connection that has ended. The peer's warden may
+    /// have been first to cut it, and our application must still learn why.
+    pub fn linger(mut self) {
+        if let Some(ward) = self.ward.take().filter(|_| self.shared.worker.is_running()) {
+            lock(&self.shared.book).linger(ward, Instant::now());
+        }
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        if let Some(ward) = self.ward.take().filter(|_| self.shared.worker.is_running()) {
+            lock(&self.shared.book).remove(&ward);
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! The rights that a warden watches, and when each must be asked about. It does no I/O.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use authkey_proto::{DenyReason, Epoch, Identity, Key, Lease};
+
+use super::Cut;
+
+/// How long a connection that has ended is still watched.
+const LINGER: Duration = Duration::from_secs(5);
+/// A lease with less than this left is not asked about again until it ends.
+const SHORTEST_WAIT: Duration = Duration::from_millis(250);
+/// How often an agent that doesn't answer is tried.
+pub const RETRY: Duration = Duration::from_millis(500);
+
+/// This job's right to a key, and the peer's too if one is named. All the connections to one job
+/// on one node share it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Right {
+    pub key: Key,
+    pub peer: Option<Identity>,
+}
+
+pub struct WardId(Arc<Right>, u64);
+
+struct Ward {
+    cut: Cut,
+    lingers: bool,
+}
+
+struct Page {
+    until: SystemTime,
+    due: SystemTime,
+    /// What the agent knew at least, when it last said yes.
+    epoch: Option<Epoch>,
+    wards: HashMap<u64, Ward>,
+}
+
+#[derive(Default)]
+pub struct Book {
+    pages: HashMap<Arc<Right>, Page>,
+    lingering: VecDeque<(Instant, WardId)>,
+    serial: u64,
+}
+
+impl Book {
+    /// Also tells whether the right is a new one.
+    pub fn add(&mut self, right: Right, lease: Lease, cut: Cut) -> (WardId, bool) {
+        let known = self.pages.get_key_value(&right).map(|(known, _)| known.clone());
+        let (is_new, right) = (known.is_none(), known.unwrap_or_else(|| Arc::new(right)));
+        let page = self.pages.entry(right.clone()).or_insert_with(|| Page {
+            until: lease.until,
+            due: half_way(SystemTime::now(), lease.until),
+            epoch: Some(lease.epoch),
+            wards: HashMap::new(),
+        });
+        self.serial += 1;
+        page.wards.insert(self.serial, Ward { cut, lingers: false });
+        (WardId(right, self.serial), is_new)
+    }
+
+    pub fn remove(&mut self, WardId(right, serial): &WardId) {
+        if let Some(page) = self.pages.get_mut(right) {
+            page.wards.remove(serial);
+            if page.wards.is_empty() {
+                self.pages.remove(right);
+            }
+        }
+    }
+
+    pub fn linger(&mut self, id: WardId, now: Instant) {
+        self.sweep(now);
+        if let Some(ward) = self.pages.get_mut(&id.0).and_then(|page| page.wards.get_mut(&id.1)) {
+            ward.lingers = true;
+            self.lingering.push_back((now + LINGER, id));
+        }
+    }
+
+    /// Forgets the connections that have lingered long enough.
+    pub fn sweep(&mut self, now: Instant) {
+        while self.lingering.front().is_some_and(|(until, _)| *until <= now) {
+            self.lingering.pop_front().inspect(|(_, ward)| self.remove(ward));
+        }
+    }
+
+    /// The rights to ask about, given the agent's `epoch` if it can be heard. The job's own come
+    /// first, so that an endpoint is reported before its connections.
+    pub fn due(&self, now: SystemTime, epoch: Option<Epoch>) -> Vec<Arc<Right>> {
+        let is_due = |page: &Page| page.due <= now || (epoch.is_some() && page.epoch != epoch);
+        let pages = self.pages.iter().filter(|(_, page)| is_due(page));
+        let mut rights: Vec<_> = pages.map(|(right, _)| right.clone()).collect();
+        rights.sort_by_key(|right| right.peer.is_some());
+        rights
+    }
+
+    pub fn next_due(&self) -> Option<SystemTime> {
+        self.pages.values().map(|page| page.due).min()
+    }
+
+    /// `epoch` is what had been heard before the agent was asked.
+    pub fn renewed(&mut self, right: &Right, lease: Lease, now: SystemTime, epoch: Option<Epoch>) {
+        if let Some(page) = self.pages.get_mut(right) {
+            // An agent whose clock is behind ours must not be asked without pause.
+            let due = if lease.until <= now { now + RETRY } else { half_way(now, lease.until) };
+            (page.until, page.due, page.epoch) = (lease.until, due, epoch);
+        }
+    }
+
+    /// Notes that the agent gave no answer, and tells whether the lease still stands.
+    pub fn unanswered(&mut self, right: &Right, now: SystemTime, epoch: Option<Epoch>) -> bool {
+        self.pages.get_mut(right).is_none_or(|page| {
+            (page.due, page.epoch) = (page.until.min(now + RETRY), epoch);
+            now < page.until
+        })
+    }
+
+    /// Takes what must be cut. A connection that closed before its peer's job ended is no news.
+    pub fn end(&mut self, right: &Right, reason: DenyReason) -> Vec<Cut> {
+        let wards = self.pages.remove(right).into_iter().flat_map(|page| page.wards.into_values());
+        let is_news = |ward: &Ward| !(ward.lingers && reason == DenyReason::JobEnded);
+        wards.filter(is_news).map(|ward| ward.cut).collect()
+    }
+}
+
+fn half_way(now: SystemTime, until: SystemTime) -> SystemTime {
+    match until.duration_since(now).unwrap_or_default() / 2 {
+        half if half < SHORTEST_WAIT => until,
+        half => now + half,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RIGHT: Right = Right { key: Key::Default, peer: None };
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    fn book_with(until: SystemTime) -> (Book, WardId) {
+        let mut book = Book::default();
+        let (ward, _) = book.add(RIGHT, Lease { until, epoch: 7 }, Box::new(|_| None));
+        (book, ward)
+    }
+
+    #[test]
+    fn a_right_is_due_at_half_its_lease_or_at_a_new_epoch() {
+        let now = SystemTime::now();
+        let (mut book, _ward) = book_with(now + 4 * HOUR);
+        assert!(book.due(now + HOUR, Some(7)).is_empty() && book.due(now + HOUR, None).is_empty());
+        assert_eq!(book.due(now + 3 * HOUR, Some(7)).len(), 1);
+        assert_eq!(book.due(now, Some(8)).len(), 1);
+
+        // The answer is newer than anything heard: hearing of it must not be taken as handled.
+        book.renewed(&RIGHT, Lease { until: now + 8 * HOUR, epoch: 9 }, now, Some(8));
+        assert_eq!(book.next_due(), Some(now + 4 * HOUR));
+        assert_eq!([8, 9].map(|epoch| book.due(now, Some(epoch)).len()), [0, 1]);
+    }
+
+    #[test]
+    fn a_silent_agent_ends_a_right_only_with_its_lease() {
+        let until = SystemTime::now() + HOUR;
+        let (mut book, _ward) = book_with(until);
+        assert!(book.unanswered(&RIGHT, until - RETRY / 2, None));
+        assert_eq!(book.next_due(), Some(until));
+        assert!(!book.unanswered(&RIGHT, until, None));
+    }
+
+    #[test]
+    fn an_ended_connection_hears_of_a_revocation_for_a_while() {
+        let cuts = |after: Duration, reason| {
+            let ((mut book, ward), now) = (book_with(SystemTime::now() + HOUR), Instant::now());
+            book.linger(ward, now);
+            book.sweep(now + after);
+            book.end(&RIGHT, reason).len()
+        };
+        assert_eq!(cuts(LINGER / 2, DenyReason::KeyRevoked), 1);
+        assert_eq!(cuts(LINGER, DenyReason::KeyRevoked), 0);
+        assert_eq!(cuts(LINGER / 2, DenyReason::JobEnded), 0);
+    }
+}

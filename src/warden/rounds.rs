@@ -1,0 +1,106 @@
+//! The warden's thread: hears the agent, asks it, and cuts.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
+
+use authkey_io::Tidings;
+use authkey_proto::rpc::{Request, Response};
+use authkey_proto::{DenyReason, Lease, Refusal};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+
+use super::Shared;
+use super::book::{RETRY, Right};
+use crate::abi::{Result, lock};
+use crate::credentials::Credentials;
+use crate::worker::{Rest, Work};
+
+pub struct Rounds {
+    shared: Arc<Shared>,
+    credentials: &'static Credentials,
+    tidings: Option<Tidings>,
+    /// When next to try for `tidings`.
+    redial: Instant,
+    /// Leases end by the wall clock, which may be set, and runs on while the machine is suspended.
+    timer: OwnedFd,
+}
+
+impl Rounds {
+    pub fn new(shared: Arc<Shared>) -> Result<Self> {
+        Ok(Self {
+            shared,
+            credentials: Credentials::get()?,
+            tidings: None,
+            redial: Instant::now(),
+            timer: rustix::time::timerfd_create(TimerfdClockId::Realtime, TimerfdFlags::CLOEXEC)?,
+        })
+    }
+
+    fn listen(&mut self) {
+        if self.tidings.as_mut().is_some_and(|tidings| tidings.catch_up().is_err()) {
+            self.tidings = None;
+        }
+        if self.tidings.is_none() && self.redial <= Instant::now() {
+            self.tidings = self.credentials.agent().and_then(|agent| agent.tidings().ok());
+            self.redial = Instant::now() + RETRY;
+        }
+    }
+
+    /// `None` if the agent gave no verdict.
+    fn ask(&self, right: &Right) -> Option<std::result::Result<Lease, DenyReason>> {
+        match self.credentials.ask(&Request::Renew(right.key, right.peer.clone())) {
+            Ok(Response::Lease(lease)) => Some(Ok(lease)),
+            Err(Refusal::Denied(DenyReason::NoAgent | DenyReason::AuditFailed)) => None,
+            Err(Refusal::Denied(reason)) => Some(Err(reason)),
+            Ok(_) | Err(Refusal::NoSession) => None,
+        }
+    }
+
+    fn set_timer(&self, due: Option<SystemTime>) -> Result<()> {
+        // Zero stops it.
+        let since_1970 = due.map(|due| due.duration_since(UNIX_EPOCH).unwrap_or(RETRY));
+        let it_value = since_1970.and_then(|time| time.try_into().ok()).unwrap_or_default();
+        let setting = Itimerspec { it_interval: Default::default(), it_value };
+        rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::ABSTIME, &setting)?;
+        Ok(())
+    }
+}
+
+impl Work for Rounds {
+    fn turn(&mut self) -> Result<Option<Rest>> {
+        self.listen();
+        let (book, epoch) = (&self.shared.book, self.tidings.as_ref().map(Tidings::epoch));
+        lock(book).sweep(Instant::now());
+        let due = lock(book).due(SystemTime::now(), epoch);
+
+        let (mut answers, mut records) = (true, Vec::new());
+        for right in due {
+            // A hung agent is waited for once a round.
+            let verdict = if answers { self.ask(&right) } else { None };
+            answers = verdict.is_some();
+            let (mut book, now) = (lock(book), SystemTime::now());
+            let reason = match verdict {
+                Some(Ok(lease)) => {
+                    book.renewed(&right, lease, now, epoch);
+                    continue;
+                }
+                Some(Err(reason)) => reason,
+                None if book.unanswered(&right, now, epoch) => continue,
+                None => DenyReason::NoAgent,
+            };
+            let cuts = book.end(&right, reason);
+            drop(book);
+            records.extend(cuts.into_iter().filter_map(|cut| cut(reason)));
+        }
+        // No cut waits for another's record. A failure to write one has been reported.
+        let _ = records.iter().try_for_each(|record| self.credentials.ask(record).map(drop));
+
+        let next_due = lock(book).next_due();
+        self.set_timer(next_due)?;
+        let fds = [self.timer.as_fd()].into_iter().chain(self.tidings.as_ref().map(AsFd::as_fd));
+        Ok(Some(Rest {
+            fds: fds.map(|fd| fd.as_raw_fd()).collect(),
+            until: next_due.and(self.tidings.is_none().then_some(self.redial)),
+        }))
+    }
+}
