@@ -6,6 +6,7 @@ mod features;
 mod forgery;
 mod header;
 mod intruders;
+mod key_commands;
 mod keys;
 mod mpi;
 mod raw_tcp;
