@@ -122,6 +122,7 @@ fn manufactured(name: &str) -> PathBuf {
 }
 
 /// A way to start processes, and their audit file.
+#[derive(Clone)]
 pub struct Job {
     prefix: Vec<OsString>,
     env: Vec<(String, OsString)>,
@@ -141,6 +142,12 @@ impl Job {
 
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.env.push((name.into(), value.as_ref().into()));
+        self
+    }
+
+    /// With the command `wrapper` in front of everything else.
+    pub fn inside(mut self, wrapper: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.prefix.splice(..0, wrapper.into_iter().map(Into::into));
         self
     }
 
@@ -181,6 +188,15 @@ impl Job {
     #[track_caller]
     pub fn peer(&self, stack: Stack) -> Peer {
         self.try_peer(stack).unwrap()
+    }
+
+    /// The one line with which the provider refuses to start for lack of a credential.
+    #[track_caller]
+    pub fn refusal(&self) -> String {
+        let Err((answer, stderr)) = self.try_peer(Stack::MSG) else { panic!("it started") };
+        assert_eq!([&answer["call"], &answer["errno"]], ["fi_domain", "266"], "{stderr}");
+        assert_eq!(stderr.matches("authkey: ").count(), 1, "{stderr}");
+        stderr
     }
 
     /// A connected peer that holds requests until told what to answer.
