@@ -4,12 +4,15 @@ use sha2::{Digest, Sha256};
 use zeroize::Zeroizing;
 
 use crate::Secret;
+use crate::shared::SharedKey;
 
 /// The fewest bytes of key that a file may hold.
 pub const MIN_LEN: usize = 32;
 /// The largest file.
 pub const MAX_LEN: usize = 4096;
 
+/// How many of a file of random bytes may, by chance, be taken for blanks and line ends.
+const CHANCE_BLANKS: usize = 8;
 const PREFIX: &str = "authkey1-";
 const UTF8_BOM: &[u8] = b"\xef\xbb\xbf";
 
@@ -25,9 +28,14 @@ pub enum BadKeyFile {
     /// The same text would be another key than on the nodes that have it in UTF-8.
     #[error("it is UTF-16 text, not UTF-8")]
     Utf16,
-    /// Begins like a generated key, but is not a whole one.
-    #[error("it is a generated key that was cut short or edited, or is from a later release")]
+    /// Holds the start of a generated key, but is not a whole one and nothing else.
+    #[error(
+        "it is a generated key that was cut short, edited or added to, or is from a later release"
+    )]
     Damaged,
+    /// Under the `key` method nobody would check its list.
+    #[error("it holds a shared key, which belongs in FI_AUTHKEY_DEFAULT_KEY")]
+    Shared,
 }
 
 /// The text of a new key file, from 32 random bytes.
@@ -36,7 +44,7 @@ pub fn generate(random: &[u8; 32]) -> Zeroizing<String> {
     Zeroizing::new([PREFIX, &digits, "\n"].concat())
 }
 
-/// The secret in a key file. A byte-order mark and white space around the key don't count.
+/// The secret in a key file. Byte-order marks, line ends and blanks around lines don't count.
 pub fn parse(contents: &[u8]) -> Result<Secret, BadKeyFile> {
     if contents.len() > MAX_LEN {
         return Err(BadKeyFile::Huge);
@@ -44,15 +52,28 @@ pub fn parse(contents: &[u8]) -> Result<Secret, BadKeyFile> {
     if is_utf16(contents) {
         return Err(BadKeyFile::Utf16);
     }
-    let key = contents.strip_prefix(UTF8_BOM).unwrap_or(contents).trim_ascii();
-    if claims_generated(key) && !is_generated(key) {
+    // Room for all of it, so that growing leaves no copy behind.
+    let mut key = Zeroizing::new(Vec::with_capacity(contents.len()));
+    key.extend(contents.split(|byte| matches!(byte, b'\n' | b'\r')).flat_map(trim));
+    if key.starts_with(SharedKey::PREFIX.as_bytes()) {
+        return Err(BadKeyFile::Shared);
+    }
+    if claims_generated(&key) && !is_generated(&key) {
         return Err(BadKeyFile::Damaged);
     }
-    if key.len() < MIN_LEN {
+    let is_random = contents.len() >= MIN_LEN && str::from_utf8(contents).is_err();
+    if key.len() < MIN_LEN - if is_random { CHANCE_BLANKS } else { 0 } {
         return Err(BadKeyFile::Short(key.len()));
     }
-    let digest = Sha256::new().chain_update(b"authkey 1 key file\0").chain_update(key).finalize();
+    let digest = Sha256::new().chain_update(b"authkey 1 key file\0").chain_update(&*key).finalize();
     Ok(Secret::new(digest.into()))
+}
+
+/// A line without what is invisible at its ends. A file that a crash left full of zeros is empty.
+fn trim(line: &[u8]) -> &[u8] {
+    let invisible = |c: char| c.is_whitespace() || matches!(c, '\0' | '\u{200b}' | '\u{feff}');
+    let line = line.strip_prefix(UTF8_BOM).unwrap_or(line).trim_ascii();
+    str::from_utf8(line).map_or(line, |text| text.trim_matches(invisible).as_bytes())
 }
 
 /// Random bytes may begin with a byte-order mark by chance, but half of them are never zero.
@@ -65,8 +86,12 @@ fn is_utf16(contents: &[u8]) -> bool {
     !text.is_empty() && text.chunks(2).all(is_ascii_unit)
 }
 
+/// Anywhere in it: with quotes or a comment it would silently be another key.
 fn claims_generated(key: &[u8]) -> bool {
-    matches!(key.strip_prefix(b"authkey"), Some([b'0'..=b'9', b'-', ..]))
+    key.windows(PREFIX.len()).any(|start| match start {
+        [name @ .., b'0'..=b'9', b'-'] => name.eq_ignore_ascii_case(b"authkey"),
+        _ => false,
+    })
 }
 
 fn is_generated(key: &[u8]) -> bool {
@@ -96,6 +121,22 @@ mod tests {
     }
 
     #[test]
+    fn a_key_of_several_lines_is_the_same_with_any_line_ends() {
+        let lines = ["0123456789abcdefghij", "klmnopqrstuvwxyz"];
+        for between in ["\n", "\r\n", "\r", " \n\n\t", "\u{a0}\n"] {
+            assert_eq!(id(lines.join(between)).unwrap(), id(lines.concat()).unwrap());
+        }
+        assert_ne!(id(lines.join(" ")).unwrap(), id(lines.concat()).unwrap());
+    }
+
+    #[test]
+    fn random_bytes_serve_even_if_some_look_like_blanks() {
+        assert!(id([&b" "[..], &[0xf7; 15], b"\n", &[0xf8; 14], b"\t"].concat()).is_ok());
+        assert_eq!(id([0xf7; 31]), Err(BadKeyFile::Short(31)));
+        assert_eq!(id([[0xf7; 16], [b' '; 16]].concat()), Err(BadKeyFile::Short(16)));
+    }
+
+    #[test]
     fn what_is_not_a_key_is_refused() {
         let good = generate(&[7; 32]);
         let utf16: Vec<u8> = good.encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -106,6 +147,10 @@ mod tests {
         assert_eq!(id([b"\xff\xfe", &utf16[..]].concat()), Err(BadKeyFile::Utf16));
         assert_eq!(id(&good[..60]), Err(BadKeyFile::Damaged));
         assert_eq!(id(good.replace("authkey1", "authkey2")), Err(BadKeyFile::Damaged));
+        assert_eq!(id(format!("# my key\n{}", *good)), Err(BadKeyFile::Damaged));
+        assert_eq!(id(good.to_uppercase()), Err(BadKeyFile::Damaged));
+        assert_eq!(id([0; 74]), Err(BadKeyFile::Short(0)));
+        assert_eq!(id(SharedKey::new([7; 16]).to_string()), Err(BadKeyFile::Shared));
         assert!(id([b'k'; 32]).is_ok() && id([b'k'; 4096]).is_ok());
     }
 }
