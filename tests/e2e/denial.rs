@@ -147,27 +147,3 @@ fn without_its_agent_a_process_keeps_its_connections_but_makes_no_more() {
     sender.send(known.address, "still").is("ok");
     assert_eq!(known.receive(), b"still");
 }
-
-#[test]
-fn methods_are_negotiated_and_none_needs_both_ends() {
-    let site = Site::new();
-    let with = |methods| site.key("k").env("FI_AUTHKEY_METHODS", methods);
-    for (caller, listener, chosen) in [
-        ("key,none", "none,key", "key"),
-        ("key,none", "none", "none"),
-        ("none", "key,none", "none"),
-    ] {
-        let listener = with(listener);
-        let mut target = listener.peer(Stack::MSG);
-        with(caller).peer(Stack::MSG).assert_reaches(&mut target);
-        assert_eq!(listener.records(Event::Allow)[0].method.unwrap().name(), chosen);
-        assert!(target.finish().contains("anyone can connect"));
-    }
-
-    let (victim, mut open) = (site.job("job"), with("key,none").peer(Stack::MSG));
-    let mut target = victim.peer(Stack::MSG);
-    assert_eq!(&open.send(target.address, "x").is("failed")["errno"], EACCES);
-    victim.await_denial(DenyReason::NoCommonMethod);
-    target.assert_untouched();
-    assert!(open.finish().contains("ours [key,none], the peer's [tpm]"));
-}

@@ -16,7 +16,7 @@ use std::{env, io};
 
 use anyhow::{Result, anyhow, ensure};
 use authkey_agent::embedded::{Embedded, Options, TpmChoice};
-use authkey_io::{AuditLog, host, key_file};
+use authkey_io::{AuditLog, host, key_file, site};
 use authkey_proto::JobId;
 use authkey_proto::shared::SharedKey;
 use clap::ValueEnum;
@@ -84,6 +84,15 @@ enum Method {
     Key,
 }
 
+impl From<Method> for authkey_proto::Methods {
+    fn from(method: Method) -> Self {
+        match method {
+            Method::Tpm => authkey_proto::Method::Tpm.into(),
+            Method::Key => authkey_proto::Method::Key.into(),
+        }
+    }
+}
+
 fn parse_tpm(which: &str) -> Result<TpmChoice, &'static str> {
     match which {
         "auto" => Ok(TpmChoice::Auto),
@@ -104,6 +113,7 @@ pub fn run(args: Args) -> Result<Ending> {
         "--key and --grant-lifetime need --method tpm, since only an agent can check a key's list \
          or a grant; leave out --method"
     );
+    site::Config::load()?.permitted(args.method.into())?;
     let mut supervisor = Supervisor::new()?;
     let plugin = plugin::folder()?;
     let name = unique_name()?;

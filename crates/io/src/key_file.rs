@@ -7,10 +7,9 @@ use std::path::{Path, PathBuf};
 
 use authkey_proto::Secret;
 use authkey_proto::key_file::{self, BadKeyFile};
-use rustix::fs::OFlags;
 use zeroize::Zeroizing;
 
-use crate::host;
+use crate::{host, regular_file};
 
 /// Why a key file can't be used.
 #[derive(Debug, thiserror::Error)]
@@ -42,15 +41,7 @@ pub fn read(path: &Path) -> Result<Secret, KeyFileError> {
 }
 
 fn read_checked(path: &Path) -> Result<Secret, Fault> {
-    let file = OpenOptions::new()
-        .read(true)
-        // Without it, opening a FIFO would wait for a writer.
-        .custom_flags(OFlags::NONBLOCK.bits() as i32)
-        .open(path)?;
-    let metadata = file.metadata()?;
-    if !metadata.is_file() {
-        return Err(Fault::NotAFile);
-    }
+    let (file, metadata) = regular_file::open(path)?.ok_or(Fault::NotAFile)?;
     if metadata.mode() & 0o077 != 0 {
         return Err(Fault::Exposed(metadata.mode() & 0o777));
     }

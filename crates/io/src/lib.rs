@@ -5,6 +5,8 @@ mod client;
 pub mod frame;
 pub mod host;
 pub mod key_file;
+mod regular_file;
+pub mod site;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

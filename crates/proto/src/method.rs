@@ -5,7 +5,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// Where the secret behind a proof comes from. The value is its bit on the wire.
+/// Where the secret behind a proof comes from. The value is its bit on the wire, and is higher
+/// for a stronger method.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[repr(u8)]
@@ -33,6 +34,11 @@ impl Method {
             Self::None => "none",
         }
     }
+
+    /// The method called `name`, in any case and with any blanks around it.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::STRONGEST_FIRST.into_iter().find(|m| m.name().eq_ignore_ascii_case(name.trim()))
+    }
 }
 
 /// The methods that one end accepts. Bits of methods unknown to this release are kept, since
@@ -56,6 +62,12 @@ impl Methods {
         Self(self.0 & other.0).iter().next()
     }
 
+    /// Those that are no weaker than `minimum`, if there are any.
+    pub fn at_least(self, minimum: Method) -> Option<Self> {
+        let weaker = minimum as u8 - 1;
+        Some(Self(self.0 & !weaker)).filter(|left| left.0 != 0)
+    }
+
     /// The listed methods, strongest first.
     pub fn iter(self) -> impl Iterator<Item = Method> {
         Method::STRONGEST_FIRST.into_iter().filter(move |method| self.contains(*method))
@@ -73,9 +85,7 @@ impl FromStr for Methods {
 
     fn from_str(list: &str) -> Result<Self, BadMethods> {
         list.split(',').try_fold(Self(0), |all, name| {
-            Method::STRONGEST_FIRST
-                .into_iter()
-                .find(|method| method.name().eq_ignore_ascii_case(name.trim()))
+            Method::named(name)
                 .map(|method| Self(all.0 | method as u8))
                 .ok_or_else(|| BadMethods(name.chars().take(32).collect()))
         })
@@ -109,5 +119,13 @@ mod tests {
         assert_eq!(common("key,tpm", "none,key,tpm"), Some(Method::Tpm));
         assert_eq!(common("tpm,key,none", "none,key"), Some(Method::Key));
         assert_eq!(common("tpm", "key,none"), None);
+    }
+
+    #[test]
+    fn a_minimum_removes_the_weaker_methods() {
+        let left = |list: &str, minimum| list.parse::<Methods>().unwrap().at_least(minimum);
+        assert_eq!(left("tpm,key,none", Method::None).unwrap().to_string(), "[tpm,key,none]");
+        assert_eq!(left("tpm,key,none", Method::Key).unwrap().to_string(), "[tpm,key]");
+        assert_eq!(left("key,none", Method::Tpm), None);
     }
 }
