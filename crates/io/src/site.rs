@@ -51,6 +51,8 @@ enum Fault {
     Exposed(u32),
     #[error("it is larger than {MAX_LEN} bytes")]
     Huge,
+    #[error("it is empty, as a failed copy would leave it; to set nothing, remove it")]
+    Empty,
     #[error("line {0}: it is not UTF-8 text")]
     Encoding(usize),
     #[error("line {line}, key {key:?}: {why}")]
@@ -104,6 +106,9 @@ impl Config {
         }
         let text = str::from_utf8(contents)
             .map_err(|error| Fault::Encoding(line_at(contents, error.valid_up_to()).0))?;
+        if text.trim_start_matches('\u{feff}').trim().is_empty() {
+            return Err(Fault::Empty);
+        }
         let table = DeTable::parse(text).map_err(|error| {
             let at = error.span().unwrap_or_default().start;
             fault_at(contents, at, &format!("it is not valid TOML ({})", error.message()))
@@ -140,12 +145,14 @@ fn line_at(contents: &[u8], at: usize) -> (usize, &[u8]) {
 fn fault_at(contents: &[u8], at: usize, why: &str) -> Fault {
     let (line, bytes) = line_at(contents, at);
     let text = String::from_utf8_lossy(bytes);
-    let key = text.trim_start_matches('\u{feff}').split('=').next().unwrap_or_default();
-    Fault::Setting {
-        line,
-        key: key.trim_ascii().chars().take(MAX_QUOTED).collect(),
-        why: why.into(),
-    }
+    let text = text.trim_start_matches('\u{feff}');
+    let key = text.split('=').next().unwrap_or_default().trim_ascii();
+    // A pasted no-break space or curly quote looks right in an editor.
+    let why = match text.chars().take_while(|c| *c != '#').find(|c| !c.is_ascii()) {
+        Some(odd) => format!("{why}; the line holds U+{:04X}, which is not ASCII", odd as u32),
+        None => why.to_owned(),
+    };
+    Fault::Setting { line, key: key.chars().take(MAX_QUOTED).collect(), why }
 }
 
 #[cfg(test)]
@@ -175,11 +182,14 @@ mod tests {
             (b"minimum-method = 'tpm'", r#"line 1, key "minimum-method": there is no such"#),
             (b"[site]\nminimum_method = 'tpm'", r#"line 1, key "[site]": there is no such"#),
             (b"\x1b[2J = 1", r#"line 1, key "\u{1b}[2J""#),
+            (b" \n", "it is empty"),
             (b"\n# caf\xe9\n", "line 2: it is not UTF-8"),
         ] {
             let fault = Config::parse(text).unwrap_err().to_string();
             assert!(fault.starts_with(place) && !fault.contains(char::is_control), "{fault}");
         }
+        let pasted = Config::parse("minimum_method =\u{a0}'tpm'".as_bytes()).unwrap_err();
+        assert!(pasted.to_string().contains("U+00A0"), "{pasted}");
     }
 
     #[test]

@@ -129,6 +129,7 @@ fn a_configuration_that_cannot_be_used_stops_everything() {
         (text(&good.replace('"', "")), r#"line 2, key "minimum_method": it is not valid TOML"#),
         (text(&good.replace("method", "methods")), r#"line 2, key "minimum_methods": there is no"#),
         (text(&format!("{good}{}", "\n".repeat(65536))), "larger than 65536 bytes"),
+        (text(""), "it is empty"),
         (Etc::holding(&site, good, 0o000), "Permission denied"),
         (Etc::holding(&site, good, 0o666), "every user can write"),
         (folder, "not a regular file"),
