@@ -8,18 +8,25 @@
 
 struct job {
     const char *name;
+    MPI_Comm comm;
     int rank;
     int size;
     long mismatches;
 };
+
+static inline void job_use(struct job *job, MPI_Comm comm)
+{
+    job->comm = comm;
+    MPI_Comm_rank(comm, &job->rank);
+    MPI_Comm_size(comm, &job->size);
+}
 
 static inline struct job job_start(const char *name)
 {
     struct job job = {.name = name};
 
     MPI_Init(NULL, NULL);
-    MPI_Comm_rank(MPI_COMM_WORLD, &job.rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &job.size);
+    job_use(&job, MPI_COMM_WORLD);
     return job;
 }
 
@@ -71,9 +78,14 @@ static inline int job_finish_alone(const struct job *job)
     return EXIT_SUCCESS;
 }
 
-/* The same, after sharing every rank's verdict. */
+static inline void job_share_verdict(struct job *job)
+{
+    MPI_Allreduce(MPI_IN_PLACE, &job->mismatches, 1, MPI_LONG, MPI_SUM, job->comm);
+}
+
+/* Finalizes after sharing every rank's verdict. */
 static inline int job_finish(struct job *job)
 {
-    MPI_Allreduce(MPI_IN_PLACE, &job->mismatches, 1, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
+    job_share_verdict(job);
     return job_finish_alone(job);
 }
