@@ -1,6 +1,6 @@
 # Builds the programs that the tests and the benchmark drive.
 #
-#   fabric                    peer and features, which use libfabric directly
+#   fabric                    peer, features and keyring, which use libfabric directly
 #   openmpi4 openmpi5 mpich   the MPI programs, once for each library
 #   bench                     the benchmark's programs; needs valgrind's headers
 
@@ -13,13 +13,13 @@ STRICT := -std=c11 -D_POSIX_C_SOURCE=200809L -Wall -Wextra -Werror
 
 MPI_LIBRARIES := openmpi4 openmpi5 mpich
 MPI_PROGRAMS := $(basename $(notdir $(wildcard mpi/*.c)))
-COMMON := $(wildcard c/common/*.[ch])
+COMMON := $(wildcard c/common/*.[ch] ../include/rdma/*.h)
 
 .PHONY: all fabric bench clean $(MPI_LIBRARIES)
 .DELETE_ON_ERROR:
 
 all: fabric $(MPI_LIBRARIES)
-fabric: $(OUT)/peer $(OUT)/features
+fabric: $(OUT)/peer $(OUT)/features $(OUT)/keyring
 bench: $(OUT)/bench-instructions $(OUT)/bench-timing
 
 clean:
@@ -28,13 +28,16 @@ clean:
 # No rpath here: LD_LIBRARY_PATH chooses the libfabric under test.
 define link_fabric
 @mkdir -p $(@D)
-$(CC) $(STRICT) $(CFLAGS) -pthread -Ic -o $@ $(filter %.c,$^) $(LDFLAGS) -lfabric
+$(CC) $(STRICT) $(CFLAGS) -pthread -Ic -I../include -o $@ $(filter %.c,$^) $(LDFLAGS) -lfabric
 endef
 
 $(OUT)/peer: $(wildcard c/peer/*.[ch]) $(COMMON)
 	$(link_fabric)
 
 $(OUT)/features: $(wildcard c/features/*.[ch]) $(COMMON)
+	$(link_fabric)
+
+$(OUT)/keyring: $(wildcard c/keyring/*.[ch]) $(COMMON)
 	$(link_fabric)
 
 $(OUT)/bench-%: ../bench/%.c ../bench/channel.c ../bench/channel.h $(COMMON)

@@ -107,14 +107,32 @@ fi_addr_t stack_insert(struct stack *stack, const struct address *peer)
 
 struct buffer buffer_open(struct stack *stack, size_t size, uint64_t access)
 {
+    return buffer_open_keyed(stack, size, access, NULL);
+}
+
+struct buffer buffer_open_keyed(struct stack *stack, size_t size, uint64_t access, const char *key)
+{
     /* Whole pages, because verbs' cache merges registrations that share one. */
     size_t rounded = (size / PAGE + (size % PAGE || !size)) * PAGE;
     struct buffer buffer = {.data = aligned_alloc(PAGE, rounded), .size = size};
 
     EXPECT(buffer.data);
     memset(buffer.data, 0, rounded);
-    MUST(fi_mr_reg, stack->domain, buffer.data, size ? size : 1, access, 0, ++stack->last_mr_key,
-         0, &buffer.mr, NULL);
+
+    struct iovec memory = {buffer.data, size ? size : 1};
+    struct fi_mr_attr attr = {
+        .mr_iov = &memory,
+        .iov_count = 1,
+        .access = access,
+        .requested_key = ++stack->last_mr_key,
+        .auth_key = (uint8_t *)key,
+        .auth_key_size = key ? strlen(key) : 0,
+    };
+    if (key)
+        MUST(fi_mr_regattr, stack->domain, &attr, 0, &buffer.mr);
+    else
+        MUST(fi_mr_reg, stack->domain, buffer.data, memory.iov_len, access, 0, attr.requested_key,
+             0, &buffer.mr, NULL);
     buffer.desc = fi_mr_desc(buffer.mr);
     buffer.rkey = fi_mr_key(buffer.mr);
     if (stack->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR)

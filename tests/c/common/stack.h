@@ -54,4 +54,6 @@ size_t stack_cm_data_size(struct stack *stack);
 fi_addr_t stack_insert(struct stack *stack, const struct address *peer);
 
 struct buffer buffer_open(struct stack *stack, size_t size, uint64_t access);
+/* The same, with an auth_key unless `key` is null. */
+struct buffer buffer_open_keyed(struct stack *stack, size_t size, uint64_t access, const char *key);
 void buffer_close(struct buffer *buffer);
