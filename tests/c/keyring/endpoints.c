@@ -4,6 +4,7 @@
 #include "keyring.h"
 
 #include <dlfcn.h>
+#include <rdma/fi_rma.h>
 #include <string.h>
 
 void case_sharing(struct options options)
