@@ -2,6 +2,7 @@
 #
 #   fabric                    peer, features and keyring, which use libfabric directly
 #   openmpi4 openmpi5 mpich   the MPI programs, once for each library
+#   examples                  the programs of ../examples, by their own Makefile
 #   bench                     the benchmark's programs; needs valgrind's headers
 
 OUT ?= ../target/test-programs
@@ -15,12 +16,15 @@ MPI_LIBRARIES := openmpi4 openmpi5 mpich
 MPI_PROGRAMS := $(basename $(notdir $(wildcard mpi/*.c)))
 COMMON := $(wildcard c/common/*.[ch] ../include/rdma/*.h)
 
-.PHONY: all fabric bench clean $(MPI_LIBRARIES)
+.PHONY: all fabric examples bench clean $(MPI_LIBRARIES)
 .DELETE_ON_ERROR:
 
-all: fabric $(MPI_LIBRARIES)
+all: fabric examples $(MPI_LIBRARIES)
 fabric: $(OUT)/peer $(OUT)/features $(OUT)/keyring
 bench: $(OUT)/bench-instructions $(OUT)/bench-timing
+
+examples:
+	$(MAKE) -C ../examples OUT=$(abspath $(OUT))/examples CFLAGS='$(STRICT) $(CFLAGS)'
 
 clean:
 	rm -rf $(OUT)

@@ -2,6 +2,7 @@
 //! need and runs them on tcp; `rdma-core-ci` runs the same program on verbs.
 
 mod denial;
+mod examples;
 mod features;
 mod forgery;
 mod header;
