@@ -214,7 +214,8 @@ struct Handle(Arc<Tap>);
 
 impl Object for Handle {
     fn close(&self, close_below: &dyn Fn() -> Result<()>) -> Result<()> {
-        if self.0.fan.as_ref().is_some_and(Fan::is_bound) {
+        // Each endpoint that is bound to it holds the tap. rxm would say "busy", and free it anyway.
+        if Arc::strong_count(&self.0) > 1 || self.0.fan.as_ref().is_some_and(Fan::is_bound) {
             return Err(Errno::BUSY);
         }
         let pending = lock(&self.0.pending);

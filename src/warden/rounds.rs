@@ -15,6 +15,14 @@ use crate::abi::{Result, lock};
 use crate::credentials::Credentials;
 use crate::worker::{Rest, Work};
 
+#[derive(Clone, Copy)]
+enum Answer {
+    Yes(Lease),
+    No(DenyReason),
+    /// Something is out of order. The lease stands until it ends.
+    Unknown(DenyReason),
+}
+
 pub struct Rounds {
     shared: Arc<Shared>,
     credentials: &'static Credentials,
@@ -46,13 +54,13 @@ impl Rounds {
         }
     }
 
-    /// `None` if the agent gave no verdict.
-    fn ask(&self, right: &Right) -> Option<std::result::Result<Lease, DenyReason>> {
+    fn ask(&self, right: &Right) -> Answer {
+        use DenyReason::{AuditFailed, NoAgent, NoLedger};
         match self.credentials.ask(&Request::Renew(right.key, right.peer.clone())) {
-            Ok(Response::Lease(lease)) => Some(Ok(lease)),
-            Err(Refusal::Denied(DenyReason::NoAgent | DenyReason::AuditFailed)) => None,
-            Err(Refusal::Denied(reason)) => Some(Err(reason)),
-            Ok(_) | Err(Refusal::NoSession) => None,
+            Ok(Response::Lease(lease)) => Answer::Yes(lease),
+            Err(Refusal::Denied(why @ (NoAgent | NoLedger | AuditFailed))) => Answer::Unknown(why),
+            Err(Refusal::Denied(why)) => Answer::No(why),
+            Ok(_) | Err(Refusal::NoSession) => Answer::Unknown(DenyReason::Version),
         }
     }
 
@@ -73,20 +81,21 @@ impl Work for Rounds {
         lock(book).sweep(Instant::now());
         let due = lock(book).due(SystemTime::now(), epoch);
 
-        let (mut answers, mut records) = (true, Vec::new());
+        let (mut last, mut records) = (None, Vec::new());
         for right in due {
             // A hung agent is waited for once a round.
-            let verdict = if answers { self.ask(&right) } else { None };
-            answers = verdict.is_some();
+            let answer = match last {
+                Some(unknown @ Answer::Unknown(_)) => unknown,
+                _ => *last.insert(self.ask(&right)),
+            };
             let (mut book, now) = (lock(book), SystemTime::now());
-            let reason = match verdict {
-                Some(Ok(lease)) => {
+            let reason = match answer {
+                Answer::Yes(lease) => {
                     book.renewed(&right, lease, now, epoch);
                     continue;
                 }
-                Some(Err(reason)) => reason,
-                None if book.unanswered(&right, now, epoch) => continue,
-                None => DenyReason::NoAgent,
+                Answer::Unknown(_) if book.unanswered(&right, now, epoch) => continue,
+                Answer::Unknown(reason) | Answer::No(reason) => reason,
             };
             let cuts = book.end(&right, reason);
             drop(book);

@@ -8,7 +8,7 @@ use std::{env, io};
 
 use anyhow::{Result, anyhow, bail};
 use authkey_agent::embedded::{Desk, Home, Store};
-use authkey_io::{AgentError, AuditLog, frame, host};
+use authkey_io::{AgentError, AuditLog, dial, frame, host};
 use authkey_proto::audit::Origin;
 use authkey_proto::rpc::{self, Request, Response};
 use authkey_proto::shared::{KeyRequest, KeyResponse};
@@ -26,7 +26,7 @@ impl Authority {
     pub fn open() -> Result<Self> {
         let var = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         if let Some(socket) = var("FI_AUTHKEY_AGENT") {
-            let stream = connect(&socket).map_err(|error| unreachable(&socket, error))?;
+            let stream = dial(&socket, TIMEOUT).map_err(|error| unreachable(&socket, error))?;
             return match exchange(&stream, &socket, &Request::Manage { version: rpc::VERSION })? {
                 Response::Welcome(_) => Ok(Self::Agent(stream, socket)),
                 _ => bail!(AgentError::Refused(DenyReason::Version)),
@@ -63,17 +63,6 @@ impl Authority {
 
 pub fn home() -> Result<Home> {
     Ok(Home::open(&host::state_folder()?)?)
-}
-
-fn connect(socket: &Path) -> io::Result<UnixStream> {
-    let stream = UnixStream::connect(socket)?;
-    let owner = rustix::net::sockopt::socket_peercred(&stream)?.uid.as_raw();
-    if owner != 0 && owner != host::uid() {
-        let why = format!("what listens there belongs to another user, uid {owner}");
-        return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
-    }
-    stream.set_read_timeout(Some(TIMEOUT))?;
-    Ok(stream)
 }
 
 fn exchange(stream: &UnixStream, socket: &Path, request: &Request) -> Result<Response> {

@@ -107,15 +107,7 @@ fn greet(path: &Path) -> Result<UnixStream, AgentError> {
 
 fn open(path: &Path, greeting: &Request) -> Result<(UnixStream, Response), AgentError> {
     let open = || {
-        let stream = UnixStream::connect(path)?;
-        // The agent's word decides everything, and anyone can make a socket in a shared folder.
-        let owner = rustix::net::sockopt::socket_peercred(&stream)?.uid.as_raw();
-        if owner != 0 && owner != host::uid() {
-            let why = format!("what listens there belongs to another user, uid {owner}");
-            return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
-        }
-        stream.set_read_timeout(Some(TIMEOUT))?;
-        stream.set_write_timeout(Some(TIMEOUT))?;
+        let stream = dial(path, TIMEOUT)?;
         let response = exchange(&stream, greeting)?;
         Ok((stream, response))
     };
@@ -123,6 +115,20 @@ fn open(path: &Path, greeting: &Request) -> Result<(UnixStream, Response), Agent
         (_, Response::Refused(Refusal::Denied(reason))) => Err(AgentError::Refused(reason)),
         opened => Ok(opened),
     }
+}
+
+/// Connects to an agent's socket, if it is root's or this user's.
+pub fn dial(path: &Path, timeout: Duration) -> io::Result<UnixStream> {
+    let stream = UnixStream::connect(path)?;
+    // The agent's word decides everything, and anyone can make a socket in a shared folder.
+    let owner = rustix::net::sockopt::socket_peercred(&stream)?.uid.as_raw();
+    if owner != 0 && owner != host::uid() {
+        let why = format!("what listens there belongs to another user, uid {owner}");
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
+    }
+    stream.set_read_timeout(Some(timeout))?;
+    stream.set_write_timeout(Some(timeout))?;
+    Ok(stream)
 }
 
 fn exchange(stream: &UnixStream, request: &Request) -> io::Result<Response> {

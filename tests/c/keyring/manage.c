@@ -107,12 +107,12 @@ void case_manage(struct options options)
     EXPECT(strcmp(peer.method, "tpm") == 0 && peer.uid == getuid() && *peer.node);
     EXPECT(strcmp(peer.job, getenv("FI_AUTHKEY_JOB")) == 0);
 
+    EXPECT(ops->revoke(domain, second, &guest) == -FI_ENOENT);
     must("open", try_key(&hub, second));
     must("revoke", ops->revoke(domain, second, NULL));
     EXPECT(try_key(&hub, second) == -FI_ENOKEY && !look_for(&hub, second).lasts);
 
     EXPECT(ops->allow(domain, second, &guest, 0) == -FI_ENOKEY);
-    EXPECT(ops->revoke(domain, key, &(struct fi_authkey_member){.job = "nobody"}) == -FI_ENOENT);
     EXPECT(ops->allow(domain, key, &(struct fi_authkey_member){.job = "a/b"}, 0) == -FI_EINVAL);
     EXPECT(ops->allow(domain, "no key", &guest, 0) == -FI_EINVAL);
     EXPECT(ops->allow(domain, NULL, &guest, 0) == -FI_EINVAL);
