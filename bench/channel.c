@@ -13,8 +13,7 @@ static void *idle(void *unused)
     return unused;
 }
 
-/* Separates what authkey costs from what any second thread in the process does. */
-static void start_idle_thread_if_asked(void)
+void start_idle_thread_if_asked(void)
 {
     pthread_t thread;
 

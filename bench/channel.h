@@ -23,6 +23,9 @@ struct channel {
     struct lane in;
 };
 
+/* Separates what authkey costs from what any second thread does. channel_open calls it. */
+void start_idle_thread_if_asked(void);
+
 /* Returns the address to give the other end. */
 struct address channel_open(struct channel *channel, const struct options *options);
 /* Both ends call this, exactly one as the caller, then channel_connecting while it holds. */

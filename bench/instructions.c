@@ -4,19 +4,16 @@
  * Set-up and warm-up aren't counted. Each batch ends with a dump labelled `SIZE MESSAGES`, which
  * covers every thread of the process. Prints the version of the running libfabric.
  */
-#define _DEFAULT_SOURCE
-
 #include "channel.h"
+#include "clock.h"
 #include "common/util.h"
 
 #include <stdio.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 #include <valgrind/callgrind.h>
 
-enum { BATCHES = 5, NS_PER_S = 1000000000, SOCKET_BUFFER = 200 * 1024, DESCRIPTORS = 256 };
+enum { BATCHES = 5, SOCKET_BUFFER = 200 * 1024, DESCRIPTORS = 256 };
 
 /* `native_ns` is roughly what one message takes over loopback without valgrind. */
 static const struct workload {
@@ -27,23 +24,6 @@ static const struct workload {
     {8, 4000, 10000},
     {1024 * 1024, 200, 250000},
 };
-
-/*
- * rxm reads its event queue every 10 ms of wall-clock time, so valgrind's slowness and the
- * machine's load would decide how many of those reads each message pays for. During a batch this
- * thread's monotonic clock advances by `native_ns` a message instead: the reads still count, at
- * their native rate, and equally often for every stack. Zero means the real clock.
- */
-static _Thread_local int64_t simulated_ns;
-
-/* Takes the place of the C library's, for libfabric too. */
-int clock_gettime(clockid_t clock, struct timespec *now)
-{
-    if (!simulated_ns || clock != CLOCK_MONOTONIC)
-        return (int)syscall(SYS_clock_gettime, clock, now);
-    *now = (struct timespec){simulated_ns / NS_PER_S, simulated_ns % NS_PER_S};
-    return 0;
-}
 
 /*
  * The kernel tunes TCP buffers by timing, and their size decides how many calls a large message

@@ -3,6 +3,7 @@
 # Input lines are `METRIC TYPE SIZE STACK VALUE`, sorted by type, size and then value.
 # With `target` set, the verdict compares the ratio with it, and the spread is the whole range.
 # Otherwise the spread is the interquartile range, and ranges that overlap are within noise.
+# With `shared_target` set too, SIZE is a number of keys, and that is the target for more than one.
 
 function quantile(row, stack, fraction,    position, below, low) {
     position = 1 + (count[row, stack] - 1) * fraction
@@ -23,7 +24,7 @@ function cell(row, stack,    middle) {
 
 function verdict(row, base, ratio) {
     if (target)
-        return ratio <= target ? "met" : "**missed**"
+        return ratio <= goal[row] ? "met" : "**missed**"
     if (lower(row, "authkey") <= upper(row, base) && lower(row, base) <= upper(row, "authkey"))
         return "noise"
     return (ratio > 1) == (metric == "bandwidth") ? "faster" : "**slower**"
@@ -41,14 +42,15 @@ function bytes(size) {
 }
 
 $1 == metric {
-    row = toupper($2) " | " bytes($3)
+    row = toupper($2) " | " (shared_target ? $3 : bytes($3))
+    goal[row] = shared_target && $3 > 1 ? shared_target : target
     if (row != rows[row_count])
         rows[++row_count] = row
     sample[row, $4, ++count[row, $4]] = $5
 }
 
 END {
-    print "| Endpoint | Size | Bare | Threaded | authkey | To bare | To threaded |"
+    print "| Endpoint | " (shared_target ? "Keys" : "Size") " | Bare | Threaded | authkey | To bare | To threaded |"
     print "|---|--:|--:|--:|--:|---|---|"
     for (i = 1; i <= row_count; i++) {
         row = rows[i]

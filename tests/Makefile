@@ -21,7 +21,7 @@ COMMON := $(wildcard c/common/*.[ch] ../include/rdma/*.h)
 
 all: fabric examples $(MPI_LIBRARIES)
 fabric: $(OUT)/peer $(OUT)/features $(OUT)/keyring
-bench: $(OUT)/bench-instructions $(OUT)/bench-timing
+bench: $(OUT)/bench-instructions $(OUT)/bench-polling $(OUT)/bench-timing
 
 examples:
 	$(MAKE) -C ../examples OUT=$(abspath $(OUT))/examples CFLAGS='$(STRICT) $(CFLAGS)'
@@ -46,6 +46,8 @@ $(OUT)/keyring: $(wildcard c/keyring/*.[ch]) $(COMMON)
 
 $(OUT)/bench-%: ../bench/%.c ../bench/channel.c ../bench/channel.h $(COMMON)
 	$(link_fabric)
+
+$(OUT)/bench-instructions $(OUT)/bench-polling: ../bench/clock.c ../bench/clock.h
 
 # conda-forge's wrappers default to a compiler that isn't installed with them.
 conda_mpicc = OMPI_CC=$(CC) MPICH_CC=$(CC) $(AUTHKEY_DEPS)/$1/bin/mpicc \
