@@ -5,9 +5,9 @@
 
 mod peers;
 mod refusals;
+mod roll;
 mod tables;
 
-use std::collections::HashMap;
 use std::ffi::c_void;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -17,13 +17,12 @@ use authkey_proto::{DenyReason, Key};
 pub use self::peers::Peer;
 use self::peers::Peers;
 use self::refusals::Refusals;
+pub use self::roll::Sentries;
 use self::tables::Checked;
 use crate::abi::object::{Id, Object};
 use crate::abi::table::{self, call};
 use crate::abi::{Errno, Result, address, lock, sys};
 use crate::domain::Domain;
-use crate::gate::mailbox::Post;
-use crate::gate::queue::Queue;
 use crate::tap::{self, Tap};
 use crate::{extension, report};
 
@@ -114,12 +113,7 @@ impl Sentry {
             state.post.take()
         };
         let Some(post) = post else { return close() };
-        // Before its address can be another's.
-        let sentries = &post.domain.sentries;
-        lock(&sentries.all).remove(&post.endpoint);
-        let subscriber = lock(&sentries.subscriber).clone();
-        subscriber.inspect(|queue| drop(queue.withdraw(post.endpoint)));
-
+        post.domain.sentries.remove(post.endpoint);
         let result = close();
         match result {
             Ok(()) => *lock(&self.state) = State::default(),
@@ -129,7 +123,7 @@ impl Sentry {
     }
 
     fn take_up(self: &Arc<Self>, post: Posting) {
-        lock(&post.domain.sentries.all).insert(post.endpoint, self.clone());
+        post.domain.sentries.add(post.endpoint, self.clone());
         let mut state = lock(&self.state);
         state.post = Some(post);
         self.choose_tables(&state);
@@ -166,12 +160,9 @@ impl Sentry {
         }
         self.choose_tables(&state);
         // The event comes first, so that it is there for whoever looks after the alarm.
-        if let Some(Posting { endpoint, domain, .. }) = &state.post
-            && let Some(queue) = &*lock(&domain.sentries.subscriber)
-        {
+        if let Some(Posting { endpoint, domain, .. }) = &state.post {
             // SAFETY: the promise made to `attach`.
-            let event = unsafe { extension::cut_event(*endpoint, peer, reason) };
-            queue.mailbox.post(Post::Event(event));
+            domain.sentries.announce(|| unsafe { extension::cut_event(*endpoint, peer, reason) });
         }
         // A job that outlives another which it once spoke to has done nothing wrong.
         if !was_cut_off && reason != DenyReason::JobEnded {
@@ -240,33 +231,4 @@ fn look_up(vector: Id, address: sys::fi_addr_t) -> Result<SocketAddr> {
     address::fetch(|out, len| unsafe {
         call!(table::copy((*vector).ops).lookup, vector, address, out, len)
     })
-}
-
-/// The sentries of one domain.
-#[derive(Default)]
-pub struct Sentries {
-    all: Mutex<HashMap<Id, Arc<Sentry>>>,
-    /// Where cuts are announced.
-    subscriber: Mutex<Option<Arc<Queue>>>,
-}
-
-impl Sentries {
-    pub fn get(&self, endpoint: Id) -> Option<Arc<Sentry>> {
-        lock(&self.all).get(&endpoint).cloned()
-    }
-
-    /// Follows a change in the number of keys.
-    pub fn review(&self) {
-        lock(&self.all).values().for_each(|sentry| sentry.choose_tables(&lock(&sentry.state)));
-    }
-
-    pub fn subscribe(&self, queue: &Arc<Queue>) -> Result<()> {
-        match &mut *lock(&self.subscriber) {
-            Some(_) => Err(Errno::ALREADY),
-            slot => {
-                *slot = Some(queue.clone());
-                Ok(())
-            }
-        }
-    }
 }

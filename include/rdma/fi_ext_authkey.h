@@ -88,8 +88,8 @@ struct fi_authkey_ops {
                 struct fid *fid,
                 fi_addr_t addr,
                 struct fi_authkey_peer *peer);
-    // Asks for an FI_AUTHKEY_CUT event on eq at each cut in the domain. A domain takes one queue,
-    // which must be closed after it.
+    // Asks for an FI_AUTHKEY_CUT event on eq at each cut in the domain. A domain takes one queue
+    // at a time, until either is closed.
     int (*subscribe)(struct fid_domain *domain, struct fid_eq *eq);
     // Makes a shared key that lasts for seconds, with this job on its list. key must have
     // FI_AUTHKEY_KEY_SIZE bytes of room.

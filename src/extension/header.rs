@@ -102,8 +102,8 @@ pub struct fi_authkey_ops {
         addr: fi_addr_t,
         peer: *mut fi_authkey_peer,
     ) -> c_int,
-    /// Asks for an FI_AUTHKEY_CUT event on eq at each cut in the domain. A domain takes one queue,
-    /// which must be closed after it.
+    /// Asks for an FI_AUTHKEY_CUT event on eq at each cut in the domain. A domain takes one queue
+    /// at a time, until either is closed.
     pub subscribe: unsafe extern "C" fn(domain: *mut fid_domain, eq: *mut fid_eq) -> c_int,
     /// Makes a shared key that lasts for seconds, with this job on its list. key must have
     /// FI_AUTHKEY_KEY_SIZE bytes of room.

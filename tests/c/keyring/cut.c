@@ -212,12 +212,12 @@ void case_cut(struct options options)
     for (unsigned i = 0; i < pump_count; i++)
         EXPECT(pthread_join(pumps[i].thread, NULL) == 0);
     EXPECT(!counted || fi_cntr_readerr(hub.received) >= SURVIVOR);
-    EXPECT(fi_close(&cuts->fid) == -FI_EBUSY);
-
-    /* The queue is closed after the domain, and before the fabric. */
-    struct fid_fabric *fabric = hub.stack.fabric;
-    hub.stack.fabric = NULL;
-    hub_close(&hub);
     CLOSE(cuts);
-    CLOSE(fabric);
+    for (unsigned i = 0; i < TENANTS; i++) {
+        CLOSE(hub.tenants[i].inner.ep);
+        CLOSE(hub.tenants[i].outer.ep);
+    }
+    /* rxm never frees what it registered for an unfinished large message, so its domain is busy. */
+    if (!hub_is_rdm(&hub))
+        hub_close(&hub);
 }

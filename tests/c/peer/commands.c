@@ -212,6 +212,36 @@ static void do_status(struct call *call)
            peer->requests, peer->connections, peer->cq_errors);
 }
 
+static void do_who(struct call *call)
+{
+    struct peer *peer = call->peer;
+    struct fi_authkey_peer who;
+    struct link *link = peer->links;
+    struct fid *fid;
+
+    if (peer->rdm_ep) {
+        struct address address = address_parse(take_word(call));
+
+        must("link", link_find(peer, &address, &link));
+    }
+    EXPECT(peer->ops && (peer->held || link));
+    fid = peer->held ? peer->held->event.info->handle : &link->ep->fid;
+
+    int result = peer->ops->peer(peer->stack.domain, fid, link ? link->handle : 0, &who);
+    if (result)
+        print_failure(call, "who", -result);
+    else
+        printf("peer method=%s job=%s uid=%u node=%s", who.method, who.job, who.uid, who.node);
+}
+
+static void do_cuts(struct call *call)
+{
+    const struct peer *peer = call->peer;
+
+    printf("cuts count=%u reason=%s job=%s shutdowns=%u", peer->cuts, peer->last_cut.reason,
+           peer->last_cut.peer.job, peer->shutdowns);
+}
+
 static void do_sleep(struct call *call)
 {
     call->peer->asleep_until_ms = take_deadline(call);
@@ -309,7 +339,7 @@ static const struct {
     {"read", do_read, false},      {"recv", do_recv, false},       {"status", do_status, false},
     {"sleep", do_sleep, false},    {"pace", do_pace, false},       {"connect", do_connect, true},
     {"cmsize", do_cmsize, true},   {"request", do_request, true},  {"accept", do_accept, true},
-    {"reject", do_reject, true},
+    {"reject", do_reject, true},   {"who", do_who, false},         {"cuts", do_cuts, false},
 };
 
 void command_run(struct peer *peer, char *line)

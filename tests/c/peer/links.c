@@ -126,6 +126,7 @@ static void on_link_event(struct peer *peer, struct link *link, const struct eve
     }
     link->state = connected ? LINK_UP : LINK_DOWN;
     peer->connections += connected;
+    peer->shutdowns += !event->error && event->type == FI_SHUTDOWN;
 }
 
 void links_on_event(struct peer *peer, const struct event *event)

@@ -7,6 +7,16 @@
 #include <string.h>
 #include <unistd.h>
 
+static void subscribe(struct peer *peer)
+{
+    struct stack *stack = &peer->stack;
+
+    if (fi_open_ops(&stack->domain->fid, FI_AUTHKEY_OPS_1, 0, (void **)&peer->ops, NULL))
+        return;
+    MUST(fi_eq_open, stack->fabric, &(struct fi_eq_attr){0}, &peer->cut_eq, NULL);
+    must("subscribe", peer->ops->subscribe(stack->domain, peer->cut_eq));
+}
+
 static struct address peer_open(struct peer *peer)
 {
     struct fi_info *hints = options_hints(&peer->options, FI_MSG | FI_RMA);
@@ -15,6 +25,7 @@ static struct address peer_open(struct peer *peer)
     must("fi_getinfo", options_getinfo(&peer->options, hints, &info));
     fi_freeinfo(hints);
     stack_open(&peer->stack, info, FI_WAIT_NONE);
+    subscribe(peer);
     peer->region = buffer_open(&peer->stack, REGION_SIZE, ACCESS_REMOTE);
     if (peer->options.type == FI_EP_MSG)
         return stack_listen(&peer->stack);
@@ -31,6 +42,7 @@ static void peer_close(struct peer *peer)
     CLOSE(peer->rdm_ep);
     transfers_close(peer);
     buffer_close(&peer->region);
+    CLOSE(peer->cut_eq);
     stack_close(&peer->stack);
 }
 

@@ -6,6 +6,8 @@
 #include "common/stack.h"
 #include "common/util.h"
 
+#include <rdma/fi_ext_authkey.h>
+
 enum { MAX_MESSAGE = 16 * 1024, REGION_SIZE = 4096 };
 
 struct bytes {
@@ -40,6 +42,7 @@ struct request {
 struct peer {
     struct options options;
     struct stack stack;
+    struct fi_authkey_ops *ops; /* null on a bare stack */
     struct fid_ep *rdm_ep;
     struct buffer region;
 
@@ -54,6 +57,10 @@ struct peer {
     unsigned requests;
     unsigned connections;
     unsigned cq_errors;
+    unsigned shutdowns;
+    unsigned cuts;
+    struct fi_authkey_cut_entry last_cut;
+    struct fid_eq *cut_eq;
 
     double pace_ms;
     double last_progress_ms;

@@ -16,6 +16,9 @@ static void progress(struct peer *peer)
 
     while (peer->stack.pep && event_read(peer->stack.eq, &event))
         links_on_event(peer, &event);
+    while (peer->cut_eq &&
+           fi_eq_read(peer->cut_eq, &event.type, &peer->last_cut, sizeof(peer->last_cut), 0) > 0)
+        peer->cuts += event.type == FI_AUTHKEY_CUT;
     peer->last_progress_ms = now_ms();
 }
 

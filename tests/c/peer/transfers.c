@@ -63,9 +63,9 @@ void transfers_on_completion(struct peer *peer, const struct completion *complet
     if (!is_open(peer, transfer->receiver))
         return;
 
-    /* A connection may have ended just after its last message. */
+    /* A connection may have ended, or the endpoint been cut off, just after its last message. */
     ssize_t result = post_receive(transfer);
-    if (peer->rdm_ep)
+    if (peer->rdm_ep && result != -FI_EACCES)
         must("fi_recv", result);
 }
 

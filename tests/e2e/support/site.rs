@@ -81,6 +81,25 @@ impl Site {
         self.run(&["--job", name])
     }
 
+    /// A member of the job `name`, whose default key is a shared one.
+    pub fn sharing(&self, name: &str, key: &str) -> Job {
+        self.run(&["--job", name, "--key", key])
+    }
+
+    /// `authkey ARGUMENTS`, outside any job.
+    pub fn authkey(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(built("authkey"));
+        command.env_clear().env("AUTHKEY_HOME", self.home()).args(arguments);
+        command
+    }
+
+    /// A new shared key, with these jobs on its list.
+    pub fn shared_key(&self, jobs: &[&str]) -> String {
+        let mut command = self.authkey(&["key", "create"]);
+        command.args(jobs.iter().flat_map(|job| ["--job", job]));
+        run(&mut command).succeeded().stdout.trim_end().to_owned()
+    }
+
     /// With the key file `name`, and no daemon.
     pub fn key(&self, name: &str) -> Job {
         self.provider().env("FI_AUTHKEY_KEY_FILE", self.key_file(name))
