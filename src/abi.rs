@@ -33,6 +33,7 @@ impl Errno {
     pub const AVAIL: Self = Self(sys::FI_EAVAIL as c_int);
     pub const BADSTATE: Self = Self(sys::FI_EOPBADSTATE as c_int);
     pub const BUSY: Self = Self(libc::EBUSY);
+    pub const CANCELED: Self = Self(libc::ECANCELED);
     pub const CONNREFUSED: Self = Self(libc::ECONNREFUSED);
     pub const CONNRESET: Self = Self(libc::ECONNRESET);
     pub const INVAL: Self = Self(libc::EINVAL);

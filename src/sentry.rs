@@ -34,6 +34,16 @@ pub trait Guarded: Object {
     fn sentry(&self) -> Option<&Arc<Sentry>>;
 }
 
+/// What a cut takes away.
+#[derive(Clone, Copy)]
+pub enum Loss<'a> {
+    Endpoint,
+    /// The peer is refused until [`Sentry::release`].
+    Connection(&'a Peer),
+    /// One that had been closed already. The peer is refused as after a denial.
+    Closed(&'a Peer),
+}
+
 pub struct Sentry {
     pub key: Key,
     state: Mutex<State>,
@@ -131,7 +141,10 @@ impl Sentry {
 
     /// Notes who is at the other end of a new connection.
     pub fn met(&self, peer: Arc<Peer>) {
-        lock(&self.state).peers.insert(peer);
+        let mut state = lock(&self.state);
+        state.refusals.lift(peer.address);
+        state.peers.insert(peer);
+        self.choose_tables(&state);
     }
 
     /// Who made or took the newest connection with `address`. A connected endpoint needs none.
@@ -150,14 +163,26 @@ impl Sentry {
         state.sound_alarms();
     }
 
-    /// Reports that the connection to `peer` is being cut, or with `None` the whole endpoint.
-    pub fn cut(&self, peer: Option<&Peer>, reason: DenyReason) {
+    /// Lets an RDM endpoint dial `peer` again, now that a connection that was cut has been closed.
+    pub fn release(&self, peer: &Peer) {
         let mut state = lock(&self.state);
-        let was_cut_off = state.cut_off;
-        match peer.filter(|_| state.address_vector().is_some()) {
-            Some(peer) => state.refusals.add(peer.address),
-            None => state.cut_off = true,
+        state.refusals.release(peer.address);
+        self.choose_tables(&state);
+    }
+
+    /// Fails what would have used `loss`, and reports it.
+    pub fn cut(&self, loss: Loss<'_>, reason: DenyReason) {
+        let mut state = lock(&self.state);
+        let (was_cut_off, is_rdm) = (state.cut_off, state.address_vector().is_some());
+        match loss {
+            Loss::Connection(peer) if is_rdm => state.refusals.hold(peer.address),
+            Loss::Closed(peer) if is_rdm => state.refusals.add(peer.address),
+            _ => state.cut_off = true,
         }
+        let peer = match loss {
+            Loss::Connection(peer) | Loss::Closed(peer) => Some(peer),
+            Loss::Endpoint => None,
+        };
         self.choose_tables(&state);
         // The event comes first, so that it is there for whoever looks after the alarm.
         if let Some(Posting { endpoint, domain, .. }) = &state.post {

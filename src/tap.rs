@@ -27,6 +27,8 @@ pub struct Tap {
     /// The object that the application holds.
     home: Member,
     swap: Swap,
+    /// Beneath rxm, the table that a queue has at other times: the core's, but for `readerr`.
+    resting: Option<Swap>,
     /// The swap is engaged exactly while there is something here.
     pending: Mutex<Pending>,
     /// For an application's own object of the core, which serves only its own domain.
@@ -220,6 +222,7 @@ impl Object for Handle {
         }
         let pending = lock(&self.0.pending);
         self.0.swap.release();
+        self.0.resting.iter().for_each(Swap::release);
         close_below().inspect_err(|_| self.0.choose_table(&pending))
     }
 
@@ -248,17 +251,23 @@ pub unsafe fn attach(object: *mut sys::fid, attr: Attr, domain: &Domain) {
     let fans = matches!(domain.layer, Layer::Core) && !domain.fabric.beneath_rxm;
     // SAFETY: the caller's promise.
     unsafe {
+        let (home, mut resting) = (Member::new(object, &attr), None);
         let swap = match attr {
             Attr::Queue(_) => {
-                Swap::new(&raw mut (*object.cast::<sys::fid_cq>()).ops, queue::route).0
+                let slot = &raw mut (*object.cast::<sys::fid_cq>()).ops;
+                if domain.fabric.beneath_rxm {
+                    resting.insert(Swap::new(slot, queue::route_errors).0).engage();
+                }
+                Swap::new(slot, queue::route).0
             }
             Attr::Counter(_) => {
                 Swap::new(&raw mut (*object.cast::<sys::fid_cntr>()).ops, counter::route).0
             }
         };
         let tap = Tap {
-            home: Member::new(object, &attr),
+            home,
             swap,
+            resting,
             pending: Mutex::default(),
             fan: fans.then(|| Fan::new(attr, domain.fabric.core.fabric.clone())),
             layer: domain.layer,

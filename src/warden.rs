@@ -18,8 +18,8 @@ use self::rounds::Rounds;
 use crate::abi::{Result, lock};
 use crate::worker::Worker;
 
-/// Ends what a right allowed, and gives what to audit.
-type Cut = Box<dyn FnOnce(DenyReason) -> Option<Request> + Send>;
+/// Hears why a right ended, or `None` if it [lingered](Watch::linger) and didn't. Gives what to audit.
+type Verdict = Box<dyn FnOnce(Option<DenyReason>) -> Option<Request> + Send>;
 
 struct Shared {
     worker: Arc<Worker>,
@@ -30,16 +30,16 @@ struct Shared {
 pub struct Warden(Mutex<Option<Arc<Shared>>>);
 
 impl Warden {
-    /// Calls `cut`, on the warden's thread, if `right` ends. It may be under way when the result
+    /// Calls `verdict`, on the warden's thread, if `right` ends. It may be under way when the result
     /// is dropped.
     pub fn watch(
         &self,
         right: Right,
         lease: Lease,
-        cut: impl FnOnce(DenyReason) -> Option<Request> + Send + 'static,
+        verdict: impl FnOnce(Option<DenyReason>) -> Option<Request> + Send + 'static,
     ) -> Result<Watch> {
         let shared = self.started()?;
-        let (ward, is_first) = lock(&shared.book).add(right, lease, Box::new(cut));
+        let (ward, is_first) = lock(&shared.book).add(right, lease, Box::new(verdict));
         if is_first {
             shared.worker.ring();
         }
@@ -75,8 +75,10 @@ impl Watch {
     /// Keeps watch for a few seconds more over a connection that has ended. The peer's warden may
     /// have been first to cut it, and our application must still learn why.
     pub fn linger(mut self) {
-        if let Some(ward) = self.ward.take().filter(|_| self.shared.worker.is_running()) {
-            lock(&self.shared.book).linger(ward, Instant::now());
+        if let Some(ward) = self.ward.take().filter(|_| self.shared.worker.is_running())
+            && lock(&self.shared.book).linger(ward, Instant::now())
+        {
+            self.shared.worker.ring();
         }
     }
 }

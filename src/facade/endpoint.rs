@@ -12,7 +12,7 @@ use crate::abi::{InfoRef, Result, sys};
 use crate::credentials::Credentials;
 use crate::domain::{Compartment, Domain, OpenBelow};
 use crate::gate::queue::{Bindings, Layer};
-use crate::sentry::{Guarded, Sentry};
+use crate::sentry::{Guarded, Loss, Sentry};
 use crate::warden::{Right, Watch};
 use crate::{keys, report};
 
@@ -71,8 +71,9 @@ pub unsafe fn open(
     let watch = Credentials::get()?.lease(key)?.map(|lease| {
         let sentry = sentry.clone();
         domain.fabric.core.warden.watch(Right { key, peer: None }, lease, move |reason| {
+            let reason = reason?;
             report::once(format_args!("an endpoint was cut off: {reason}; {}", reason.remedy()));
-            sentry.cut(None, reason);
+            sentry.cut(Loss::Endpoint, reason);
             None
         })
     });

@@ -133,11 +133,11 @@ impl Connections {
         }
     }
 
-    /// The last event of a connection that the warden has cut, unless it has had one.
-    pub fn cut(&mut self, endpoint: Id, cut: &Weak<Line>) -> Option<Event> {
+    /// The last event of a connection that is over, unless it has had one.
+    pub fn end(&mut self, endpoint: Id, ended: &Weak<Line>) -> Option<Event> {
         let (_, line, phase) = self.endpoints.get_mut(&endpoint)?;
         // It may have been for an earlier endpoint at this address.
-        (Arc::as_ptr(line) == cut.as_ptr() && matches!(phase, Phase::Open)).then(|| {
+        (Arc::as_ptr(line) == ended.as_ptr() && matches!(phase, Phase::Open)).then(|| {
             *phase = Phase::Over;
             Event::Shutdown { endpoint }
         })
@@ -155,16 +155,17 @@ impl Connections {
         let (peer, mut connecting) = match std::mem::replace(phase, Phase::Over) {
             Phase::Connecting(peer, connecting) => (peer, connecting),
             Phase::Over => return None,
-            other => {
-                let passes =
-                    matches!(other, Phase::Open) || !matches!(event, Event::Connected { .. });
-                if matches!(event, Event::Shutdown { .. } | Event::Failed(_)) {
-                    line.ended();
-                }
-                if !matches!((&other, &event), (Phase::Open, Event::Shutdown { .. })) {
-                    *phase = other;
+            Phase::Open => {
+                let is_end = matches!(event, Event::Shutdown { .. } | Event::Failed(_));
+                let passes = !is_end || line.ended();
+                if !(passes && matches!(event, Event::Shutdown { .. })) {
+                    *phase = Phase::Open;
                 }
                 return passes.then_some(event);
+            }
+            other => {
+                *phase = other;
+                return (!matches!(event, Event::Connected { .. })).then_some(event);
             }
         };
         let Ok(credentials) = Credentials::get() else {

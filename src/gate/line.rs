@@ -1,10 +1,16 @@
 //! An endpoint's connection as other threads may touch it: to cut it.
+//!
+//! When rxm hears that a connection has ended it frees it, but keeps any large message that the
+//! application has yet to claim, and crashes when that is claimed. So it never hears of a cut, and
+//! closes the dead connection only with its endpoint, or for a new one from that address. Under a
+//! shared key the peer's warden may have cut first, so there it hears of any end only once our own
+//! warden has found nothing amiss.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
 use authkey_proto::rpc::Request;
-use authkey_proto::{DenyReason, Proved};
+use authkey_proto::{DenyReason, Key, Proved};
 
 use super::core;
 use super::endpoint::CoreEndpoint;
@@ -12,7 +18,7 @@ use super::mailbox::{Mailbox, Post};
 use crate::abi::{Errno, Result, lock};
 use crate::domain::Domain;
 use crate::report;
-use crate::sentry::{Peer, Sentry};
+use crate::sentry::{Loss, Peer, Sentry};
 use crate::tap::Tap;
 use crate::warden::{Right, Watch};
 
@@ -29,7 +35,16 @@ struct Open {
     mailbox: Option<Arc<Mailbox>>,
     peer: Option<Arc<Peer>>,
     watch: Option<Watch>,
+    standing: Standing,
     domain: Arc<Domain>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    Plain,
+    /// Beneath rxm, under a shared key.
+    Shared,
+    Cut,
 }
 
 impl Line {
@@ -41,6 +56,7 @@ impl Line {
             mailbox: None,
             peer: None,
             watch: None,
+            standing: Standing::Plain,
             domain: domain.clone(),
         }))))
     }
@@ -61,7 +77,12 @@ impl Line {
     pub fn close(&self, close: &dyn Fn() -> Result<()>) -> Result<()> {
         let mut open = lock(&self.0);
         close()?;
-        *open = None;
+        if let Some(Open {
+            sentry: Some(sentry), peer: Some(peer), standing: Standing::Cut, ..
+        }) = open.take()
+        {
+            sentry.release(&peer);
+        }
         Ok(())
     }
 
@@ -77,30 +98,47 @@ impl Line {
         let Some((identity, lease)) = proved.peer.clone() else { return Ok(()) };
         let (line, attempt) = (self.clone(), proved.attempt);
         let right = Right { key: attempt.key, peer: Some(identity.clone()) };
-        let watch =
-            open.domain.fabric.core.warden.watch(right, lease, move |reason: DenyReason| {
-                // The application may exit as soon as it hears, so the cause is printed first.
-                report::once(format_args!(
-                    "the connection with {address} was cut: {reason}; {}",
-                    reason.remedy()
-                ));
-                sentry.cut(Some(&peer), reason);
-                line.cut();
+        let verdict = move |reason| match reason {
+            Some(reason) => {
+                line.cut(&sentry, &peer, reason);
                 Some(Request::Cut(attempt, identity, reason))
-            });
+            }
+            None => {
+                line.clear();
+                None
+            }
+        };
+        let watch = open.domain.fabric.core.warden.watch(right, lease, verdict);
         open.watch = Some(watch.inspect_err(|_| open.core.hang_up())?);
+        if open.domain.fabric.beneath_rxm && matches!(attempt.key, Key::Shared(_)) {
+            open.standing = Standing::Shared;
+        }
         Ok(())
     }
 
-    /// Notes that the core has ended the connection.
-    pub fn ended(&self) {
-        if let Some(watch) = lock(&self.0).as_mut().and_then(|open| open.watch.take()) {
-            watch.linger();
+    /// Notes that the core has ended the connection, and tells whether to pass that on now.
+    pub fn ended(&self) -> bool {
+        let Some(open) = &mut *lock(&self.0) else { return true };
+        open.watch.take().into_iter().for_each(Watch::linger);
+        open.standing == Standing::Plain || !open.domain.fabric.beneath_rxm
+    }
+
+    /// The connection ended, and no cut was behind it.
+    fn clear(self: Arc<Self>) {
+        if let Some(open) = lock(&self.0).as_ref().filter(|open| open.standing == Standing::Shared)
+        {
+            self.announce_end(open);
         }
     }
 
-    fn cut(self: Arc<Self>) {
-        let Some(open) = &*lock(&self.0) else { return };
+    fn cut(self: Arc<Self>, sentry: &Sentry, peer: &Peer, reason: DenyReason) {
+        // The application may exit as soon as it hears, so the cause is printed first.
+        let (address, remedy) = (peer.address, reason.remedy());
+        report::once(format_args!("the connection with {address} was cut: {reason}; {remedy}"));
+        let Some(open) = &mut *lock(&self.0) else { return sentry.cut(Loss::Closed(peer), reason) };
+        open.standing = Standing::Cut;
+        sentry.cut(Loss::Connection(peer), reason);
+
         if core::shuts_down_from_any_thread(open.domain.info.view()) {
             open.core.hang_up();
         } else {
@@ -111,9 +149,15 @@ impl Line {
                 unsafe { tap.defer(Box::new(chore)) };
             }
         }
-        // The core's own event may be long in coming. rxm has no use for an early one.
-        if let Some(mailbox) = open.mailbox.as_ref().filter(|_| !open.domain.fabric.beneath_rxm) {
-            mailbox.post(Post::Cut(open.core.id, Arc::downgrade(&self)));
+        // The core's own event may be long in coming.
+        if !open.domain.fabric.beneath_rxm {
+            self.announce_end(open);
+        }
+    }
+
+    fn announce_end(self: &Arc<Self>, open: &Open) {
+        if let Some(mailbox) = &open.mailbox {
+            mailbox.post(Post::End(open.core.id, Arc::downgrade(self)));
         }
     }
 }

@@ -20,8 +20,8 @@ pub enum Post {
     Event(Event),
     /// How an endpoint's knock ended.
     Outcome(Id, ErrandId, Outcome),
-    /// The warden has cut an endpoint's connection.
-    Cut(Id, Weak<Line>),
+    /// An endpoint's connection is over.
+    End(Id, Weak<Line>),
 }
 
 pub struct Mailbox {
@@ -74,7 +74,7 @@ impl Mailbox {
         let about = |post: &mut Post| matches!(post, Post::Event(event) if event.subject() == Some(subject));
         let events = inner.posts.extract_if(.., about).filter_map(|post| match post {
             Post::Event(event) => Some(event),
-            Post::Outcome(..) | Post::Cut(..) => None,
+            Post::Outcome(..) | Post::End(..) => None,
         });
         events.collect()
     }

@@ -159,7 +159,7 @@ impl Queue {
                             Post::Outcome(endpoint, errand, outcome) => {
                                 connections.knocked(endpoint, errand, outcome)
                             }
-                            Post::Cut(endpoint, line) => connections.cut(endpoint, &line),
+                            Post::End(endpoint, line) => connections.end(endpoint, &line),
                         },
                     ));
                 }

@@ -14,18 +14,36 @@ const UNSEEN_LAPSE: Duration = Duration::from_secs(60);
 pub struct Refusals {
     /// When each lapses.
     refused: HashMap<(IpAddr, u16), Instant>,
+    /// Those that don't, and how many connections each is held for.
+    held: HashMap<(IpAddr, u16), usize>,
     /// None lapses before this.
     next_sweep: Option<Instant>,
 }
 
 impl Refusals {
     pub fn is_empty(&self) -> bool {
-        self.refused.is_empty()
+        self.refused.is_empty() && self.held.is_empty()
     }
 
     pub fn add(&mut self, peer: SocketAddr) {
         self.sweep();
         self.lapse_within(peer, UNSEEN_LAPSE);
+    }
+
+    /// Ends a refusal that would have lapsed.
+    pub fn lift(&mut self, peer: SocketAddr) {
+        self.refused.remove(&(peer.ip(), peer.port()));
+    }
+
+    pub fn hold(&mut self, peer: SocketAddr) {
+        *self.held.entry((peer.ip(), peer.port())).or_default() += 1;
+    }
+
+    pub fn release(&mut self, peer: SocketAddr) {
+        let peer = (peer.ip(), peer.port());
+        if let Some(count @ 2..) = self.held.remove(&peer) {
+            self.held.insert(peer, count - 1);
+        }
     }
 
     /// Whether a transmit call to `peer` must fail.
@@ -34,7 +52,7 @@ impl Refusals {
         if refused {
             self.lapse_within(peer, LAPSE);
         }
-        refused
+        refused || self.held.contains_key(&(peer.ip(), peer.port()))
     }
 
     /// Forgets those that have lapsed, and tells whether there were any.

@@ -28,10 +28,14 @@ impl<F: Fn(&sys::fi_ops_cq, *mut sys::fid_cq) -> Result<usize>> Call for F {}
 pub fn route(ops: &mut sys::fi_ops_cq) {
     ops.read = Some(read);
     ops.readfrom = Some(readfrom);
-    ops.readerr = Some(readerr);
     ops.sread = Some(sread);
     ops.sreadfrom = Some(sreadfrom);
     ops.signal = Some(signal);
+    route_errors(ops);
+}
+
+pub fn route_errors(ops: &mut sys::fi_ops_cq) {
+    ops.readerr = Some(readerr);
 }
 
 /// Reads `count` entries with `read`. A read of none, as a poll set makes, only learns whether
@@ -164,9 +168,15 @@ unsafe extern "C" fn readerr(
     guard_count(|| unsafe {
         let tap = super::of(queue)?;
         let read = |ops: &sys::fi_ops_cq, queue| call!(ops.readerr, queue, entry, flags);
-        match &tap.fan {
+        let count = match &tap.fan {
             Some(fan) => fan.members(&tap.home).first(|member| read.on(member)),
             None => read.on(&tap.home),
+        }?;
+        // A connection that ends flushes injected and incoming writes, which have no context, and
+        // rxm would follow the null. Told that the read failed, it passes the error on.
+        match tap.resting.is_some() && (*entry).op_context.is_null() {
+            true => Err(Errno::CANCELED),
+            false => Ok(count),
         }
     })
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use authkey_proto::{DenyReason, Epoch, Identity, Key, Lease};
 
-use super::Cut;
+use super::Verdict;
 
 /// How long a connection that has ended is still watched.
 const LINGER: Duration = Duration::from_secs(5);
@@ -26,7 +26,7 @@ pub struct Right {
 pub struct WardId(Arc<Right>, u64);
 
 struct Ward {
-    cut: Cut,
+    verdict: Verdict,
     lingers: bool,
 }
 
@@ -47,7 +47,7 @@ pub struct Book {
 
 impl Book {
     /// Also tells whether the right is a new one.
-    pub fn add(&mut self, right: Right, lease: Lease, cut: Cut) -> (WardId, bool) {
+    pub fn add(&mut self, right: Right, lease: Lease, verdict: Verdict) -> (WardId, bool) {
         let known = self.pages.get_key_value(&right).map(|(known, _)| known.clone());
         let (is_new, right) = (known.is_none(), known.unwrap_or_else(|| Arc::new(right)));
         let page = self.pages.entry(right.clone()).or_insert_with(|| Page {
@@ -57,32 +57,37 @@ impl Book {
             wards: HashMap::new(),
         });
         self.serial += 1;
-        page.wards.insert(self.serial, Ward { cut, lingers: false });
+        page.wards.insert(self.serial, Ward { verdict, lingers: false });
         (WardId(right, self.serial), is_new)
     }
 
-    pub fn remove(&mut self, WardId(right, serial): &WardId) {
-        if let Some(page) = self.pages.get_mut(right) {
-            page.wards.remove(serial);
-            if page.wards.is_empty() {
-                self.pages.remove(right);
-            }
+    pub fn remove(&mut self, WardId(right, serial): &WardId) -> Option<Verdict> {
+        let page = self.pages.get_mut(right)?;
+        let ward = page.wards.remove(serial)?;
+        if page.wards.is_empty() {
+            self.pages.remove(right);
         }
+        Some(ward.verdict)
     }
 
-    pub fn linger(&mut self, id: WardId, now: Instant) {
-        self.sweep(now);
+    /// Tells whether it is the only one that lingers.
+    pub fn linger(&mut self, id: WardId, now: Instant) -> bool {
         if let Some(ward) = self.pages.get_mut(&id.0).and_then(|page| page.wards.get_mut(&id.1)) {
             ward.lingers = true;
-            self.lingering.push_back((now + LINGER, id));
         }
+        self.lingering.push_back((now + LINGER, id));
+        self.lingering.len() == 1
     }
 
-    /// Forgets the connections that have lingered long enough.
-    pub fn sweep(&mut self, now: Instant) {
-        while self.lingering.front().is_some_and(|(until, _)| *until <= now) {
-            self.lingering.pop_front().inspect(|(_, ward)| self.remove(ward));
-        }
+    /// Takes those that have lingered long enough.
+    pub fn sweep(&mut self, now: Instant) -> Vec<Verdict> {
+        let over = self.lingering.partition_point(|(until, _)| *until <= now);
+        let over: Vec<_> = self.lingering.drain(..over).collect();
+        over.iter().filter_map(|(_, ward)| self.remove(ward)).collect()
+    }
+
+    pub fn next_sweep(&self) -> Option<Instant> {
+        self.lingering.front().map(|(until, _)| *until)
     }
 
     /// The rights to ask about, given the agent's `epoch` if it can be heard. The job's own come
@@ -116,11 +121,12 @@ impl Book {
         })
     }
 
-    /// Takes what must be cut. A connection that closed before its peer's job ended is no news.
-    pub fn end(&mut self, right: &Right, reason: DenyReason) -> Vec<Cut> {
+    /// Takes all that watch `right`, with what each is to hear. To a connection that closed before
+    /// its peer's job ended, that is no news.
+    pub fn end(&mut self, right: &Right, reason: DenyReason) -> Vec<(Verdict, Option<DenyReason>)> {
         let wards = self.pages.remove(right).into_iter().flat_map(|page| page.wards.into_values());
-        let is_news = |ward: &Ward| !(ward.lingers && reason == DenyReason::JobEnded);
-        wards.filter(is_news).map(|ward| ward.cut).collect()
+        let news = |lingers: bool| (!lingers || reason != DenyReason::JobEnded).then_some(reason);
+        wards.map(|ward| (ward.verdict, news(ward.lingers))).collect()
     }
 }
 
@@ -169,14 +175,14 @@ mod tests {
 
     #[test]
     fn an_ended_connection_hears_of_a_revocation_for_a_while() {
-        let cuts = |after: Duration, reason| {
+        let heard = |after: Duration, reason| {
             let ((mut book, ward), now) = (book_with(SystemTime::now() + HOUR), Instant::now());
             book.linger(ward, now);
-            book.sweep(now + after);
-            book.end(&RIGHT, reason).len()
+            let swept = book.sweep(now + after).into_iter().map(|_| None);
+            swept.chain(book.end(&RIGHT, reason).into_iter().map(|end| end.1)).collect::<Vec<_>>()
         };
-        assert_eq!(cuts(LINGER / 2, DenyReason::KeyRevoked), 1);
-        assert_eq!(cuts(LINGER, DenyReason::KeyRevoked), 0);
-        assert_eq!(cuts(LINGER / 2, DenyReason::JobEnded), 0);
+        assert_eq!(heard(LINGER / 2, DenyReason::KeyRevoked), [Some(DenyReason::KeyRevoked)]);
+        assert_eq!(heard(LINGER, DenyReason::KeyRevoked), [None]);
+        assert_eq!(heard(LINGER / 2, DenyReason::JobEnded), [None]);
     }
 }

@@ -78,7 +78,6 @@ impl Work for Rounds {
     fn turn(&mut self) -> Result<Option<Rest>> {
         self.listen();
         let (book, epoch) = (&self.shared.book, self.tidings.as_ref().map(Tidings::epoch));
-        lock(book).sweep(Instant::now());
         let due = lock(book).due(SystemTime::now(), epoch);
 
         let (mut last, mut records) = (None, Vec::new());
@@ -97,19 +96,22 @@ impl Work for Rounds {
                 Answer::Unknown(_) if book.unanswered(&right, now, epoch) => continue,
                 Answer::Unknown(reason) | Answer::No(reason) => reason,
             };
-            let cuts = book.end(&right, reason);
+            let ended = book.end(&right, reason);
             drop(book);
-            records.extend(cuts.into_iter().filter_map(|cut| cut(reason)));
+            records.extend(ended.into_iter().filter_map(|(verdict, reason)| verdict(reason)));
         }
+        let cleared = lock(book).sweep(Instant::now());
+        records.extend(cleared.into_iter().filter_map(|verdict| verdict(None)));
         // No cut waits for another's record. A failure to write one has been reported.
         let _ = records.iter().try_for_each(|record| self.credentials.ask(record).map(drop));
 
         let next_due = lock(book).next_due();
+        let redial = next_due.and(self.tidings.is_none().then_some(self.redial));
         self.set_timer(next_due)?;
         let fds = [self.timer.as_fd()].into_iter().chain(self.tidings.as_ref().map(AsFd::as_fd));
         Ok(Some(Rest {
             fds: fds.map(|fd| fd.as_raw_fd()).collect(),
-            until: next_due.and(self.tidings.is_none().then_some(self.redial)),
+            until: lock(book).next_sweep().into_iter().chain(redial).min(),
         }))
     }
 }

@@ -12,6 +12,9 @@ use crate::support::*;
 /// From the agent's knowing to the cut.
 const PROMISED: Duration = Duration::from_secs(2);
 
+/// A little more than a connection is watched after it ends.
+const LINGER: Duration = Duration::from_millis(5500);
+
 /// A peer's `authkey run`, stopped: its provider hears of nothing, and its grant is not renewed.
 struct Frozen(Pid);
 
@@ -105,6 +108,66 @@ fn a_member_that_is_shut_out_loses_everything_and_the_others_nothing() {
         other.assert_reaches(&mut sim);
         assert_uncut(&mut other);
         drop([sim, viewer, other].map(Peer::finish));
+    });
+}
+
+/// rxm keeps an unclaimed large message with a pointer to its connection, and follows that later.
+#[test]
+fn a_cut_under_traffic_between_jobs_leaves_the_survivor_whole() {
+    let site = Site::new();
+    at_once(Stack::all().filter(|stack| stack.is_rdm()), |stack| {
+        let key = site.shared_key(&["sim", "viewer", "other"]);
+        let start = |job| {
+            let mut command = site.sharing(job, &key).test_program("peer", &["--tagged"], stack);
+            Peer::try_start(&mut command).unwrap()
+        };
+        let [mut sim, mut viewer, mut other] = ["sim", "viewer", "other"].map(start);
+        sim.ask(&format!("stream {} {}", viewer.address, viewer.region)).is("ok");
+        viewer.ask(&format!("stream {} {}", sim.address, sim.region)).is("ok");
+        for _ in 0..3 {
+            sim.ask("claim 60000").is("ok");
+            viewer.ask("claim 60000").is("ok");
+        }
+
+        // The viewer's end goes first, and the other learns why only afterwards.
+        let frozen = Frozen::agent_of(&sim);
+        run(&mut site.authkey(&["key", "revoke", &key, "--job", "viewer"])).succeeded();
+        await_cut(&mut viewer, DenyReason::KeyRevoked);
+        thread::sleep(Duration::from_millis(200));
+        drop(frozen);
+        await_cut(&mut sim, DenyReason::KeyRevoked);
+        assert_eq!(&viewer.ask("claim 1000").is("failed")["errno"], EACCES);
+
+        thread::sleep(LINGER);
+        assert_ne!(sim.ask("claim 1000").word, "ok");
+        other.assert_reaches(&mut sim);
+        assert_eq!(&sim.send(viewer.address, "x").is("failed")["errno"], EACCES);
+    });
+}
+
+#[test]
+fn an_address_can_be_used_again_after_a_cut_or_a_departure() {
+    let site = Site::new();
+    at_once(Stack::all().filter(|stack| stack.is_rdm()), |stack| {
+        let key = site.shared_key(&["sim", "viewer"]);
+        let [mut sim, mut first] = ["sim", "viewer"].map(|job| site.sharing(job, &key).peer(stack));
+        let address = first.address;
+        let restart = || site.sharing("viewer", &key).option("--port", address.port()).peer(stack);
+        sim.assert_reaches(&mut first);
+        first.finish();
+        let mut second = restart();
+        thread::sleep(LINGER);
+        sim.assert_reaches(&mut second);
+        assert_uncut(&mut sim);
+
+        run(&mut site.authkey(&["key", "revoke", &key, "--job", "viewer"])).succeeded();
+        await_cut(&mut sim, DenyReason::KeyRevoked);
+        second.finish();
+        run(&mut site.authkey(&["key", "allow", &key, "--job", "viewer"])).succeeded();
+        let mut third = restart();
+        assert_eq!(&sim.send(address, "x").is("failed")["errno"], EACCES);
+        third.assert_reaches(&mut sim);
+        sim.assert_reaches(&mut third);
     });
 }
 

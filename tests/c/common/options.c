@@ -30,6 +30,7 @@ struct options options_parse(int argc, char **argv)
         {"domain-key", required_argument, NULL, 'd'},
         {"ep-key", required_argument, NULL, 'e'},
         {"manual", no_argument, NULL, 'm'},
+        {"tagged", no_argument, NULL, 'T'},
         {"hmem", no_argument, NULL, 'h'},
         {0},
     };
@@ -44,6 +45,7 @@ struct options options_parse(int argc, char **argv)
         case 'd': options.domain_key = optarg; break;
         case 'e': options.ep_key = optarg; break;
         case 'm': options.manual = true; break;
+        case 'T': options.tagged = true; break;
         case 'h': options.hmem = true; break;
         default: exit(EXIT_FAILURE);
         }

@@ -12,6 +12,7 @@ struct options {
     const char *domain_key; /* --domain-key TEXT */
     const char *ep_key;     /* --ep-key TEXT */
     bool manual;            /* --manual */
+    bool tagged;            /* --tagged */
     bool hmem;              /* --hmem */
     char **operands;
     int operand_count;

@@ -192,6 +192,31 @@ static void do_recv(struct call *call)
     print_data("message", message.data, message.size);
 }
 
+static void do_stream(struct call *call)
+{
+    struct transmit target = take_target(call, WRITE);
+    struct link *link;
+
+    EXPECT(call->peer->options.tagged);
+    must("link", link_find(call->peer, &target.address, &link));
+    stream_start(call->peer, link, target.rkey, target.base);
+    printf("ok");
+}
+
+static void do_claim(struct call *call)
+{
+    double deadline = take_deadline(call);
+    struct transfer *claim;
+    ssize_t result = stream_claim(call->peer, &claim);
+
+    while (result == 0 && !claim->operation.done && progress_until(call->peer, deadline))
+        continue;
+    if (result || claim->operation.result.error)
+        print_failure(call, "claim", result ? (int)-result : claim->operation.result.error);
+    else
+        printf(claim->operation.done ? "ok" : "timeout");
+}
+
 static void do_status(struct call *call)
 {
     const struct peer *peer = call->peer;
@@ -340,6 +365,7 @@ static const struct {
     {"sleep", do_sleep, false},    {"pace", do_pace, false},       {"connect", do_connect, true},
     {"cmsize", do_cmsize, true},   {"request", do_request, true},  {"accept", do_accept, true},
     {"reject", do_reject, true},   {"who", do_who, false},         {"cuts", do_cuts, false},
+    {"stream", do_stream, false},  {"claim", do_claim, false},
 };
 
 void command_run(struct peer *peer, char *line)

@@ -19,7 +19,8 @@ static void subscribe(struct peer *peer)
 
 static struct address peer_open(struct peer *peer)
 {
-    struct fi_info *hints = options_hints(&peer->options, FI_MSG | FI_RMA);
+    uint64_t tagged = peer->options.tagged ? FI_TAGGED | FI_DIRECTED_RECV : 0;
+    struct fi_info *hints = options_hints(&peer->options, FI_MSG | FI_RMA | tagged);
     struct fi_info *info;
 
     must("fi_getinfo", options_getinfo(&peer->options, hints, &info));

@@ -8,7 +8,7 @@
 
 #include <rdma/fi_ext_authkey.h>
 
-enum { MAX_MESSAGE = 16 * 1024, REGION_SIZE = 4096 };
+enum { MAX_MESSAGE = 16 * 1024, LARGE_MESSAGE = 512 * 1024, REGION_SIZE = 4096 };
 
 struct bytes {
     uint8_t *data;
@@ -39,6 +39,14 @@ struct request {
     struct request *next;
 };
 
+struct stream {
+    const struct link *link;
+    uint64_t rkey;
+    uint64_t base;
+    struct transfer *send;
+    struct transfer *write;
+};
+
 struct peer {
     struct options options;
     struct stack stack;
@@ -49,6 +57,9 @@ struct peer {
     struct transfer *transfers;
     struct link *links;   /* newest first */
     struct request *held; /* oldest first */
+
+    struct stream stream;
+    struct transfer *claim;
 
     struct bytes *messages;
     size_t message_count;
@@ -94,6 +105,12 @@ int link_accept(struct peer *peer, struct bytes data);
 int link_reject(struct peer *peer, struct bytes data);
 void links_on_event(struct peer *peer, const struct event *event);
 void links_close(struct peer *peer);
+
+/* stream.c */
+void stream_start(struct peer *peer, const struct link *link, uint64_t rkey, uint64_t base);
+void stream_feed(struct peer *peer);
+/* Posts a receive for one of another peer's large messages. */
+ssize_t stream_claim(struct peer *peer, struct transfer **claim);
 
 /* hex.c */
 /* Decodes in place; "-" is empty. */

@@ -9,6 +9,7 @@ static void progress(struct peer *peer)
     struct event event;
     int result;
 
+    stream_feed(peer);
     while ((result = completion_read(peer->stack.cq, &completion)) == 0)
         transfers_on_completion(peer, &completion);
     if (result != -FI_EAGAIN)
