@@ -109,8 +109,9 @@ pub(super) fn create(path: &Path, contents: &[u8]) -> Result<(), Error> {
 
 /// Replaces the private file at `path` whole. The caller holds a lock that keeps other writers out.
 pub(super) fn replace(path: &Path, contents: &[u8]) -> Result<(), Error> {
-    // Always the same name, so that writers who are killed leave one file behind at most.
-    let draft = path.with_extension("new");
+    // One name for each host: killed writers leave little behind, and where a lock holds only
+    // within a host, two hosts still don't mix their bytes.
+    let draft = path.with_extension(format!("{}.new", host::node_name()));
     let write = || {
         let mut file =
             OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
