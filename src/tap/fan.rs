@@ -72,12 +72,14 @@ impl Members<'_> {
 
     /// Asks each in turn until one has anything to say.
     pub fn first(&self, mut ask: impl FnMut(&Member) -> Result<usize>) -> Result<usize> {
-        let (count, start) = (1 + self.siblings.len(), self.turn.load(Ordering::Relaxed));
-        for index in (start..count).chain(0..start.min(count)) {
-            match ask(self.siblings.get(index).map_or(self.home, |sibling| &sibling.member)) {
+        let (siblings, mut turn) = (self.siblings.as_slice(), self.turn.load(Ordering::Relaxed));
+        for _ in 0..siblings.len() + 1 {
+            let member;
+            (member, turn) = siblings.get(turn).map_or((self.home, 0), |at| (&at.member, turn + 1));
+            match ask(member) {
                 Err(Errno::AGAIN) => {}
                 answer => {
-                    self.turn.store(index + 1, Ordering::Relaxed);
+                    self.turn.store(turn, Ordering::Relaxed);
                     return answer;
                 }
             }
