@@ -49,8 +49,8 @@ static void dismiss(struct net *net, struct client *client)
     hang_up(client);
     CHECK(fi_close, &client->listener->fid);
     region_close(&client->note);
-    /* A key outlives the job that made it. */
-    CHECK(net->authkey->revoke, net->domain, client->key, NULL);
+    /* A key outlives the job that made it. This fails if it has ended already. */
+    net->authkey->revoke(net->domain, client->key, NULL);
 }
 
 /* Only a caller that has proved its right to the listener's key gets this far. */

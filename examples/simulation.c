@@ -44,8 +44,8 @@ static void window_close(struct net *net, struct window *window)
 {
     CHECK(fi_close, &window->ep->fid);
     region_close(&window->copy);
-    /* A key outlives the job that made it. */
-    CHECK(net->authkey->revoke, net->domain, window->key, NULL);
+    /* A key outlives the job that made it. This fails if it has ended already. */
+    net->authkey->revoke(net->domain, window->key, NULL);
 }
 
 /* A mistyped command must not end the run. The provider prints why it refuses one. */
