@@ -123,8 +123,16 @@ impl Book {
 
     /// Takes all that watch `right`, with what each is to hear. To a connection that closed before
     /// its peer's job ended, that is no news.
+    ///
+    /// The job's own right takes the key's connections with it. An application that has heard of
+    /// the first may close them at once, and they would never be audited as cut.
     pub fn end(&mut self, right: &Right, reason: DenyReason) -> Vec<(Verdict, Option<DenyReason>)> {
-        let wards = self.pages.remove(right).into_iter().flat_map(|page| page.wards.into_values());
+        let mut pages = Vec::from_iter(self.pages.remove(right));
+        if right.peer.is_none() && !pages.is_empty() {
+            let with_key = self.pages.extract_if(|other, _| other.key == right.key);
+            pages.extend(with_key.map(|(_, page)| page));
+        }
+        let wards = pages.into_iter().flat_map(|page| page.wards.into_values());
         let news = |lingers: bool| (!lingers || reason != DenyReason::JobEnded).then_some(reason);
         wards.map(|ward| (ward.verdict, news(ward.lingers))).collect()
     }

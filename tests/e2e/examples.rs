@@ -208,7 +208,7 @@ fn a_revoked_viewer_is_cut_off_and_the_rest_goes_on(library: Library) {
     assert_eq!(audited(&heat, Event::Allow), ["guest", "staff"].map(with_key));
     eventually("the cut is audited", || !heat.records(Event::Cut).is_empty());
     assert_eq!(audited(&heat, Event::Cut), [with_key("guest")]);
-    assert_eq!(guest.records(Event::Cut)[0].reason, Some(DenyReason::KeyRevoked));
+    assert_eq!(audited(&guest, Event::Cut), [with_key("heat")]);
     assert_eq!(staff.records(Event::Cut), []);
 
     // The simulation ends its key as it finishes.
