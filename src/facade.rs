@@ -4,6 +4,7 @@
 //! gate the key, which rxm doesn't pass down, and gives the application the gate's denials and cuts,
 //! after which rxm would redial for ever.
 
+pub mod addresses;
 pub mod endpoint;
 
 use std::cell::RefCell;

@@ -1,16 +1,31 @@
 //! What we say to people. Nothing goes to stdout, which is the application's.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ffi::CString;
 use std::fmt::Display;
-use std::io::Write;
 use std::sync::Mutex;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 
 use crate::abi::{Errno, lock, sys};
 use crate::provider;
 
 /// How many different lines one process prints.
 const MAX_LINES: usize = 64;
+
+/// How long a thread in a hurry waits for room on stderr.
+const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+
+thread_local! {
+    static IN_A_HURRY: Cell<bool> = const { Cell::new(false) };
+}
+
+/// From now on this thread drops a line rather than wait for a stalled reader. A cut can't wait.
+pub fn never_block() {
+    IN_A_HURRY.set(true);
+}
 
 /// Prints one line on stderr, unless this process has printed it before.
 pub fn once(message: impl Display) {
@@ -24,8 +39,12 @@ pub fn once(message: impl Display) {
         line = "authkey: no more messages will be printed; see the audit trail\n".to_owned();
     }
     drop(said);
-    // One write keeps the line whole among ranks. If stderr is closed there is nobody to tell.
-    let _ = std::io::stderr().write_all(line.as_bytes());
+    let stderr = std::io::stderr();
+    let has_room = || poll(&mut [PollFd::new(&stderr, PollFlags::OUT)], Some(&PATIENCE)) == Ok(1);
+    if !IN_A_HURRY.get() || has_room() {
+        // One write keeps the line whole among ranks. If stderr is closed there is nobody to tell.
+        let _ = retry_on_intr(|| rustix::io::write(&stderr, line.as_bytes()));
+    }
 }
 
 /// Explains `errno` on stderr, and gives it back.

@@ -147,6 +147,11 @@ impl Sentry {
         self.choose_tables(&state);
     }
 
+    /// Whether `newcomer` names an address at which someone else is connected.
+    pub fn is_impostor(&self, newcomer: &Peer) -> bool {
+        lock(&self.state).peers.is_impostor(newcomer)
+    }
+
     /// Who made or took the newest connection with `address`. A connected endpoint needs none.
     pub fn peer(&self, address: sys::fi_addr_t) -> Result<Arc<Peer>> {
         let vector = lock(&self.state).address_vector();

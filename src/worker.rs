@@ -99,6 +99,7 @@ impl Worker {
     }
 
     fn run(&self, name: &str, mut work: impl Work) {
+        report::never_block();
         while !self.should_stop() {
             let _ = rustix::io::read(&self.bell, &mut [0; 8]);
             match catch_unwind(AssertUnwindSafe(|| work.turn())).unwrap_or(Err(Errno::OTHER)) {

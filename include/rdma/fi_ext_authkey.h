@@ -75,7 +75,7 @@ struct fi_authkey_listing {
 typedef void (*fi_authkey_visit_fn)(const struct fi_authkey_listing *listing, void *context);
 
 // Each call returns 0 or a negative error number, and any thread may make it. The calls on shared
-// keys wait for the agent, and act as the job's user, on that user's keys.
+// keys wait for the agent, for up to 30 s. A job can change only the keys that it made.
 struct fi_authkey_ops {
     // The size of this table. Later releases may add to its end.
     size_t size;
@@ -83,7 +83,8 @@ struct fi_authkey_ops {
     int (*key_limit)(struct fid_domain *domain, size_t *limit);
     // Tells who a peer is. fid is the handle of an FI_CONNREQ event, a connected endpoint, or an
     // FI_EP_RDM endpoint with the peer's addr, which is otherwise ignored. Fails with
-    // -FI_ENOTCONN if there has been no connection with it.
+    // -FI_ENOTCONN if there has been no connection with it. Holders of one key can pose as each
+    // other in the source address of an FI_EP_RDM message.
     int (*peer)(struct fid_domain *domain,
                 struct fid *fid,
                 fi_addr_t addr,

@@ -47,12 +47,20 @@ pub fn fetch(call: impl FnOnce(*mut c_void, &mut usize) -> Result<usize>) -> Res
 }
 
 /// An address in C's form.
+#[derive(Clone, Copy)]
 pub struct Raw {
     storage: [u64; 4],
     len: usize,
 }
 
 impl Raw {
+    /// Gets one, just as it is, from a call shaped like `fi_getname`.
+    pub fn fetch(call: impl FnOnce(*mut c_void, &mut usize) -> Result<usize>) -> Result<Self> {
+        let mut raw = Self { storage: [0; 4], len: 32 };
+        call(raw.storage.as_mut_ptr().cast(), &mut raw.len)?;
+        if raw.len <= size_of_val(&raw.storage) { Ok(raw) } else { Err(Errno::TOOSMALL) }
+    }
+
     pub fn as_bytes(&self) -> &[u8] {
         // SAFETY: `len` is within `storage`, and socket addresses have no padding.
         unsafe { std::slice::from_raw_parts(self.storage.as_ptr().cast(), self.len) }

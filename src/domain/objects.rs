@@ -1,14 +1,14 @@
-//! The objects that endpoints are bound to. Each is the lower provider's own; only its `fid.ops` is
-//! replaced.
+//! The objects that endpoints are bound to. Each is the lower provider's own, with its data path
+//! untouched.
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use super::Domain;
-use crate::abi::object::{Below, Object, Patch};
 use crate::abi::table::call;
 use crate::abi::{Errno, Result, guard, output, sys};
-use crate::gate::queue::{Bindings, Layer};
+use crate::facade::addresses;
+use crate::gate::queue::Layer;
 use crate::gate::shared_receive;
 use crate::tap::{self, Attr};
 
@@ -22,17 +22,6 @@ pub fn route(ops: &mut sys::fi_ops_domain, layer: Layer, beneath_rxm: bool) {
     }
 }
 
-/// rxm's, which reports inserted addresses to an event queue.
-#[derive(Default)]
-struct AddressVector(Bindings);
-
-impl Object for AddressVector {
-    unsafe fn bind(&self, below: &Below, other: *mut sys::fid, flags: u64) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.bind(Layer::Rxm, below, other, flags) }
-    }
-}
-
 unsafe extern "C" fn open_address_vector(
     domain: *mut sys::fid_domain,
     attr: *mut sys::fi_av_attr,
@@ -41,8 +30,9 @@ unsafe extern "C" fn open_address_vector(
 ) -> c_int {
     // SAFETY: the arguments pass unchanged to rxm's own call, which stores a new object.
     guard(|| unsafe {
+        attr.as_ref().ok_or(Errno::INVAL)?;
         call!(super::of(domain)?.home.ops.av_open, domain, attr, out, context)?;
-        Patch::default().apply(*out, AddressVector::default());
+        addresses::attach(*out, &*attr);
         Ok(())
     })
 }

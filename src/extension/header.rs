@@ -86,7 +86,7 @@ pub type fi_authkey_visit_fn =
     Option<unsafe extern "C" fn(listing: *const fi_authkey_listing, context: *mut c_void)>;
 
 /// Each call returns 0 or a negative error number, and any thread may make it. The calls on shared
-/// keys wait for the agent, and act as the job's user, on that user's keys.
+/// keys wait for the agent, for up to 30 s. A job can change only the keys that it made.
 #[repr(C)]
 pub struct fi_authkey_ops {
     /// The size of this table. Later releases may add to its end.
@@ -95,7 +95,8 @@ pub struct fi_authkey_ops {
     pub key_limit: unsafe extern "C" fn(domain: *mut fid_domain, limit: *mut usize) -> c_int,
     /// Tells who a peer is. fid is the handle of an FI_CONNREQ event, a connected endpoint, or an
     /// FI_EP_RDM endpoint with the peer's addr, which is otherwise ignored. Fails with
-    /// -FI_ENOTCONN if there has been no connection with it.
+    /// -FI_ENOTCONN if there has been no connection with it. Holders of one key can pose as each
+    /// other in the source address of an FI_EP_RDM message.
     pub peer: unsafe extern "C" fn(
         domain: *mut fid_domain,
         fid: *mut fid,

@@ -6,8 +6,8 @@ use std::ptr;
 use std::str::FromStr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use authkey_proto::Refusal;
-use authkey_proto::rpc::{Request, Response};
+use authkey_io::{AgentError, KeyClient};
+use authkey_proto::DenyReason;
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, Listing, Member};
 
 use super::header::{FI_AUTHKEY_KEY_SIZE, FI_AUTHKEY_NAME_SIZE, FI_AUTHKEY_NO_UID};
@@ -19,16 +19,21 @@ use crate::abi::{Errno, Result, guard, output, sys};
 use crate::credentials::{Credentials, NEEDS_AGENT};
 use crate::{domain, report};
 
-/// # Safety
-/// `domain` is null or open.
-unsafe fn ask(domain: *mut sys::fid_domain, request: KeyRequest) -> Result<KeyResponse> {
-    // SAFETY: the caller's promise.
-    unsafe { domain::of(domain) }?;
-    let credentials = Credentials::get()?;
-    credentials.agent().ok_or_else(|| report::error(Errno::OPNOTSUPP, NEEDS_AGENT))?;
-    match credentials.ask(&Request::Keys(request)) {
-        Ok(Response::Keys(Ok(response))) => Ok(response),
-        Ok(Response::Keys(Err(error))) => {
+struct Desk(KeyClient);
+
+impl Desk {
+    /// # Safety
+    /// `domain` is null or open.
+    unsafe fn open(domain: *mut sys::fid_domain) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { domain::of(domain) }?;
+        let agent = Credentials::get()?.agent();
+        let agent = agent.ok_or_else(|| report::error(Errno::OPNOTSUPP, NEEDS_AGENT))?;
+        KeyClient::connect(agent.path()).map(Self).map_err(turned_away)
+    }
+
+    fn ask(&self, request: KeyRequest) -> Result<KeyResponse> {
+        self.0.ask(request).map_err(turned_away)?.map_err(|error| {
             let errno = match error {
                 KeyError::NoSuchKey => Errno::NOKEY,
                 KeyError::NoSuchMember => Errno::NOENT,
@@ -36,13 +41,17 @@ unsafe fn ask(domain: *mut sys::fid_domain, request: KeyRequest) -> Result<KeyRe
                 KeyError::Full => Errno::NOSPC,
                 KeyError::Unavailable(_) => Errno::IO,
             };
-            Err(report::error(errno, error))
+            report::error(errno, error)
+        })
+    }
+}
+
+fn turned_away(error: AgentError) -> Errno {
+    match error {
+        AgentError::Refused(_) => report::error(Errno::ACCES, error),
+        AgentError::Unreachable(..) => {
+            report::error(Errno::ACCES, format_args!("{error}; {}", DenyReason::NoAgent.remedy()))
         }
-        Err(Refusal::Denied(reason)) => Err(report::error(
-            Errno::ACCES,
-            format_args!("this job can't manage shared keys: {reason}; {}", reason.remedy()),
-        )),
-        Ok(_) | Err(Refusal::NoSession) => Err(Errno::OTHER),
     }
 }
 
@@ -75,7 +84,7 @@ pub unsafe extern "C" fn create(
     // SAFETY: the header asks for an open domain, and this much room.
     guard(|| unsafe {
         output(key.cast::<[c_char; FI_AUTHKEY_KEY_SIZE]>(), || {
-            match ask(domain, KeyRequest::Create(Duration::from_secs(seconds)))? {
+            match Desk::open(domain)?.ask(KeyRequest::Create(Duration::from_secs(seconds)))? {
                 KeyResponse::Created(key) => Ok(text(&key.to_string())),
                 _ => Err(Errno::OTHER),
             }
@@ -93,7 +102,7 @@ pub unsafe extern "C" fn allow(
     // SAFETY: the header asks for an open domain, a string and a member.
     guard(|| unsafe {
         let member = read(member)?.ok_or(Errno::INVAL)?;
-        ask(domain, KeyRequest::Allow(parse(key)?, member, lifetime)).map(drop)
+        Desk::open(domain)?.ask(KeyRequest::Allow(parse(key)?, member, lifetime)).map(drop)
     })
 }
 
@@ -103,7 +112,9 @@ pub unsafe extern "C" fn revoke(
     member: *const fi_authkey_member,
 ) -> c_int {
     // SAFETY: the header asks for an open domain, a string, and a member or null.
-    guard(|| unsafe { ask(domain, KeyRequest::Revoke(parse(key)?, read(member)?)).map(drop) })
+    guard(|| unsafe {
+        Desk::open(domain)?.ask(KeyRequest::Revoke(parse(key)?, read(member)?)).map(drop)
+    })
 }
 
 pub unsafe extern "C" fn list(
@@ -113,9 +124,9 @@ pub unsafe extern "C" fn list(
 ) -> c_int {
     // SAFETY: the header asks for an open domain, and a function that takes this context.
     guard(|| unsafe {
-        let (visit, mut last) = (visit.ok_or(Errno::INVAL)?, None);
+        let (visit, desk, mut last) = (visit.ok_or(Errno::INVAL)?, Desk::open(domain)?, None);
         loop {
-            match ask(domain, KeyRequest::Next(last))? {
+            match desk.ask(KeyRequest::Next(last))? {
                 KeyResponse::Next(None) => return Ok(()),
                 KeyResponse::Next(Some(listing)) if Some(listing.key) > last => {
                     show(&listing, |listing| visit(listing, context));

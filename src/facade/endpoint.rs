@@ -1,11 +1,12 @@
 //! rxm's endpoint. Only `fid.ops` is replaced, until its sentry has something to check.
 //!
-//! Whatever its key, it binds the application's own queues, counters and address vector: rxm keeps
-//! those in software, tied to no protection domain.
+//! Whatever its key, it binds the application's own queues and counters: rxm keeps those in software,
+//! tied to no protection domain.
 
 use std::ffi::{c_int, c_void};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use super::addresses::{self, Mirror};
 use super::{call_rxm, info_for_rxm};
 use crate::abi::object::{Below, Id, Object, Patch};
 use crate::abi::{InfoRef, Result, sys};
@@ -20,7 +21,8 @@ struct Endpoint {
     sentry: Arc<Sentry>,
     /// On this job's own right to the key, under `tpm`.
     _watch: Option<Watch>,
-    _compartment: Arc<Compartment>,
+    mirror: OnceLock<Arc<Mirror>>,
+    compartment: Arc<Compartment>,
     queues: Bindings,
 }
 
@@ -38,7 +40,15 @@ impl Object for Endpoint {
     unsafe fn bind(&self, below: &Below, other: *mut sys::fid, flags: u64) -> Result<()> {
         // SAFETY: the caller's promise. rxm keeps what it binds open until the endpoint closes.
         unsafe {
-            self.queues.bind(Layer::Rxm, below, other, flags)?;
+            match addresses::of(other)
+                .map_or(Ok(None), |vector| vector.mirror(&self.compartment))?
+            {
+                Some(mirror) => {
+                    below.bind(mirror.fid(), flags)?;
+                    self.mirror.get_or_init(|| mirror);
+                }
+                None => self.queues.bind(Layer::Rxm, below, other, flags)?,
+            }
             self.sentry.bound(other);
         }
         Ok(())
@@ -84,8 +94,10 @@ pub unsafe fn open(
     unsafe {
         sentry.attach::<Endpoint>(domain, Id::of(object));
         let queues = Bindings::default();
-        Patch::default()
-            .apply(object, Endpoint { sentry, _watch, _compartment: compartment, queues });
+        Patch::default().apply(
+            object,
+            Endpoint { sentry, _watch, mirror: OnceLock::new(), compartment, queues },
+        );
     }
     Ok(object)
 }

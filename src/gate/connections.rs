@@ -3,7 +3,7 @@
 //! All of this runs inside the application's calls on the queue, so its endpoints are only ever
 //! connected on its own threads.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -26,6 +26,9 @@ use crate::sentry::Sentry;
 /// lasts would otherwise never see a fresh one.
 const PATIENCE: Duration = Duration::from_millis(250);
 
+/// How many ended connections are kept from one endpoint of rxm's. Each holds a socket or a queue pair.
+const MAX_WITHHELD: usize = 256;
+
 enum Phase {
     Idle,
     Knocking(Box<Knock>),
@@ -46,6 +49,8 @@ pub struct Connections {
     endpoints: HashMap<Id, (CoreEndpoint, Arc<Line>, Phase)>,
     /// The repeated knocks that a read waits for, and until when.
     awaited: Vec<(Id, Instant)>,
+    /// Those whose end rxm has not been told of, oldest first.
+    withheld: VecDeque<Id>,
     mailbox: Arc<Mailbox>,
     /// Who hears of denials, beneath rxm.
     sentry: Option<Arc<Sentry>>,
@@ -53,7 +58,13 @@ pub struct Connections {
 
 impl Connections {
     pub fn new(mailbox: Arc<Mailbox>, sentry: Option<Arc<Sentry>>) -> Self {
-        Self { endpoints: HashMap::new(), awaited: Vec::new(), mailbox, sentry }
+        Self {
+            endpoints: HashMap::new(),
+            awaited: Vec::new(),
+            withheld: VecDeque::new(),
+            mailbox,
+            sentry,
+        }
     }
 
     pub fn add(&mut self, endpoint: CoreEndpoint, line: Arc<Line>) {
@@ -62,6 +73,7 @@ impl Connections {
 
     pub fn remove(&mut self, endpoint: Id) {
         self.endpoints.remove(&endpoint);
+        self.withheld.retain(|id| *id != endpoint);
     }
 
     pub fn dial(&mut self, endpoint: Id, domain: &Arc<Domain>, dial: Dial) -> Result<()> {
@@ -161,7 +173,7 @@ impl Connections {
                 if !(passes && matches!(event, Event::Shutdown { .. })) {
                     *phase = Phase::Open;
                 }
-                return passes.then_some(event);
+                return if passes { Some(event) } else { self.withhold(endpoint.id) };
             }
             other => {
                 *phase = other;
@@ -199,6 +211,14 @@ impl Connections {
             },
             other => other,
         })
+    }
+
+    /// Keeps an endpoint's end from rxm. Gives the oldest such, if there are too many.
+    fn withhold(&mut self, endpoint: Id) -> Option<Event> {
+        self.withheld.push_back(endpoint);
+        let excess = self.withheld.len().saturating_sub(MAX_WITHHELD);
+        let oldest = self.withheld.drain(..excess).next()?;
+        self.end(oldest, &Arc::downgrade(&self.endpoints.get(&oldest)?.1))
     }
 
     fn denied(&self, endpoint: CoreEndpoint, peer: SocketAddr, denial: Denial) -> Event {

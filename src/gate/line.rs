@@ -16,6 +16,7 @@ use super::core;
 use super::endpoint::CoreEndpoint;
 use super::mailbox::{Mailbox, Post};
 use crate::abi::{Errno, Result, lock};
+use crate::credentials::Credentials;
 use crate::domain::Domain;
 use crate::report;
 use crate::sentry::{Loss, Peer, Sentry};
@@ -77,11 +78,11 @@ impl Line {
     pub fn close(&self, close: &dyn Fn() -> Result<()>) -> Result<()> {
         let mut open = lock(&self.0);
         close()?;
-        if let Some(Open {
-            sentry: Some(sentry), peer: Some(peer), standing: Standing::Cut, ..
-        }) = open.take()
-        {
-            sentry.release(&peer);
+        if let Some(Open { sentry: Some(sentry), peer: Some(peer), standing, .. }) = open.take() {
+            peer.leave();
+            if standing == Standing::Cut {
+                sentry.release(&peer);
+            }
         }
         Ok(())
     }
@@ -95,9 +96,14 @@ impl Line {
         let peer = open.peer.insert(Arc::new(Peer::new(proved, address))).clone();
         sentry.met(peer.clone());
 
-        let Some((identity, lease)) = proved.peer.clone() else { return Ok(()) };
-        let (line, attempt) = (self.clone(), proved.attempt);
-        let right = Right { key: attempt.key, peer: Some(identity.clone()) };
+        let (line, attempt, identity) = (self.clone(), proved.attempt, peer.identity.clone());
+        // A peer that proved itself by another method stays for as long as our own job may.
+        let lease = match proved.peer {
+            Some((_, lease)) => Ok(Some(lease)),
+            None => Credentials::get().and_then(|credentials| credentials.lease(attempt.key)),
+        };
+        let Some(lease) = lease.inspect_err(|_| open.core.hang_up())? else { return Ok(()) };
+        let right = Right { key: attempt.key, peer: identity.clone() };
         let verdict = move |reason| match reason {
             Some(reason) => {
                 line.cut(&sentry, &peer, reason);
@@ -119,14 +125,19 @@ impl Line {
     /// Notes that the core has ended the connection, and tells whether to pass that on now.
     pub fn ended(&self) -> bool {
         let Some(open) = &mut *lock(&self.0) else { return true };
+        open.peer.iter().for_each(|peer| peer.leave());
         open.watch.take().into_iter().for_each(Watch::linger);
         open.standing == Standing::Plain || !open.domain.fabric.beneath_rxm
     }
 
-    /// The connection ended, and no cut was behind it.
+    /// The connection ended, and no cut was behind it. Its watch is over, so it must be down: on
+    /// verbs, a peer that says goodbye can still write until we hang up.
     fn clear(self: Arc<Self>) {
-        if let Some(open) = lock(&self.0).as_ref().filter(|open| open.standing == Standing::Shared)
-        {
+        let Some(open) = &*lock(&self.0) else { return };
+        if core::shuts_down_from_any_thread(open.domain.info.view()) {
+            open.core.hang_up();
+        }
+        if open.standing == Standing::Shared {
             self.announce_end(open);
         }
     }
@@ -137,6 +148,7 @@ impl Line {
         report::once(format_args!("the connection with {address} was cut: {reason}; {remedy}"));
         let Some(open) = &mut *lock(&self.0) else { return sentry.cut(Loss::Closed(peer), reason) };
         open.standing = Standing::Cut;
+        peer.leave();
         sentry.cut(Loss::Connection(peer), reason);
 
         if core::shuts_down_from_any_thread(open.domain.info.view()) {

@@ -16,11 +16,14 @@ use crate::abi::{self, Errno, Event, Info, InfoRef, Result, guard, lock, lower, 
 use crate::credentials::Credentials;
 use crate::door::{Admission, Port};
 use crate::fabric::Fabric;
-use crate::{facade, keys, provider};
+use crate::sentry::{Peer, Sentry};
+use crate::{facade, keys, provider, report};
 
 struct Passive {
     id: Id,
     key: Key,
+    /// Beneath rxm, that of rxm's endpoint.
+    sentry: Option<Arc<Sentry>>,
     /// What it was opened with. Requests inherit its keys.
     info: Arc<Info>,
     /// The core's listener and its tables, valid until `port` is shut.
@@ -37,21 +40,25 @@ impl Passive {
         let mailbox = lock(&self.queue).as_ref().ok_or(Errno::NOEQ)?.mailbox.clone();
         let (listener, ours, port, requests) =
             (self.id, self.info.clone(), self.port.clone(), self.fabric.core.requests.clone());
-        let beneath_rxm = self.fabric.beneath_rxm;
+        let sentry = self.sentry.clone();
         let deliver = move |Admission { admitted, mut info, data }| {
             let caller = match admitted.proved().attempt.caller {
-                caller if beneath_rxm => facade::address_of_caller(caller, &data),
+                caller if sentry.is_some() => facade::address_of_caller(caller, &data),
                 caller => caller,
             };
             let core_handle = info.view().handle().ok_or(Errno::INVAL)?;
+            let peer = Peer::new(admitted.proved(), caller);
+            let request = Request { admitted, caller, core_handle, port: port.clone() };
+            // rxm would drop the connection that it has, and send that peer's messages to this one.
+            if sentry.as_ref().is_some_and(|sentry| sentry.is_impostor(&peer)) {
+                report::once(format_args!(
+                    "a caller was turned away: another job is connected as {caller}"
+                ));
+                return request.reject(&[]);
+            }
             info.set_provider(Some(provider::NAME))?;
             info.set_keys(Some(ours.view()))?;
-            info.set_handle(Some(requests.insert(Request {
-                admitted,
-                caller,
-                core_handle,
-                port: port.clone(),
-            })));
+            info.set_handle(Some(requests.insert(request)));
             mailbox.post(Post::Event(Event::Request { listener, info, data }));
             Ok(())
         };
@@ -95,8 +102,9 @@ pub fn open(
     context: *mut c_void,
 ) -> Result<*mut sys::fid_pep> {
     let credentials = Credentials::get()?;
+    let sentry = facade::beneath().and_then(|context| context.sentry);
     let key = match fabric.beneath_rxm {
-        true => facade::beneath().and_then(|context| context.sentry).ok_or(Errno::NOKEY)?.key,
+        true => sentry.as_ref().ok_or(Errno::NOKEY)?.key,
         false => credentials.usable(keys::of_endpoint(info)?.unwrap_or(credentials.default_key))?,
     };
     let listener = lower::Passive::new(&fabric.core.fabric, &core::info_for(info)?)?;
@@ -110,6 +118,7 @@ pub fn open(
     let state = |id| Passive {
         id,
         key,
+        sentry,
         info,
         core,
         ops,

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use authkey_proto::{Identity, Method, Proved};
 
@@ -17,12 +18,18 @@ pub struct Peer {
     pub method: Option<Method>,
     /// Only `tpm` proves one.
     pub identity: Option<Identity>,
+    has_left: AtomicBool,
 }
 
 impl Peer {
     pub fn new(proved: &Proved, address: SocketAddr) -> Self {
         let identity = proved.peer.as_ref().map(|(identity, _)| identity.clone());
-        Self { address, method: proved.attempt.method, identity }
+        Self { address, method: proved.attempt.method, identity, has_left: AtomicBool::new(false) }
+    }
+
+    /// Notes that the connection is over.
+    pub fn leave(&self) {
+        self.has_left.store(true, Ordering::Relaxed);
     }
 }
 
@@ -42,6 +49,13 @@ impl Peers {
         self.known.insert((peer.address.ip(), peer.address.port()), peer);
     }
 
+    /// Whether `newcomer` names an address at which someone else is connected.
+    pub fn is_impostor(&self, newcomer: &Peer) -> bool {
+        self.get(Some(newcomer.address)).is_some_and(|known| {
+            !known.has_left.load(Ordering::Relaxed) && known.identity != newcomer.identity
+        })
+    }
+
     /// The peer at `address`, or with `None` a connected endpoint's only one.
     pub fn get(&self, address: Option<SocketAddr>) -> Option<Arc<Peer>> {
         match address {
@@ -56,10 +70,31 @@ impl Peers {
 mod tests {
     use super::*;
 
+    fn at(port: u16) -> SocketAddr {
+        ([192, 0, 2, 1], port).into()
+    }
+
+    fn peer(port: u16, job: &str) -> Arc<Peer> {
+        let identity =
+            Some(Identity { job: job.parse().unwrap(), uid: 1, node: "n".parse().unwrap() });
+        Arc::new(Peer { address: at(port), method: None, identity, has_left: false.into() })
+    }
+
+    #[test]
+    fn another_job_can_take_an_address_only_once_it_is_left() {
+        let (mut peers, first) = (Peers::default(), peer(1, "a"));
+        peers.insert(first.clone());
+        let impostors = |peers: &Peers| {
+            [peer(1, "a"), peer(2, "b"), peer(1, "b")].map(|it| peers.is_impostor(&it))
+        };
+        assert_eq!(impostors(&peers), [false, false, true]);
+        first.leave();
+        assert_eq!(impostors(&peers), [false; 3]);
+    }
+
     #[test]
     fn only_closed_connections_are_forgotten() {
-        let at = |port| SocketAddr::from(([192, 0, 2, 1], port));
-        let peer = |port| Arc::new(Peer { address: at(port), method: None, identity: None });
+        let peer = |port| peer(port, "a");
         let (mut peers, open) = (Peers::default(), peer(0));
         peers.insert(open.clone());
         peers.insert(peer(1));

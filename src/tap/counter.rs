@@ -1,11 +1,15 @@
 //! The calls on a counter whose tap is open. Its values are the sums over its members.
 
 use std::ffi::c_int;
+use std::time::Duration;
 
 use super::member::{Counts, Member};
 use super::{Course, Tap};
 use crate::abi::table::call;
 use crate::abi::{Deadline, Errno, Result, guard, sys};
+
+/// The longest sleep. Another thread's read may take the wake-up that was meant for this one.
+const DOZE: Duration = Duration::from_millis(50);
 
 pub fn route(ops: &mut sys::fi_ops_cntr) {
     ops.read = Some(read);
@@ -84,7 +88,9 @@ unsafe extern "C" fn wait(counter: *mut sys::fid_cntr, threshold: u64, timeout: 
                 _ if done >= threshold => return Ok(()),
                 _ if *errors_before.get_or_insert(failed) != failed => return Err(Errno::AVAIL),
                 _ if deadline.has_passed() => return Err(Errno::TIMEDOUT),
-                Course::Fan(fan) => tap.sleep(fan, deadline.left()),
+                Course::Fan(fan) => {
+                    tap.sleep(fan, Some(deadline.left().map_or(DOZE, |left| left.min(DOZE))))
+                }
                 _ => {
                     let wait = tap.home.counter()?.ops.wait;
                     return call!(wait, counter, threshold, deadline.millis()).map(drop);

@@ -8,6 +8,7 @@ use crate::abi::object::Id;
 use crate::abi::table::{self, call};
 use crate::abi::{Errno, Result, lower, sys};
 use crate::domain::Lower;
+use crate::report;
 
 /// What it was opened with.
 #[derive(Clone, Copy)]
@@ -16,7 +17,7 @@ pub enum Attr {
     Counter(sys::fi_cntr_attr),
 }
 
-// SAFETY: its one pointer is to a wait set, which outlives the object and belongs to no thread.
+// SAFETY: its one pointer is to a wait set, and is never followed.
 unsafe impl Send for Attr {}
 // SAFETY: as above.
 unsafe impl Sync for Attr {}
@@ -28,16 +29,21 @@ impl Attr {
     /// `domain` stays open for as long as the result.
     pub(super) unsafe fn open(mut self, domain: &Lower) -> Result<lower::Owned<sys::fid>> {
         let (ops, domain, context) = (&domain.ops, domain.id.as_fid().cast(), ptr::null_mut());
-        // SAFETY: the caller's promise. Other flags would call for a context.
+        let (flags, wait) = match self {
+            Self::Queue(attr) => (attr.flags & !u64::from(sys::FI_AFFINITY), attr.wait_obj),
+            Self::Counter(attr) => (attr.flags, attr.wait_obj),
+        };
+        // Flags would call for a context, and a wait set reads its members under a lock of its own.
+        if flags != 0 || wait == sys::FI_WAIT_SET {
+            let why = "FI_EP_MSG endpoints of several auth_keys can't use a queue or counter that \
+                       has a wait set or flags; open it with FI_WAIT_FD, or a domain for each key";
+            return Err(report::error(Errno::NOSYS, why));
+        }
+        // SAFETY: the caller's promise.
         lower::Owned::open(None, |out: *mut *mut sys::fid| unsafe {
             match &mut self {
-                Self::Queue(attr) if attr.flags & !u64::from(sys::FI_AFFINITY) == 0 => {
-                    call!(ops.cq_open, domain, attr, out.cast(), context)
-                }
-                Self::Counter(attr) if attr.flags == 0 => {
-                    call!(ops.cntr_open, domain, attr, out.cast(), context)
-                }
-                _ => Err(Errno::NOSYS),
+                Self::Queue(attr) => call!(ops.cq_open, domain, attr, out.cast(), context),
+                Self::Counter(attr) => call!(ops.cntr_open, domain, attr, out.cast(), context),
             }
         })
     }

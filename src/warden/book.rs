@@ -12,7 +12,7 @@ use super::Verdict;
 const LINGER: Duration = Duration::from_secs(5);
 /// A lease with less than this left is not asked about again until it ends.
 const SHORTEST_WAIT: Duration = Duration::from_millis(250);
-/// How often an agent that doesn't answer is tried.
+/// How often an agent that doesn't answer, or can't be heard, is asked.
 pub const RETRY: Duration = Duration::from_millis(500);
 
 /// This job's right to a key, and the peer's too if one is named. All the connections to one job
@@ -93,7 +93,7 @@ impl Book {
     /// The rights to ask about, given the agent's `epoch` if it can be heard. The job's own come
     /// first, so that an endpoint is reported before its connections.
     pub fn due(&self, now: SystemTime, epoch: Option<Epoch>) -> Vec<Arc<Right>> {
-        let is_due = |page: &Page| page.due <= now || (epoch.is_some() && page.epoch != epoch);
+        let is_due = |page: &Page| page.due <= now || page.epoch != epoch;
         let pages = self.pages.iter().filter(|(_, page)| is_due(page));
         let mut rights: Vec<_> = pages.map(|(right, _)| right.clone()).collect();
         rights.sort_by_key(|right| right.peer.is_some());
@@ -107,8 +107,11 @@ impl Book {
     /// `epoch` is what had been heard before the agent was asked.
     pub fn renewed(&mut self, right: &Right, lease: Lease, now: SystemTime, epoch: Option<Epoch>) {
         if let Some(page) = self.pages.get_mut(right) {
-            // An agent whose clock is behind ours must not be asked without pause.
-            let due = if lease.until <= now { now + RETRY } else { half_way(now, lease.until) };
+            // An agent that can't tell us of changes is asked often, but none without pause.
+            let due = match epoch.is_none() || lease.until <= now {
+                true => now + RETRY,
+                false => half_way(now, lease.until),
+            };
             (page.until, page.due, page.epoch) = (lease.until, due, epoch);
         }
     }
@@ -162,7 +165,7 @@ mod tests {
     fn a_right_is_due_at_half_its_lease_or_at_a_new_epoch() {
         let now = SystemTime::now();
         let (mut book, _ward) = book_with(now + 4 * HOUR);
-        assert!(book.due(now + HOUR, Some(7)).is_empty() && book.due(now + HOUR, None).is_empty());
+        assert!(book.due(now + HOUR, Some(7)).is_empty());
         assert_eq!(book.due(now + 3 * HOUR, Some(7)).len(), 1);
         assert_eq!(book.due(now, Some(8)).len(), 1);
 
@@ -170,6 +173,15 @@ mod tests {
         book.renewed(&RIGHT, Lease { until: now + 8 * HOUR, epoch: 9 }, now, Some(8));
         assert_eq!(book.next_due(), Some(now + 4 * HOUR));
         assert_eq!([8, 9].map(|epoch| book.due(now, Some(epoch)).len()), [0, 1]);
+    }
+
+    #[test]
+    fn an_agent_that_cannot_be_heard_is_asked_again_and_again() {
+        let (now, until) = (SystemTime::now(), SystemTime::now() + HOUR);
+        let (mut book, _ward) = book_with(until);
+        assert_eq!(book.due(now, None).len(), 1);
+        book.renewed(&RIGHT, Lease { until, epoch: 7 }, now, None);
+        assert_eq!([now, now + RETRY].map(|time| book.due(time, None).len()), [0, 1]);
     }
 
     #[test]

@@ -166,7 +166,7 @@ fn a_running_job_is_listed_can_be_revoked_and_counts_its_cuts() {
         let (key, nonce) = (Key::Default, Some([nonce; 16]));
         let attempt = Attempt { role, caller: address, listener: address, key, method, nonce };
         let peer = Identity { job: "j".parse().unwrap(), uid: 1, node: "n".parse().unwrap() };
-        idle.ask(Request::Cut(attempt, peer, DenyReason::JobRevoked));
+        idle.ask(Request::Cut(attempt, Some(peer), DenyReason::JobRevoked));
     }
     let ran = idle.finish();
     assert!(ran.stderr.contains("0 connections allowed, 0 denied, 2 cut;"), "{ran:?}");

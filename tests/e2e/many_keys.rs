@@ -75,6 +75,15 @@ fn a_descriptor_or_a_shared_context_of_another_key_is_an_error() {
 }
 
 #[test]
+fn every_key_numbers_addresses_alike_and_has_connections_of_its_own() {
+    let site = Site::new();
+    for stack in Stack::all().filter(|stack| stack.is_rdm()) {
+        passes(&site.key("k"), &["addresses"], stack);
+        passes(&site.key("k"), &["stale-message"], stack);
+    }
+}
+
+#[test]
 fn the_data_path_is_untouched_exactly_while_there_is_one_key() {
     let site = Site::new();
     each_stack(|stack| drop(passes(&site.job("job"), &["tables"], stack)));

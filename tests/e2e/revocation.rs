@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use authkey_proto::DenyReason;
 use authkey_proto::audit::Event;
+use authkey_proto::{DenyReason, Method};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::*;
@@ -196,6 +196,21 @@ fn grants_renew_without_a_break_until_an_agent_stops() {
         await_cut(&mut guest, DenyReason::NoAgent);
         colleague.assert_reaches(&mut first);
     });
+}
+
+#[test]
+fn a_revoked_job_loses_the_connections_that_a_weaker_method_proved() {
+    let site = Site::new();
+    let key_file = format!("FI_AUTHKEY_KEY_FILE={}", site.key_file("k").display());
+    let job = site.job("job").through(["env", "FI_AUTHKEY_METHODS=tpm,key", &key_file]);
+    let (mut target, mut writer) = (job.peer(Stack::MSG), site.key("k").peer(Stack::MSG));
+    writer.assert_reaches(&mut target);
+    run(&mut site.authkey(&["revoke", "--job", "job"])).succeeded();
+
+    await_cut(&mut target, DenyReason::JobRevoked);
+    eventually("a shutdown", || &writer.ask("cuts")["shutdowns"] != "0");
+    eventually("a record", || !job.records(Event::Cut).is_empty());
+    assert_eq!(job.records(Event::Cut)[0].method, Some(Method::Key));
 }
 
 #[test]

@@ -106,7 +106,7 @@ impl Service {
                 Ok(self.rights.lease(&key, peer.as_ref()).map_or_else(Into::into, Response::Lease))
             }
             Request::Cut(attempt, peer, reason) => {
-                (subject.attempt, subject.peer) = (Some(attempt), Some(peer));
+                (subject.attempt, subject.peer) = (Some(attempt), peer);
                 self.auditor.cut(reason, subject);
                 Ok(Response::Done)
             }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use std::{io, process};
 
 use authkey_proto::rpc::{self, Request, Response};
+use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse};
 use authkey_proto::{DenyReason, Epoch, Refusal};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
@@ -16,6 +17,9 @@ use crate::{frame, host, lock};
 
 /// Long enough for a loaded node, and short enough that a denial comes within 5 s.
 const TIMEOUT: Duration = Duration::from_secs(4);
+
+/// Longer than the agent waits for the ledger's lock and a slow disk.
+const MANAGING_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Why the agent is of no use.
 #[derive(Debug, thiserror::Error)]
@@ -56,11 +60,43 @@ impl AgentClient {
         Ok(response)
     }
 
+    /// Where the agent listens.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// Opens a second connection, on which the agent tells of changes.
     pub fn tidings(&self) -> Result<Tidings, AgentError> {
-        match open(&self.path, &Request::Watch { version: rpc::VERSION })? {
+        match open(&self.path, &Request::Watch { version: rpc::VERSION }, TIMEOUT)? {
             (stream, Response::Epoch(epoch)) => Ok(Tidings { stream, epoch }),
             _ => Err(AgentError::Refused(DenyReason::Version)),
+        }
+    }
+}
+
+/// A connection for managing keys. A change may wait for a disk, and must hold up no proof.
+#[derive(Debug)]
+pub struct KeyClient {
+    path: PathBuf,
+    stream: UnixStream,
+}
+
+impl KeyClient {
+    /// Connects to the agent at `path`.
+    pub fn connect(path: &Path) -> Result<Self, AgentError> {
+        match open(path, &Request::Manage { version: rpc::VERSION }, MANAGING_TIMEOUT)? {
+            (stream, Response::Welcome(_)) => Ok(Self { path: path.to_owned(), stream }),
+            _ => Err(AgentError::Refused(DenyReason::Version)),
+        }
+    }
+
+    /// Sends `request` and waits for its outcome.
+    pub fn ask(&self, request: KeyRequest) -> Result<Result<KeyResponse, KeyError>, AgentError> {
+        match exchange(&self.stream, &Request::Keys(request)) {
+            Ok(Response::Keys(outcome)) => Ok(outcome),
+            Ok(Response::Refused(Refusal::Denied(reason))) => Err(AgentError::Refused(reason)),
+            Ok(_) => Err(AgentError::Refused(DenyReason::Version)),
+            Err(error) => Err(AgentError::Unreachable(self.path.clone(), error)),
         }
     }
 }
@@ -99,15 +135,19 @@ impl AsFd for Tidings {
 }
 
 fn greet(path: &Path) -> Result<UnixStream, AgentError> {
-    match open(path, &Request::Hello { version: rpc::VERSION })? {
+    match open(path, &Request::Hello { version: rpc::VERSION }, TIMEOUT)? {
         (stream, Response::Welcome(_)) => Ok(stream),
         _ => Err(AgentError::Refused(DenyReason::Version)),
     }
 }
 
-fn open(path: &Path, greeting: &Request) -> Result<(UnixStream, Response), AgentError> {
+fn open(
+    path: &Path,
+    greeting: &Request,
+    timeout: Duration,
+) -> Result<(UnixStream, Response), AgentError> {
     let open = || {
-        let stream = dial(path, TIMEOUT)?;
+        let stream = dial(path, timeout)?;
         let response = exchange(&stream, greeting)?;
         Ok((stream, response))
     };

@@ -72,7 +72,7 @@ pub enum Request {
     /// Gives [`Response::Lease`], or a denial that is not audited: [`Request::Cut`] follows.
     Renew(Key, Option<Identity>),
     /// Audits an established connection that the provider has cut. Gives [`Response::Done`].
-    Cut(Attempt, Identity, DenyReason),
+    Cut(Attempt, Option<Identity>, DenyReason),
     /// Manages shared keys as the job's user. Gives [`Response::Keys`].
     Keys(KeyRequest),
     /// Opens a conversation as [`Request::Hello`] does, for a process that will send only

@@ -18,6 +18,7 @@ typedef void check(struct options options);
 
 check case_sharing, case_strangers, case_regions, case_rkeys, case_descriptors, case_shared_receive;
 check case_tables, case_limit, case_hints, case_sread, case_wait_fd, case_counter_wait;
+check case_addresses, case_stale_message;
 check case_manage, case_no_agent, case_cut;
 
 /* One end of a tenant's connection. */

@@ -15,6 +15,8 @@ static const struct {
     {"strangers", case_strangers},
     {"tables", case_tables},
     {"hints", case_hints},
+    {"addresses", case_addresses},
+    {"stale-message", case_stale_message},
     {"regions", case_regions},
     {"rkeys", case_rkeys},
     {"limit", case_limit},

@@ -170,6 +170,12 @@ impl Job {
         self
     }
 
+    /// With the command `wrapper` just in front of the program.
+    pub fn through(mut self, wrapper: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.prefix.extend(wrapper.into_iter().map(Into::into));
+        self
+    }
+
     /// Adds an option of `peer` and `features`.
     pub fn option(mut self, name: &str, value: impl ToString) -> Self {
         self.options.extend([name.into(), value.to_string()]);

@@ -112,7 +112,7 @@ fn a_revoked_job_can_do_nothing_but_report_its_cuts() {
     assert_eq!(a.ask(Request::Allowed(weaker)), Response::Done);
     a.call(&a).unwrap();
 
-    let cut = Request::Cut(a.attempt(&b, Listener), identity("a"), JobRevoked);
+    let cut = Request::Cut(a.attempt(&b, Listener), Some(identity("a")), JobRevoked);
     assert_eq!(own.using(key).ask(cut), Response::Done);
     let [cut] = &b.records(Event::Cut)[..] else { panic!() };
     assert_eq!((cut.reason, &cut.peer_job), (Some(JobRevoked), &Some(identity("a").job)));
