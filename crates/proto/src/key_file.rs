@@ -55,7 +55,7 @@ pub fn parse(contents: &[u8]) -> Result<Secret, BadKeyFile> {
     // Room for all of it, so that growing leaves no copy behind.
     let mut key = Zeroizing::new(Vec::with_capacity(contents.len()));
     key.extend(contents.split(|byte| matches!(byte, b'\n' | b'\r')).flat_map(trim));
-    if key.starts_with(SharedKey::PREFIX.as_bytes()) {
+    if claims_shared(&key) {
         return Err(BadKeyFile::Shared);
     }
     if claims_generated(&key) && !is_generated(&key) {
@@ -92,6 +92,12 @@ fn claims_generated(key: &[u8]) -> bool {
         [name @ .., b'0'..=b'9', b'-'] => name.eq_ignore_ascii_case(b"authkey"),
         _ => false,
     })
+}
+
+/// Anywhere in it: the text is no secret, and neither is what stands around it.
+fn claims_shared(key: &[u8]) -> bool {
+    let prefix = SharedKey::PREFIX.as_bytes();
+    key.windows(prefix.len()).any(|start| start.eq_ignore_ascii_case(prefix))
 }
 
 fn is_generated(key: &[u8]) -> bool {
@@ -137,6 +143,17 @@ mod tests {
     }
 
     #[test]
+    fn a_shared_key_is_refused_wherever_it_stands() {
+        let shared = SharedKey::new([7; 16]).to_string();
+        for (before, after) in [("", ""), ("\"", "\"\n"), ("KEY=", ""), ("# ours\n", "\n# end")] {
+            for text in [&shared, &shared.to_uppercase()] {
+                assert_eq!(id([before, text, after].concat()), Err(BadKeyFile::Shared));
+            }
+            assert!(id([before, &shared.replace("shared", "secret"), after].concat()).is_ok());
+        }
+    }
+
+    #[test]
     fn what_is_not_a_key_is_refused() {
         let good = generate(&[7; 32]);
         let utf16: Vec<u8> = good.encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -150,7 +167,6 @@ mod tests {
         assert_eq!(id(format!("# my key\n{}", *good)), Err(BadKeyFile::Damaged));
         assert_eq!(id(good.to_uppercase()), Err(BadKeyFile::Damaged));
         assert_eq!(id([0; 74]), Err(BadKeyFile::Short(0)));
-        assert_eq!(id(SharedKey::new([7; 16]).to_string()), Err(BadKeyFile::Shared));
         assert!(id([b'k'; 32]).is_ok() && id([b'k'; 4096]).is_ok());
     }
 }
