@@ -155,7 +155,10 @@ fn a_running_job_is_listed_can_be_revoked_and_counts_its_cuts() {
     let Response::Lease(lease) = idle.ask(Request::Use(Key::Default)) else { panic!() };
     assert!(lease.until <= SystemTime::now() + Duration::from_secs(90));
 
-    authkey(&site, "revoke --job j").succeeded();
+    for (name, warned) in [("typo", true), ("j", false)] {
+        let ran = authkey(&site, &format!("revoke --job {name}")).succeeded();
+        assert_eq!(ran.stderr.contains("is on record as running"), warned, "{ran:?}");
+    }
     assert_eq!(jobs(), format!("j {} revoked\n", host::node_name()));
     eventually("the agent knows", || {
         idle.ask(Request::Renew(Key::Default, None)) == DenyReason::JobRevoked.into()
@@ -173,8 +176,46 @@ fn a_running_job_is_listed_can_be_revoked_and_counts_its_cuts() {
     assert_eq!(jobs(), "");
 
     let start = |name| run(&mut site.run(&["--allow-unused", "--job", name]).command("true"));
-    assert_fails(start("j"), 125, DenyReason::JobRevoked.remedy());
+    for name in ["j", "typo"] {
+        assert_fails(start(name), 125, DenyReason::JobRevoked.remedy());
+    }
     start("k").succeeded();
+}
+
+#[test]
+fn a_job_is_sent_outside_to_change_what_is_not_its_own() {
+    let site = Site::new();
+    let key = created(authkey(&site, "key create --job a"));
+    let idle = Idle::start(&site.job("b"));
+    for words in
+        [format!("key allow {key} --job b"), format!("key revoke {key}"), "revoke --job a".into()]
+    {
+        let inside = run(command(&site, &words).env("FI_AUTHKEY_AGENT", &idle.socket));
+        assert_fails(inside, 1, "run the command outside any job");
+        authkey(&site, &words).succeeded();
+    }
+    idle.finish();
+}
+
+#[test]
+fn an_unusable_audit_file_stops_only_the_giving_of_rights() {
+    let site = Site::new();
+    let key = created(authkey(&site, "key create --job a --job b"));
+    assert_eq!(authkey(&site, "key list").succeeded().stderr, "");
+    let folder = site.home().join("audit");
+    fs::remove_dir_all(&folder).unwrap();
+    fs::write(&folder, "").unwrap();
+    for file in ["", "/dev/null"] {
+        let ask = |words: &str| run(command(&site, words).env("FI_AUTHKEY_AUDIT", file));
+        for words in ["key create", &format!("key allow {key} --job c")] {
+            assert_fails(ask(words), 1, "cannot use");
+        }
+        for words in ["key list", &format!("key revoke {key} --job b"), "revoke --job c"] {
+            let ran = ask(words).succeeded();
+            assert!(ran.stderr.contains("without an audit trail: cannot use"), "{ran:?}");
+        }
+    }
+    assert_eq!(list(&site), [&key.to_string(), "  job a"]);
 }
 
 #[test]

@@ -14,8 +14,17 @@ use authkey_proto::rpc::{self, Request, Response};
 use authkey_proto::shared::{KeyRequest, KeyResponse};
 use authkey_proto::{DenyReason, Refusal};
 
+use crate::say;
+
 /// Longer than the agent waits for the ledger's lock and a slow disk.
 const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// What a command does with rights. Only giving one needs the audit trail.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Give,
+    ListOrTake,
+}
 
 pub enum Authority {
     Agent(UnixStream, PathBuf),
@@ -23,8 +32,7 @@ pub enum Authority {
 }
 
 impl Authority {
-    pub fn open() -> Result<Self> {
-        let var = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    pub fn open(purpose: Purpose) -> Result<Self> {
         if let Some(socket) = var("FI_AUTHKEY_AGENT") {
             let stream = dial(&socket, TIMEOUT).map_err(|error| unreachable(&socket, error))?;
             return match exchange(&stream, &socket, &Request::Manage { version: rpc::VERSION })? {
@@ -33,15 +41,16 @@ impl Authority {
             };
         }
         let (home, node) = (home()?, host::node_name());
-        let path = match var("FI_AUTHKEY_AUDIT") {
-            Some(path) => path,
-            None => home.audit_folder()?.join(format!("{node}.jsonl")),
+        let audit = match open_audit(&home, &node) {
+            Ok(audit) => Some(Arc::new(audit)),
+            Err(error) if purpose == Purpose::Give => return Err(error),
+            Err(error) => {
+                say(format_args!("warning: carrying on without an audit trail: {error}"));
+                None
+            }
         };
-        let audit = AuditLog::open(&path).map_err(|error| {
-            anyhow!("cannot use the audit file {path:?}: {error}; name another in FI_AUTHKEY_AUDIT")
-        })?;
         let origin = Origin { job: None, uid: host::uid(), node };
-        Ok(Self::Embedded(Desk { store: Store::new(&home), origin, audit: Arc::new(audit) }))
+        Ok(Self::Embedded(Desk { store: Store::new(&home), origin, audit }))
     }
 
     /// Whether a job is asking, and so is on the list of each key that it creates.
@@ -63,6 +72,20 @@ impl Authority {
 
 pub fn home() -> Result<Home> {
     Ok(Home::open(&host::state_folder()?)?)
+}
+
+fn var(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+fn open_audit(home: &Home, node: &str) -> Result<AuditLog> {
+    let path = match var("FI_AUTHKEY_AUDIT") {
+        Some(path) => path,
+        None => home.audit_folder()?.join(format!("{node}.jsonl")),
+    };
+    AuditLog::open(&path).map_err(|error| {
+        anyhow!("cannot use the audit file {path:?}: {error}; name another in FI_AUTHKEY_AUDIT")
+    })
 }
 
 fn exchange(stream: &UnixStream, socket: &Path, request: &Request) -> Result<Response> {

@@ -5,9 +5,9 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use authkey_agent::embedded::Store;
 use authkey_proto::JobId;
-use authkey_proto::shared::KeyRequest;
+use authkey_proto::shared::{KeyRequest, KeyResponse};
 
-use crate::authority::{Authority, home};
+use crate::authority::{Authority, Purpose, home};
 use crate::{parse, print, say};
 
 #[derive(clap::Args)]
@@ -21,8 +21,15 @@ pub struct Revoke {
 }
 
 pub fn revoke(Revoke { job, expires }: Revoke) -> Result<()> {
-    Authority::open()?.ask(KeyRequest::RevokeJob(job.clone(), expires))?;
+    let response =
+        Authority::open(Purpose::ListOrTake)?.ask(KeyRequest::RevokeJob(job.clone(), expires))?;
     say(format_args!("revoked job {job} for {}", humantime::format_duration(expires)));
+    if response == KeyResponse::NotRunning {
+        say(format_args!(
+            "warning: no job {job} is on record as running, so this may stop nothing; check the \
+             name with `authkey jobs`, and end a `--method key` run by hand"
+        ));
+    }
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use authkey_proto::JobId;
 use authkey_proto::shared::{KeyRequest, KeyResponse, Listing, MAX_MEMBERS, Member, SharedKey};
 use clap::ArgGroup;
 
-use crate::authority::Authority;
+use crate::authority::{Authority, Purpose};
 use crate::{parse, print, say};
 
 #[derive(clap::Subcommand)]
@@ -70,7 +70,10 @@ impl Who {
 }
 
 pub fn run(command: Command) -> Result<()> {
-    let authority = Authority::open()?;
+    let authority = Authority::open(match command {
+        Command::Create { .. } | Command::Allow { .. } => Purpose::Give,
+        Command::List { .. } | Command::Revoke { .. } => Purpose::ListOrTake,
+    })?;
     match command {
         Command::Create { expires, job, uid } => {
             let members = job.into_iter().map(Member::Job).chain(uid.into_iter().map(Member::Uid));

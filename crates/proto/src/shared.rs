@@ -99,7 +99,8 @@ pub struct Listing {
     pub members: Vec<(Member, SystemTime)>,
 }
 
-/// What a user asks of the authority. Only a key's creator may see or change it.
+/// What a user asks of the authority. Only the user who made a key may see or change it, and
+/// from a job only if that job made it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum KeyRequest {
     /// Makes a key that lasts this long. Asked from a job, that job is on its list for as long.
@@ -115,7 +116,8 @@ pub enum KeyRequest {
     /// [`KeyResponse::Next`].
     Next(Option<SharedKey>),
     /// Denies one of the user's jobs every key for this long from now, whether or not it has
-    /// started. It replaces an earlier revocation. Gives [`KeyResponse::Done`].
+    /// started. It replaces an earlier revocation. A job may name only itself. Gives
+    /// [`KeyResponse::Done`] or [`KeyResponse::NotRunning`].
     RevokeJob(JobId, Duration),
 }
 
@@ -128,13 +130,18 @@ pub enum KeyResponse {
     Done,
     /// `None` after the last.
     Next(Option<Listing>),
+    /// The revocation is stored, but no job of that name is on record as running.
+    NotRunning,
 }
 
 /// Why a request changed nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum KeyError {
-    /// No live key of this user has that text.
-    #[error("you have no such key, or it has ended; see `authkey key list`")]
+    /// No live key that the asker may change has that text.
+    #[error(
+        "you have no such key, it has ended, or this job didn't make it or is shut out of it; \
+         see `authkey key list`, and run the command outside any job"
+    )]
     NoSuchKey,
     /// The member to revoke has no right to the key.
     #[error("the key's list doesn't cover that job or uid; see `authkey key list`")]
@@ -145,7 +152,7 @@ pub enum KeyError {
     /// There are too many keys, members of keys, or revoked jobs.
     #[error("there are too many keys, members or revoked jobs; revoke keys, or let some expire")]
     Full,
-    /// The authority could not read, store or audit it. The text has cause and remedy.
+    /// The authority could not read, store or audit it, or will not. The text has cause and remedy.
     #[error("{0}")]
     Unavailable(String),
 }

@@ -5,6 +5,8 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use authkey_io::host;
+use authkey_trust::ledger::RunId;
 use authkey_trust::{Clock, Grant};
 
 use super::store::LOCK_PATIENCE;
@@ -28,20 +30,21 @@ impl Heartbeat {
         clock: Arc<dyn Clock>,
     ) -> Result<Self, Error> {
         let first = grants.current(clock.now());
-        record(&store, &first, &*clock, FIRST_PATIENCE)?;
+        let id = RunId::from_ne_bytes(host::random().map_err(Error::System)?);
+        record(&store, id, &first, &*clock, FIRST_PATIENCE)?;
         let interval = (first.lifetime() / 8).min(LONGEST_INTERVAL);
         let (stop, stopped) = mpsc::channel();
         let beat = move || {
             while stopped.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
                 let (grant, (_, ledger)) = (grants.current(clock.now()), bulletin.read());
-                if ledger.is_some_and(|it| !it.knows_run(grant.identity(), grant.expires())) {
+                if ledger.is_some_and(|it| !it.knows_run(grant.identity(), id, grant.expires())) {
                     // If this keeps failing the record runs out, and other jobs cut us off.
-                    let _ = record(&store, &grant, &*clock, LOCK_PATIENCE);
+                    let _ = record(&store, id, &grant, &*clock, LOCK_PATIENCE);
                 }
             }
             // Without this, peers give `grant_expired` in place of `job_ended`.
             let _ = store.update(LOCK_PATIENCE, clock.now(), |ledger| {
-                ledger.end_run(first.identity());
+                ledger.end_run(first.identity(), id);
                 Ok(())
             });
         };
@@ -59,8 +62,15 @@ impl Drop for Heartbeat {
     }
 }
 
-fn record(store: &Store, grant: &Grant, clock: &dyn Clock, wait: Duration) -> Result<(), Error> {
+fn record(
+    store: &Store,
+    id: RunId,
+    grant: &Grant,
+    clock: &dyn Clock,
+    wait: Duration,
+) -> Result<(), Error> {
     let now = clock.now();
-    store
-        .update(wait, now, |ledger| Ok(ledger.renew_run(grant.identity(), grant.expires(), now)?))
+    store.update(wait, now, |ledger| {
+        Ok(ledger.renew_run(grant.identity(), id, grant.expires(), now)?)
+    })
 }

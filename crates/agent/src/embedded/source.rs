@@ -38,7 +38,7 @@ impl HomeLedger {
         let follower = Follower::start(store.clone(), &grant, clock.clone())?;
         let _heartbeat =
             Heartbeat::start(store.clone(), grants, follower.bulletin.clone(), clock.clone())?;
-        let desk = Desk { store, origin: auditor::origin(grant.identity()), audit };
+        let desk = Desk { store, origin: auditor::origin(grant.identity()), audit: Some(audit) };
         Ok(Self { desk, clock, next_change: Instant::now().into(), _heartbeat, follower })
     }
 }

@@ -7,7 +7,7 @@ use authkey_trust::ledger::Ledger;
 
 use super::{Error, Home, home};
 
-/// How long a change waits for the lock: less than a process waits for its agent.
+/// How long a routine change waits for the lock.
 pub(super) const LOCK_PATIENCE: Duration = Duration::from_secs(3);
 
 /// The ledger of one state folder. Readers take no lock, since the file is replaced whole.

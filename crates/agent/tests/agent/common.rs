@@ -13,7 +13,7 @@ use authkey_agent::{Agent, Config};
 use authkey_io::{AgentClient, AuditLog, host};
 use authkey_proto::audit::{Event, Origin, Record};
 use authkey_proto::rpc::{Request, Response};
-use authkey_proto::shared::{KeyRequest, KeyResponse, Member, SharedKey};
+use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, Member, SharedKey};
 use authkey_proto::{
     Attempt, DenyReason, Identity, Key, Lease, Method, Refusal, Role, SessionId, Statement, Step,
 };
@@ -119,7 +119,7 @@ impl Site {
     /// The authority as a command outside any job sees it.
     pub fn desk(&self) -> Desk {
         let origin = Origin { job: None, uid: host::uid(), node: host::node_name() };
-        Desk { store: Store::new(&self.home), origin, audit: self.files().1 }
+        Desk { store: Store::new(&self.home), origin, audit: Some(self.files().1) }
     }
 
     #[track_caller]
@@ -232,6 +232,22 @@ impl Rank {
             Response::Refused(Refusal::Denied(reason)) => Err(reason),
             other => panic!("unexpected {other:?}"),
         }
+    }
+
+    pub fn manage(&self, request: KeyRequest) -> Result<KeyResponse, KeyError> {
+        match self.ask(Request::Keys(request)) {
+            Response::Keys(outcome) => outcome,
+            other => panic!("unexpected {other:?}"),
+        }
+    }
+
+    /// A new key of its job's, for an hour, which also lists `jobs`.
+    pub fn share(&self, jobs: &[&str]) -> SharedKey {
+        let Ok(KeyResponse::Created(key)) = self.manage(KeyRequest::Create(HOUR)) else { panic!() };
+        for name in jobs {
+            self.manage(KeyRequest::Allow(key, job(name), None)).unwrap();
+        }
+        key
     }
 
     pub fn ask(&self, request: Request) -> Response {

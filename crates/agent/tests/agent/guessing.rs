@@ -110,7 +110,7 @@ fn two_jobs_on_one_key_need_one_handshake_for_each_pair_of_agents() {
 fn a_session_with_one_job_never_decides_for_another() {
     let site = Site::new();
     let [(_a, own), (_b, b), (_c, c)] = ["a", "b", "c"].map(|job| site.run(job));
-    let key = site.share(&["a", "b", "c"]);
+    let key = own.share(&["b", "c"]);
     let [a, b, c] = [&own, &b, &c].map(|rank| rank.using(key));
     assert_eq!(dial(&a, &b), Ok((2, 1)));
     assert_eq!(dial(&b, &own), Err(OtherJob));

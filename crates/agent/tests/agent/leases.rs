@@ -55,7 +55,7 @@ fn a_peer_that_stops_renewing_runs_out_with_its_grant() {
     let lifetime = GRANT_LIFETIME / 2;
     let grant =
         site.authority.grant(&parts.enrolment, job, uid, SystemTime::now(), lifetime).unwrap();
-    let (clock, audit) = (parts.clock.clone(), site.desk().audit);
+    let (clock, audit) = (parts.clock.clone(), site.desk().audit.unwrap());
     let _stuck = HomeLedger::start(&site.home, Arc::new(grant.clone()), clock, audit).unwrap();
     let renew = || rank.ask(Request::Renew(key, Some(grant.identity().clone())));
     assert!(matches!(renew(), Response::Lease(lease) if lease.until == grant.expires()));

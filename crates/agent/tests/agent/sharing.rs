@@ -3,12 +3,13 @@
 use std::fs;
 use std::time::{Duration, SystemTime};
 
+use authkey_agent::embedded::Desk;
 use authkey_io::host;
 use authkey_proto::DenyReason::*;
 use authkey_proto::Role::{Caller, Listener};
-use authkey_proto::audit::Event;
+use authkey_proto::audit::{Event, Origin};
 use authkey_proto::rpc::{Request, Response};
-use authkey_proto::shared::{KeyRequest, KeyResponse, Member};
+use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, Member};
 use authkey_proto::{Key, Method, Refusal, Step};
 
 use crate::common::*;
@@ -68,7 +69,7 @@ fn a_session_between_jobs_proves_only_keys_that_they_share() {
 fn revoking_a_member_or_a_key_leaves_the_rest_alone() {
     let site = Site::new();
     let [(_a, own), (_b, b), (_c, c)] = ["a", "b", "c"].map(|job| site.run(job));
-    let (key, spare) = (site.share(&["a", "b", "c"]), site.share(&["a", "b"]));
+    let (key, spare) = (own.share(&["b", "c"]), site.share(&["a", "b"]));
     let [a, b, c] = [&own, &b, &c].map(|rank| rank.using(key));
     let session = b.call(&a).unwrap();
     let connect = |role| b.statement(&a, session, Step::Connect, role);
@@ -98,14 +99,14 @@ fn a_revoked_job_can_do_nothing_but_report_its_cuts() {
     let (a, b) = (a.using(key), own.using(key));
     let (across, within) = (a.call(&b).unwrap(), own.call(&own).unwrap());
     let revoke = |lifetime| Request::Keys(KeyRequest::RevokeJob(identity("b").job, lifetime));
-    a.ask(revoke(HOUR));
+    assert_eq!(b.ask(revoke(HOUR)), Response::Keys(Ok(KeyResponse::Done)));
 
     assert_eq!(b.ask(revoke(Duration::from_secs(1))), JobRevoked.into());
     assert_eq!(own.ask(Request::Use(Key::Default)), JobRevoked.into());
     assert_eq!(own.connect(&own, within), denied(Caller, JobRevoked));
     assert_eq!(b.connect(&a, across), denied(Caller, JobRevoked));
     assert_eq!(a.call(&b), denied(Listener, JobRevoked));
-    assert_eq!(a.renew(Some("b")), Err(JobRevoked));
+    eventually(|| a.renew(Some("b")) == Err(JobRevoked));
     let mut weaker = own.attempt(&own, Caller);
     weaker.method = Some(Method::Key);
     assert_eq!(own.ask(Request::Allowed(weaker)), JobRevoked.into());
@@ -140,4 +141,37 @@ fn a_key_made_in_a_job_lists_that_job_until_it_expires() {
     assert_eq!(rank.renew(None), Err(KeyExpired));
     assert_eq!(rank.connect(&rank, session), denied(Caller, KeyExpired));
     own.connect(&own, session).unwrap();
+}
+
+#[test]
+fn a_job_cannot_let_itself_in_or_put_others_out() {
+    let site = Site::new();
+    let [(_a, a), (_b, b)] = ["a", "b"].map(|job| site.run(job));
+    let key = a.share(&["b"]);
+    a.manage(KeyRequest::Revoke(key, Some(job("b")))).unwrap();
+    for key in [key, site.share(&["a"])] {
+        for request in [
+            KeyRequest::Allow(key, job("b"), None),
+            KeyRequest::Revoke(key, Some(job("a"))),
+            KeyRequest::Revoke(key, None),
+        ] {
+            assert_eq!(b.manage(request), Err(KeyError::NoSuchKey));
+        }
+        assert_ne!(b.using(key).renew(None).err(), None);
+    }
+    let said = b.manage(KeyRequest::RevokeJob(identity("a").job, HOUR)).unwrap_err().to_string();
+    assert!(said.contains("outside any job"), "{said}");
+    site.change(KeyRequest::Allow(key, job("b"), None));
+    b.using(key).call(&a.using(key)).unwrap();
+}
+
+#[test]
+fn a_job_cannot_shorten_its_revocation_before_its_agent_hears_of_it() {
+    let site = Site::new();
+    let origin = Origin { job: Some(identity("a").job), ..site.desk().origin };
+    let desk = Desk { origin, ..site.desk() };
+    let revoke = || KeyRequest::RevokeJob(identity("a").job, HOUR);
+    desk.ask(revoke(), SystemTime::now()).unwrap();
+    assert!(desk.ask(revoke(), SystemTime::now()).unwrap_err().to_string().contains("only once"));
+    site.change(revoke());
 }

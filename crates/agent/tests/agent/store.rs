@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::thread;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use authkey_agent::embedded::{Desk, Embedded, Error, Store};
 use authkey_io::{AuditLog, host};
@@ -57,6 +57,29 @@ fn a_stuck_writer_holds_up_changes_but_no_connection() {
     assert!(matches!(create(), Err(KeyError::Unavailable(why)) if why.contains("ledger.lock")));
     drop(lock);
     create().unwrap();
+}
+
+#[test]
+fn a_revocation_outwaits_other_changes_and_then_lasts_in_full() {
+    let site = Site::new();
+    let (key, lifetime) = (site.share(&[]), Duration::from_secs(60));
+    let lock = fs::File::create(site.home.path().join("ledger.lock")).unwrap();
+    flock(&lock, FlockOperation::LockExclusive).unwrap();
+    let (desk, now) = (&site.desk(), SystemTime::now());
+    thread::scope(|scope| {
+        let revocations =
+            [KeyRequest::Revoke(key, None), KeyRequest::RevokeJob(identity("a").job, lifetime)]
+                .map(|request| scope.spawn(move || desk.ask(request, now)));
+        for _ in 0..2 {
+            desk.ask(KeyRequest::Create(HOUR), now).unwrap_err();
+        }
+        drop(lock);
+        for revocation in revocations {
+            revocation.join().unwrap().unwrap();
+        }
+    });
+    assert_eq!(members(&site), None);
+    assert!(desk.store.read().unwrap().check_unrevoked(&identity("a"), now + lifetime).is_err());
 }
 
 #[test]
@@ -123,7 +146,7 @@ fn a_full_audit_trail_stops_a_right_being_given_but_not_taken() {
     let key = site.share(&[]);
     let file = memfd_create("audit", MemfdFlags::ALLOW_SEALING | MemfdFlags::CLOEXEC).unwrap();
     let audit = AuditLog::open(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref()).unwrap();
-    let desk = Desk { audit: Arc::new(audit), ..site.desk() };
+    let desk = Desk { audit: Some(Arc::new(audit)), ..site.desk() };
     let allow = |name| desk.ask(KeyRequest::Allow(key, job(name), None), SystemTime::now());
     allow("a").unwrap();
     fcntl_add_seals(&file, SealFlags::GROW).unwrap();

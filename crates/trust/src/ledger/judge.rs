@@ -5,8 +5,8 @@ use std::time::SystemTime;
 use authkey_proto::DenyReason::{
     self, GrantExpired, JobEnded, JobRevoked, KeyExpired, KeyRevoked, NotListed, OtherJob,
 };
-use authkey_proto::Key;
 use authkey_proto::shared::{Member, SharedKey};
+use authkey_proto::{JobId, Key};
 
 use super::{Entry, Ledger, Place};
 use crate::Identity;
@@ -64,15 +64,17 @@ impl Ledger {
                 .runs
                 .iter()
                 .filter(|(_, old)| now < old.until)
-                .any(|(who, old)| self.runs.get(who).is_none_or(|new| new.until < old.until))
+                .any(|((who, _), old)| self.last_run(who).is_none_or(|new| new.until < old.until))
     }
 
     /// Checks that the job of `who` is not revoked.
     pub fn check_unrevoked(&self, who: &Identity, now: SystemTime) -> Result<(), DenyReason> {
-        match self.revoked.get(&(who.uid, who.job.clone())) {
-            Some(until) if now < *until => Err(JobRevoked),
-            _ => Ok(()),
-        }
+        if self.is_revoked(who.uid, &who.job, now) { Err(JobRevoked) } else { Ok(()) }
+    }
+
+    /// Whether that job of `uid` is revoked.
+    pub fn is_revoked(&self, uid: u32, job: &JobId, now: SystemTime) -> bool {
+        self.revoked.get(&(uid, job.clone())).is_some_and(|until| now < *until)
     }
 
     /// Until when the list of `key` covers the job of `who`.
@@ -99,7 +101,7 @@ impl Ledger {
     }
 
     fn stands_until(&self, who: &Identity, now: SystemTime) -> Result<SystemTime, DenyReason> {
-        match self.runs.get(who) {
+        match self.last_run(who) {
             Some(run) if now < run.until => Ok(run.until),
             Some(run) if run.ended => Err(JobEnded),
             _ => Err(GrantExpired),

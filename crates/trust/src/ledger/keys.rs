@@ -6,14 +6,24 @@ use std::time::{Duration, SystemTime};
 
 use authkey_proto::JobId;
 use authkey_proto::shared::{KeyError, Listing, MAX_LIFETIME, MAX_MEMBERS, Member, SharedKey};
+use serde::{Deserialize, Serialize};
 
 use super::{Entry, Ledger, MAX_KEYS, MAX_PLACES, MAX_REVOKED, Place};
+
+/// Who makes or changes a key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manager {
+    /// The user.
+    pub uid: u32,
+    /// The job that asks, if one does.
+    pub job: Option<JobId>,
+}
 
 impl Ledger {
     /// Adds `key`, which must be new and random, with an empty list. Gives its expiry.
     pub fn create(
         &mut self,
-        owner: u32,
+        by: &Manager,
         key: SharedKey,
         lifetime: Duration,
         now: SystemTime,
@@ -22,14 +32,15 @@ impl Ledger {
         if self.keys.values().filter(|entry| entry.is_live(now)).count() >= MAX_KEYS {
             return Err(KeyError::Full);
         }
-        self.keys.insert(key, Entry { owner, ends, revoked: false, list: BTreeMap::new() });
+        let creator = by.clone();
+        self.keys.insert(key, Entry { creator, ends, revoked: false, list: BTreeMap::new() });
         Ok(ends)
     }
 
     /// Lists `member` for `lifetime`, but no longer than the key lasts. Gives the place's expiry.
     pub fn allow(
         &mut self,
-        owner: u32,
+        by: &Manager,
         key: &SharedKey,
         member: Member,
         lifetime: Option<Duration>,
@@ -37,7 +48,7 @@ impl Ledger {
     ) -> Result<SystemTime, KeyError> {
         let until = expiry(lifetime.unwrap_or(MAX_LIFETIME), now)?;
         let has_room = self.make_room(MAX_PLACES, now);
-        let entry = owned(&mut self.keys, owner, key, now)?;
+        let entry = managed(&mut self.keys, by, key, now)?;
         let others = entry.members(now).filter(|(other, _)| **other != member).count();
         if others >= MAX_MEMBERS || !(has_room || entry.list.contains_key(&member)) {
             return Err(KeyError::Full);
@@ -50,18 +61,19 @@ impl Ledger {
     /// Shuts `member` out of the key, whatever else on its list covers it.
     pub fn shut_out(
         &mut self,
-        owner: u32,
+        by: &Manager,
         key: &SharedKey,
         member: Member,
         now: SystemTime,
     ) -> Result<(), KeyError> {
         let has_room = self.make_room(2 * MAX_PLACES, now);
-        let entry = owned(&mut self.keys, owner, key, now)?;
+        let entry = managed(&mut self.keys, by, key, now)?;
         // A job that has yet to start may turn out to be any listed user's, or the owner's.
         let covers = |listed: &Member| match (listed, &member) {
             (Member::Uid(_), Member::Job(_)) => true,
             (Member::Job(job), Member::Uid(uid)) => {
-                *uid == owner || self.runs.keys().any(|run| (&run.job, run.uid) == (job, *uid))
+                *uid == by.uid
+                    || self.runs.keys().any(|(run, _)| (&run.job, run.uid) == (job, *uid))
             }
             _ => *listed == member,
         };
@@ -77,9 +89,15 @@ impl Ledger {
     }
 
     /// Ends the key for everyone.
-    pub fn revoke(&mut self, owner: u32, key: &SharedKey, now: SystemTime) -> Result<(), KeyError> {
-        *owned(&mut self.keys, owner, key, now)? =
-            Entry { owner, ends: now, revoked: true, list: BTreeMap::new() };
+    pub fn revoke(
+        &mut self,
+        by: &Manager,
+        key: &SharedKey,
+        now: SystemTime,
+    ) -> Result<(), KeyError> {
+        let entry = managed(&mut self.keys, by, key, now)?;
+        (entry.ends, entry.revoked) = (now, true);
+        entry.list.clear();
         Ok(())
     }
 
@@ -104,7 +122,8 @@ impl Ledger {
     pub fn next(&self, owner: u32, after: Option<SharedKey>, now: SystemTime) -> Option<Listing> {
         let mut rest =
             self.keys.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
-        let (key, entry) = rest.find(|(_, entry)| entry.owner == owner && entry.is_live(now))?;
+        let (key, entry) =
+            rest.find(|(_, entry)| entry.creator.uid == owner && entry.is_live(now))?;
         let members = entry.members(now).map(|(member, until)| (member.clone(), until)).collect();
         Some(Listing { key: *key, expires: entry.ends, members })
     }
@@ -122,19 +141,26 @@ impl Ledger {
 }
 
 impl Entry {
+    /// A job must not let itself in, or put others out, against its user's word.
+    fn obeys(&self, by: &Manager) -> bool {
+        let Some(job) = &by.job else { return self.creator.uid == by.uid };
+        let shut_out = |member| self.list.get(&member) == Some(&Place::ShutOut);
+        self.creator == *by && !shut_out(Member::Job(job.clone())) && !shut_out(Member::Uid(by.uid))
+    }
+
     fn members(&self, now: SystemTime) -> impl DoubleEndedIterator<Item = (&Member, SystemTime)> {
         self.list.iter().filter_map(move |(member, place)| Some((member, place.live(now)?)))
     }
 }
 
-fn owned<'a>(
+fn managed<'a>(
     keys: &'a mut BTreeMap<SharedKey, Entry>,
-    owner: u32,
+    by: &Manager,
     key: &SharedKey,
     now: SystemTime,
 ) -> Result<&'a mut Entry, KeyError> {
     let entry = keys.get_mut(key);
-    entry.filter(|entry| entry.owner == owner && entry.is_live(now)).ok_or(KeyError::NoSuchKey)
+    entry.filter(|entry| entry.obeys(by) && entry.is_live(now)).ok_or(KeyError::NoSuchKey)
 }
 
 fn expiry(lifetime: Duration, now: SystemTime) -> Result<SystemTime, KeyError> {

@@ -17,7 +17,8 @@ use authkey_proto::shared::{Member, SharedKey};
 use aws_lc_rs::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
-pub use self::runs::TooManyRuns;
+pub use self::keys::Manager;
+pub use self::runs::{RunId, TooManyRuns};
 use crate::{Format, FormatError, Identity};
 
 /// The most live keys, and the most ended ones that are remembered.
@@ -26,7 +27,7 @@ pub const MAX_KEYS: usize = 1024;
 pub const MAX_PLACES: usize = 16_384;
 /// The most jobs that are revoked at once.
 pub const MAX_REVOKED: usize = 4096;
-/// The most records of a job on a node.
+/// The most runs on record.
 pub const MAX_RUNS: usize = 4096;
 /// How long an ended key, place or run is remembered, so that a denial gives the right reason.
 pub const MEMORY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -37,12 +38,12 @@ pub struct Ledger {
     keys: BTreeMap<SharedKey, Entry>,
     /// When each revocation of a user's job ends.
     revoked: BTreeMap<(u32, JobId), SystemTime>,
-    runs: BTreeMap<Identity, Run>,
+    runs: BTreeMap<(Identity, RunId), Run>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Entry {
-    owner: u32,
+    creator: Manager,
     /// When it expires, or was revoked.
     ends: SystemTime,
     revoked: bool,

@@ -1,9 +1,13 @@
-//! Which jobs are live on which nodes. Runs of one job on one node share a record.
+//! Which jobs are live on which nodes. A job stands on a node while any of its runs there does.
 
+use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use super::{Ledger, MAX_RUNS, Run};
 use crate::Identity;
+
+/// Tells apart the runs of one job on one node. Each picks its own at random.
+pub type RunId = u64;
 
 /// The ledger has no room for another run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -14,39 +18,50 @@ use crate::Identity;
 pub struct TooManyRuns;
 
 impl Ledger {
-    /// Records that `who` runs, with a grant that lasts until `granted`.
+    /// Records that the run `id` of `who` has a grant that lasts until `granted`. It takes the
+    /// place of the runs of `who` that are over, so that it doesn't stand on their grants.
     pub fn renew_run(
         &mut self,
         who: &Identity,
+        id: RunId,
         granted: SystemTime,
         now: SystemTime,
     ) -> Result<(), TooManyRuns> {
-        if self.runs.len() >= MAX_RUNS && !self.runs.contains_key(who) {
+        self.runs.retain(|(other, _), run| other != who || run.is_running(now));
+        let name = (who.clone(), id);
+        if self.runs.len() >= MAX_RUNS && !self.runs.contains_key(&name) {
             let over = self.runs.iter().filter(|(_, run)| !run.is_running(now));
             let (oldest, _) = over.min_by_key(|(_, run)| run.until).ok_or(TooManyRuns)?;
             self.runs.remove(&oldest.clone());
         }
-        let until = self.runs.get(who).map_or(granted, |run| run.until.max(granted));
-        self.runs.insert(who.clone(), Run { until, ended: false });
+        let until = self.runs.get(&name).map_or(granted, |run| run.until.max(granted));
+        self.runs.insert(name, Run { until, ended: false });
         Ok(())
     }
 
-    /// Whether [`renew_run`](Self::renew_run) would change nothing.
-    pub fn knows_run(&self, who: &Identity, granted: SystemTime) -> bool {
-        self.runs.get(who).is_some_and(|run| !run.ended && granted <= run.until)
+    /// Whether that run is on record with such a grant.
+    pub fn knows_run(&self, who: &Identity, id: RunId, granted: SystemTime) -> bool {
+        self.runs.get(&(who.clone(), id)).is_some_and(|run| !run.ended && granted <= run.until)
     }
 
-    /// Records that `who` has ended. It stands until its last grant expires, so that its peers
+    /// Records that a run has ended. It stands until its last grant expires, so that its peers
     /// can finish reading what it sent.
-    pub fn end_run(&mut self, who: &Identity) {
-        if let Some(run) = self.runs.get_mut(who) {
+    pub fn end_run(&mut self, who: &Identity, id: RunId) {
+        if let Some(run) = self.runs.get_mut(&(who.clone(), id)) {
             run.ended = true;
         }
     }
 
-    /// The jobs that have neither ended nor let their grant run out.
+    /// The jobs that have neither ended nor let their grant run out, once for each node.
     pub fn running(&self, now: SystemTime) -> impl Iterator<Item = &Identity> {
-        self.runs.iter().filter(move |(_, run)| run.is_running(now)).map(|(who, _)| who)
+        let runs = self.runs.iter().filter(|(_, run)| run.is_running(now));
+        runs.map(|((who, _), _)| who).collect::<BTreeSet<_>>().into_iter()
+    }
+
+    /// The run of `who` that stands longest.
+    pub(super) fn last_run(&self, who: &Identity) -> Option<&Run> {
+        let runs = self.runs.range((who.clone(), RunId::MIN)..=(who.clone(), RunId::MAX));
+        runs.map(|(_, run)| run).max_by_key(|run| run.until)
     }
 }
 

@@ -12,6 +12,7 @@ const OWNER: u32 = 1000;
 const OTHER: u32 = 1001;
 /// When the asking job's grant ends.
 const GRANTED: u64 = 1_000_000;
+const RUN: RunId = RunId::MAX;
 const DAY: u64 = MEMORY.as_secs();
 
 fn secs(seconds: u64) -> Duration {
@@ -30,6 +31,14 @@ fn who(job: &str, uid: u32) -> Identity {
     Identity { job: job.parse().unwrap(), uid, node: "n".parse().unwrap() }
 }
 
+fn user(uid: u32) -> Manager {
+    Manager { uid, job: None }
+}
+
+fn in_job(name: &str, uid: u32) -> Manager {
+    Manager { uid, job: Some(name.parse().unwrap()) }
+}
+
 fn job(name: &str) -> Member {
     Member::Job(name.parse().unwrap())
 }
@@ -37,20 +46,20 @@ fn job(name: &str) -> Member {
 /// Key 0 lasts 500 s and lists the jobs `a` and `b`, of two users. `b` has a grant for 900 s.
 fn world() -> Ledger {
     let mut ledger = Ledger::default();
-    ledger.create(OWNER, key(0), secs(500), at(0)).unwrap();
+    ledger.create(&user(OWNER), key(0), secs(500), at(0)).unwrap();
     allow(&mut ledger, job("a"), None);
     allow(&mut ledger, job("b"), None);
-    ledger.renew_run(&who("b", OTHER), at(900), at(0)).unwrap();
+    ledger.renew_run(&who("b", OTHER), RUN, at(900), at(0)).unwrap();
     assert_eq!(a_with_b(&ledger, 0), Ok(at(500)));
     ledger
 }
 
 fn allow(ledger: &mut Ledger, member: Member, seconds: Option<u64>) {
-    ledger.allow(OWNER, &key(0), member, seconds.map(secs), at(0)).unwrap();
+    ledger.allow(&user(OWNER), &key(0), member, seconds.map(secs), at(0)).unwrap();
 }
 
 fn shut_out(ledger: &mut Ledger, member: Member) {
-    ledger.shut_out(OWNER, &key(0), member, at(0)).unwrap();
+    ledger.shut_out(&user(OWNER), &key(0), member, at(0)).unwrap();
 }
 
 fn revoke_job(ledger: &mut Ledger, job: &str, uid: u32) {
@@ -86,7 +95,7 @@ fn only_a_shared_key_crosses_jobs_or_users() {
 fn both_jobs_must_be_covered_by_name_or_by_user() {
     let mut ledger = world();
     let (shared, c) = (Key::Shared(key(0)), who("c", OTHER));
-    ledger.renew_run(&c, at(900), at(0)).unwrap();
+    ledger.renew_run(&c, RUN, at(900), at(0)).unwrap();
     assert_eq!(a_with(&ledger, Key::Shared(key(1)), None, 0), Err(NotListed));
     assert_eq!(a_with(&ledger, shared, Some(c.clone()), 0), Err(NotListed));
     assert_eq!(ledger.judge((&c, at(9)), &shared, Some(&who("b", OTHER)), at(0)), Err(NotListed));
@@ -117,18 +126,66 @@ fn another_job_stands_until_its_last_grant_expires() {
     let (mut ledger, b) = (world(), who("b", OTHER));
     ledger.runs.clear();
     assert_eq!(a_with_b(&ledger, 0), Err(GrantExpired));
-    ledger.renew_run(&b, at(60), at(0)).unwrap();
+    ledger.renew_run(&b, RUN, at(60), at(0)).unwrap();
     assert_eq!((a_with_b(&ledger, 59), a_with_b(&ledger, 60)), (Ok(at(60)), Err(GrantExpired)));
-    ledger.renew_run(&b, at(90), at(30)).unwrap();
-    ledger.end_run(&b);
+    ledger.renew_run(&b, RUN, at(90), at(30)).unwrap();
+    ledger.end_run(&b, RUN);
     assert_eq!((a_with_b(&ledger, 89), a_with_b(&ledger, 90)), (Ok(at(90)), Err(JobEnded)));
     assert_eq!(ledger.running(at(30)).count(), 0);
+}
 
-    // A second run of the job, with a shorter grant, takes nothing from the first.
-    assert!(!ledger.knows_run(&b, at(70)));
-    ledger.renew_run(&b, at(70), at(40)).unwrap();
-    assert!(ledger.knows_run(&b, at(70)) && ledger.running(at(40)).eq([&b]));
-    assert_eq!(a_with_b(&ledger, 80), Ok(at(90)));
+#[test]
+fn a_run_does_not_stand_on_the_grant_of_one_that_has_ended() {
+    let (mut ledger, b) = (world(), who("b", OTHER));
+    ledger.end_run(&b, RUN);
+    assert_eq!(a_with_b(&ledger, 10), Ok(at(500)));
+    let before = ledger.clone();
+    ledger.renew_run(&b, 1, at(12), at(10)).unwrap();
+    assert_eq!((a_with_b(&ledger, 11), a_with_b(&ledger, 12)), (Ok(at(12)), Err(GrantExpired)));
+    assert!(ledger.shortens(&before, &who("a", OWNER), at(10)));
+}
+
+#[test]
+fn runs_that_come_and_go_take_nothing_from_a_live_one() {
+    let (mut ledger, b) = (world(), who("b", OTHER));
+    for id in [1, 2] {
+        let before = ledger.clone();
+        assert!(!ledger.knows_run(&b, id, at(12)));
+        ledger.renew_run(&b, id, at(12), at(10)).unwrap();
+        assert!(ledger.knows_run(&b, id, at(12)) && ledger.running(at(10)).eq([&b]));
+        ledger.end_run(&b, id);
+        assert!(ledger.knows_run(&b, RUN, at(900)) && ledger.running(at(10)).eq([&b]));
+        assert_eq!(a_with_b(&ledger, 20), Ok(at(500)));
+        assert!(!ledger.shortens(&before, &who("a", OWNER), at(10)));
+    }
+}
+
+#[test]
+fn a_job_changes_only_a_key_that_it_made_and_is_not_shut_out_of() {
+    let (mut ledger, maker) = (world(), in_job("a", OWNER));
+    ledger.create(&maker, key(1), secs(500), at(0)).unwrap();
+    for member in [job("a"), job("b")] {
+        ledger.allow(&maker, &key(1), member, None, at(0)).unwrap();
+    }
+    let tries = |ledger: &Ledger, by: &Manager, number| {
+        [
+            ledger.clone().allow(by, &key(number), job("a"), None, at(0)).err(),
+            ledger.clone().shut_out(by, &key(number), job("b"), at(0)).err(),
+            ledger.clone().revoke(by, &key(number), at(0)).err(),
+        ]
+    };
+    let refused = [const { Some(KeyError::NoSuchKey) }; 3];
+    for by in [&maker, &user(OWNER)] {
+        assert_eq!(tries(&ledger, by, 1), [None, None, None]);
+    }
+    for (by, number) in [(&maker, 0), (&in_job("b", OWNER), 1), (&in_job("a", OTHER), 1)] {
+        assert_eq!(tries(&ledger, by, number), refused, "{by:?}");
+    }
+    for member in [job("a"), Member::Uid(OWNER)] {
+        let mut ledger = ledger.clone();
+        ledger.shut_out(&user(OWNER), &key(1), member, at(0)).unwrap();
+        assert_eq!(tries(&ledger, &maker, 1), refused);
+    }
 }
 
 #[test]
@@ -159,7 +216,7 @@ fn a_revoked_job_loses_every_key_until_the_revocation_ends() {
 #[test]
 fn what_has_ended_gives_its_reason_for_a_day_and_then_takes_no_room() {
     let (expired, mut revoked) = (world(), world());
-    revoked.revoke(OWNER, &key(0), at(500) - secs(1)).unwrap();
+    revoked.revoke(&user(OWNER), &key(0), at(500) - secs(1)).unwrap();
     revoke_job(&mut revoked, "x", OWNER);
     for (mut ledger, reason) in [(expired, KeyExpired), (revoked, KeyRevoked)] {
         ledger.prune(at(DAY));
@@ -174,17 +231,23 @@ fn only_its_owner_sees_or_changes_a_live_key() {
     let mut ledger = world();
     for (uid, now) in [(OTHER, at(0)), (OWNER, at(500))] {
         assert_eq!(ledger.next(uid, None, now), None);
-        assert_eq!(ledger.allow(uid, &key(0), job("c"), None, now), Err(KeyError::NoSuchKey));
-        assert_eq!(ledger.shut_out(uid, &key(0), job("a"), now), Err(KeyError::NoSuchKey));
-        assert_eq!(ledger.revoke(uid, &key(0), now), Err(KeyError::NoSuchKey));
+        assert_eq!(
+            ledger.allow(&user(uid), &key(0), job("c"), None, now),
+            Err(KeyError::NoSuchKey)
+        );
+        assert_eq!(ledger.shut_out(&user(uid), &key(0), job("a"), now), Err(KeyError::NoSuchKey));
+        assert_eq!(ledger.revoke(&user(uid), &key(0), now), Err(KeyError::NoSuchKey));
     }
     for absent in [job("c"), Member::Uid(7)] {
-        assert_eq!(ledger.shut_out(OWNER, &key(0), absent, at(0)), Err(KeyError::NoSuchMember));
+        assert_eq!(
+            ledger.shut_out(&user(OWNER), &key(0), absent, at(0)),
+            Err(KeyError::NoSuchMember)
+        );
     }
     assert_eq!(ledger, world());
 
     shut_out(&mut ledger, job("a"));
-    ledger.create(OWNER, key(1), secs(1), at(0)).unwrap();
+    ledger.create(&user(OWNER), key(1), secs(1), at(0)).unwrap();
     let next = |after| ledger.next(OWNER, after, at(0)).map(|it| (it.key, it.members));
     assert_eq!(next(None), Some((key(0), vec![(job("b"), at(500))])));
     assert_eq!((next(Some(key(0))), next(Some(key(1)))), (Some((key(1), vec![])), None));
@@ -202,8 +265,8 @@ fn a_lifetime_is_a_second_to_366_days() {
     ] {
         let mut ledger = world();
         for result in [
-            ledger.create(OWNER, key(1), lifetime, at(0)),
-            ledger.allow(OWNER, &key(0), job("c"), Some(lifetime), at(0)),
+            ledger.create(&user(OWNER), key(1), lifetime, at(0)),
+            ledger.allow(&user(OWNER), &key(0), job("c"), Some(lifetime), at(0)),
             ledger.revoke_job(OWNER, "c".parse().unwrap(), lifetime, at(0)),
         ] {
             assert_eq!(result.err(), (!valid).then_some(KeyError::Lifetime), "{lifetime:?}");
@@ -215,7 +278,7 @@ fn a_lifetime_is_a_second_to_366_days() {
 fn only_a_change_that_can_shorten_a_lease_counts_as_one() {
     type Change = fn(&mut Ledger);
     let changes: [(Change, bool); 13] = [
-        (|it| it.revoke(OWNER, &key(0), at(0)).unwrap(), true),
+        (|it| it.revoke(&user(OWNER), &key(0), at(0)).unwrap(), true),
         (|it| shut_out(it, job("b")), true),
         (|it| shut_out(it, Member::Uid(OTHER)), true),
         (|it| allow(it, job("b"), Some(499)), true),
@@ -225,9 +288,9 @@ fn only_a_change_that_can_shorten_a_lease_counts_as_one() {
         (|it| *it = Ledger::default(), true),
         (|it| allow(it, job("b"), None), false),
         (|it| allow(it, job("c"), Some(1)), false),
-        (|it| it.create(OWNER, key(1), secs(1), at(0)).map(drop).unwrap(), false),
-        (|it| it.renew_run(&who("b", OTHER), at(999), at(0)).unwrap(), false),
-        (|it| it.end_run(&who("b", OTHER)), false),
+        (|it| it.create(&user(OWNER), key(1), secs(1), at(0)).map(drop).unwrap(), false),
+        (|it| it.renew_run(&who("b", OTHER), RUN, at(999), at(0)).unwrap(), false),
+        (|it| it.end_run(&who("b", OTHER), RUN), false),
     ];
     for (number, (change, shortens)) in changes.into_iter().enumerate() {
         let mut ledger = world();
@@ -243,8 +306,8 @@ fn every_limit_holds_and_the_fullest_ledger_can_be_stored() {
     let (mut ledger, now) = (Ledger::default(), at(0) + Duration::from_nanos(999_999_999));
     let name = |number: usize| format!("{number:048}");
     let mut create = |number| {
-        ledger.create(u32::MAX, key(number), MAX_LIFETIME, now)?;
-        if number >= MAX_KEYS { ledger.revoke(u32::MAX, &key(number), now) } else { Ok(()) }
+        ledger.create(&in_job(&name(0), u32::MAX), key(number), MAX_LIFETIME, now)?;
+        if number >= MAX_KEYS { ledger.revoke(&user(u32::MAX), &key(number), now) } else { Ok(()) }
     };
     (0..3 * MAX_KEYS).rev().try_for_each(&mut create).unwrap();
     assert_eq!(create(9999), Err(KeyError::Full));
@@ -253,7 +316,8 @@ fn every_limit_holds_and_the_fullest_ledger_can_be_stored() {
 
     // The first of each list is a user, so that any job can be shut out.
     let member = |number| if number == 0 { Member::Uid(u32::MAX) } else { job(&name(number)) };
-    let mut allow = |list, number| ledger.allow(u32::MAX, &key(list), member(number), None, now);
+    let mut allow =
+        |list, number| ledger.allow(&user(u32::MAX), &key(list), member(number), None, now);
     for place in 0..MAX_PLACES {
         allow(place / MAX_MEMBERS, place % MAX_MEMBERS).unwrap();
         if place == MAX_MEMBERS {
@@ -262,7 +326,7 @@ fn every_limit_holds_and_the_fullest_ledger_can_be_stored() {
     }
     assert_eq!(allow(MAX_KEYS - 1, 0), Err(KeyError::Full));
     allow(0, 1).unwrap();
-    let mut shut_out = |number| ledger.shut_out(u32::MAX, &key(0), member(number), now);
+    let mut shut_out = |number| ledger.shut_out(&user(u32::MAX), &key(0), member(number), now);
     (MAX_MEMBERS..MAX_MEMBERS + MAX_PLACES).try_for_each(&mut shut_out).unwrap();
     assert_eq!((shut_out(99_999), shut_out(1)), (Err(KeyError::Full), Ok(())));
 
@@ -270,11 +334,11 @@ fn every_limit_holds_and_the_fullest_ledger_can_be_stored() {
     assert_eq!((0..=MAX_REVOKED).position(|number| revoke(number).is_some()), Some(MAX_REVOKED));
     let run = |n| Identity { node: "n".repeat(64).parse().unwrap(), ..who(&name(n), u32::MAX) };
     (0..MAX_RUNS)
-        .try_for_each(|number| ledger.renew_run(&run(number), now + secs(9), now))
+        .try_for_each(|number| ledger.renew_run(&run(number), RUN, now + secs(9), now))
         .unwrap();
-    assert_eq!(ledger.renew_run(&run(MAX_RUNS), at(9), now), Err(TooManyRuns));
-    ledger.end_run(&run(5));
-    ledger.renew_run(&run(MAX_RUNS), at(9), now).unwrap();
+    assert_eq!(ledger.renew_run(&run(MAX_RUNS), RUN, at(9), now), Err(TooManyRuns));
+    ledger.end_run(&run(5), RUN);
+    ledger.renew_run(&run(MAX_RUNS), RUN, at(9), now).unwrap();
     assert_eq!(ledger.running(now).count(), ledger.runs.len());
 
     let listing = ledger.next(u32::MAX, Some(key(0)), now).unwrap();
