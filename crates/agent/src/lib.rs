@@ -47,8 +47,8 @@ pub trait LedgerSource: Debug + Send + Sync {
     /// What is known now. Every request reads it, and the source posts to it from its own thread.
     fn bulletin(&self) -> &Bulletin;
 
-    /// Lets news that is on its way reach the bulletin, waiting at most a second. The agent calls
-    /// this before it refuses, never on the way to a yes about a connection.
+    /// Lets news that is on its way reach the bulletin, waiting at most a second. The agent may
+    /// call this before it refuses, never on the way to a yes about a connection.
     fn catch_up(&self);
 
     /// Has the authority carry out and audit a request of the job's user. A change is on the
@@ -107,7 +107,7 @@ impl Agent {
     /// Starts to serve. Clients may connect as soon as this returns.
     pub fn start(config: Config) -> Result<Self, Error> {
         let Config { socket, credential, grants, ledger, root, clock, audit } = config;
-        let service = Service::new(credential, Rights { grants, ledger, clock }, root, audit)?;
+        let service = Service::new(credential, Rights::new(grants, ledger, clock), root, audit)?;
         Ok(Self { server: Server::start(socket, service)? })
     }
 

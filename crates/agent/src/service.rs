@@ -103,7 +103,7 @@ impl Service {
             }
             // The cut that follows a refusal is what is audited.
             Request::Renew(key, peer) => {
-                Ok(self.rights.lease(&key, peer.as_ref()).map_or_else(Into::into, Response::Lease))
+                Ok(self.rights.renew(&key, peer.as_ref()).map_or_else(Into::into, Response::Lease))
             }
             Request::Cut(attempt, peer, reason) => {
                 (subject.attempt, subject.peer) = (Some(attempt), peer);
@@ -178,7 +178,7 @@ impl Service {
         require(attempt.method.is_some_and(|method| method != Method::Tpm), DenyReason::Malformed)?;
         // Only `tpm` proves that a peer is on a list.
         require(!matches!(attempt.key, Key::Shared(_)), DenyReason::Malformed)?;
-        self.rights.lease(&attempt.key, None)?;
+        self.rights.standing(&attempt)?;
         self.auditor.permit(Event::Allow, subject)?;
         Ok(Response::Done)
     }

@@ -11,14 +11,18 @@ use authkey_proto::{Attempt, Nonce, SessionId};
 use authkey_trust::handshake::Session;
 use authkey_trust::{Grant, Identity, NodeCertificate};
 
-/// At this many, the session nearest its end makes room.
+/// At this many, the oldest session makes room: one with another job, if there is one.
 const MAX_SESSIONS: usize = 16_384;
+/// At this many with one peer, its own oldest does. Each process of a node may be making one.
+const MAX_SHARE: usize = 1024;
 /// At this many, hints are forgotten. That costs only knocks and handshakes.
 const MAX_HINTS: usize = 16_384;
 
 #[derive(Debug, Default)]
 pub(crate) struct Sessions {
-    by_id: HashMap<SessionId, Arc<Session>>,
+    /// Each with how many were made before it.
+    by_id: HashMap<SessionId, (u64, Arc<Session>)>,
+    made: u64,
     /// The newest session with each job at an IP, oldest first.
     newest_at: HashMap<IpAddr, Vec<Arc<Session>>>,
     /// Who last proved itself at a listener's address.
@@ -28,8 +32,14 @@ pub(crate) struct Sessions {
 }
 
 impl Sessions {
-    pub(crate) fn insert(&mut self, session: Session, our_node: &NodeCertificate, now: SystemTime) {
-        self.make_room(now);
+    pub(crate) fn insert(
+        &mut self,
+        session: Session,
+        us: &Identity,
+        our_node: &NodeCertificate,
+        now: SystemTime,
+    ) {
+        self.make_room(session.peer(), us, now);
         let session = Arc::new(session);
         let peer = session.peer_node();
         for &ip in peer.addresses() {
@@ -40,12 +50,17 @@ impl Sessions {
                 newest.push(session.clone());
             }
         }
-        self.by_id.insert(session.id(), session);
+        self.by_id.insert(session.id(), (self.made, session));
+        self.made += 1;
     }
 
     /// The session called `id`, unless the peer's grant has ended.
     pub(crate) fn get(&self, id: &SessionId, now: SystemTime) -> Option<Arc<Session>> {
-        self.by_id.get(id).filter(|session| is_live(session, now)).cloned()
+        self.by_id
+            .get(id)
+            .map(|(_, session)| session)
+            .filter(|session| is_live(session, now))
+            .cloned()
     }
 
     /// Notes that `peer` has proved itself as the listener at `address`.
@@ -80,13 +95,12 @@ impl Sessions {
         Some(best.id())
     }
 
-    fn make_room(&mut self, now: SystemTime) {
+    fn make_room(&mut self, peer: &Identity, us: &Identity, now: SystemTime) {
         let before = self.by_id.len();
-        self.by_id.retain(|_, session| is_live(session, now));
-        if self.by_id.len() >= MAX_SESSIONS
-            && let Some((&id, _)) =
-                self.by_id.iter().min_by_key(|(_, session)| session.peer_grant().remaining(now))
-        {
+        self.by_id.retain(|_, (_, session)| is_live(session, now));
+        let held =
+            self.by_id.iter().map(|(id, (number, session))| ((*number, *id), session.peer()));
+        if let Some((_, id)) = displaced(held, peer, us) {
             self.by_id.remove(&id);
         }
         if self.by_id.len() < before {
@@ -95,6 +109,22 @@ impl Sessions {
                 !newest.is_empty()
             });
         }
+    }
+}
+
+/// Which of the sessions `held`, the least being the oldest, must go for a new one with `peer`.
+fn displaced<'a, T: Ord>(
+    held: impl ExactSizeIterator<Item = (T, &'a Identity)> + Clone,
+    peer: &Identity,
+    us: &Identity,
+) -> Option<T> {
+    let share = held.clone().filter(|(_, with)| *with == peer).map(|(session, _)| session);
+    if share.clone().count() >= MAX_SHARE {
+        share.min()
+    } else if held.len() >= MAX_SESSIONS {
+        held.map(|(session, with)| (with.same_job(us), session)).min().map(|(_, session)| session)
+    } else {
+        None
     }
 }
 
@@ -107,4 +137,29 @@ fn hint<K: Eq + Hash, V>(hints: &mut HashMap<K, V>, key: K, value: V) {
         hints.clear();
     }
     hints.insert(key, value);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_of_many_nodes_displaces_none_of_our_own_sessions() {
+        let who = |job: &str, node: usize| Identity {
+            job: job.parse().unwrap(),
+            uid: 1,
+            node: format!("n{node}").parse().unwrap(),
+        };
+        let (us, newcomer) = (who("ours", 0), who("theirs", MAX_SESSIONS));
+        for (ours, all, expected) in [
+            (5, MAX_SESSIONS - 1, None),
+            (5, MAX_SESSIONS, Some(5)),
+            (usize::MAX, MAX_SESSIONS, Some(0)),
+        ] {
+            let held: Vec<_> = (0..all)
+                .map(|node| who(if node < ours { "ours" } else { "theirs" }, node))
+                .collect();
+            assert_eq!(displaced(held.iter().enumerate(), &newcomer, &us), expected);
+        }
+    }
 }

@@ -12,8 +12,8 @@ use crate::{Bulletin, lock};
 
 /// How often the file is read. inotify would miss another host's changes.
 const INTERVAL: Duration = Duration::from_millis(100);
-/// How long reads may fail before the ledger counts as unreadable. On NFS one fails whenever
-/// another host replaces the file in mid-read.
+/// How long reads may fail, or find the file gone, before that is believed. On NFS either can
+/// happen while another host replaces the file.
 const GRACE: Duration = Duration::from_secs(1);
 /// While a read hangs, the last ledger holds for as long as a grant does, and at least this long.
 const LEAST_TRUST: Duration = Duration::from_secs(10);
@@ -33,6 +33,8 @@ struct Progress {
     /// How many fresh reads have been asked for, and how many of those a finished read answers.
     asked: u64,
     answered: u64,
+    /// A wait has run out, and no read has finished since.
+    stalled: bool,
     stopping: bool,
 }
 
@@ -47,7 +49,7 @@ impl Follower {
             last: Default::default(),
             failing_since: None,
         };
-        reader.read()?;
+        reader.post(reader.store.read_bytes()?)?;
         let signal = Arc::default();
         let theirs = Arc::clone(&signal);
         let thread =
@@ -55,14 +57,20 @@ impl Follower {
         Ok(Self { bulletin, signal, thread: Some(thread.map_err(Error::System)?) })
     }
 
-    /// Waits for a read that begins after this call.
+    /// Waits for a read that begins after this call, unless one is known to hang.
     pub(super) fn catch_up(&self) {
         let (progress, changed) = &*self.signal;
         let mut progress = lock(progress);
+        if progress.stalled {
+            return;
+        }
         progress.asked += 1;
         let ours = progress.asked;
         changed.notify_all();
-        drop(changed.wait_timeout_while(progress, PATIENCE, |it| it.answered < ours));
+        let (mut progress, wait) = changed
+            .wait_timeout_while(progress, PATIENCE, |it| it.answered < ours)
+            .unwrap_or_else(PoisonError::into_inner);
+        progress.stalled |= wait.timed_out();
     }
 }
 
@@ -98,24 +106,93 @@ impl Reader {
             }
             let asked = state.asked;
             drop(state);
-            match self.read() {
-                Ok(()) => self.failing_since = None,
-                Err(Error::Io(..))
-                    if self.failing_since.get_or_insert_with(Instant::now).elapsed() < GRACE => {}
-                Err(_) => self.bulletin.withdraw(),
-            }
-            lock(progress).answered = asked;
+            self.digest(self.store.read_bytes(), Instant::now());
+            let mut state = lock(progress);
+            (state.answered, state.stalled) = (asked, false);
             changed.notify_all();
         }
     }
 
-    fn read(&mut self) -> Result<(), Error> {
-        let bytes = self.store.read_bytes()?;
+    /// Acts on a read that ended at `now`.
+    fn digest(&mut self, read: Result<Option<Vec<u8>>, Error>, now: Instant) {
+        let vanished = matches!(read, Ok(None)) && self.last.0.is_some();
+        if (vanished || matches!(read, Err(Error::Io(..))))
+            && now - *self.failing_since.get_or_insert(now) < GRACE
+        {
+            return;
+        }
+        match read.and_then(|bytes| self.post(bytes)) {
+            Ok(()) => self.failing_since = None,
+            Err(_) => self.bulletin.withdraw(),
+        }
+    }
+
+    fn post(&mut self, bytes: Option<Vec<u8>>) -> Result<(), Error> {
         if bytes != self.last.0 {
             let ledger = self.store.decode(bytes.as_deref())?;
             self.last = (bytes, Arc::new(ledger));
         }
         self.bulletin.post(self.last.1.clone(), self.trust, self.clock.now());
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+    use std::time::SystemTime;
+
+    use authkey_trust::{Identity, SystemClock};
+    use tempfile::TempDir;
+
+    use super::*;
+    use crate::embedded::Home;
+
+    fn bulletin() -> Arc<Bulletin> {
+        let us = Identity { job: "j".parse().unwrap(), uid: 1, node: "n".parse().unwrap() };
+        Arc::new(Bulletin::new(us).unwrap())
+    }
+
+    #[test]
+    fn a_failing_read_or_a_missing_file_is_believed_only_after_the_grace() {
+        let (scratch, hour) = (TempDir::new().unwrap(), Duration::from_secs(3600));
+        let mut good = Ledger::default();
+        good.revoke_job(1, "k".parse().unwrap(), hour, SystemTime::now()).unwrap();
+        let mut reader = Reader {
+            store: Store::new(&Home::open(&scratch.path().join("home")).unwrap()),
+            bulletin: bulletin(),
+            clock: Arc::new(SystemClock),
+            trust: hour,
+            last: Default::default(),
+            failing_since: None,
+        };
+        let mut now = Instant::now();
+        let mut after = |pause, read| {
+            now += pause;
+            reader.digest(read, now);
+            reader.bulletin.read().1.as_deref().cloned()
+        };
+        let failing: fn() -> _ = || Err(Error::Io("ledger".into(), io::ErrorKind::Other.into()));
+        let (whole, kept) = (|| Ok(Some(good.to_bytes().unwrap())), Some(good.clone()));
+        for (bad, outcome) in [(failing, None), (|| Ok(None), Some(Ledger::default()))] {
+            // Each good read starts the grace afresh.
+            for _ in 0..2 {
+                assert_eq!(after(hour, whole()), kept);
+                assert_eq!(after(hour, bad()), kept);
+                assert_eq!(after(GRACE - INTERVAL, bad()), kept);
+            }
+            assert_eq!(after(INTERVAL, bad()), outcome);
+        }
+        assert_eq!(after(hour, whole()), kept);
+        assert_eq!(after(Duration::ZERO, Ok(Some(b"damaged".into()))), None);
+    }
+
+    #[test]
+    fn a_hung_read_is_waited_for_only_once() {
+        let follower = Follower { bulletin: bulletin(), signal: Arc::default(), thread: None };
+        for _ in 0..3 {
+            follower.catch_up();
+            assert_eq!(lock(&follower.signal.0).asked, 1);
+        }
     }
 }

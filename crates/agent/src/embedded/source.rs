@@ -56,10 +56,29 @@ impl LedgerSource for HomeLedger {
         if matches!(request, KeyRequest::Next(_)) {
             return self.desk.ask(request, self.clock.now());
         }
-        let mut next = lock(&self.next_change);
-        thread::sleep(next.saturating_duration_since(Instant::now()));
-        *next = Instant::now() + PACE;
-        drop(next);
+        let wait = take_turn(&mut lock(&self.next_change), Instant::now());
+        thread::sleep(wait);
         self.desk.ask(request, self.clock.now()).inspect(|_| self.catch_up())
+    }
+}
+
+/// Books the `next` turn for a change, and gives the wait for it.
+fn take_turn(next: &mut Instant, now: Instant) -> Duration {
+    let wait = next.saturating_duration_since(now);
+    *next = now + wait + PACE;
+    wait
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn changes_take_turns_and_a_pause_saves_none_up() {
+        let start = Instant::now();
+        let mut next = start;
+        for now in [start, start + 100 * PACE] {
+            assert_eq!([(); 3].map(|()| take_turn(&mut next, now)), [0, 1, 2].map(|n| n * PACE));
+        }
     }
 }

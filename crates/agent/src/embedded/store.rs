@@ -1,5 +1,7 @@
 //! The ledger's file, which all of a user's jobs and commands share.
 
+use std::fs::File;
+use std::io;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
@@ -30,7 +32,13 @@ impl Store {
     /// Opens the file by name each time, which is what makes NFS look at the server again.
     pub(super) fn read_bytes(&self) -> Result<Option<Vec<u8>>, Error> {
         // One byte too many shows that it is too long.
-        home::read(&self.path, Ledger::MAX_LEN + 1)
+        let read = || home::read(&self.path, Ledger::MAX_LEN + 1);
+        if let Some(bytes) = read()? {
+            return Ok(Some(bytes));
+        }
+        // NFS remembers that a name was missing until it looks at the folder, as opening that does.
+        drop(self.path.parent().map(File::open));
+        read()
     }
 
     pub(super) fn decode(&self, bytes: Option<&[u8]>) -> Result<Ledger, Error> {
@@ -46,10 +54,26 @@ impl Store {
         change: impl FnOnce(&mut Ledger) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let _lock = home::lock(&self.path.with_extension("lock"), patience)?;
-        let mut ledger = self.read()?;
+        let mut ledger = self.read_or_create()?;
         ledger.prune(now);
         let outcome = change(&mut ledger)?;
-        home::replace(&self.path, &ledger.to_bytes().map_err(authkey_trust::Error::from)?)?;
+        home::replace(&self.path, &encode(&ledger)?)?;
         Ok(outcome)
     }
+
+    /// A ledger that only seems to be missing must not be replaced. Creating a file asks the
+    /// server, and leaves one that is there alone.
+    fn read_or_create(&self) -> Result<Ledger, Error> {
+        let mut bytes = self.read_bytes()?;
+        if bytes.is_none() {
+            home::create(&self.path, &encode(&Ledger::default())?)?;
+            bytes = self.read_bytes()?;
+        }
+        let missing = || Error::Io(self.path.clone(), io::ErrorKind::NotFound.into());
+        self.decode(Some(&bytes.ok_or_else(missing)?))
+    }
+}
+
+fn encode(ledger: &Ledger) -> Result<Vec<u8>, Error> {
+    Ok(ledger.to_bytes().map_err(authkey_trust::Error::from)?)
 }

@@ -22,7 +22,7 @@ impl Service {
         subject: &mut Subject,
     ) -> Outcome {
         subject.attempt = Some(attempt);
-        self.rights.lease(&attempt.key, None)?;
+        self.rights.standing(&attempt)?;
         let started = self.clock.now();
         if !lock(&self.handshakes).make_room(client, attempt.role, started) {
             return Ok(NO_SESSION);
@@ -81,7 +81,7 @@ impl Service {
         // When the agent has called itself, its listening half has kept the session already.
         if lock(&self.sessions).get(&session.id(), now).is_none() {
             self.auditor.permit(Event::Session, subject)?;
-            lock(&self.sessions).insert(session, self.endpoint.credential().node(), now);
+            lock(&self.sessions).insert(session, self.us(), self.endpoint.credential().node(), now);
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ use crate::lock;
 impl Service {
     pub(super) fn find_session(&self, attempt: Attempt, subject: &mut Subject) -> Outcome {
         subject.attempt = Some(attempt);
-        self.rights.lease(&attempt.key, None)?;
+        self.rights.standing(&attempt)?;
         let suitable =
             |peer: &Identity| self.rights.lease_as_known(&attempt.key, Some(peer)).is_ok();
         let found = lock(&self.sessions).find(&attempt, self.us(), suitable, self.clock.now());
@@ -69,7 +69,7 @@ impl Service {
     /// The conditions of every proof that concern us alone, and then its session.
     fn session_for(&self, statement: &Statement) -> Result<Option<Arc<Session>>, DenyReason> {
         require(statement.attempt.method == Some(Method::Tpm), DenyReason::Malformed)?;
-        self.rights.lease(&statement.attempt.key, None)?;
+        self.rights.standing(&statement.attempt)?;
         Ok(lock(&self.sessions).get(&statement.session, self.clock.now()))
     }
 

@@ -31,9 +31,10 @@ fn a_running_peer_is_renewed_without_a_break_and_an_ended_one_runs_out() {
     let site = Site::new();
     let (_a, a) = site.run("a");
     let a = a.using(site.share(&["a", "b"]));
-    assert_eq!(a.renew(Some("b")), Err(GrantExpired));
+    eventually(|| a.renew(Some("b")) == Err(GrantExpired));
     let options = Options { grant_lifetime: Duration::from_secs(3), ..site.options("b") };
     let b = Embedded::start(&site.home, options).unwrap();
+    eventually(|| a.renew(Some("b")).is_ok());
     let first = a.renew(Some("b")).unwrap();
     eventually(|| a.renew(Some("b")).map(|_| SystemTime::now() > first.until).unwrap());
 
@@ -58,7 +59,7 @@ fn a_peer_that_stops_renewing_runs_out_with_its_grant() {
     let (clock, audit) = (parts.clock.clone(), site.desk().audit.unwrap());
     let _stuck = HomeLedger::start(&site.home, Arc::new(grant.clone()), clock, audit).unwrap();
     let renew = || rank.ask(Request::Renew(key, Some(grant.identity().clone())));
-    assert!(matches!(renew(), Response::Lease(lease) if lease.until == grant.expires()));
+    eventually(|| matches!(renew(), Response::Lease(lease) if lease.until == grant.expires()));
     parts.clock.advance(GRANT_LIFETIME * 3 / 4);
     assert_eq!(renew(), GrantExpired.into());
     assert!(matches!(rank.ask(Request::Use(key)), Response::Lease(_)));
@@ -77,7 +78,8 @@ fn a_watcher_hears_of_each_loss_and_of_nothing_else() {
     let (_other, other) = site.run("b");
     assert_ne!(other.renew(None).unwrap().epoch, first);
     let key = site.share(&["a"]);
-    assert_eq!(rank.using(key).renew(None).unwrap().epoch, first);
+    let used = rank.ask(Request::Use(Key::Shared(key)));
+    assert!(matches!(used, Response::Lease(lease) if lease.epoch == first));
 
     // Nothing asks the agent meanwhile: it notices by itself.
     site.change(KeyRequest::Revoke(key, None));

@@ -4,6 +4,7 @@ mod common;
 mod embedded;
 mod guessing;
 mod leases;
+mod news;
 mod refusals;
 mod service;
 mod sharing;

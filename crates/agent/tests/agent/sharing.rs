@@ -157,7 +157,7 @@ fn a_job_cannot_let_itself_in_or_put_others_out() {
         ] {
             assert_eq!(b.manage(request), Err(KeyError::NoSuchKey));
         }
-        assert_ne!(b.using(key).renew(None).err(), None);
+        assert!(matches!(b.ask(Request::Use(Key::Shared(key))), Response::Refused(_)));
     }
     let said = b.manage(KeyRequest::RevokeJob(identity("a").job, HOUR)).unwrap_err().to_string();
     assert!(said.contains("outside any job"), "{said}");
@@ -174,4 +174,19 @@ fn a_job_cannot_shorten_its_revocation_before_its_agent_hears_of_it() {
     desk.ask(revoke(), SystemTime::now()).unwrap();
     assert!(desk.ask(revoke(), SystemTime::now()).unwrap_err().to_string().contains("only once"));
     site.change(revoke());
+}
+
+#[test]
+fn a_peer_that_keeps_shaking_hands_displaces_only_its_own_oldest_session() {
+    let site = Site::new();
+    let [(_a, own), (_b, b)] = ["a", "b"].map(|job| site.run(job));
+    let key = site.share(&["a", "b"]);
+    let (a, b) = (own.using(key), b.using(key));
+    let within = own.call(&own).unwrap();
+    let across: Vec<_> = (0..1024).map(|_| b.shake(&a).unwrap()).collect();
+    a.connect(&b, across[0]).unwrap();
+    b.shake(&a).unwrap();
+    assert_eq!(a.connect(&b, across[0]), Err((Caller, Refusal::NoSession)));
+    a.connect(&b, across[1]).unwrap();
+    own.connect(&own, within).unwrap();
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, SystemTime};
@@ -111,8 +111,8 @@ fn a_bad_ledger_denies_everything_and_is_never_overwritten() {
         assert!(fs::read(&path).unwrap() == bad);
 
         fs::write(&path, &good).unwrap();
-        assert_ne!(rank.renew(None).unwrap().epoch, epoch);
         rank.connect(&rank, session).unwrap();
+        assert_ne!(rank.renew(None).unwrap().epoch, epoch);
     }
     fs::write(&path, "damaged").unwrap();
     drop(agent);
@@ -127,6 +127,19 @@ fn a_ledger_that_others_can_reach_is_refused() {
     assert_eq!(members(&site), Some(0));
     fs::set_permissions(&path, Permissions::from_mode(0o660)).unwrap();
     assert!(matches!(Store::new(&site.home).read(), Err(Error::Exposed(_, 0o660))));
+}
+
+#[test]
+fn a_ledger_that_only_seems_to_be_missing_is_not_replaced() {
+    let site = Site::new();
+    let path = site.home.path().join("ledger");
+    // As under a stale lookup, opening finds nothing and yet the name is taken.
+    symlink("elsewhere", &path).unwrap();
+    let create = || site.desk().ask(KeyRequest::Create(HOUR), SystemTime::now());
+    assert!(matches!(create(), Err(KeyError::Unavailable(why)) if why.contains("ledger")));
+    assert!(path.is_symlink());
+    fs::remove_file(&path).unwrap();
+    create().unwrap();
 }
 
 #[test]

@@ -77,6 +77,11 @@ impl Ledger {
         self.revoked.get(&(uid, job.clone())).is_some_and(|until| now < *until)
     }
 
+    /// Whether `key` was revoked or has expired, which no later change undoes.
+    pub fn has_ended(&self, key: &SharedKey, now: SystemTime) -> bool {
+        self.keys.get(key).is_some_and(|entry| !entry.is_live(now))
+    }
+
     /// Until when the list of `key` covers the job of `who`.
     pub fn listed_until(
         &self,

@@ -1,0 +1,122 @@
+//! Which refusals wait for a fresh read of the ledger.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, SystemTime};
+
+use authkey_agent::embedded::Store;
+use authkey_agent::{Agent, Bulletin, Config, LedgerSource};
+use authkey_proto::DenyReason::*;
+use authkey_proto::Role::Listener;
+use authkey_proto::rpc::{Request, Response};
+use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse};
+
+use crate::common::*;
+
+/// Reads the ledger only when asked to, and counts that.
+#[derive(Debug)]
+struct Source {
+    store: Store,
+    bulletin: Bulletin,
+    reads: AtomicUsize,
+}
+
+impl Source {
+    /// How many reads there were since the last call.
+    fn reads(&self) -> usize {
+        self.reads.swap(0, Ordering::SeqCst)
+    }
+
+    fn poll(&self) {
+        self.bulletin.post(Arc::new(self.store.read().unwrap()), HOUR, SystemTime::now());
+    }
+}
+
+impl LedgerSource for Source {
+    fn bulletin(&self) -> &Bulletin {
+        &self.bulletin
+    }
+
+    fn catch_up(&self) {
+        self.reads.fetch_add(1, Ordering::SeqCst);
+        self.poll();
+    }
+
+    fn manage(&self, _: KeyRequest) -> Result<KeyResponse, KeyError> {
+        unreachable!()
+    }
+}
+
+fn start(site: &Site) -> (Agent, Rank, Arc<Source>, Arc<TestClock>) {
+    let parts = site.parts("a", 1);
+    let bulletin = Bulletin::new(parts.grant.identity().clone()).unwrap();
+    let source = Arc::new(Source { store: Store::new(&site.home), bulletin, reads: 0.into() });
+    source.poll();
+    let agent = Agent::start(Config { ledger: source.clone(), ..site.config(&parts) }).unwrap();
+    let rank = Rank::new(agent.socket(), parts.ip);
+    (agent, rank, source, parts.clock)
+}
+
+fn knock(rank: &Rank) -> Response {
+    rank.ask(Request::StartHandshake(0, rank.attempt(rank, Listener), vec![]))
+}
+
+#[test]
+fn a_renewal_waits_only_for_what_may_be_late_and_a_round_of_them_only_once() {
+    let site = Site::new();
+    let key = site.share(&["j", "out", "revoked", "gone", "lost"]);
+    site.change(KeyRequest::Revoke(key, Some(job("out"))));
+    site.change(KeyRequest::RevokeJob(identity("revoked").job, HOUR));
+    let (_agent, rank, source, clock) = start(&site);
+    let rank = rank.using(key);
+    for (peer, reason) in [("out", KeyRevoked), ("revoked", JobRevoked), ("other", NotListed)] {
+        assert_eq!((rank.renew(Some(peer)), source.reads()), (Err(reason), 0));
+    }
+    for (peer, reads) in [("gone", 1), ("lost", 0), ("gone", 0)] {
+        assert_eq!((rank.renew(Some(peer)), source.reads()), (Err(GrantExpired), reads));
+    }
+
+    site.change(KeyRequest::Allow(key, job("j"), Some(Duration::from_secs(1))));
+    source.poll();
+    clock.advance(GRANT_LIFETIME * 3 / 4);
+    site.change(KeyRequest::Allow(key, job("j"), None));
+    assert_eq!((rank.renew(None).err(), source.reads()), (None, 1));
+}
+
+#[test]
+fn repeated_refusals_stop_waiting_and_keep_no_news_from_others() {
+    let site = Site::new();
+    let (_agent, own, source, clock) = start(&site);
+    let key = site.share(&[]);
+    let rank = own.using(key);
+    let flood = || (0..100).for_each(|_| assert_eq!(knock(&rank), NotListed.into()));
+    flood();
+    assert_eq!(source.reads(), 8);
+    clock.advance(Duration::from_secs(1));
+    flood();
+    assert_eq!(source.reads(), 8);
+
+    site.change(KeyRequest::Allow(key, job("j"), None));
+    assert!(matches!(rank.ask(Request::Use(rank.key)), Response::Lease(_)));
+    let fresh = own.using(site.share(&["j"]));
+    fresh.call(&fresh).unwrap();
+    assert_eq!(source.reads(), 2);
+}
+
+#[test]
+fn nothing_waits_for_a_key_that_has_ended_but_a_shut_out_job_may_be_back() {
+    let site = Site::new();
+    let [ended, shut] = [None, Some(job("j"))].map(|member| {
+        let key = site.share(&["j"]);
+        site.change(KeyRequest::Revoke(key, member));
+        key
+    });
+    let (_agent, rank, source, _) = start(&site);
+    for (key, reads) in [(ended, 0), (shut, 1)] {
+        assert_eq!((knock(&rank.using(key)), source.reads()), (KeyRevoked.into(), reads));
+    }
+    site.change(KeyRequest::Allow(shut, job("j"), None));
+    rank.call(&rank).unwrap();
+    assert_eq!(source.reads(), 0);
+    rank.using(shut).call(&rank.using(shut)).unwrap();
+}
