@@ -13,6 +13,7 @@ mod keys;
 mod many_keys;
 mod methods;
 mod mpi;
+mod mpi_dynamic;
 mod raw_tcp;
 mod revocation;
 mod run;

@@ -6,17 +6,42 @@
 #include "sides.h"
 
 #include <string.h>
+#include <time.h>
 
-static void port_file(const char *path, const char *mode, char *port)
+static void port_write(const char *path, const char *port)
 {
-    FILE *file = fopen(path, mode);
+    FILE *file = fopen(path, "w");
 
-    if (!file || (*mode == 'w' ? fprintf(file, "%s\n", port) < 0
-                               : !fgets(port, MPI_MAX_PORT_NAME, file)) || fclose(file)) {
+    if (!file || fprintf(file, "%s\n", port) < 0 || fclose(file)) {
         perror(path);
         MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);
     }
-    port[strcspn(port, "\n")] = '\0';
+}
+
+/* Waits until the file holds a whole line. */
+static void port_read(const char *path, char *port)
+{
+    for (;; nanosleep(&(struct timespec){.tv_nsec = 100000000}, NULL)) {
+        FILE *file = fopen(path, "r");
+        char *end = file && fgets(port, MPI_MAX_PORT_NAME, file) ? strchr(port, '\n') : NULL;
+
+        if (file)
+            fclose(file);
+        if (end) {
+            *end = '\0';
+            return;
+        }
+    }
+}
+
+/* The job that connects speaks first, so that a denial is its error and not the other's. */
+static void greet(const struct job *job, MPI_Comm sides, int connects)
+{
+    if (job->rank == 0 && connects)
+        MPI_Ssend(NULL, 0, MPI_BYTE, 0, 0, sides);
+    else if (job->rank == 0)
+        MPI_Recv(NULL, 0, MPI_BYTE, 0, 0, sides, MPI_STATUS_IGNORE);
+    MPI_Barrier(job->comm);
 }
 
 int main(int argc, char **argv)
@@ -30,10 +55,12 @@ int main(int argc, char **argv)
     char port[MPI_MAX_PORT_NAME] = "";
     MPI_Comm sides;
 
-    if (job.rank == 0 && !connects)
+    if (job.rank == 0 && connects) {
+        port_read(argv[2], port);
+    } else if (job.rank == 0) {
         MPI_Open_port(MPI_INFO_NULL, port);
-    if (job.rank == 0)
-        port_file(argv[2], connects ? "r" : "w", port);
+        port_write(argv[2], port);
+    }
     if (connects)
         MPI_Comm_connect(port, MPI_INFO_NULL, 0, MPI_COMM_WORLD, &sides);
     else
@@ -41,6 +68,7 @@ int main(int argc, char **argv)
     if (job.rank == 0 && !connects)
         MPI_Close_port(port);
 
+    greet(&job, sides, connects);
     sides_merge(&job, sides, connects);
     rounds_run(&job, argv[3]);
     return sides_finish(&job, sides);

@@ -1,0 +1,181 @@
+//! MPI jobs that grow, meet other jobs, and lose their rights under traffic.
+
+mod launch;
+
+use std::time::{Duration, Instant};
+
+use authkey_proto::audit::{Event, Record};
+use authkey_proto::shared::SharedKey;
+use authkey_proto::{DenyReason, Method};
+
+use self::launch::{Mpi, Rounds, Running};
+use crate::mpi::take_turn;
+use crate::support::*;
+
+/// Runs `test` for all three libraries at once, each on a site of its own.
+fn each_mpi(test: impl Fn(&Site, &str) + Sync) {
+    let _turn = take_turn();
+    at_once(["openmpi4", "openmpi5", "mpich"], |library| test(&Site::new(), library));
+}
+
+fn authkey(site: &Site, words: &str) -> String {
+    let mut command = Job::bare().env("AUTHKEY_HOME", site.home()).command(built("authkey"));
+    run(command.args(words.split(' '))).succeeded().stdout
+}
+
+/// A key for the jobs `sim` and `viewer`.
+fn shared_key(site: &Site) -> SharedKey {
+    authkey(site, "key create --job sim --job viewer").trim().parse().unwrap()
+}
+
+fn under(site: &Site, name: &str, key: SharedKey) -> Job {
+    site.run(&["--job", name, "--key", &key.to_string()])
+}
+
+/// The records of `event` that concern a peer in the job `name`.
+fn concerning(job: &Job, event: Event, name: &str) -> Vec<Record> {
+    let mut records = job.records(event);
+    records.retain(|record| record.peer_job.as_ref().is_some_and(|job| job.as_str() == name));
+    records
+}
+
+/// Two ranks of `sim` that wait in `MPI_Comm_accept`.
+struct Host<'a> {
+    mpi: &'a Mpi,
+    job: Job,
+    ranks: Running,
+    port: String,
+    rounds: Rounds,
+}
+
+impl<'a> Host<'a> {
+    fn start(site: &Site, mpi: &'a Mpi, key: SharedKey) -> Self {
+        let (job, rounds) = (under(site, "sim", key), Rounds::new(site));
+        let port = site.fresh("port").display().to_string();
+        let mut ranks = mpi.start(&job, "join", &["accept", &port, &rounds.path]);
+        ranks.until("it opens a port", || {
+            std::fs::read_to_string(&port).is_ok_and(|name| name.ends_with('\n'))
+        });
+        Self { mpi, job, ranks, port, rounds }
+    }
+
+    fn call_from(&self, job: &Job) -> Running {
+        self.mpi.start(job, "join", &["connect", &self.port, &self.rounds.path])
+    }
+
+    /// Has `viewer` join, and checks that authkey carries every pair of ranks between the two.
+    fn join(&mut self, site: &Site, key: SharedKey) -> (Job, Running) {
+        let viewer = under(site, "viewer", key);
+        let mut ranks = self.call_from(&viewer);
+        self.rounds.await_more(&mut ranks);
+        for (job, other) in [(&self.job, "viewer"), (&viewer, "sim")] {
+            let allowed = concerning(job, Event::Allow, other);
+            assert!(allowed.len() >= 2 * 2, "{allowed:?}");
+            for record in allowed {
+                assert_eq!((record.method, record.key_id), (Some(Method::Tpm), Some(key.id())));
+            }
+        }
+        (viewer, ranks)
+    }
+}
+
+#[test]
+fn spawned_ranks_belong_to_the_job() {
+    each_mpi(|site, library| {
+        let job = site.job("job");
+        let rounds = Rounds::new(site);
+        rounds.stop();
+        assert_eq!(
+            Mpi::alone(library).start(&job, "spawn", &[&rounds.path]).succeeds(),
+            "spawn ok ranks=4\n"
+        );
+        assert_eq!((job.records(Event::Open).len(), job.records(Event::Deny)), (4, vec![]));
+        // Both ends of each of the six pairs.
+        assert!(concerning(&job, Event::Allow, "job").len() >= 2 * 6);
+    });
+}
+
+#[test]
+fn a_job_on_a_shared_keys_list_joins_and_no_other() {
+    each_mpi(|site, library| {
+        let (mpi, key) = (Mpi::with_meeting_place(site, library), shared_key(site));
+        let mut host = Host::start(site, &mpi, key);
+
+        // `authkey run --key` would refuse before MPI starts, so this job sets the key itself.
+        let unlisted = site.job("unlisted");
+        let arguments = ["connect", &host.port, &host.rounds.path];
+        let setting = format!("FI_AUTHKEY_DEFAULT_KEY={key}");
+        mpi.start_with(&unlisted, &[&setting], "join", &arguments)
+            .aborts_for(DenyReason::NotListed);
+        unlisted.await_denial(DenyReason::NotListed);
+        assert_eq!(unlisted.records(Event::Allow), []);
+
+        // Being listed opens nothing to a job that doesn't use the key.
+        let keyless = site.job("viewer");
+        host.call_from(&keyless).aborts_for(DenyReason::OtherJob);
+        assert_eq!(concerning(&keyless, Event::Allow, "sim"), []);
+        assert_eq!(concerning(&host.job, Event::Allow, "viewer"), []);
+        keyless.await_denial(DenyReason::OtherJob);
+        assert_eq!(host.rounds.count(), 0);
+        assert!(host.ranks.is_running());
+
+        // Open MPI's launchers had paired the two before any rank dialled, so that accept is spent.
+        if library != "mpich" {
+            drop(host);
+            host = Host::start(site, &mpi, key);
+        }
+        let (viewer, guests) = host.join(site, key);
+        host.rounds.stop();
+        guests.succeeds();
+        assert_eq!(host.ranks.succeeds(), "join ok ranks=4\n");
+        assert_eq!(viewer.records(Event::Deny), []);
+    });
+}
+
+#[test]
+fn revoking_a_shared_key_under_traffic_aborts_both_jobs() {
+    each_mpi(|site, library| {
+        let (mpi, key) = (Mpi::with_meeting_place(site, library), shared_key(site));
+        let mut host = Host::start(site, &mpi, key);
+        let (viewer, mut guests) = host.join(site, key);
+
+        // The control: another key of the same two jobs ends, and they outlast the time for a cut.
+        authkey(site, &format!("key revoke {}", shared_key(site)));
+        host.rounds.await_more_after(Instant::now() + Duration::from_secs(2), &mut guests);
+        assert_eq!([host.job.records(Event::Cut), viewer.records(Event::Cut)], [[], []]);
+
+        authkey(site, &format!("key revoke {key}"));
+        // One job may lose its connections to the other's abort before its own agent knows.
+        let stderr = guests.aborts() + &host.ranks.aborts();
+        assert!(stderr.contains(DenyReason::KeyRevoked.cause()), "{stderr}");
+    });
+}
+
+#[test]
+fn a_revoked_job_aborts_and_another_runs_on_through_renewals() {
+    const LIFETIME: Duration = Duration::from_secs(4);
+    each_mpi(|site, library| {
+        let (mpi, lifetime) = (Mpi::alone(library), format!("{}s", LIFETIME.as_secs()));
+        let [(revoked, mut doomed, its_rounds), (spared, mut ranks, rounds)] =
+            ["revoked", "spared"].map(|name| {
+                let job = site.run(&["--job", name, "--grant-lifetime", &lifetime]);
+                let rounds = Rounds::new(site);
+                let ranks = mpi.start(&job, "traffic", &[&rounds.path]);
+                (job, ranks, rounds)
+            });
+        rounds.await_more(&mut ranks);
+        let first_grant_ended = Instant::now() + LIFETIME;
+        let connections = spared.records(Event::Allow);
+
+        its_rounds.await_more(&mut doomed);
+        assert_ne!(concerning(&revoked, Event::Allow, "revoked"), []);
+        authkey(site, "revoke --job revoked");
+        doomed.aborts_for(DenyReason::JobRevoked);
+
+        rounds.await_more_after(first_grant_ended, &mut ranks);
+        rounds.stop();
+        assert_eq!(ranks.succeeds(), "traffic ok ranks=2\n");
+        assert!(connections.len() >= 2 && spared.records(Event::Allow) == connections);
+        assert_eq!([spared.records(Event::Cut), spared.records(Event::Deny)], [[], []]);
+    });
+}
