@@ -171,12 +171,11 @@ checked_tables! {
 /// # Safety
 /// The arguments are those of `fi_trecvmsg`.
 unsafe fn received<'a>(msg: *const fi_msg_tagged, flags: u64) -> &'a [Any] {
-    // SAFETY: the caller's promise.
     if flags & (u64::from(sys::FI_PEEK) | sys::FI_DISCARD) != 0 {
-        &[]
-    } else {
-        unsafe { within!(msg) }
+        return &[];
     }
+    // SAFETY: the caller's promise.
+    unsafe { within!(msg) }
 }
 
 impl Checked {

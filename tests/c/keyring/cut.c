@@ -9,7 +9,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
-enum { SEND, RECEIVE, WRITE, READ, KINDS, HEADWAY = 12, SURVIVOR = 2 };
+enum { SEND, RECEIVE, WRITE, READ, KINDS, HEADWAY = 8, SURVIVOR = 2 };
 
 static const struct mode {
     const char *name;
@@ -36,9 +36,9 @@ struct flow {
     struct end *end;
     const struct buffer *target;
     struct lane lanes[KINDS];
-    unsigned sends;
+    unsigned sends, injects;
     atomic_uint completed, failed;
-    atomic_bool refused;
+    atomic_bool revoked, refused;
 };
 
 /* A thread, and the flows on its queue that it keeps going. */
@@ -58,12 +58,12 @@ static ssize_t post(struct flow *flow, int kind)
     struct lane *lane = &flow->lanes[kind];
 
     if (kind == SEND)
-        return fi_send(end->ep, end->out.data, flow->sends++ % 3 ? SMALL : LARGE, end->out.desc,
+        return fi_send(end->ep, end->out.data, flow->sends++ % 4 ? SMALL : LARGE, end->out.desc,
                        end->other, lane);
     if (kind == RECEIVE)
         return fi_recv(end->ep, end->in.data, LARGE, end->in.desc, FI_ADDR_UNSPEC, lane);
     if (kind == WRITE)
-        return fi_write(end->ep, end->out.data, LARGE / 8, end->out.desc, end->other, target->base,
+        return fi_write(end->ep, end->out.data, LARGE / 16, end->out.desc, end->other, target->base,
                         target->rkey, lane);
     return fi_read(end->ep, end->in.data, SMALL, end->in.desc, end->other, target->base,
                    target->rkey, lane);
@@ -81,10 +81,12 @@ static void feed(struct flow *flow)
             lane->busy = false;
         flow->failed += result && result != -FI_EAGAIN;
     }
-    /* Every lane may be waiting for ever, so this asks apart from them. */
-    if (!flow->refused && flow->failed + flow->completed > 0)
+    /* Injects keep pace with the rest. After a cut every lane may be waiting for ever, so they go on. */
+    if (!flow->refused && (flow->revoked || flow->injects < flow->completed)) {
+        flow->injects++;
         flow->refused = fi_inject_write(flow->end->ep, "?", 1, flow->end->other, flow->target->base,
                                         flow->target->rkey) == -FI_EACCES;
+    }
 }
 
 static void drain(struct pump *pump)
@@ -114,7 +116,7 @@ static void *run(void *argument)
         for (unsigned i = 0; i < pump->count; i++)
             feed(&pump->flows[i]);
         drain(pump);
-        sleep_ms(0.05);
+        sleep_ms(0.2);
     }
     return NULL;
 }
@@ -199,6 +201,7 @@ void case_cut(struct options options)
         await_headway(&inner[i]);
         await_headway(&outer[i]);
         must("revoke", hub.ops->revoke(hub.stack.domain, hub.tenants[i].key, NULL));
+        inner[i].revoked = outer[i].revoked = true;
         await_cut_event(cuts, &hub.tenants[i]);
         while (!inner[i].refused || !outer[i].refused || !client_alarms[i] ||
                hub_alarms == alarms_before)

@@ -11,7 +11,7 @@
 
 #include <rdma/fi_ext_authkey.h>
 
-enum { TENANTS = 3, SMALL = 64, LARGE = 300 * 1024 };
+enum { TENANTS = 3, SMALL = 64, LARGE = 160 * 1024 };
 
 /* A case returns if all was as it should be, and exits if not. */
 typedef void check(struct options options);

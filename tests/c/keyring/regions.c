@@ -79,12 +79,13 @@ static void check_rkeys(struct options options, struct fi_info *hints)
 /* No two keys have the same rkey, whether the application picks it or the provider does. */
 void case_rkeys(struct options options)
 {
-    struct fi_info *hints = hub_hints(&options);
+    /* With FI_ATOMIC, rxm refuses what verbs' cache gives it twice. */
+    struct fi_info *hints = options_hints(&options, FI_MSG | FI_RMA);
 
     hints->domain_attr->mr_mode = FI_MR_BASIC;
     hints->mode |= FI_LOCAL_MR;
     check_rkeys(options, hints);
-    check_rkeys(options, hub_hints(&options));
+    check_rkeys(options, options_hints(&options, FI_MSG | FI_RMA));
 }
 
 void case_limit(struct options options)
