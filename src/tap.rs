@@ -9,6 +9,7 @@ mod member;
 mod queue;
 
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -31,6 +32,8 @@ pub struct Tap {
     resting: Option<Swap>,
     /// The swap is engaged exactly while there is something here.
     pending: Mutex<Pending>,
+    /// That is a fan and nothing else, which a poll can tell without the lock.
+    only_fanned: AtomicBool,
     /// For an application's own object of the core, which serves only its own domain.
     fan: Option<Fan>,
     pub layer: Layer,
@@ -122,7 +125,15 @@ impl Tap {
     ///
     /// # Safety
     /// The object is open, and the caller is in one of the application's calls on it.
+    #[inline]
     unsafe fn course(&self, clear_alarm: bool) -> Course<'_> {
+        match &self.fan {
+            Some(fan) if self.only_fanned.load(Ordering::SeqCst) => Course::Fan(fan),
+            _ => self.attend(clear_alarm),
+        }
+    }
+
+    fn attend(&self, clear_alarm: bool) -> Course<'_> {
         let mut pending = lock(&self.pending);
         let course = match self.fan.as_ref().filter(|_| pending.fanned) {
             _ if pending.alarm => Course::Alarm,
@@ -148,7 +159,9 @@ impl Tap {
     }
 
     fn choose_table(&self, pending: &Pending) {
-        match pending.alarm || pending.fanned || !pending.chores.is_empty() {
+        let is_urgent = pending.alarm || !pending.chores.is_empty();
+        self.only_fanned.store(pending.fanned && !is_urgent, Ordering::SeqCst);
+        match is_urgent || pending.fanned {
             true => self.swap.engage(),
             false => self.swap.release(),
         }
@@ -269,6 +282,7 @@ pub unsafe fn attach(object: *mut sys::fid, attr: Attr, domain: &Domain) {
             swap,
             resting,
             pending: Mutex::default(),
+            only_fanned: AtomicBool::new(false),
             fan: fans.then(|| Fan::new(attr, domain.fabric.core.fabric.clone())),
             layer: domain.layer,
         };

@@ -71,6 +71,7 @@ impl Members<'_> {
     }
 
     /// Asks each in turn until one has anything to say.
+    #[inline]
     pub fn first(&self, mut ask: impl FnMut(&Member) -> Result<usize>) -> Result<usize> {
         let (siblings, mut turn) = (self.siblings.as_slice(), self.turn.load(Ordering::Relaxed));
         for _ in 0..siblings.len() + 1 {
@@ -105,6 +106,7 @@ impl Fan {
         }
     }
 
+    #[inline]
     pub fn members<'a>(&'a self, home: &'a Member) -> Members<'a> {
         Members { home, siblings: self.read(), turn: &self.turn }
     }

@@ -93,6 +93,7 @@ impl Member {
         self.id.as_fid()
     }
 
+    #[inline]
     pub fn queue(&self) -> Result<(&sys::fi_ops_cq, *mut sys::fid_cq)> {
         match &self.table {
             Table::Queue(ops) => Ok((ops, self.fid().cast())),

@@ -44,9 +44,6 @@ pub fn route_errors(ops: &mut sys::fi_ops_cq) {
 /// # Safety
 /// This is the application's call on the tap's queue.
 unsafe fn take(tap: &Tap, count: usize, read: impl Call) -> Result<usize> {
-    if INSIDE.get() == tap {
-        return read.on(&tap.home);
-    }
     // SAFETY: the caller's promise.
     unsafe {
         match tap.course(count > 0) {
@@ -123,6 +120,13 @@ macro_rules! reads {
             count: usize,
             $($argument: $type)?
         ) -> isize {
+            // SAFETY: `take_from` borrows the tap for as long as it is set.
+            if let Some(Ok((ops, home))) = unsafe { INSIDE.get().as_ref() }.map(|tap| tap.home.queue())
+                && let Some(read) = ops.$read.filter(|_| home == queue)
+            {
+                // SAFETY: the provider is calling itself.
+                return unsafe { read(queue, buffer, count $(, $argument)?) };
+            }
             // SAFETY: the arguments pass unchanged to the lower provider's own call.
             guard_count(|| unsafe {
                 take(super::of(queue)?, count, |ops: &sys::fi_ops_cq, queue| {

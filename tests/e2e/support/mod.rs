@@ -4,6 +4,7 @@
 //! |---|---|---|
 //! | `AUTHKEY_TEST_CORE` | the core provider | `tcp` |
 //! | `AUTHKEY_TEST_ADDR` | the IP to use | `127.0.0.1` |
+//! | `AUTHKEY_TEST_STACKS` | which stacks, such as `rdm on V1_17,msg on V2_6` | all four |
 //! | `AUTHKEY_TEST_TPM` | the members' TPM device | a software TPM |
 //! | `AUTHKEY_TEST_SWTPM` | a software TPM's state to copy, where making one is slow | a new one |
 
@@ -86,9 +87,17 @@ impl Stack {
     pub const MSG: Self = Self { library: Library::V1_17, kind: "msg" };
 
     pub fn all() -> impl Iterator<Item = Self> {
-        Library::ALL
+        let chosen = env::var("AUTHKEY_TEST_STACKS").ok().filter(|list| !list.is_empty());
+        let stacks: Vec<_> = Library::ALL
             .into_iter()
             .flat_map(|library| ["rdm", "msg"].map(|kind| Self { library, kind }))
+            .filter(|stack| chosen.as_ref().is_none_or(|list| list.contains(&stack.to_string())))
+            .collect();
+        assert!(
+            chosen.is_none_or(|list| list.split(',').count() == stacks.len()),
+            "a stack is unknown"
+        );
+        stacks.into_iter()
     }
 
     pub fn is_rdm(self) -> bool {
