@@ -1,0 +1,50 @@
+# shellcheck shell=bash disable=SC2034,SC2154
+# What the cases share that watch MPI jobs while they run.
+
+MPI_LIBRARIES=(openmpi4 openmpi5 mpich)
+
+# mpi_launcher LIBRARY: sets `mpirun` to the words that start a job with a slot on each guest, less
+# the number of ranks.
+mpi_launcher() {
+    local open_mpi=(-host 'node1,node2' --bind-to none --mca mpi_yield_when_idle 1)
+    case $1 in
+    openmpi4) mpirun=(mpirun.openmpi "${open_mpi[@]}") ;;
+    openmpi5) mpirun=("$AUTHKEY_DEPS/openmpi5/bin/mpirun" "${open_mpi[@]}") ;;
+    mpich) mpirun=("$AUTHKEY_DEPS/mpich/bin/mpiexec" -hosts 'node1,node2' -genvnone
+        -genv MPIR_CVAR_ENABLE_HEAVY_YIELD 1) ;;
+    esac
+}
+
+# manage ARG...: the authkey program on the jobs' state folder. A lock there holds within one guest
+# only, so it runs on node1, like the agents that write most.
+manage() { on node1 env "AUTHKEY_HOME=$SCRATCH/home" "$CHECKOUT/target/release/authkey" "$@"; }
+
+# await PID CMD...: waits until CMD succeeds, unless the background job PID ends first.
+await() {
+    until "${@:2}"; do
+        kill -0 "$1" 2>/dev/null || fail "the job ended while waiting for: ${*:2}"
+        sleep 0.2
+    done
+}
+
+has_size() { (($(stat -c %s "$1") >= $2)); }
+
+# await_round PID FILE: waits for a whole new round of the job that counts them in FILE.
+await_round() { await "$1" has_size "$2" $(($(stat -c %s "$2") + 2)); }
+
+# expect_abort PID LOG: the background job PID ends by itself as a failure, within 60 s. Under
+# prun, which exits with 0 whatever its ranks do, LOG must say so: a rank's wrapper can write
+# "the rank failed" there.
+expect_abort() {
+    local deadline=$((SECONDS + 60)) status=0
+    while kill -0 "$1" 2>/dev/null; do
+        ((SECONDS < deadline)) || fail "the job hangs: $(<"$2")"
+        sleep 0.2
+    done
+    wait "$1" || status=$?
+    ((status)) || grep -Eq '^(the rank failed|prte has exited due to)' "$2" ||
+        fail "the job didn't abort: $(<"$2")"
+}
+
+# expect_records NAME FILTER: the job NAME has an audit record that the jq FILTER selects.
+expect_records() { (($(job_records "$1" "$2"))) || fail "the job $1 has no record with: $2"; }
