@@ -35,10 +35,12 @@ mpi_across() {
 }
 
 # e2e NODE ARG...: runs tests of tests/e2e in a guest, on verbs and the guest's TPM.
+# NODE1_STACKS and NODE2_STACKS may narrow the stacks that they run on.
 e2e() {
-    local address=${1^^} log=$SCRATCH/e2e.$1.log
+    local address=${1^^} stacks=${1^^}_STACKS log=$SCRATCH/e2e.$1.log
     on "$1" env AUTHKEY_TEST_CORE=verbs "AUTHKEY_TEST_ADDR=${!address}" AUTHKEY_TEST_TPM=/dev/tpmrm0 \
-        "AUTHKEY_TEST_SWTPM=${OTHER_TPM:-}" "$E2E" --test-threads 1 --skip on_tcp "${@:2}" | tee "$log"
+        "AUTHKEY_TEST_SWTPM=${OTHER_TPM:-}" "AUTHKEY_TEST_STACKS=${!stacks:-}" \
+        "$E2E" --test-threads 1 --skip on_tcp "${@:2}" | tee "$log"
     grep -q '^test result: ok\. [1-9]' "$log" || fail "no test ran on $1"
 }
 
