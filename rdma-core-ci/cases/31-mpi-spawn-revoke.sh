@@ -40,4 +40,5 @@ for library in "${MPI_LIBRARIES[@]}"; do
     manage revoke --job "$name"
     expect_abort "$ranks" "$log"
     grep 'a job was revoked' "$log"
+    expect_records "$name" '.event == "cut" and .reason == "job_revoked"'
 done

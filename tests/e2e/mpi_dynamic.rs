@@ -148,6 +148,7 @@ fn revoking_a_shared_key_under_traffic_aborts_both_jobs() {
         // One job may lose its connections to the other's abort before its own agent knows.
         let stderr = guests.aborts() + &host.ranks.aborts();
         assert!(stderr.contains(DenyReason::KeyRevoked.cause()), "{stderr}");
+        assert_cut(&[&viewer, &host.job], DenyReason::KeyRevoked);
     });
 }
 
@@ -171,6 +172,7 @@ fn a_revoked_job_aborts_and_another_runs_on_through_renewals() {
         assert_ne!(concerning(&revoked, Event::Allow, "revoked"), []);
         authkey(site, "revoke --job revoked");
         doomed.aborts_for(DenyReason::JobRevoked);
+        assert_cut(&[&revoked], DenyReason::JobRevoked);
 
         rounds.await_more_after(first_grant_ended, &mut ranks);
         rounds.stop();
@@ -178,4 +180,10 @@ fn a_revoked_job_aborts_and_another_runs_on_through_renewals() {
         assert!(connections.len() >= 2 && spared.records(Event::Allow) == connections);
         assert_eq!([spared.records(Event::Cut), spared.records(Event::Deny)], [[], []]);
     });
+}
+
+#[track_caller]
+fn assert_cut(jobs: &[&Job], reason: DenyReason) {
+    let cuts: Vec<_> = jobs.iter().flat_map(|job| job.records(Event::Cut)).collect();
+    assert!(!cuts.is_empty() && cuts.iter().all(|cut| cut.reason == Some(reason)), "{cuts:?}");
 }
