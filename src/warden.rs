@@ -9,8 +9,7 @@ mod rounds;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use authkey_proto::rpc::Request;
-use authkey_proto::{DenyReason, Lease};
+use authkey_proto::{Attempt, DenyReason, Lease};
 
 pub use self::book::Right;
 use self::book::{Book, WardId};
@@ -18,8 +17,8 @@ use self::rounds::Rounds;
 use crate::abi::{Result, lock};
 use crate::worker::Worker;
 
-/// Hears why a right ended, or `None` if it [lingered](Watch::linger) and didn't. Gives what to audit.
-type Verdict = Box<dyn FnOnce(Option<DenyReason>) -> Option<Request> + Send>;
+/// Hears why a right ended, or `None` if it [lingered](Watch::linger) and didn't.
+type Verdict = Box<dyn FnOnce(Option<DenyReason>) + Send>;
 
 struct Shared {
     worker: Arc<Worker>,
@@ -31,15 +30,16 @@ pub struct Warden(Mutex<Option<Arc<Shared>>>);
 
 impl Warden {
     /// Calls `verdict`, on the warden's thread, if `right` ends. It may be under way when the result
-    /// is dropped.
+    /// is dropped. The end is audited if it is that of a `connection`.
     pub fn watch(
         &self,
         right: Right,
         lease: Lease,
-        verdict: impl FnOnce(Option<DenyReason>) -> Option<Request> + Send + 'static,
+        connection: Option<Attempt>,
+        verdict: impl FnOnce(Option<DenyReason>) + Send + 'static,
     ) -> Result<Watch> {
         let shared = self.started()?;
-        let (ward, is_first) = lock(&shared.book).add(right, lease, Box::new(verdict));
+        let (ward, is_first) = lock(&shared.book).add(right, lease, connection, Box::new(verdict));
         if is_first {
             shared.worker.ring();
         }

@@ -80,11 +80,10 @@ pub unsafe fn open(
     let sentry = Sentry::new(key);
     let watch = Credentials::get()?.lease(key)?.map(|lease| {
         let sentry = sentry.clone();
-        domain.fabric.core.warden.watch(Right { key, peer: None }, lease, move |reason| {
-            let reason = reason?;
+        domain.fabric.core.warden.watch(Right { key, peer: None }, lease, None, move |reason| {
+            let Some(reason) = reason else { return };
             report::once(format_args!("an endpoint was cut off: {reason}; {}", reason.remedy()));
             sentry.cut(Loss::Endpoint, reason);
-            None
         })
     });
     let (_watch, info) = (watch.transpose()?, info_for_rxm(info)?);

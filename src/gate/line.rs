@@ -9,7 +9,6 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
-use authkey_proto::rpc::Request;
 use authkey_proto::{DenyReason, Key, Proved};
 
 use super::core;
@@ -96,25 +95,19 @@ impl Line {
         let peer = open.peer.insert(Arc::new(Peer::new(proved, address))).clone();
         sentry.met(peer.clone());
 
-        let (line, attempt, identity) = (self.clone(), proved.attempt, peer.identity.clone());
+        let (line, attempt) = (self.clone(), proved.attempt);
         // A peer that proved itself by another method stays for as long as our own job may.
         let lease = match proved.peer {
             Some((_, lease)) => Ok(Some(lease)),
             None => Credentials::get().and_then(|credentials| credentials.lease(attempt.key)),
         };
         let Some(lease) = lease.inspect_err(|_| open.core.hang_up())? else { return Ok(()) };
-        let right = Right { key: attempt.key, peer: identity.clone() };
+        let right = Right { key: attempt.key, peer: peer.identity.clone() };
         let verdict = move |reason| match reason {
-            Some(reason) => {
-                line.cut(&sentry, &peer, reason);
-                Some(Request::Cut(attempt, identity, reason))
-            }
-            None => {
-                line.clear();
-                None
-            }
+            Some(reason) => line.cut(&sentry, &peer, reason),
+            None => line.clear(),
         };
-        let watch = open.domain.fabric.core.warden.watch(right, lease, verdict);
+        let watch = open.domain.fabric.core.warden.watch(right, lease, Some(attempt), verdict);
         open.watch = Some(watch.inspect_err(|_| open.core.hang_up())?);
         if open.domain.fabric.beneath_rxm && matches!(attempt.key, Key::Shared(_)) {
             open.standing = Standing::Shared;

@@ -4,7 +4,8 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use authkey_proto::{DenyReason, Epoch, Identity, Key, Lease};
+use authkey_proto::rpc::Request;
+use authkey_proto::{Attempt, DenyReason, Epoch, Identity, Key, Lease};
 
 use super::Verdict;
 
@@ -27,7 +28,16 @@ pub struct WardId(Arc<Right>, u64);
 
 struct Ward {
     verdict: Verdict,
+    connection: Option<Attempt>,
     lingers: bool,
+}
+
+/// A ward whose right has ended.
+pub struct Ended {
+    pub verdict: Verdict,
+    /// What it is to hear.
+    pub news: Option<DenyReason>,
+    pub record: Option<Request>,
 }
 
 struct Page {
@@ -47,7 +57,13 @@ pub struct Book {
 
 impl Book {
     /// Also tells whether the right is a new one.
-    pub fn add(&mut self, right: Right, lease: Lease, verdict: Verdict) -> (WardId, bool) {
+    pub fn add(
+        &mut self,
+        right: Right,
+        lease: Lease,
+        connection: Option<Attempt>,
+        verdict: Verdict,
+    ) -> (WardId, bool) {
         let known = self.pages.get_key_value(&right).map(|(known, _)| known.clone());
         let (is_new, right) = (known.is_none(), known.unwrap_or_else(|| Arc::new(right)));
         let page = self.pages.entry(right.clone()).or_insert_with(|| Page {
@@ -57,7 +73,7 @@ impl Book {
             wards: HashMap::new(),
         });
         self.serial += 1;
-        page.wards.insert(self.serial, Ward { verdict, lingers: false });
+        page.wards.insert(self.serial, Ward { verdict, connection, lingers: false });
         (WardId(right, self.serial), is_new)
     }
 
@@ -124,20 +140,17 @@ impl Book {
         })
     }
 
-    /// Takes all that watch `right`, with what each is to hear. To a connection that closed before
-    /// its peer's job ended, that is no news.
-    ///
-    /// The job's own right takes the key's connections with it. An application that has heard of
-    /// the first may close them at once, and they would never be audited as cut.
-    pub fn end(&mut self, right: &Right, reason: DenyReason) -> Vec<(Verdict, Option<DenyReason>)> {
-        let mut pages = Vec::from_iter(self.pages.remove(right));
-        if right.peer.is_none() && !pages.is_empty() {
-            let with_key = self.pages.extract_if(|other, _| other.key == right.key);
-            pages.extend(with_key.map(|(_, page)| page));
-        }
-        let wards = pages.into_iter().flat_map(|page| page.wards.into_values());
-        let news = |lingers: bool| (!lingers || reason != DenyReason::JobEnded).then_some(reason);
-        wards.map(|ward| (ward.verdict, news(ward.lingers))).collect()
+    /// Takes all that watch `right`. To a connection that closed before its peer's job ended, that
+    /// is no news.
+    pub fn end(&mut self, right: &Right, reason: DenyReason) -> Vec<Ended> {
+        let wards = self.pages.remove(right).into_iter().flat_map(|page| page.wards.into_values());
+        let end = |Ward { verdict, connection, lingers }| {
+            let news = (!lingers || reason != DenyReason::JobEnded).then_some(reason);
+            let record =
+                news.and(connection).map(|it| Request::Cut(it, right.peer.clone(), reason));
+            Ended { verdict, news, record }
+        };
+        wards.map(end).collect()
     }
 }
 
@@ -157,7 +170,7 @@ mod tests {
 
     fn book_with(until: SystemTime) -> (Book, WardId) {
         let mut book = Book::default();
-        let (ward, _) = book.add(RIGHT, Lease { until, epoch: 7 }, Box::new(|_| None));
+        let (ward, _) = book.add(RIGHT, Lease { until, epoch: 7 }, None, Box::new(drop));
         (book, ward)
     }
 
@@ -199,7 +212,9 @@ mod tests {
             let ((mut book, ward), now) = (book_with(SystemTime::now() + HOUR), Instant::now());
             book.linger(ward, now);
             let swept = book.sweep(now + after).into_iter().map(|_| None);
-            swept.chain(book.end(&RIGHT, reason).into_iter().map(|end| end.1)).collect::<Vec<_>>()
+            swept
+                .chain(book.end(&RIGHT, reason).into_iter().map(|end| end.news))
+                .collect::<Vec<_>>()
         };
         assert_eq!(heard(LINGER / 2, DenyReason::KeyRevoked), [Some(DenyReason::KeyRevoked)]);
         assert_eq!(heard(LINGER, DenyReason::KeyRevoked), [None]);

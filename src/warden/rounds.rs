@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use authkey_io::Tidings;
 use authkey_proto::rpc::{Request, Response};
@@ -10,10 +10,13 @@ use authkey_proto::{DenyReason, Lease, Refusal};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use super::Shared;
-use super::book::{RETRY, Right};
+use super::book::{Ended, RETRY, Right};
 use crate::abi::{Result, lock};
 use crate::credentials::Credentials;
 use crate::worker::{Rest, Work};
+
+/// How long a round's cuts may wait for their audit records.
+const AUDIT_FIRST: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy)]
 enum Answer {
@@ -64,6 +67,17 @@ impl Rounds {
         }
     }
 
+    /// Cuts and audits. Until `audit_until` the records go first: MPI aborts the moment it hears.
+    fn carry_out(&self, mut ended: Vec<Ended>, audit_until: Option<Instant>) {
+        let records: Vec<_> = ended.iter_mut().filter_map(|end| end.record.take()).collect();
+        // A failure has been reported, and the rest would fare no better.
+        let mut written =
+            records.iter().map_while(|record| self.credentials.ask(record).ok()).fuse();
+        while audit_until.is_some_and(|until| Instant::now() < until) && written.next().is_some() {}
+        ended.into_iter().for_each(|end| (end.verdict)(end.news));
+        written.for_each(drop);
+    }
+
     fn set_timer(&self, due: Option<SystemTime>) -> Result<()> {
         // Zero stops it.
         let since_1970 = due.map(|due| due.duration_since(UNIX_EPOCH).unwrap_or(RETRY));
@@ -78,9 +92,9 @@ impl Work for Rounds {
     fn turn(&mut self) -> Result<Option<Rest>> {
         self.listen();
         let (book, epoch) = (&self.shared.book, self.tidings.as_ref().map(Tidings::epoch));
-        let due = lock(book).due(SystemTime::now(), epoch);
+        let (due, began) = (lock(book).due(SystemTime::now(), epoch), Instant::now());
 
-        let (mut last, mut records) = (None, Vec::new());
+        let (mut last, mut ended) = (None, Vec::new());
         for right in due {
             // A hung agent is waited for once a round.
             let answer = match last {
@@ -88,22 +102,16 @@ impl Work for Rounds {
                 _ => *last.insert(self.ask(&right)),
             };
             let (mut book, now) = (lock(book), SystemTime::now());
-            let reason = match answer {
-                Answer::Yes(lease) => {
-                    book.renewed(&right, lease, now, epoch);
-                    continue;
-                }
-                Answer::Unknown(_) if book.unanswered(&right, now, epoch) => continue,
-                Answer::Unknown(reason) | Answer::No(reason) => reason,
-            };
-            let ended = book.end(&right, reason);
-            drop(book);
-            records.extend(ended.into_iter().filter_map(|(verdict, reason)| verdict(reason)));
+            match answer {
+                Answer::Yes(lease) => book.renewed(&right, lease, now, epoch),
+                Answer::Unknown(_) if book.unanswered(&right, now, epoch) => {}
+                Answer::Unknown(why) | Answer::No(why) => ended.extend(book.end(&right, why)),
+            }
         }
+        let is_answering = !matches!(last, Some(Answer::Unknown(_)));
+        self.carry_out(ended, is_answering.then_some(began + AUDIT_FIRST));
         let cleared = lock(book).sweep(Instant::now());
-        records.extend(cleared.into_iter().filter_map(|verdict| verdict(None)));
-        // No cut waits for another's record. A failure to write one has been reported.
-        let _ = records.iter().try_for_each(|record| self.credentials.ask(record).map(drop));
+        cleared.into_iter().for_each(|verdict| verdict(None));
 
         let next_due = lock(book).next_due();
         let redial = next_due.and(self.tidings.is_none().then_some(self.redial));
