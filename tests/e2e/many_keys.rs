@@ -121,7 +121,10 @@ fn shared_keys_are_managed_and_peers_named_in_c() {
 fn cuts_under_traffic(modes: &[&str]) {
     let site = Site::new();
     each_stack(|stack| {
-        for mode in modes {
+        // libfabric 2 no longer offers these two.
+        let is_offered =
+            |mode| stack.library == Library::V1_17 || !["endpoint", "fid"].contains(mode);
+        for mode in modes.iter().filter(|mode| is_offered(*mode)) {
             let job = site.job("job");
             passes(&job, &["cut", mode], stack);
             // Each end of two connections. Another may have been under way.

@@ -16,7 +16,10 @@ int completion_read(struct fid_cq *cq, struct completion *completion)
         return result == 1 ? 0 : result == 0 ? -FI_EAGAIN : (int)result;
 
     struct fi_cq_err_entry error = {0};
-    MUST(fi_cq_readerr, cq, &error, 0);
+    /* Another thread may have taken it. */
+    if ((result = fi_cq_readerr(cq, &error, 0)) == -FI_EAGAIN)
+        return -FI_EAGAIN;
+    must("fi_cq_readerr", result);
     completion->entry.op_context = error.op_context;
     completion->entry.flags = error.flags;
     /* Some providers report the errno negated. */
