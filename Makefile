@@ -11,10 +11,12 @@ demo:
 	$(MAKE) -s -C tests fabric openmpi4
 	scripts/isolate scripts/demo
 
+# The tests are built first, because crates can't be fetched from inside the namespace.
 # Many tests wait rather than compute, so more of them run at once than there are cores.
 test:
 	scripts/setup test
 	$(MAKE) test-programs
+	cargo test --release --locked --no-run
 	scripts/isolate cargo test --release --locked -- --test-threads 4
 
 test-programs: build
