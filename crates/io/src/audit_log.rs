@@ -1,5 +1,6 @@
 //! The audit file.
 
+use std::fmt::Debug;
 use std::fs::{DirBuilder, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
@@ -11,6 +12,18 @@ use authkey_proto::audit::{Event, Folder, Record};
 use rustix::fs::OFlags;
 
 use crate::lock;
+
+/// Where records go.
+pub trait AuditSink: Debug + Send + Sync {
+    /// Takes `record`. After an error, whatever it would have permitted must not happen.
+    fn write(&self, record: Record) -> io::Result<()>;
+}
+
+impl AuditSink for AuditLog {
+    fn write(&self, record: Record) -> io::Result<()> {
+        self.write(record)
+    }
+}
 
 /// Appends records to a file that other processes of this host may be appending to as well.
 #[derive(Debug)]

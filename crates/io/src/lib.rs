@@ -10,7 +10,7 @@ pub mod site;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use audit_log::AuditLog;
+pub use audit_log::{AuditLog, AuditSink};
 pub use client::{AgentClient, AgentError, KeyClient, Tidings, dial};
 
 /// Locks `mutex` even after a panic, so that objects can still be closed. A half-done step can't

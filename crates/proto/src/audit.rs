@@ -38,6 +38,24 @@ pub enum Event {
     KeyRevoke,
     /// A job was revoked.
     JobRevoke,
+    /// An allowed connection ended, or its process did.
+    Close,
+    /// A job got its grant on a node, or the authority learned of it.
+    JobStart,
+    /// A job ended on a node, or on all of them.
+    JobEnd,
+    /// A job of several nodes ended without having used the provider.
+    Unprotected,
+    /// A node proved its TPM, and was enrolled.
+    Enrol,
+    /// A node was revoked.
+    NodeRevoke,
+    /// An administrator changed something else, which `detail` names.
+    Admin,
+    /// A service started.
+    Start,
+    /// Records are missing from a trail, or a node's trail is not the one that it reported before.
+    AuditGap,
 }
 
 /// Whose records these are.
@@ -90,6 +108,12 @@ pub struct Record {
     pub connection: Option<String>,
     /// When a new key, a place on its list or a job's revocation ends. RFC 3339, in UTC.
     pub expires: Option<String>,
+    /// The process that asked the agent.
+    pub pid: Option<u32>,
+    /// That process's step of a scheduler's job.
+    pub step: Option<String>,
+    /// More about it, for people to read.
+    pub detail: Option<String>,
     /// How many events this record stands for.
     pub count: u64,
 }
@@ -116,6 +140,9 @@ impl Record {
             key_id: None,
             connection: None,
             expires: None,
+            pid: None,
+            step: None,
+            detail: None,
             count: 1,
         }
     }
@@ -159,6 +186,11 @@ impl Record {
     /// Adds the cause of a denial or a cut.
     pub fn because(self, denial: Denial) -> Self {
         Self { reason: Some(denial.reason), by_peer: Some(denial.by_peer), ..self }
+    }
+
+    /// Adds more about it, for people to read.
+    pub fn detailed(self, detail: impl ToString) -> Self {
+        Self { detail: Some(detail.to_string()), ..self }
     }
 
     /// The record's line, with its newline.

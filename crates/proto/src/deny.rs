@@ -88,6 +88,24 @@ reasons! {
         "close connections to a job before it ends";
     NoLedger = 21, "an agent can't read the authority's ledger of keys and revocations",
         "run `authkey key list` on that node, which says what to mend";
+    NotInJob = 22, "the process is in no job of the scheduler's, and in none of its user's own",
+        "start it with srun or sbatch, or with `authkey run --hosts`";
+    NoGrant = 23, "the authority has no grant for the job",
+        "use a partition that has authkey turned on, or have the administrator run `authkey doctor`";
+    NotInGrant = 24, "a node is not one of the job's",
+        "run the job's processes only on the nodes that it has now";
+    WrongTpm = 25, "a node's TPM is not the one that was enrolled under its name",
+        "if the TPM was replaced, have the administrator run `authkey node admit` for the new one";
+    PcrMismatch = 26, "a node's measured boot is not one of the allowed states",
+        "have the administrator run `authkey status` on that node, which names the PCR";
+    NodeRevoked = 27, "a node was revoked",
+        "start the job on other nodes";
+    NoAuthority = 28, "the node's agent can't reach the authority, so the job has no grant yet",
+        "start the job again when the authority is back; `authkey status` shows when it is";
+    NotAdmitted = 29, "the node is not enrolled, and no administrator has admitted its TPM",
+        "have the administrator run `authkey node list` and `authkey node approve`";
+    NotPermitted = 30, "the authority doesn't permit that to this user, node or identity",
+        "ask the administrator";
 }
 
 impl DenyReason {
