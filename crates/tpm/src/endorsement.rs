@@ -1,5 +1,8 @@
 //! The endorsement key and its certificate, where the TCG's EK Credential Profile puts them.
 
+use std::str::FromStr;
+
+use authkey_trust::{Fingerprint, enrol};
 use tss_esapi::Context;
 use tss_esapi::abstraction::{AsymmetricAlgorithmSelection, DefaultKey, ek, nv};
 use tss_esapi::constants::CapabilityType;
@@ -11,6 +14,9 @@ use tss_esapi::structures::CapabilityData;
 
 use crate::error::{During, Error};
 use crate::keys::{self, Loaded, NO_PASSWORD};
+
+/// What is kept of a certificate's NV index, so that any fits in a request.
+const MAX_STORED: usize = 4096;
 
 /// A kind of endorsement key. A TPM can derive one of each kind that it supports.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -41,6 +47,24 @@ impl EkKind {
     }
 }
 
+impl FromStr for EkKind {
+    type Err = BadEkKind;
+
+    fn from_str(text: &str) -> Result<Self, BadEkKind> {
+        match text {
+            "p256" => Ok(Self::P256),
+            "p384" => Ok(Self::P384),
+            "rsa2048" => Ok(Self::Rsa2048),
+            _ => Err(BadEkKind),
+        }
+    }
+}
+
+/// The text names no [`EkKind`].
+#[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
+#[error("not a kind of endorsement key; choose p256, p384 or rsa2048")]
+pub struct BadEkKind;
+
 pub(crate) fn preferred(context: &mut Context) -> Result<EkKind, Error> {
     for kind in [EkKind::P256, EkKind::P384, EkKind::Rsa2048] {
         if find_certificate(context, kind)?.is_some() {
@@ -56,16 +80,26 @@ pub(crate) fn key(context: &mut Context, kind: EkKind) -> Result<Loaded, Error> 
         .during("derive the endorsement key")
 }
 
+pub(crate) fn fingerprint(context: &mut Context, kind: EkKind) -> Result<Fingerprint, Error> {
+    let ek = key(context, kind)?;
+    keys::flush(context, ek.handle);
+    enrol::ek_fingerprint(&keys::marshal(&ek.public)?)
+        .map_err(|_| Error::Unusable("endorsement key"))
+}
+
 /// The certificate as it is stored, with any padding.
+///
+/// An index that can't be read, such as one never written, must not stop a pinned key's enrolment.
 pub(crate) fn certificate(context: &mut Context, kind: EkKind) -> Result<Option<Vec<u8>>, Error> {
-    find_certificate(context, kind)?
-        .map(|index| {
-            context.execute_with_session(NO_PASSWORD, |context| {
+    Ok(find_certificate(context, kind)?.and_then(|index| {
+        let mut stored = context
+            .execute_with_session(NO_PASSWORD, |context| {
                 nv::read_full(context, NvAuth::Owner, index)
             })
-        })
-        .transpose()
-        .during("read the EK certificate")
+            .ok()?;
+        stored.truncate(MAX_STORED);
+        Some(stored)
+    }))
 }
 
 /// Lists the index first, because libtss2 prints an error when asked for one that is absent.

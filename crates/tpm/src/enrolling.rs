@@ -6,12 +6,11 @@ use tss_esapi::handles::{AuthHandle, SessionHandle};
 use tss_esapi::interface_types::algorithm::HashingAlgorithm;
 use tss_esapi::interface_types::session_handles::AuthSession;
 use tss_esapi::structures::{Data, Digest, Nonce, SignatureScheme, SymmetricDefinition};
-use tss_esapi::traits::Marshall;
 
 use crate::Tpm;
 use crate::endorsement::{self, EkKind};
 use crate::error::{During, Error};
-use crate::keys::{self, KeySeed, Loaded, NO_PASSWORD};
+use crate::keys::{self, KeySeed, Loaded, NO_PASSWORD, marshal};
 
 /// A TPM with its endorsement and attestation keys loaded, until this is dropped.
 pub struct Enrolling<'a> {
@@ -122,8 +121,4 @@ impl Drop for Enrolling<'_> {
         keys::flush(&mut self.tpm.context, self.ak.handle);
         keys::flush(&mut self.tpm.context, self.ek.handle);
     }
-}
-
-fn marshal(value: &impl Marshall) -> Result<Vec<u8>, Error> {
-    value.marshall().during("return a valid structure")
 }

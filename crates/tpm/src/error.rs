@@ -3,6 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use authkey_trust::boot::Selection;
+
 /// Why the TPM could not be used.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -20,6 +22,23 @@ pub enum Error {
     /// The path names something else.
     #[error("{0} is not a TPM; name a character device such as /dev/tpmrm0")]
     NotADevice(PathBuf),
+    /// The device serves one user at a time, and has one.
+    #[error("the TPM {0} is in use; stop the process that has it, or share it through /dev/tpmrm0")]
+    InUse(PathBuf),
+    /// The device did not answer its first commands.
+    #[error("{device} does not answer as a TPM 2.0 ({source}); name one such as /dev/tpmrm0")]
+    NoAnswer {
+        /// The device's path.
+        device: PathBuf,
+        /// What happened instead.
+        source: io::Error,
+    },
+    /// There are no PCRs to quote.
+    #[error("the TPM has no SHA-256 bank of PCRs; enable it in the firmware's settings and reboot")]
+    NoSha256Bank,
+    /// No reading of these PCRs agreed with a quote of them.
+    #[error("PCRs {0} keep changing; leave out those that the running system extends, such as 10")]
+    UnsteadyPcrs(Selection),
     /// A command failed.
     #[error(
         "the TPM failed to {action}: {source}; it must be a TPM 2.0 \

@@ -13,6 +13,7 @@ use tss_esapi::structures::{
     EccParameter, EccPoint, EccScheme, HashScheme, Public, PublicBuilder,
     PublicEccParametersBuilder, Signature,
 };
+use tss_esapi::traits::Marshall;
 use zeroize::Zeroizing;
 
 use crate::error::{During, Error};
@@ -124,4 +125,8 @@ pub(crate) fn der_signature(signature: &Signature) -> Result<Vec<u8>, Error> {
             }
         });
     }))
+}
+
+pub(crate) fn marshal(value: &impl Marshall) -> Result<Vec<u8>, Error> {
+    value.marshall().during("return a valid structure")
 }

@@ -1,32 +1,36 @@
 //! A TPM 2.0, real or software, as the holder of a node's key.
 //!
 //! [`Tpm`] answers the node's side of [`authkey_trust::enrol`] and signs with the [`NodeKey`].
+//! A [`Resident`] keeps the keys loaded, and also answers [`authkey_trust::boot`].
 //! [`Swtpm`] runs a private software TPM for hosts without a real one. Every key is a primary
 //! key, so nothing is stored in the TPM and no persistent handle is taken.
 //!
 //! libtss2 prints its own errors on stderr unless the environment has `TSS2_LOG=all+none`.
 //! Commands that succeed print nothing.
 
+mod device;
 mod endorsement;
 mod enrolling;
 mod error;
 mod keys;
 mod node_key;
+mod pcrs;
+mod recovery;
+mod resident;
 mod swtpm;
 
-use std::fs::File;
-use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-use rustix::fs::{Mode, OFlags};
+use authkey_trust::Fingerprint;
 use tss_esapi::{Context, TctiNameConf};
 
-pub use crate::endorsement::EkKind;
+pub use crate::endorsement::{BadEkKind, EkKind};
 pub use crate::enrolling::Enrolling;
 use crate::error::During;
 pub use crate::error::Error;
 pub use crate::keys::KeySeed;
 pub use crate::node_key::NodeKey;
+pub use crate::resident::Resident;
 pub use crate::swtpm::{Swtpm, SwtpmState};
 
 /// An open TPM.
@@ -34,30 +38,29 @@ pub use crate::swtpm::{Swtpm, SwtpmState};
 pub struct Tpm {
     context: Context,
     signatures: usize,
+    /// After the context, which uses the device as it is dropped.
+    _claim: Option<device::Claim>,
 }
 
 impl Tpm {
     /// Opens a character device, such as `/dev/tpmrm0` or [`Swtpm::device`].
+    ///
+    /// A device without a resource manager serves one `Tpm` at a time, and whatever an earlier
+    /// user left loaded in it is flushed.
     pub fn open(device: &Path) -> Result<Self, Error> {
-        let cannot_open = |source| Error::Open { device: device.into(), source };
-        // libtss2 would not say why it can't open a path, and would write into an ordinary file.
-        let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let metadata = rustix::fs::open(device, flags, Mode::empty())
-            .map_err(Into::into)
-            .and_then(|fd| File::from(fd).metadata())
-            .map_err(cannot_open)?;
-        let config = device
-            .to_str()
-            .filter(|_| metadata.file_type().is_char_device())
-            .and_then(|path| path.parse().ok())
-            .ok_or_else(|| Error::NotADevice(device.into()))?;
+        let (config, _claim) = device::prepare(device)?;
         let context = Context::new(TctiNameConf::Device(config)).during("start a conversation")?;
-        Ok(Self { context, signatures: 0 })
+        Ok(Self { context, signatures: 0, _claim })
     }
 
     /// The kind of endorsement key to enrol with: the quickest that has a certificate, else P-256.
     pub fn preferred_ek(&mut self) -> Result<EkKind, Error> {
         endorsement::preferred(&mut self.context)
+    }
+
+    /// The fingerprint by which the endorsement key of this kind can be admitted or pinned.
+    pub fn ek_fingerprint(&mut self, kind: EkKind) -> Result<Fingerprint, Error> {
+        endorsement::fingerprint(&mut self.context, kind)
     }
 
     /// Starts to enrol the node key that `seed` selects.

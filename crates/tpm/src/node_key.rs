@@ -39,22 +39,7 @@ impl NodeSigner for NodeKey<'_> {
     type Error = Error;
 
     fn sign(&mut self, message: &[u8]) -> Result<Vec<u8>, Error> {
-        // An unrestricted key needs no proof that the TPM computed the digest.
-        let no_ticket = TPMT_TK_HASHCHECK {
-            tag: TPM2_ST_HASHCHECK,
-            hierarchy: TPM2_RH_NULL,
-            digest: Default::default(),
-        };
-        let signature = self
-            .tpm
-            .context
-            .execute_with_session(NO_PASSWORD, |context| {
-                let digest = digest(&SHA256, message).as_ref().try_into()?;
-                context.sign(self.handle, digest, SignatureScheme::Null, no_ticket.try_into()?)
-            })
-            .during("sign")?;
-        self.tpm.signatures += 1;
-        keys::der_signature(&signature)
+        sign(self.tpm, self.handle, message)
     }
 }
 
@@ -62,4 +47,22 @@ impl Drop for NodeKey<'_> {
     fn drop(&mut self) {
         keys::flush(&mut self.tpm.context, self.handle);
     }
+}
+
+pub(crate) fn sign(tpm: &mut Tpm, key: KeyHandle, message: &[u8]) -> Result<Vec<u8>, Error> {
+    // An unrestricted key needs no proof that the TPM computed the digest.
+    let no_ticket = TPMT_TK_HASHCHECK {
+        tag: TPM2_ST_HASHCHECK,
+        hierarchy: TPM2_RH_NULL,
+        digest: Default::default(),
+    };
+    let signature = tpm
+        .context
+        .execute_with_session(NO_PASSWORD, |context| {
+            let digest = digest(&SHA256, message).as_ref().try_into()?;
+            context.sign(key, digest, SignatureScheme::Null, no_ticket.try_into()?)
+        })
+        .during("sign")?;
+    tpm.signatures += 1;
+    keys::der_signature(&signature)
 }

@@ -94,12 +94,18 @@ fn a_foreign_manufacturer_is_refused() {
 }
 
 #[test]
-fn a_certificate_for_another_ek_is_refused_even_with_a_pin() {
+fn a_wrong_certificate_is_refused_unless_the_ek_is_pinned() {
     let (genuine, policy) = good_request(&Chip::start(0));
     let (mut request, _) = good_request(&Chip::start(1));
-    request.ek_certificate = genuine.ek_certificate;
-    for policy in [policy, EkPolicy::Pinned(request.ek_fingerprint().unwrap())] {
-        assert_eq!(begin(&request, &policy).unwrap_err(), EnrolError::CertificateForAnotherEk);
+    let pinned = EkPolicy::Pinned(request.ek_fingerprint().unwrap());
+    for (certificate, refusal) in [
+        (genuine.ek_certificate, EnrolError::CertificateForAnotherEk),
+        (Some(b"junk".into()), EnrolError::UnreadableEkCertificate),
+        (Some(vec![0xff; 900]), EnrolError::NoEkCertificate),
+    ] {
+        request.ek_certificate = certificate;
+        assert_eq!(begin(&request, &policy).unwrap_err(), refusal);
+        begin(&request, &pinned).unwrap();
     }
 }
 

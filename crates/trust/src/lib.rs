@@ -11,6 +11,7 @@
 //! The [`ledger`] says which keys they may use with each other, and for how long.
 
 mod authority;
+pub mod boot;
 mod certificate;
 mod clock;
 mod credential;

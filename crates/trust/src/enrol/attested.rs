@@ -85,7 +85,7 @@ pub(super) fn uncompressed(point: &EccPoint, coordinate_len: usize) -> Option<Ve
 }
 
 /// Parses a TPM structure, insisting that what was checked is all of what was hashed or signed.
-pub(super) fn unmarshal<T: Marshall + UnMarshall>(
+pub(crate) fn unmarshal<T: Marshall + UnMarshall>(
     bytes: &[u8],
     what: &'static str,
 ) -> Result<T, EnrolError> {

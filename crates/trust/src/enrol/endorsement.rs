@@ -1,77 +1,20 @@
-//! The endorsement key, and whether to admit it.
-
-use std::time::SystemTime;
+//! The endorsement key.
 
 use aws_lc_rs::encoding::AsDer;
 use aws_lc_rs::{agreement, rsa, signature};
-use rustls::pki_types::CertificateDer;
 use tss_esapi::interface_types::algorithm::HashingAlgorithm::{Sha256, Sha384};
 use tss_esapi::interface_types::ecc::EccCurve::{NistP256, NistP384};
 use tss_esapi::structures::{EccPoint, Public};
-use webpki::{EndEntityCert, KeyUsage};
 
 use super::EnrolError;
 use super::attested::{uncompressed, unmarshal};
 use super::make_credential::{HIGH_RANGE, LOW_RANGE, Suite};
+use super::x509::Key;
 use crate::Fingerprint;
-use crate::clock::unix_time;
 
-/// tcg-kp-EKCertificate, 2.23.133.8.1.
-const EK_CERTIFICATE_USAGE: &[u8] = &[0x67, 0x81, 0x05, 0x08, 0x01];
-
-/// Which TPMs may enrol.
-#[derive(Clone, Debug)]
-pub enum EkPolicy {
-    /// Those with an EK certificate from one of these manufacturers.
-    Certified {
-        /// The trusted roots.
-        roots: Vec<CertificateDer<'static>>,
-        /// Certificates that may link an EK certificate to a root.
-        intermediates: Vec<CertificateDer<'static>>,
-    },
-    /// The one with this endorsement key. Its certificate, if any, need only match the key.
-    Pinned(Fingerprint),
-}
-
-impl EkPolicy {
-    pub(super) fn admit(
-        &self,
-        ek: &EndorsementKey,
-        stored_certificate: Option<&[u8]>,
-        now: SystemTime,
-    ) -> Result<(), EnrolError> {
-        let certificate =
-            stored_certificate.map(|stored| ek.own_certificate(stored)).transpose()?;
-        match self {
-            Self::Pinned(pin) if *pin == ek.fingerprint() => Ok(()),
-            Self::Pinned(_) => Err(EnrolError::EkNotPinned(ek.fingerprint())),
-            Self::Certified { roots, intermediates } => {
-                let certificate = certificate.ok_or(EnrolError::NoEkCertificate)?;
-                check_chain(&certificate, intermediates, roots, now)
-                    .map_err(EnrolError::UntrustedEkCertificate)
-            }
-        }
-    }
-}
-
-fn check_chain(
-    certificate: &CertificateDer<'_>,
-    intermediates: &[CertificateDer<'_>],
-    roots: &[CertificateDer<'_>],
-    now: SystemTime,
-) -> Result<(), webpki::Error> {
-    let anchors =
-        roots.iter().map(webpki::anchor_from_trusted_cert).collect::<Result<Vec<_>, _>>()?;
-    EndEntityCert::try_from(certificate)?.verify_for_usage(
-        webpki::ALL_VERIFICATION_ALGS,
-        &anchors,
-        intermediates,
-        unix_time(now),
-        KeyUsage::required_if_present(EK_CERTIFICATE_USAGE),
-        None,
-        None,
-    )?;
-    Ok(())
+/// The fingerprint by which the endorsement key with this `TPMT_PUBLIC` can be pinned.
+pub fn ek_fingerprint(ek_public: &[u8]) -> Result<Fingerprint, EnrolError> {
+    Ok(EndorsementKey::parse(ek_public)?.fingerprint())
 }
 
 /// An endorsement key made from one of the TCG's templates.
@@ -134,14 +77,8 @@ impl EndorsementKey {
         Fingerprint::of(&self.subject_public_key_info)
     }
 
-    /// The certificate at the start of `stored`, without padding, provided that it is this key's.
-    fn own_certificate<'a>(&self, stored: &'a [u8]) -> Result<CertificateDer<'a>, EnrolError> {
-        let (padding, certificate) = x509_parser::parse_x509_certificate(stored)
-            .map_err(|_| EnrolError::Malformed("EK certificate"))?;
-        if certificate.public_key().raw != self.subject_public_key_info {
-            return Err(EnrolError::CertificateForAnotherEk);
-        }
-        Ok(stored[..stored.len() - padding.len()].into())
+    pub(super) fn is(&self, certified: &Key) -> bool {
+        Key::parse(&self.subject_public_key_info).is_some_and(|own| own == *certified)
     }
 }
 

@@ -5,8 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use super::EnrolError;
-use super::endorsement::EndorsementKey;
+use super::{EnrolError, ek_fingerprint};
 use crate::{Fingerprint, Format, FormatError, NodeName, PublicKey};
 
 /// A node's request to be enrolled. TPM structures are in the TPM's own encoding.
@@ -32,7 +31,7 @@ impl Request {
 
     /// The fingerprint by which this request's endorsement key can be pinned.
     pub fn ek_fingerprint(&self) -> Result<Fingerprint, EnrolError> {
-        Ok(EndorsementKey::parse(&self.ek_public)?.fingerprint())
+        ek_fingerprint(&self.ek_public)
     }
 
     /// Encodes the request for sending.

@@ -7,6 +7,8 @@ mod attested;
 mod endorsement;
 mod make_credential;
 mod messages;
+mod policy;
+mod x509;
 
 use std::fmt;
 use std::time::SystemTime;
@@ -17,10 +19,13 @@ use aws_lc_rs::rand;
 use zeroize::Zeroizing;
 
 pub use self::attested::public_key;
+pub(crate) use self::attested::unmarshal;
 use self::attested::{Role, TpmKey};
-pub use self::endorsement::EkPolicy;
 use self::endorsement::EndorsementKey;
+pub use self::endorsement::ek_fingerprint;
 pub use self::messages::{Challenge, Enrolment, Request, Response};
+pub use self::policy::{BadManufacturer, EkPolicy};
+pub use self::x509::ChainError;
 use crate::{Fingerprint, NodeName};
 
 /// An enrolment that waits for its [`Response`].
@@ -37,8 +42,19 @@ impl Pending {
         policy: &EkPolicy,
         now: SystemTime,
     ) -> Result<(Self, Challenge), EnrolError> {
+        policy.check(request, now)?;
+        Self::begin_unvetted(name, request)
+    }
+
+    /// Like [`begin`](Self::begin), but for any endorsement key, even one made up in software.
+    ///
+    /// The caller must decide whether to trust that key, as [`EkPolicy::check`] does, before it
+    /// acts on the [`Enrolment`].
+    pub fn begin_unvetted(
+        name: NodeName,
+        request: &Request,
+    ) -> Result<(Self, Challenge), EnrolError> {
         let ek = EndorsementKey::parse(&request.ek_public)?;
-        policy.admit(&ek, request.ek_certificate.as_deref(), now)?;
         let ak = TpmKey::parse(&request.ak_public, Role::Attestation)?;
         let node = TpmKey::parse(&request.node_public, Role::Node)?;
         ak.check_certifies(&node, &request.attestation, &request.signature)?;
@@ -74,6 +90,12 @@ pub enum EnrolError {
     /// The endorsement key is not of a standard kind.
     #[error("the endorsement key is not a standard RSA-2048, P-256 or P-384 one")]
     UnsupportedEk,
+    /// The policy has no root.
+    #[error("no manufacturer's root certificate is trusted; add one or pin the endorsement key")]
+    NoManufacturers,
+    /// The policy needs a certificate and what the TPM holds is none.
+    #[error("the TPM's EK certificate can't be parsed; pin its endorsement key instead")]
+    UnreadableEkCertificate,
     /// The policy needs a certificate and there is none.
     #[error("the TPM has no EK certificate; pin its endorsement key instead")]
     NoEkCertificate,
@@ -82,9 +104,9 @@ pub enum EnrolError {
         "the EK certificate does not chain to a trusted manufacturer ({0}); \
          trust its issuer or pin the endorsement key"
     )]
-    UntrustedEkCertificate(webpki::Error),
+    UntrustedEkCertificate(ChainError),
     /// The certificate names some other key.
-    #[error("the EK certificate is for another endorsement key")]
+    #[error("the EK certificate is for another endorsement key; pin the TPM's own instead")]
     CertificateForAnotherEk,
     /// The endorsement key is not the pinned one.
     #[error("endorsement key {0} is not the pinned one; pin it if the TPM was replaced")]

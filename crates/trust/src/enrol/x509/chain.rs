@@ -1,0 +1,125 @@
+//! The search for a path from an EK certificate to a trusted root.
+
+use std::time::SystemTime;
+
+use rustls::pki_types::CertificateDer;
+
+use super::Certificate;
+use crate::clock::since_epoch;
+
+const MAX_INTERMEDIATES: u8 = 4;
+const MAX_SIGNATURES: usize = 64;
+
+pub(in crate::enrol) fn check_chain(
+    certificate: &Certificate,
+    intermediates: &[CertificateDer<'_>],
+    roots: &[CertificateDer<'_>],
+    now: SystemTime,
+) -> Result<(), ChainError> {
+    let roots = roots.iter().map(|der| (der, true));
+    let issuers: Vec<_> = roots
+        .chain(intermediates.iter().map(|der| (der, false)))
+        .filter_map(|(der, is_root)| Some((Certificate::parse(der)?, is_root)))
+        .collect();
+    let now = since_epoch(now).as_secs().try_into().unwrap_or(i64::MAX);
+    Search { issuers: &issuers, now, signatures: 0 }.climb(certificate, 0)
+}
+
+struct Search<'a> {
+    /// Each with whether it is a root.
+    issuers: &'a [(Certificate<'a>, bool)],
+    now: i64,
+    signatures: usize,
+}
+
+impl Search<'_> {
+    /// `depth` counts the CAs from the EK certificate up to and including `certificate`.
+    fn climb(&mut self, certificate: &Certificate, depth: u8) -> Result<(), ChainError> {
+        // Manufacturers reuse names, so the failure of an issuer that did sign says the most.
+        let (mut unsigned, mut signed) = (None, None);
+        for (issuer, is_root) in self.issuers {
+            if issuer.subject != certificate.issuer {
+                continue;
+            }
+            self.signatures += 1;
+            if self.signatures > MAX_SIGNATURES {
+                return Err(ChainError::TooLong);
+            }
+            match certificate.is_signed_by(issuer) {
+                None => unsigned = unsigned.or(Some(ChainError::UnsupportedAlgorithm)),
+                Some(false) => unsigned = Some(ChainError::BadSignature),
+                Some(true) => match self.step(certificate, issuer, *is_root, depth) {
+                    Ok(()) => return Ok(()),
+                    Err(error) => signed = Some(error),
+                },
+            }
+        }
+        let unknown = || ChainError::UnknownIssuer(certificate.issuer.to_string());
+        Err(signed.or(unsigned).unwrap_or_else(unknown))
+    }
+
+    /// Goes on from a `certificate` that `issuer` signed.
+    fn step(
+        &mut self,
+        certificate: &Certificate,
+        issuer: &Certificate,
+        is_root: bool,
+        depth: u8,
+    ) -> Result<(), ChainError> {
+        self.check_usable(certificate)?;
+        let rights = &issuer.extensions;
+        if !rights.is_ca
+            || rights.may_not_sign_certificates
+            || rights.path_len.is_some_and(|most| depth > most)
+        {
+            return Err(ChainError::NotAnIssuer(issuer.subject.to_string()));
+        }
+        match (is_root, depth) {
+            (true, _) => self.check_usable(issuer),
+            (false, MAX_INTERMEDIATES..) => Err(ChainError::TooLong),
+            (false, _) => self.climb(issuer, depth + 1),
+        }
+    }
+
+    fn check_usable(&self, certificate: &Certificate) -> Result<(), ChainError> {
+        if !certificate.validity().is_some_and(|validity| validity.contains(&self.now)) {
+            return Err(ChainError::OutOfDate);
+        }
+        if certificate.extensions.not_for_eks {
+            return Err(ChainError::OtherPurpose);
+        }
+        if certificate.extensions.not_understood {
+            return Err(ChainError::UnsupportedExtension);
+        }
+        Ok(())
+    }
+}
+
+/// Why an EK certificate does not lead to a trusted root.
+#[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
+pub enum ChainError {
+    /// No manufacturer's certificate has this name.
+    #[error("the certificate of the issuer {0:?} is missing")]
+    UnknownIssuer(String),
+    /// Those that have the issuer's name did not sign.
+    #[error("a signature is not its issuer's")]
+    BadSignature,
+    /// A signature is of a kind that is weak or unknown.
+    #[error("a signature's algorithm is unsupported, as SHA-1 is, or is not its issuer's")]
+    UnsupportedAlgorithm,
+    /// The certificate of this name is not a CA's, or not for so long a chain.
+    #[error("{0:?} may not issue the certificates below it")]
+    NotAnIssuer(String),
+    /// A certificate's dates don't include the present.
+    #[error("a certificate has expired or is not yet valid")]
+    OutOfDate,
+    /// A certificate's extended key usage leaves out endorsement keys.
+    #[error("a certificate is not meant for endorsement keys")]
+    OtherPurpose,
+    /// A certificate has a restriction that can't be checked.
+    #[error("a certificate has name constraints or an unknown critical extension")]
+    UnsupportedExtension,
+    /// The search reached its limits.
+    #[error("no root within {MAX_INTERMEDIATES} intermediates and {MAX_SIGNATURES} signatures")]
+    TooLong,
+}
