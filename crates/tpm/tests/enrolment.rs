@@ -2,6 +2,8 @@
 
 mod common;
 
+use std::fs;
+use std::path::Path;
 use std::time::SystemTime;
 
 use authkey_tpm::{EkKind, Error, KeySeed, Tpm};
@@ -10,10 +12,13 @@ use authkey_trust::enrol::{
     Challenge, EkPolicy, EnrolError, Enrolment, Pending, Request, Response,
 };
 use common::Chip;
-use tss_esapi::attributes::ObjectAttributes;
+use tss_esapi::attributes::{NvIndexAttributes, ObjectAttributes};
 use tss_esapi::constants::CapabilityType;
 use tss_esapi::constants::tss::*;
-use tss_esapi::structures::{CapabilityData, Public};
+use tss_esapi::interface_types::algorithm::HashingAlgorithm;
+use tss_esapi::interface_types::resource_handles::Provision;
+use tss_esapi::interface_types::session_handles::AuthSession;
+use tss_esapi::structures::{CapabilityData, NvPublic, Public};
 use tss_esapi::traits::{Marshall, UnMarshall};
 use tss_esapi::{Context, TctiNameConf};
 
@@ -57,10 +62,11 @@ fn every_kind_of_ek_enrols_and_leaves_nothing_loaded() {
     let (policy, seed) = (chip.state.ek_policy().unwrap(), KeySeed::generate().unwrap());
     let mut tpm = chip.open();
     assert_eq!(tpm.preferred_ek().unwrap(), EkKind::P384);
-    for (kind, policy) in
-        [(EkKind::Rsa2048, Some(&policy)), (EkKind::P384, Some(&policy)), (EkKind::P256, None)]
-    {
+    assert!("rsa".parse::<EkKind>().is_err());
+    for (kind, policy) in [("rsa2048", Some(&policy)), ("p384", Some(&policy)), ("p256", None)] {
+        let kind = kind.parse().unwrap();
         let enrolment = enrol(&mut tpm, kind, &seed, policy);
+        assert_eq!(tpm.ek_fingerprint(kind).unwrap(), enrolment.ek());
         let mut key = tpm.node_key(&seed).unwrap();
         assert_eq!(key.public(), enrolment.node_key());
         key.sign(b"message").unwrap();
@@ -183,5 +189,83 @@ fn damaged_requests_do_not_panic_or_change_what_is_signed() {
             assert_eq!(request.node_public, good.node_public);
             assert_eq!(request.attestation, good.attestation);
         }
+    }
+}
+
+#[test]
+fn a_pinned_ek_enrols_when_its_certificate_was_never_written() {
+    let chip = Chip::start(0);
+    let device = chip.swtpm.device().to_str().unwrap().parse().unwrap();
+    let index = NvPublic::builder()
+        .with_nv_index(0x01c0_000a.try_into().unwrap())
+        .with_index_name_algorithm(HashingAlgorithm::Sha256)
+        .with_index_attributes(
+            NvIndexAttributes::builder()
+                .with_owner_read(true)
+                .with_owner_write(true)
+                .build()
+                .unwrap(),
+        )
+        .with_data_area_size(600)
+        .build()
+        .unwrap();
+    Context::new(TctiNameConf::Device(device))
+        .unwrap()
+        .execute_with_session(Some(AuthSession::Password), |context| {
+            context.nv_define_space(Provision::Owner, None, index)
+        })
+        .unwrap();
+    assert_eq!(request(&chip, EkKind::P256).ek_certificate, None);
+    enrol(&mut chip.open(), EkKind::P256, &KeySeed::generate().unwrap(), None);
+}
+
+#[test]
+fn an_unvetted_enrolment_skips_only_the_trust_in_the_ek() {
+    let (good, _) = good_request(&Chip::start(0));
+    let begin = |request| Pending::begin_unvetted("node".parse().unwrap(), &request);
+    begin(Request { ek_certificate: None, ..good.clone() }).unwrap();
+    let unsigned = Request { signature: vec![], ..good };
+    assert_eq!(begin(unsigned).unwrap_err(), EnrolError::NodeKeyNotCertified);
+}
+
+#[test]
+fn manufacturers_are_read_from_untidy_files() {
+    let chip = Chip::start(0);
+    let (request, policy) = good_request(&chip);
+    let EkPolicy::Certified { roots, intermediates } = policy else { panic!("a pin") };
+    let ca = Path::new(env!("CARGO_TARGET_TMPDIR")).join("swtpm-0/ca");
+    let pem = |name| fs::read_to_string(ca.join(name)).unwrap();
+    let (root, issuer) = (pem("swtpm-localca-rootca-cert.pem"), pem("issuer.pem"));
+    let check = |files: &[&[u8]]| {
+        EkPolicy::from_files(files.iter().map(|&file| ("maker.crt", file)))
+            .map(|policy| policy.check(&request, SystemTime::now()))
+            .map_err(|error| error.to_string())
+    };
+    assert_eq!(check(&[&intermediates[0], &roots[0]]), Ok(Ok(())));
+    assert_eq!(check(&[&[&roots[0][..], b"\0\n"].concat(), issuer.as_bytes()]), Ok(Ok(())));
+    for bundle in [
+        format!("\u{feff}{issuer}\u{feff}{root}").replace('\n', "\r\n"),
+        format!("subject=issuer\n{issuer}\n# The root:\n{root}The end."),
+        format!("{}{}", root.trim(), issuer.trim()),
+        format!("{}{issuer}", root.repeat(100)),
+    ] {
+        assert_eq!(check(&[bundle.as_bytes()]), Ok(Ok(())), "{bundle}");
+    }
+
+    assert_eq!(check(&[]), Ok(Err(EnrolError::NoManufacturers)));
+    assert_eq!(check(&[issuer.as_bytes()]), Ok(Err(EnrolError::NoManufacturers)));
+    let missing = check(&[root.as_bytes()]).unwrap().unwrap_err().to_string();
+    assert!(missing.contains(r#"the issuer "swtpm-localca" is missing"#), "{missing}");
+    for (file, problem) in [
+        (vec![], "not whole"),
+        (b"<html>".into(), "not whole"),
+        (roots[0][..300].into(), "not whole"),
+        ([&roots[0][..], &intermediates[0]].concat(), "not whole"),
+        (format!("{}\n{issuer}", &root[..300]).into(), "not whole"),
+        (root.repeat(4097).into(), "more than 4096"),
+        (vec![b' '; 9 << 20], "larger than 8 MiB"),
+    ] {
+        let error = check(&[&file]).unwrap_err();
+        assert!(error.starts_with(&format!("maker.crt: {problem}")), "{error}");
     }
 }

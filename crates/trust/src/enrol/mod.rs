@@ -8,6 +8,8 @@ mod endorsement;
 mod make_credential;
 mod messages;
 mod policy;
+#[cfg(test)]
+mod tests;
 mod x509;
 
 use std::fmt;
