@@ -1,6 +1,6 @@
 PREFIX ?= /usr/local
 
-.PHONY: build demo test test-programs test-verbs lint header bench install
+.PHONY: build demo test test-programs test-verbs test-cluster lint header bench install deb
 
 build:
 	cargo build --release --locked
@@ -25,6 +25,9 @@ test-programs: build
 test-verbs:
 	rdma-core-ci/run
 
+test-cluster:
+	tests/cluster/run
+
 lint:
 	scripts/setup demo lint
 	scripts/lint
@@ -38,6 +41,9 @@ bench:
 	scripts/isolate bench/run
 
 install: build
-	install -D -m 755 target/release/authkey "$(DESTDIR)$(PREFIX)/bin/authkey"
-	install -D -m 755 target/release/libauthkey_fi.so "$(DESTDIR)$(PREFIX)/lib/libfabric/libauthkey_fi.so"
-	install -D -m 644 include/rdma/fi_ext_authkey.h "$(DESTDIR)$(PREFIX)/include/rdma/fi_ext_authkey.h"
+	PREFIX="$(PREFIX)" DESTDIR="$(DESTDIR)" packaging/install
+
+deb:
+	scripts/setup demo
+	$(MAKE) build
+	packaging/deb

@@ -1,0 +1,32 @@
+# shellcheck shell=bash source-path=SCRIPTDIR
+# What every case starts with. README.md describes it.
+
+set -Eeuo pipefail
+shopt -s inherit_errexit
+trap 'echo "${BASH_SOURCE[0]##*/}:$LINENO: status $? from: $BASH_COMMAND" >&2' ERR
+
+source "$CHECKOUT/tests/cluster/lib/hosts.sh"
+source "$CHECKOUT/tests/cluster/lib/page.sh"
+use_cluster "$AUTHKEY_CLUSTER"
+
+fail() { echo "$*" >&2; exit 1; }
+
+# expect_status STATUS CMD...
+expect_status() {
+    local status=0
+    "${@:2}" || status=$?
+    ((status == $1)) || fail "expected status $1, got $status from: ${*:2}"
+}
+
+# prints TEXT CMD...: CMD succeeds, and TEXT is its whole output.
+prints() {
+    local output
+    output=$("${@:2}") || return 1
+    [[ $output == "$1" ]] || { echo "expected '$1', got '$output' from: ${*:2}" >&2; return 1; }
+}
+
+# as USER HOST CMD...
+as() { on --user "$@"; }
+
+# job_is STATE JOB: STATE is squeue's, such as RUNNING or COMPLETED.
+job_is() { prints "$1" on head squeue -h -t all -j "$2" -o %T; }
