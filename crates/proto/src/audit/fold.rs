@@ -1,44 +1,80 @@
-//! Keeps a flood of denials from filling the disk.
+//! Keeps a flood of records from filling the disk.
 
-use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use super::Record;
-use crate::{DenyReason, JobId};
+use super::{Event, Record};
+use crate::{DenyReason, JobId, Role};
 
-/// What the denials of one count have in common.
-type Kind = (Option<DenyReason>, Option<IpAddr>, Option<JobId>);
+/// What the events of one count have in common.
+#[derive(Debug, PartialEq)]
+struct Kind {
+    what: (Event, Option<DenyReason>, Option<Role>),
+    who: Option<Parties>,
+}
 
-/// Passes denials one by one until they come too fast, then folds them into counts.
-#[derive(Debug, Default)]
+#[derive(Debug, PartialEq)]
+struct Parties {
+    ours: (u32, Option<JobId>),
+    peer: (Option<IpAddr>, Option<JobId>),
+}
+
+/// Passes records one by one until they come too fast, then folds them into counts.
+#[derive(Debug)]
 pub struct Folder {
-    /// When every denial passed so far will have been paid for, at one each `INTERVAL`.
+    burst: u32,
+    interval: Duration,
+    /// When every record passed so far will have been paid for, at one each `interval`.
     paid_until: Option<Instant>,
     /// The end and the length of the latest window of folding.
     window: Option<(Instant, Duration)>,
-    folded: HashMap<Kind, Record>,
+    folded: Vec<(Kind, Record)>,
+}
+
+/// The allowance for denials.
+impl Default for Folder {
+    fn default() -> Self {
+        Self::new(128, Duration::from_secs(10))
+    }
 }
 
 impl Folder {
-    /// How many denials pass at once, and how often one passes after that.
-    const BURST: u32 = 128;
-    const INTERVAL: Duration = Duration::from_secs(10);
+    /// The `uid` of a count that stands for several users. No user has it.
+    pub const SEVERAL_USERS: u32 = u32::MAX;
     /// Windows double while a flood lasts, so that a long one takes little disk.
     const FIRST_WINDOW: Duration = Duration::from_secs(1);
     const LONGEST_WINDOW: Duration = Duration::from_secs(64);
-    /// Peers that a window counts apart. The rest are counted by reason alone.
+    /// Parties that a window counts apart. The rest are counted by event, reason and role alone.
     const PEERS: usize = 32;
 
-    /// Takes a denial, and gives the records to write now.
-    pub fn admit(&mut self, mut record: Record, now: Instant) -> Vec<Record> {
+    /// Passes `burst` records at once, and one each `interval` after that.
+    pub fn new(burst: u32, interval: Duration) -> Self {
+        Self { burst, interval, paid_until: None, window: None, folded: Vec::new() }
+    }
+
+    /// Takes a record, and gives those to write now.
+    pub fn admit(&mut self, record: Record, now: Instant) -> Vec<Record> {
         let mut due = self.take_due(now);
-        let paid_until = self.paid_until.unwrap_or(now).max(now) + Self::INTERVAL;
-        if paid_until <= now + Self::INTERVAL * Self::BURST {
-            self.paid_until = Some(paid_until);
+        if self.pay(1, now) {
             due.push(record);
-            return due;
+        } else {
+            self.fold(record, now);
         }
+        due
+    }
+
+    /// Takes the price of `records` from the allowance, if it has that much.
+    pub fn pay(&mut self, records: u32, now: Instant) -> bool {
+        let paid_until = self.paid_until.unwrap_or(now).max(now) + self.interval * records;
+        let affordable = paid_until <= now + self.interval * self.burst;
+        if affordable {
+            self.paid_until = Some(paid_until);
+        }
+        affordable
+    }
+
+    /// Adds a record to the counts.
+    pub fn fold(&mut self, mut record: Record, now: Instant) {
         if self.folded.is_empty() {
             let length = match self.window {
                 Some((end, length)) if now < end + Self::LONGEST_WINDOW => {
@@ -48,15 +84,26 @@ impl Folder {
             };
             self.window = Some((now + length, length));
         }
-        let mut key = (record.reason, record.peer.map(|peer| peer.ip()), record.peer_job.clone());
-        if self.folded.len() >= Self::PEERS && !self.folded.contains_key(&key) {
-            key = (record.reason, None, None);
+        let who = Parties {
+            ours: (record.uid, record.job.clone()),
+            peer: (record.peer.map(|peer| peer.ip()), record.peer_job.clone()),
+        };
+        let mut kind = Kind { what: (record.event, record.reason, record.role), who: Some(who) };
+        if self.folded.len() >= Self::PEERS && self.folded.iter().all(|(known, _)| *known != kind) {
+            kind.who = None;
             record =
                 Record { peer: None, peer_node: None, peer_job: None, peer_uid: None, ..record };
         }
         record.connection = None;
-        self.folded.entry(key).and_modify(|first| first.count += 1).or_insert(record);
-        due
+        match self.folded.iter_mut().find(|(known, _)| *known == kind) {
+            Some((_, first)) => merge(first, &record),
+            None => self.folded.push((kind, record)),
+        }
+    }
+
+    /// Whether it holds no counts, and has its whole allowance.
+    pub fn is_idle(&self, now: Instant) -> bool {
+        self.folded.is_empty() && self.paid_until.is_none_or(|until| until <= now)
     }
 
     /// When [`take_due`](Self::take_due) will next give something.
@@ -74,8 +121,22 @@ impl Folder {
 
     /// The counts so far.
     pub fn take_all(&mut self) -> Vec<Record> {
-        std::mem::take(&mut self.folded).into_values().collect()
+        self.folded.drain(..).map(|(_, record)| record).collect()
     }
+}
+
+/// A count keeps its first event's time and addresses, and otherwise only what all have in common.
+fn merge(first: &mut Record, next: &Record) {
+    macro_rules! keep_common {
+        ($($field:ident),*) => {
+            $(first.$field.take_if(|value| Some(&*value) != next.$field.as_ref());)*
+        };
+    }
+    keep_common!(by_peer, method, job, peer_node, peer_uid, key_id, expires, pid, step, detail);
+    if first.uid != next.uid {
+        first.uid = Folder::SEVERAL_USERS;
+    }
+    first.count = first.count.saturating_add(next.count);
 }
 
 #[cfg(test)]
@@ -85,7 +146,7 @@ mod tests {
 
     use super::*;
     use crate::Denial;
-    use crate::audit::{Event, Origin};
+    use crate::audit::Origin;
 
     fn denial(ip: u32) -> Record {
         let origin = Origin { job: None, uid: 1, node: "n".into() };
@@ -123,5 +184,17 @@ mod tests {
         written.extend(folder.take_all());
         assert_eq!(total(&written), 36_000);
         assert!(written.len() < 600, "{}", written.len());
+    }
+
+    #[test]
+    fn a_count_claims_only_what_its_events_share() {
+        let (mut folder, now) = (Folder::default(), Instant::now());
+        let of = |pid, count| Record { pid: Some(pid), step: Some("0".into()), count, ..denial(1) };
+        folder.fold(of(7, 1), now);
+        folder.fold(of(8, 5), now);
+        folder.fold(Record { event: Event::Cut, ..of(9, 1) }, now);
+        let counts = folder.take_all();
+        let seen: Vec<_> = counts.iter().map(|it| (it.pid, it.step.as_deref(), it.count)).collect();
+        assert_eq!(seen, [(None, Some("0"), 6), (Some(9), Some("0"), 1)]);
     }
 }
