@@ -1,5 +1,6 @@
 //! The `authkey` program.
 
+mod audit;
 mod authority;
 mod jobs;
 mod keys;
@@ -34,6 +35,8 @@ enum Command {
     Jobs,
     /// Refuse a job's new connections, and cut those that it has
     Revoke(jobs::Revoke),
+    /// Search the audit trail, follow it, verify it, or draw a job's connections
+    Audit(Box<audit::Args>),
     /// Write a new secret for the key method
     Keygen {
         /// The file to create; an existing one is never replaced
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
         Command::Key(command) => (keys::run(command).map(|()| 0), 1),
         Command::Jobs => (jobs::list().map(|()| 0), 1),
         Command::Revoke(args) => (jobs::revoke(args).map(|()| 0), 1),
+        Command::Audit(args) => (audit::run(*args, |_| Ok(None)), 1),
         Command::Keygen { file } => (keygen(&file), 1),
     };
     ExitCode::from(result.unwrap_or_else(|error| {

@@ -9,7 +9,7 @@ mod reader;
 mod trail;
 mod verify;
 
-pub use chain::Head;
+pub use chain::{Head, ascii};
 pub use exporter::Exporter;
 pub use metrics::{counter, gauge, name};
 pub use reader::{Entry, Reader};

@@ -1,0 +1,109 @@
+//! `authkey audit` itself: records as a table or as JSON.
+
+use std::io::{self, BufWriter, Write};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use authkey_monitor::name;
+use authkey_proto::Role;
+use authkey_proto::audit::{Folder, Record};
+
+use super::filter::Filter;
+use super::source::{Paths, Sources};
+use super::{delivered, printable};
+
+/// How often followed paths are looked at.
+const POLL: Duration = Duration::from_millis(200);
+/// Widths are fixed, since rows are printed as they come. A longer value pushes the rest along.
+const COLUMNS: [(&str, usize); 9] = [
+    ("TIME", 20),
+    ("EVENT", 11),
+    ("NODE", 8),
+    ("JOB", 12),
+    ("UID", 6),
+    ("PID", 7),
+    ("PEER", 23),
+    ("REASON", 16),
+    ("MORE", 0),
+];
+
+#[derive(clap::Args)]
+pub struct List {
+    #[command(flatten)]
+    paths: Paths,
+    #[command(flatten)]
+    filter: Filter,
+    /// Print each record's own line of JSON
+    #[arg(long)]
+    json: bool,
+    /// Go on printing records as they are written
+    #[arg(long, short)]
+    follow: bool,
+}
+
+pub fn run(List { paths, filter, json, follow }: List) -> Result<()> {
+    let mut sources = Sources::new(paths, follow)?;
+    let mut out = BufWriter::new(io::stdout().lock());
+    let mut heading = (!json).then(|| row(COLUMNS.map(|(title, _)| title.into())) + "\n");
+    loop {
+        while let Some(entry) = sources.next()? {
+            if !filter.passes(&entry.record) {
+                continue;
+            }
+            let line = if json { entry.json } else { row(cells(&entry.record)) };
+            let written = writeln!(out, "{}{line}", heading.take().unwrap_or_default());
+            // A followed pipe may keep the next record waiting.
+            if !delivered(written.and_then(|()| if follow { out.flush() } else { Ok(()) }))? {
+                return Ok(());
+            }
+        }
+        if !delivered(out.flush())? || !sources.follows() {
+            return Ok(());
+        }
+        thread::sleep(POLL);
+        sources.refresh()?;
+    }
+}
+
+fn row(cells: [String; COLUMNS.len()]) -> String {
+    let cell = |(text, (_, width)): (&String, (&str, usize))| {
+        let text = if text.is_empty() && width > 0 { "-".into() } else { printable(text) };
+        format!("{text:width$} ")
+    };
+    cells.iter().zip(COLUMNS).map(cell).collect::<String>().trim_end().into()
+}
+
+fn cells(record: &Record) -> [String; COLUMNS.len()] {
+    let arrow = match record.role {
+        Some(Role::Caller) => "> ",
+        Some(Role::Listener) => "< ",
+        None => "",
+    };
+    let more = [
+        labelled("count=", Some(record.count).filter(|count| *count != 1)),
+        labelled("by_peer=", record.by_peer.filter(|by_peer| *by_peer)),
+        labelled("step=", record.step.as_ref()),
+        labelled("peer_node=", record.peer_node.as_ref()),
+        labelled("peer_job=", record.peer_job.as_ref()),
+        labelled("peer_uid=", record.peer_uid),
+        labelled("key_id=", record.key_id.as_ref().filter(|id| *id != "default")),
+        labelled("expires=", record.expires.as_ref()),
+        labelled("", record.detail.as_ref()),
+    ];
+    [
+        record.time.split_once('.').map_or(record.time.clone(), |(time, _)| format!("{time}Z")),
+        name(record.event),
+        record.node.clone(),
+        labelled("", record.job.as_ref()),
+        labelled("", Some(record.uid).filter(|uid| *uid != Folder::SEVERAL_USERS)),
+        labelled("", record.pid),
+        labelled(arrow, record.peer),
+        name(record.reason),
+        more.into_iter().filter(|text| !text.is_empty()).collect::<Vec<_>>().join(" "),
+    ]
+}
+
+fn labelled(label: &str, value: Option<impl ToString>) -> String {
+    value.map(|value| label.to_owned() + &value.to_string()).unwrap_or_default()
+}

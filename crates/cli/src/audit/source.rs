@@ -1,0 +1,105 @@
+//! The records of several paths, merged by time.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use authkey_monitor::{Entry, Reader};
+
+use super::places::{self, unreadable};
+use crate::say;
+
+/// How many paths are open, and merged, at once, unless they are followed.
+const MAX_OPEN: usize = 256;
+
+#[derive(clap::Args)]
+pub struct Paths {
+    /// Folders of trails, files of JSON lines, or - for stdin [default: the services' trails in
+    /// /var/log, else audit/ in your state folder]
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
+}
+
+pub struct Sources {
+    waiting: std::vec::IntoIter<PathBuf>,
+    open: Vec<Source>,
+    follow: bool,
+}
+
+struct Source {
+    path: PathBuf,
+    reader: Reader,
+    next: Option<Entry>,
+    /// It has nothing more for now.
+    drained: bool,
+}
+
+impl Sources {
+    pub fn new(Paths { paths }: Paths, follow: bool) -> Result<Self> {
+        let paths = if paths.is_empty() { places::to_read()? } else { paths };
+        Ok(Self { waiting: paths.into_iter(), open: Vec::new(), follow })
+    }
+
+    /// The earliest record that is at hand.
+    pub fn next(&mut self) -> Result<Option<Entry>> {
+        loop {
+            for source in &mut self.open {
+                source.fill()?;
+            }
+            let at_hand = self.open.iter_mut().map(|it| &mut it.next).filter(|it| it.is_some());
+            // Times of one length and zone sort as text.
+            let earliest = at_hand.min_by(|a, b| time(a).cmp(&time(b)));
+            if earliest.is_some() || self.waiting.len() == 0 {
+                return Ok(earliest.and_then(Option::take));
+            }
+            let batch = self.waiting.by_ref().take(if self.follow { usize::MAX } else { MAX_OPEN });
+            self.open = batch.map(|path| Source::open(path, self.follow)).collect::<Result<_>>()?;
+        }
+    }
+
+    /// Whether more may come after the end.
+    pub fn follows(&self) -> bool {
+        self.open.iter().any(|source| source.reader.follows())
+    }
+
+    pub fn refresh(&mut self) -> Result<()> {
+        for source in self.open.iter_mut().filter(|source| source.reader.follows()) {
+            source.reader.refresh().map_err(|error| unreadable(&source.path, error))?;
+            source.drained = false;
+        }
+        Ok(())
+    }
+}
+
+impl Source {
+    fn open(path: PathBuf, follow: bool) -> Result<Self> {
+        let reader = match path == Path::new("-") {
+            true => io::stdin().as_fd().try_clone_to_owned().map(|fd| Reader::of_stream(fd.into())),
+            false => Reader::open(&path, follow),
+        };
+        let reader = reader.map_err(|error| unreadable(&path, error))?;
+        Ok(Self { path, reader, next: None, drained: false })
+    }
+
+    fn fill(&mut self) -> Result<()> {
+        if self.next.is_some() || self.drained {
+            return Ok(());
+        }
+        self.next = self.reader.read().map_err(|error| unreadable(&self.path, error))?;
+        self.drained = self.next.is_none();
+        if self.drained
+            && let skipped @ 1.. = self.reader.take_skipped()
+        {
+            say(format_args!(
+                "warning: {:?}: lines skipped as damaged, or not records of this release: {skipped}",
+                self.path
+            ));
+        }
+        Ok(())
+    }
+}
+
+fn time(entry: &Option<Entry>) -> Option<&str> {
+    entry.as_ref().map(|entry| entry.record.time.as_str())
+}
