@@ -103,7 +103,12 @@ fn an_awkward_path_and_an_interrupted_first_run_do_no_harm() {
     let parent = scratch.path().join("a, b=$c".repeat(30)).join("d".repeat(200));
     let leftover = parent.join(".unfinished-swtpm-x");
     fs::create_dir_all(leftover.join("ca")).unwrap();
+    let in_use = parent.join(".unfinished-swtpm-y");
+    fs::create_dir(&in_use).unwrap();
+    let lock = fs::File::create(in_use.join("setup.lock")).unwrap();
+    rustix::fs::flock(&lock, rustix::fs::FlockOperation::LockExclusive).unwrap();
     let swtpm = Swtpm::start(&SwtpmState::open(&parent.join("tpm")).unwrap()).unwrap();
+    fs::remove_dir_all(in_use).expect("a folder that a tool still uses is left alone");
     Tpm::open(swtpm.device()).unwrap().node_key(&KeySeed::generate().unwrap()).unwrap();
     assert_eq!(fs::read_dir(parent).unwrap().count(), 1);
 }

@@ -4,9 +4,10 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use authkey_trust::enrol::EkPolicy;
+use rustix::fs::{FlockOperation, flock};
 use rustls_pki_types::CertificateDer;
 use rustls_pki_types::pem::PemObject;
 
@@ -28,6 +29,7 @@ certserial = ca/serial
 ";
 const ROOT_CERTIFICATE: &str = "ca/swtpm-localca-rootca-cert.pem";
 const ISSUER_CERTIFICATE: &str = "ca/issuer.pem";
+const BUSY: &str = "setup.lock";
 const UNFINISHED_PREFIX: &str = ".unfinished-swtpm-";
 
 /// The folder that holds a software TPM and the CA that certified its endorsement keys.
@@ -69,11 +71,14 @@ impl SwtpmState {
         let work = self.prepare().map_err(io_error)?;
         // Not a pipe: if we were killed, SIGPIPE would end the tool before it stopped its own swtpm.
         let log = tempfile::tempfile_in(work.path()).map_err(io_error)?;
+        // The tool inherits the lock, and so holds it for as long as it runs, even as an orphan.
+        let busy = File::create_new(work.path().join(BUSY)).map_err(io_error)?;
+        flock(&busy, FlockOperation::LockExclusive).map_err(|error| io_error(error.into()))?;
         let status = Command::new(SWTPM_SETUP.name)
             .args(["--tpm2", "--tpm-state", ".", "--config", "setup.conf"])
             .args(["--create-ek-cert", "--lock-nvram"])
             .current_dir(work.path())
-            .stdin(Stdio::null())
+            .stdin(busy)
             .stdout(log.try_clone().map_err(io_error)?)
             .stderr(log.try_clone().map_err(io_error)?)
             .status()
@@ -89,8 +94,13 @@ impl SwtpmState {
         let dir = std::path::absolute(&self.dir)?;
         let parent = dir.parent().ok_or(io::ErrorKind::InvalidInput)?;
         for entry in fs::read_dir(parent)?.flatten() {
-            if entry.file_name().to_string_lossy().starts_with(UNFINISHED_PREFIX) {
-                // An orphaned tool may still be writing there; a leftover does no harm.
+            // An orphaned swtpm_setup whose folder is taken away waits for its swtpm for ever.
+            let in_use = || {
+                File::open(entry.path().join(BUSY))
+                    .is_ok_and(|busy| flock(busy, FlockOperation::NonBlockingLockShared).is_err())
+            };
+            if entry.file_name().to_string_lossy().starts_with(UNFINISHED_PREFIX) && !in_use() {
+                // A leftover does no harm.
                 let _ = fs::remove_dir_all(entry.path());
             }
         }
