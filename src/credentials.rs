@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock};
 use std::time::{Instant, SystemTime};
 
-use authkey_io::{AgentClient, AgentError, AuditLog, host, key_file};
+use authkey_io::{AgentClient, AgentError, AuditLog, SITE_AGENT, host, key_file};
 use authkey_proto::audit::{Event, Origin, Record};
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::shared::BadSharedKey;
@@ -216,8 +216,7 @@ pub const CONFUSED: Refusal = Refusal::Denied(DenyReason::Version);
 
 impl Keeper {
     fn agent() -> Result<Self> {
-        let socket =
-            settings::AGENT.get().map_or_else(|| settings::SITE_AGENT.into(), PathBuf::from);
+        let socket = settings::AGENT.get().map_or_else(|| SITE_AGENT.into(), PathBuf::from);
         AgentClient::connect(&socket).map(Self::Agent).map_err(|error| match error {
             AgentError::Refused(_) => missing(error),
             AgentError::Unreachable(..) => missing(format_args!(

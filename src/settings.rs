@@ -7,9 +7,6 @@ use std::ptr;
 use crate::abi::sys;
 use crate::provider;
 
-/// Where a site's agent listens.
-pub const SITE_AGENT: &str = "/run/authkey/agent.sock";
-
 pub struct Setting {
     name: &'static CStr,
     help: &'static CStr,
@@ -48,7 +45,7 @@ pub const AUDIT: Setting = Setting {
 };
 pub const JOB: Setting = Setting {
     name: c"job",
-    help: c"Job name for audit records when there is no agent; it authorizes nothing",
+    help: c"The job's name; `authkey run` and the Slurm hooks set it, and it authorizes nothing",
 };
 
 pub fn define() {

@@ -75,9 +75,8 @@ impl Watch {
     /// Keeps watch for a few seconds more over a connection that has ended. The peer's warden may
     /// have been first to cut it, and our application must still learn why.
     pub fn linger(mut self) {
-        if let Some(ward) = self.ward.take().filter(|_| self.shared.worker.is_running())
-            && lock(&self.shared.book).linger(ward, Instant::now())
-        {
+        if let Some(ward) = self.ward.take().filter(|_| self.shared.worker.is_running()) {
+            lock(&self.shared.book).linger(ward, Instant::now());
             self.shared.worker.ring();
         }
     }
@@ -87,6 +86,7 @@ impl Drop for Watch {
     fn drop(&mut self) {
         if let Some(ward) = self.ward.take().filter(|_| self.shared.worker.is_running()) {
             lock(&self.shared.book).remove(&ward);
+            self.shared.worker.ring();
         }
     }
 }

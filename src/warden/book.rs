@@ -52,6 +52,8 @@ struct Page {
 pub struct Book {
     pages: HashMap<Arc<Right>, Page>,
     lingering: VecDeque<(Instant, WardId)>,
+    /// The connections whose end has yet to be audited.
+    pub closed: Vec<Attempt>,
     serial: u64,
 }
 
@@ -83,16 +85,16 @@ impl Book {
         if page.wards.is_empty() {
             self.pages.remove(right);
         }
+        self.closed.extend(ward.connection.filter(|_| !ward.lingers));
         Some(ward.verdict)
     }
 
-    /// Tells whether it is the only one that lingers.
-    pub fn linger(&mut self, id: WardId, now: Instant) -> bool {
+    pub fn linger(&mut self, id: WardId, now: Instant) {
         if let Some(ward) = self.pages.get_mut(&id.0).and_then(|page| page.wards.get_mut(&id.1)) {
             ward.lingers = true;
+            self.closed.extend(ward.connection);
         }
         self.lingering.push_back((now + LINGER, id));
-        self.lingering.len() == 1
     }
 
     /// Takes those that have lingered long enough.

@@ -1,5 +1,6 @@
 //! The warden's thread: hears the agent, asks it, and cuts.
 
+use std::mem;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
@@ -58,10 +59,12 @@ impl Rounds {
     }
 
     fn ask(&self, right: &Right) -> Answer {
-        use DenyReason::{AuditFailed, NoAgent, NoLedger};
+        use DenyReason::{AuditFailed, NoAgent, NoAuthority, NoLedger, NoTpm};
         match self.credentials.ask(&Request::Renew(right.key, right.peer.clone())) {
             Ok(Response::Lease(lease)) => Answer::Yes(lease),
-            Err(Refusal::Denied(why @ (NoAgent | NoLedger | AuditFailed))) => Answer::Unknown(why),
+            Err(Refusal::Denied(
+                why @ (NoAgent | NoLedger | NoAuthority | NoTpm | AuditFailed),
+            )) => Answer::Unknown(why),
             Err(Refusal::Denied(why)) => Answer::No(why),
             Ok(_) | Err(Refusal::NoSession) => Answer::Unknown(DenyReason::Version),
         }
@@ -112,6 +115,12 @@ impl Work for Rounds {
         self.carry_out(ended, is_answering.then_some(began + AUDIT_FIRST));
         let cleared = lock(book).sweep(Instant::now());
         cleared.into_iter().for_each(|verdict| verdict(None));
+        let closed = mem::take(&mut lock(book).closed);
+        if self.tidings.is_some() && is_answering {
+            // The agent records whatever this leaves out when the process ends.
+            let _ = (closed.into_iter())
+                .try_for_each(|it| self.credentials.ask(&Request::Closed(it)).map(drop));
+        }
 
         let next_due = lock(book).next_due();
         let redial = next_due.and(self.tidings.is_none().then_some(self.redial));

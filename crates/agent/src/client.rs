@@ -1,11 +1,7 @@
-//! One process's connection, served by a thread of its own.
+//! One process's conversation with its job's service.
 
 use std::io;
-use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
 use authkey_io::frame;
 use authkey_proto::Epoch;
@@ -13,69 +9,43 @@ use authkey_proto::rpc::{Request, Response};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::Bulletin;
-use crate::server::Shared;
-
-/// How long another user's process gets to say hello, so that it can be told why it is refused.
-const STRANGER_PATIENCE: Duration = Duration::from_secs(1);
+use crate::service::Service;
 
 /// Never reused within one agent.
 pub(crate) type ClientId = u64;
 
-/// Dropping it hangs up and joins its thread.
-#[derive(Debug)]
-pub(crate) struct Client {
-    pub(crate) stranger: bool,
-    stream: Arc<UnixStream>,
-    thread: Option<JoinHandle<()>>,
+/// The process at the other end of a connection.
+#[derive(Clone, Debug)]
+pub(crate) struct Caller {
+    pub(crate) id: ClientId,
+    pub(crate) uid: u32,
+    pub(crate) pid: u32,
+    /// Its step of a scheduler's job.
+    pub(crate) step: Option<String>,
 }
 
-impl Client {
-    pub(crate) fn spawn(
-        shared: Arc<Shared>,
-        id: ClientId,
-        stream: UnixStream,
-        uid: u32,
-        stranger: bool,
-    ) -> io::Result<Self> {
-        stream.set_read_timeout(stranger.then_some(STRANGER_PATIENCE))?;
-        let stream = Arc::new(stream);
-        let theirs = stream.clone();
-        let thread = thread::Builder::new().name("authkey-client".into()).spawn(move || {
-            // However the conversation ends, the client sees it end and may connect again.
-            let _ = converse(&shared, id, &theirs, uid);
-            shared.depart(id);
-        })?;
-        Ok(Self { stranger, stream, thread: Some(thread) })
-    }
-}
-
-impl Drop for Client {
-    fn drop(&mut self) {
-        let _ = self.stream.shutdown(Shutdown::Both);
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
-    }
-}
-
-fn converse(shared: &Shared, id: ClientId, stream: &UnixStream, uid: u32) -> io::Result<()> {
-    let opening = frame::receive(stream)?;
-    let greeting = shared.service.greet(uid, &opening);
+/// Answers `opening` and all that follows it, and calls `answered` after each.
+pub(crate) fn converse(
+    service: &Service,
+    caller: &Caller,
+    stream: &UnixStream,
+    opening: &Request,
+    answered: impl Fn(),
+) -> io::Result<()> {
+    let greeting = service.greet(caller, opening);
     frame::send(stream, &greeting)?;
     match greeting {
-        Response::Welcome(_) => {}
-        Response::Epoch(epoch) => return push_epochs(shared.service.bulletin(), stream, epoch),
+        Response::Welcome(_) => stream.set_read_timeout(None)?,
+        Response::Epoch(epoch) => return push_epochs(service.bulletin(), stream, epoch),
         _ => return Ok(()),
     }
     loop {
         let request = frame::receive(stream)?;
         let response = match opening {
-            Request::Manage { .. } => shared.service.answer_manager(request),
-            _ => shared.service.answer(id, request),
+            Request::Manage { .. } => service.answer_manager(caller, request),
+            _ => service.answer(caller, request),
         };
-        if shared.service.audit_log().deadline().is_some() {
-            shared.wake();
-        }
+        answered();
         frame::send(stream, &response)?;
     }
 }

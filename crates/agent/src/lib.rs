@@ -2,31 +2,36 @@
 //!
 //! [`Agent`] serves [`authkey_proto::rpc`] from a credential, sources of grants and of the ledger,
 //! a trusted root and a clock. [`embedded`] makes all of those from a state folder, for
-//! `authkey run`.
+//! `authkey run`. [`site`] gets them from a cluster's authority, for every job on a node.
 
 mod auditor;
 mod bulletin;
 mod client;
 pub mod embedded;
+mod enrolled;
 mod handshakes;
+mod pace;
 mod rights;
 mod server;
 mod service;
 mod sessions;
+pub mod site;
 
 use std::fmt::Debug;
 use std::io;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use authkey_io::{AuditLog, lock};
+use authkey_io::{AuditLog, frame, lock};
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse};
 use authkey_trust::{Clock, Grant, JobCredential, Root};
 
 pub use crate::bulletin::Bulletin;
+use crate::client::Caller;
 use crate::rights::Rights;
-use crate::server::Server;
+use crate::server::{Host, Server, Signals};
 use crate::service::Service;
 
 /// Where an agent gets its job's grant.
@@ -100,19 +105,58 @@ pub enum Error {
 /// A running agent. Dropping it hangs up on its clients, joins its threads and removes its socket.
 #[derive(Debug)]
 pub struct Agent {
-    server: Server,
+    socket: Socket,
+    _server: Server,
 }
 
 impl Agent {
     /// Starts to serve. Clients may connect as soon as this returns.
     pub fn start(config: Config) -> Result<Self, Error> {
         let Config { socket, credential, grants, ledger, root, clock, audit } = config;
-        let service = Service::new(credential, Rights::new(grants, ledger, clock), root, audit)?;
-        Ok(Self { server: Server::start(socket, service)? })
+        let rights = Rights::new(grants, ledger, clock);
+        let service = Service::new(credential, rights, root.into(), audit.clone())?;
+        let listener = UnixListener::bind(&socket)
+            .map_err(|source| Error::Bind { path: socket.clone(), source })?;
+        let socket = Socket(socket);
+        Ok(Self { _server: Server::start(listener, Arc::new(OneJob { service, audit }))?, socket })
     }
 
     /// The path of its socket.
     pub fn socket(&self) -> &Path {
-        self.server.path()
+        &self.socket.0
+    }
+}
+
+/// Removes a socket when dropped.
+#[derive(Debug)]
+struct Socket(PathBuf);
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+    }
+}
+
+#[derive(Debug)]
+struct OneJob {
+    service: Service,
+    audit: Arc<AuditLog>,
+}
+
+impl Host for OneJob {
+    fn serves(&self, uid: u32) -> bool {
+        self.service.serves(uid)
+    }
+
+    fn converse(&self, caller: Caller, stream: &UnixStream, signals: &Signals) -> io::Result<()> {
+        let wake = || self.audit.deadline().into_iter().for_each(|_| signals.wake());
+        let opening = frame::receive(stream)?;
+        let outcome = client::converse(&self.service, &caller, stream, &opening, wake);
+        self.service.forget(&caller);
+        outcome
+    }
+
+    fn folding(&self) -> Option<&AuditLog> {
+        Some(&self.audit)
     }
 }

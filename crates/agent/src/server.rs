@@ -1,140 +1,181 @@
-//! The socket, and the thread that accepts clients and flushes folded denials.
+//! The threads that accept a socket's clients and serve them, one each.
 
 use std::collections::HashMap;
+use std::fmt::Debug;
+use std::net::Shutdown;
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixListener;
-use std::path::{Path, PathBuf};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{fs, io, mem};
+use std::{io, mem};
 
+use authkey_io::AuditLog;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-use rustix::net::sockopt::socket_peercred;
 
-use crate::client::{Client, ClientId};
-use crate::service::Service;
-use crate::{Error, lock};
+use crate::client::{Caller, ClientId};
+use crate::lock;
 
-/// A process takes two: one to ask, and one to watch.
+/// For each user who is served. A process takes two: one to ask, and one to watch.
 const MAX_CLIENTS: usize = 8192;
-/// Other users have a quota of their own, so they can't crowd out the job.
-const MAX_STRANGERS: usize = 16;
+/// For each other user, and for all of them, so that they can't crowd out a job.
+const MAX_SHARE: usize = 16;
+const MAX_STRANGERS: usize = 1024;
+/// How long another user's process gets to say hello, so that it can be told why it is refused.
+const STRANGER_PATIENCE: Duration = Duration::from_secs(1);
 /// The pause when the system is out of descriptors, threads or memory.
 const BACK_OFF: Duration = Duration::from_millis(20);
 
+/// What is behind a socket.
+pub(crate) trait Host: Debug + Send + Sync {
+    /// Whether `uid` has a job here.
+    fn serves(&self, uid: u32) -> bool;
+
+    /// However the conversation ends, the client sees it end and may connect again.
+    fn converse(&self, caller: Caller, stream: &UnixStream, signals: &Signals) -> io::Result<()>;
+
+    /// A log whose folded denials the server must flush when they are due.
+    fn folding(&self) -> Option<&AuditLog> {
+        None
+    }
+}
+
 /// What the server's thread shares with its owner and its clients.
 #[derive(Debug)]
-pub(crate) struct Shared {
-    pub(crate) service: Service,
+pub(crate) struct Signals {
     alarm: OwnedFd,
     departed: Mutex<Vec<ClientId>>,
     stopping: AtomicBool,
 }
 
-impl Shared {
+impl Signals {
     /// Makes the server's thread look at its state again.
     pub(crate) fn wake(&self) {
         // This fails only when the counter is full, and then the thread is about to wake.
         let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
     }
 
-    pub(crate) fn depart(&self, client: ClientId) {
-        self.service.forget(client);
-        lock(&self.departed).push(client);
-        self.wake();
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::SeqCst)
     }
 }
 
+/// Dropping it hangs up on its clients and joins its threads.
 #[derive(Debug)]
 pub(crate) struct Server {
-    path: PathBuf,
-    shared: Arc<Shared>,
+    signals: Arc<Signals>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Server {
-    pub(crate) fn start(path: PathBuf, service: Service) -> Result<Self, Error> {
-        let alarm =
-            eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(io::Error::from)?;
-        let shared =
-            Arc::new(Shared { service, alarm, departed: Mutex::default(), stopping: false.into() });
-        let listener = UnixListener::bind(&path)
-            .map_err(|source| Error::Bind { path: path.clone(), source })?;
-        // From here on, a failure drops `server`, which removes the socket.
-        let mut server = Self { path, shared: shared.clone(), thread: None };
+    pub(crate) fn start(listener: UnixListener, host: Arc<dyn Host>) -> io::Result<Self> {
+        let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let signals =
+            Arc::new(Signals { alarm, departed: Mutex::default(), stopping: false.into() });
         listener.set_nonblocking(true)?;
-        let acceptor = Acceptor { listener, shared, clients: HashMap::new(), next_id: 0 };
-        server.thread =
-            Some(thread::Builder::new().name("authkey-agent".into()).spawn(|| acceptor.run())?);
-        Ok(server)
-    }
-
-    pub(crate) fn path(&self) -> &Path {
-        &self.path
+        let acceptor = Acceptor {
+            listener,
+            host,
+            signals: signals.clone(),
+            clients: HashMap::new(),
+            next_id: 0,
+        };
+        let thread =
+            thread::Builder::new().name("authkey-agent".into()).spawn(|| acceptor.run())?;
+        Ok(Self { signals, thread: Some(thread) })
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
-        self.shared.stopping.store(true, Ordering::SeqCst);
-        self.shared.wake();
+        self.signals.stopping.store(true, Ordering::SeqCst);
+        self.signals.wake();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
-        let _ = self.shared.service.audit_log().flush();
+    }
+}
+
+/// Dropping it hangs up and joins its thread.
+struct Client {
+    uid: u32,
+    stranger: bool,
+    stream: Arc<UnixStream>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        let _ = self.stream.shutdown(Shutdown::Both);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
     }
 }
 
 struct Acceptor {
     listener: UnixListener,
-    shared: Arc<Shared>,
+    host: Arc<dyn Host>,
+    signals: Arc<Signals>,
     clients: HashMap<ClientId, Client>,
     next_id: ClientId,
 }
 
 impl Acceptor {
+    /// Denials stand even if their count can't be written.
     fn run(mut self) {
-        while !self.shared.stopping.load(Ordering::SeqCst) {
+        while !self.signals.is_stopping() {
             self.sleep();
-            let departed = mem::take(&mut *lock(&self.shared.departed));
+            let departed = mem::take(&mut *lock(&self.signals.departed));
             for id in departed {
                 self.clients.remove(&id);
             }
-            // The denials stand even if their count can't be written.
-            let _ = self.shared.service.audit_log().flush_due();
+            let _ = self.host.folding().map(AuditLog::flush_due);
             if self.accept().is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
                 thread::sleep(BACK_OFF);
             }
         }
+        self.clients.clear();
+        let _ = self.host.folding().map(AuditLog::flush);
     }
 
     /// Waits for a client, the alarm or the audit log's deadline. Waking early is harmless.
     fn sleep(&self) {
-        let timeout = self.shared.service.audit_log().deadline().and_then(|deadline| {
+        let timeout = self.host.folding().and_then(AuditLog::deadline).and_then(|deadline| {
             Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok()
         });
         let mut sources = [
             PollFd::new(&self.listener, PollFlags::IN),
-            PollFd::new(&self.shared.alarm, PollFlags::IN),
+            PollFd::new(&self.signals.alarm, PollFlags::IN),
         ];
         let _ = poll(&mut sources, timeout.as_ref());
-        let _ = rustix::io::read(&self.shared.alarm, &mut [0; 8]);
+        let _ = rustix::io::read(&self.signals.alarm, &mut [0; 8]);
     }
 
     /// Accepts one client, or hangs up on it if its quota is used.
     fn accept(&mut self) -> io::Result<()> {
-        let (stream, _) = self.listener.accept()?;
-        let uid = socket_peercred(&stream)?.uid.as_raw();
-        let stranger = !self.shared.service.serves(uid);
-        let quota = if stranger { MAX_STRANGERS } else { MAX_CLIENTS };
-        if self.clients.values().filter(|client| client.stranger == stranger).count() < quota {
-            self.next_id += 1;
-            let client = Client::spawn(self.shared.clone(), self.next_id, stream, uid, stranger)?;
-            self.clients.insert(self.next_id, client);
+        let stream = Arc::new(self.listener.accept()?.0);
+        let (uid, pid) = authkey_io::host::peer(&stream)?;
+        let stranger = !self.host.serves(uid);
+        let count = |counts: &dyn Fn(&Client) -> bool| {
+            self.clients.values().filter(|it| counts(it)).count()
+        };
+        if count(&|client| client.uid == uid) >= if stranger { MAX_SHARE } else { MAX_CLIENTS }
+            || (stranger && count(&|client| client.stranger) >= MAX_STRANGERS)
+        {
+            return Ok(());
         }
+        stream.set_read_timeout(stranger.then_some(STRANGER_PATIENCE))?;
+        self.next_id += 1;
+        let (id, host, signals) = (self.next_id, self.host.clone(), self.signals.clone());
+        let theirs = stream.clone();
+        let thread = thread::Builder::new().name("authkey-client".into()).spawn(move || {
+            let _ = host.converse(Caller { id, uid, pid, step: None }, &theirs, &signals);
+            lock(&signals.departed).push(id);
+            signals.wake();
+        })?;
+        self.clients.insert(id, Client { uid, stranger, stream, thread: Some(thread) });
         Ok(())
     }
 }

@@ -5,16 +5,16 @@ mod proofs;
 
 use std::sync::{Arc, Mutex};
 
-use authkey_io::AuditLog;
+use authkey_io::AuditSink;
 use authkey_proto::audit::Event;
 use authkey_proto::rpc::{self, Request, Response};
 use authkey_proto::shared::KeyRequest;
 use authkey_proto::{Attempt, Denial, DenyReason, Key, Method, Refusal};
 use authkey_trust::handshake::Endpoint;
-use authkey_trust::{Clock, Identity, JobCredential, Root};
+use authkey_trust::{Clock, Identity, JobCredential, NodeCertificate, Roots};
 
 use crate::auditor::{Auditor, Subject};
-use crate::client::ClientId;
+use crate::client::Caller;
 use crate::handshakes::Handshakes;
 use crate::rights::Rights;
 use crate::sessions::Sessions;
@@ -25,10 +25,11 @@ const NO_SESSION: Response = Response::Refused(Refusal::NoSession);
 /// An error is a denial that has yet to be audited.
 type Outcome = Result<Response, DenyReason>;
 
-/// What all of an agent's clients share.
+/// What all of a job's processes on a node share.
 #[derive(Debug)]
 pub(crate) struct Service {
-    endpoint: Endpoint,
+    us: Identity,
+    endpoint: Mutex<Arc<Endpoint>>,
     rights: Rights,
     clock: Arc<dyn Clock>,
     auditor: Auditor,
@@ -40,13 +41,14 @@ impl Service {
     pub(crate) fn new(
         credential: JobCredential,
         rights: Rights,
-        root: Root,
-        audit: Arc<AuditLog>,
+        roots: Roots,
+        audit: Arc<dyn AuditSink>,
     ) -> Result<Self, Error> {
         let clock = rights.clock.clone();
         Ok(Self {
             auditor: Auditor::new(audit, credential.identity(), clock.clone())?,
-            endpoint: Endpoint::new(credential, root, clock.clone())?,
+            us: credential.identity().clone(),
+            endpoint: Arc::new(Endpoint::new(credential, roots, clock.clone())?).into(),
             rights,
             clock,
             sessions: Mutex::default(),
@@ -54,12 +56,20 @@ impl Service {
         })
     }
 
-    pub(crate) fn audit_log(&self) -> &AuditLog {
-        &self.auditor.log
+    /// Shows `node` and trusts `roots` in later handshakes.
+    pub(crate) fn refresh(&self, node: NodeCertificate, roots: Roots) -> Result<(), Error> {
+        let credential = self.endpoint().credential().with_node(node);
+        *lock(&self.endpoint) = Endpoint::new(credential, roots, self.clock.clone())?.into();
+        Ok(())
     }
 
     pub(crate) fn bulletin(&self) -> &Bulletin {
         self.rights.ledger.bulletin()
+    }
+
+    /// Checks that the job may connect at all.
+    pub(crate) fn standing(&self) -> Result<(), DenyReason> {
+        self.rights.lease_as_known(&Key::Default, None).map(drop)
     }
 
     /// Whether `uid` is the job's user.
@@ -67,12 +77,12 @@ impl Service {
         self.rights.grants.current(self.clock.now()).identity().uid == uid
     }
 
-    /// Answers the first request of a process that runs as `uid`.
+    /// Answers the first request of a process.
     ///
     /// A revoked job is still greeted, so that it can report its cuts.
-    pub(crate) fn greet(&self, uid: u32, request: &Request) -> Response {
-        self.audited(|subject| {
-            require(self.serves(uid), DenyReason::WrongUser)?;
+    pub(crate) fn greet(&self, caller: &Caller, request: &Request) -> Response {
+        self.audited(caller, |subject| {
+            require(self.serves(caller.uid), DenyReason::WrongUser)?;
             let (Request::Hello { version }
             | Request::Watch { version }
             | Request::Manage { version }) = *request
@@ -92,10 +102,17 @@ impl Service {
     }
 
     /// Answers any later request.
-    pub(crate) fn answer(&self, client: ClientId, request: Request) -> Response {
-        self.audited(|subject| match request {
-            Request::Hello { .. } | Request::Watch { .. } | Request::Manage { .. } => {
-                Err(DenyReason::Malformed)
+    pub(crate) fn answer(&self, caller: &Caller, request: Request) -> Response {
+        let client = caller.id;
+        self.audited(caller, |subject| match request {
+            Request::Hello { .. }
+            | Request::Watch { .. }
+            | Request::Manage { .. }
+            | Request::Control { .. }
+            | Request::Echo(..) => Err(DenyReason::Malformed),
+            Request::Closed(attempt) => {
+                self.auditor.close(caller, &attempt);
+                Ok(Response::Done)
             }
             Request::Use(key) => {
                 subject.key = Some(key);
@@ -134,25 +151,30 @@ impl Service {
     }
 
     /// Answers a later request of a process that came only to manage keys.
-    pub(crate) fn answer_manager(&self, request: Request) -> Response {
-        self.audited(|_| match request {
+    pub(crate) fn answer_manager(&self, caller: &Caller, request: Request) -> Response {
+        self.audited(caller, |_| match request {
             Request::Keys(request) => self.manage(request),
             _ => Err(DenyReason::Malformed),
         })
     }
 
-    /// Drops what a departed client left unfinished.
-    pub(crate) fn forget(&self, client: ClientId) {
-        lock(&self.handshakes).forget(client);
+    /// Drops what a departed client left unfinished, and records that its connections have ended.
+    pub(crate) fn forget(&self, caller: &Caller) {
+        lock(&self.handshakes).forget(caller.id);
+        self.auditor.close_all(caller);
     }
 
     fn us(&self) -> &Identity {
-        self.endpoint.credential().identity()
+        &self.us
+    }
+
+    fn endpoint(&self) -> Arc<Endpoint> {
+        lock(&self.endpoint).clone()
     }
 
     /// The one place where a denial becomes a response, so that none goes unrecorded.
-    fn audited(&self, decide: impl FnOnce(&mut Subject) -> Outcome) -> Response {
-        let mut subject = Subject::default();
+    fn audited(&self, caller: &Caller, decide: impl FnOnce(&mut Subject) -> Outcome) -> Response {
+        let mut subject = Subject::new(caller);
         decide(&mut subject).unwrap_or_else(|reason| {
             self.auditor.deny(Denial::ours(reason), &subject);
             reason.into()

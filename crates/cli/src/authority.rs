@@ -1,102 +1,157 @@
-//! The way to the authority: through the job's agent, or outside a job straight to the state folder.
+//! `authkey authority`.
 
-use std::os::unix::net::UnixStream;
+use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
-use std::{env, io};
 
-use anyhow::{Result, anyhow, bail};
-use authkey_agent::embedded::{Desk, Home, Store};
-use authkey_io::{AgentError, AuditLog, dial, frame, host};
-use authkey_proto::audit::Origin;
-use authkey_proto::rpc::{self, Request, Response};
-use authkey_proto::shared::{KeyRequest, KeyResponse};
-use authkey_proto::{DenyReason, Refusal};
+use anyhow::{Result, anyhow, ensure};
+use authkey_cluster::files::{self, FileError};
+use authkey_cluster::wire::{AdminRequest, IdentityInfo, Response, Role};
+use authkey_cluster::{Link, ask};
+use authkey_io::host;
+use authkey_proto::JobId;
+use authkey_trust::link::Badge;
+use nix::unistd::User;
+use serde_json::json;
 
-use crate::say;
+use crate::admin::Admin;
+use crate::output::{Format, time};
+use crate::{parse, print, say, service};
 
-/// Longer than the agent waits for the ledger's lock and a slow disk.
-const TIMEOUT: Duration = Duration::from_secs(30);
-
-/// What a command does with rights. Only giving one needs the audit trail.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
-    Give,
-    ListOrTake,
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Run the authority, creating its key and database if there are none
+    Serve,
+    /// Print the root certificate, which every node needs as /etc/authkey/authority.pem
+    Root,
+    /// Show the jobs that have grants
+    Jobs(Format),
+    /// Manage the identities of the scheduler and of administrators on other hosts
+    #[command(subcommand)]
+    Identity(Identity),
+    /// Change to a new signing key, while jobs run
+    Rotate {
+        /// Stop trusting the old key at once, as after a theft. Connections that are being made may fail
+        #[arg(long)]
+        now: bool,
+    },
+    /// Copy all of the authority's state, its key included, to a new file. It may be running
+    Backup { file: PathBuf },
+    /// Make a backup the authority's state. It must be stopped
+    Restore {
+        file: PathBuf,
+        /// Set aside the state that is there
+        #[arg(long)]
+        replace: bool,
+    },
+    /// Print what a node has reported of its audit trail, for `authkey audit verify --heads`
+    Heads { node: authkey_proto::NodeName },
 }
 
-pub enum Authority {
-    Agent(UnixStream, PathBuf),
-    Embedded(Desk),
+#[derive(clap::Subcommand)]
+pub enum Identity {
+    /// Make an identity, and write it to a new file
+    Add {
+        #[arg(value_parser = parse::label)]
+        name: JobId,
+        file: PathBuf,
+        /// scheduler, which may make grants for any user, or admin
+        #[arg(long, value_parser = role)]
+        role: Role,
+        /// The user who is to own the file
+        #[arg(long, value_name = "USER")]
+        owner: Option<String>,
+    },
+    /// Show them
+    List(Format),
+    /// Make one useless
+    Remove {
+        #[arg(value_parser = parse::label)]
+        name: JobId,
+    },
 }
 
-impl Authority {
-    pub fn open(purpose: Purpose) -> Result<Self> {
-        if let Some(socket) = var("FI_AUTHKEY_AGENT") {
-            let stream = dial(&socket, TIMEOUT).map_err(|error| unreachable(&socket, error))?;
-            return match exchange(&stream, &socket, &Request::Manage { version: rpc::VERSION })? {
-                Response::Welcome(_) => Ok(Self::Agent(stream, socket)),
-                _ => bail!(AgentError::Refused(DenyReason::Version)),
-            };
+fn role(text: &str) -> Result<Role, &'static str> {
+    serde_json::from_value(text.into()).map_err(|_| "say scheduler or admin")
+}
+
+pub fn run(admin: &Admin, command: Command) -> Result<u8> {
+    match command {
+        Command::Serve => return Ok(service::authority(&admin.site)),
+        Command::Root => {
+            print(&ask!(admin.link()?, AdminRequest::Roots, Response::Roots(it) => it)?.to_pem())?
         }
-        let (home, node) = (home()?, host::node_name());
-        let audit = match open_audit(&home, &node) {
-            Ok(audit) => Some(Arc::new(audit)),
-            Err(error) if purpose == Purpose::Give => return Err(error),
-            Err(error) => {
-                say(format_args!("warning: carrying on without an audit trail: {error}"));
-                None
+        Command::Jobs(format) => {
+            let jobs = ask!(admin.link()?, AdminRequest::Jobs, Response::Jobs(it) => it)?;
+            let rows = jobs.into_iter().map(|it| {
+                json!({"job": it.job, "uid": it.uid, "used": it.used, "until": time(it.until), "nodes": it.nodes})
+            });
+            format.list(&["job", "uid", "used", "until", "nodes"], rows)?;
+        }
+        Command::Identity(command) => identity(&mut admin.link()?, command)?,
+        Command::Rotate { now } => {
+            let state =
+                ask!(admin.link()?, AdminRequest::Rotate { now }, Response::Overview(it) => it)?;
+            match state.rotation.map(|(switch, retire)| (time(switch), time(retire))) {
+                Some((switch, retire)) => say(format_args!(
+                    "the new key signs from {switch}, and the old one is trusted until {retire}"
+                )),
+                None => say("the new key signs, and the old one is no longer trusted"),
             }
-        };
-        let origin = Origin { job: None, uid: host::uid(), node };
-        Ok(Self::Embedded(Desk { store: Store::new(&home), origin, audit }))
+            say(
+                "make a new backup, and put what `authkey authority root` prints in your node images",
+            );
+        }
+        Command::Backup { file } => {
+            authkey_authority::backup(&admin.site.load()?.authority.state, &file)?;
+            say(format_args!("wrote {file:?}; keep it as secret as the authority's key"));
+        }
+        Command::Restore { file, replace } => {
+            let kept =
+                authkey_authority::restore(&admin.site.load()?.authority.state, &file, replace)?;
+            kept.inspect(|kept| say(format_args!("the state that was there is in {kept:?}")));
+            say(
+                "restored; start the authority, and revoke again whatever was revoked since the backup",
+            );
+        }
+        Command::Heads { node } => {
+            let heads = ask!(admin.link()?, AdminRequest::Heads(node), Response::Heads(it) => it)?;
+            print(&format!("{}\n", json!(heads)))?;
+        }
     }
+    Ok(0)
+}
 
-    /// Whether a job is asking, and so is on the list of each key that it creates.
-    pub fn in_job(&self) -> bool {
-        matches!(self, Self::Agent(..))
-    }
-
-    pub fn ask(&self, request: KeyRequest) -> Result<KeyResponse> {
-        Ok(match self {
-            Self::Embedded(desk) => desk.ask(request, SystemTime::now())?,
-            Self::Agent(stream, socket) => match exchange(stream, socket, &Request::Keys(request))?
-            {
-                Response::Keys(outcome) => outcome?,
-                _ => bail!(AgentError::Refused(DenyReason::Version)),
-            },
-        })
+fn identity(link: &mut Link, command: Identity) -> Result<()> {
+    match command {
+        Identity::Add { name, file, role, owner } => add(link, name, &file, role, owner.as_deref()),
+        Identity::List(format) => {
+            let mut all = ask!(link, AdminRequest::Identities, Response::Identities(it) => it)?;
+            all.sort_by(|a, b| a.name.cmp(&b.name));
+            let rows = all
+                .iter()
+                .map(|it| json!({"name": it.name, "role": it.role, "key": it.key.to_string()}));
+            format.list(&["name", "role", "key"], rows)
+        }
+        Identity::Remove { name } => {
+            Ok(ask!(link, AdminRequest::RemoveIdentity(name), Response::Done => ())?)
+        }
     }
 }
 
-pub fn home() -> Result<Home> {
-    Ok(Home::open(&host::state_folder()?)?)
-}
-
-fn var(name: &str) -> Option<PathBuf> {
-    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
-}
-
-fn open_audit(home: &Home, node: &str) -> Result<AuditLog> {
-    let path = match var("FI_AUTHKEY_AUDIT") {
-        Some(path) => path,
-        None => home.audit_folder()?.join(format!("{node}.jsonl")),
+/// The key is made here, and the authority learns only its fingerprint.
+fn add(link: &mut Link, name: JobId, path: &Path, role: Role, owner: Option<&str>) -> Result<()> {
+    ensure!(!path.exists(), "{path:?} exists; name a new file, or remove that one");
+    let uid = |user: &str| {
+        let uid = user.parse().ok().or_else(|| Some(User::from_name(user).ok()??.uid.as_raw()));
+        uid.ok_or_else(|| anyhow!("this host has no user {user:?}; name another --owner"))
     };
-    AuditLog::open(&path).map_err(|error| {
-        anyhow!("cannot use the audit file {path:?}: {error}; name another in FI_AUTHKEY_AUDIT")
-    })
-}
-
-fn exchange(stream: &UnixStream, socket: &Path, request: &Request) -> Result<Response> {
-    match frame::send(stream, request).and_then(|()| frame::receive(stream)) {
-        Ok(Response::Refused(Refusal::Denied(reason))) => bail!(AgentError::Refused(reason)),
-        Ok(response) => Ok(response),
-        Err(error) => Err(unreachable(socket, error)),
-    }
-}
-
-fn unreachable(socket: &Path, error: io::Error) -> anyhow::Error {
-    let error = AgentError::Unreachable(socket.into(), error);
-    anyhow!("{error}; if its job has ended, unset FI_AUTHKEY_AGENT")
+    let owner = owner.map_or(Ok(host::uid()), uid)?;
+    let badge = Badge::generate(ask!(link, AdminRequest::Roots, Response::Roots(it) => it)?)?;
+    let mut draft = files::draft(path, Some(owner)).map_err(FileError::at(path))?;
+    draft.write_all(badge.to_pem()?.as_bytes()).map_err(FileError::at(path))?;
+    let new = IdentityInfo { name, role, key: badge.fingerprint() };
+    ask!(link, AdminRequest::AddIdentity(new), Response::Done => ())?;
+    files::publish(draft, path, false).map_err(FileError::at(path))?;
+    say(format_args!("wrote {path:?}; keep it secret"));
+    Ok(())
 }

@@ -4,11 +4,12 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use authkey_agent::embedded::Store;
-use authkey_proto::JobId;
 use authkey_proto::shared::{KeyRequest, KeyResponse};
+use authkey_proto::{DenyReason, JobId};
+use serde_json::json;
 
-use crate::authority::{Authority, Purpose, home};
-use crate::{parse, print, say};
+use crate::desk::{Authority, Purpose, home, site_agent};
+use crate::{parse, print, say, status};
 
 #[derive(clap::Args)]
 pub struct Revoke {
@@ -34,11 +35,37 @@ pub fn revoke(Revoke { job, expires }: Revoke) -> Result<()> {
 }
 
 /// Prints a line for each running job and node.
-pub fn list() -> Result<()> {
-    let (ledger, now) = (Store::new(&home()?).read()?, SystemTime::now());
-    let lines = ledger.running(now).map(|run| {
-        let state = if ledger.check_unrevoked(run, now).is_ok() { "running" } else { "revoked" };
-        format!("{} {} {state}\n", run.job, run.node)
-    });
-    print(&lines.collect::<String>())
+pub fn list(as_json: bool) -> Result<()> {
+    let runs: Vec<_> = match site_agent() {
+        Some(socket) => {
+            let status = status::of_agent(&socket)?;
+            let state =
+                |reason| if reason == DenyReason::JobRevoked { "revoked" } else { "denied" };
+            let run = |it: authkey_cluster::control::JobStatus| {
+                (
+                    it.job,
+                    status.node.clone(),
+                    it.standing.map_or_else(|why| state(why.reason), |_| "running"),
+                )
+            };
+            status.jobs.into_iter().map(run).collect()
+        }
+        None => {
+            let (ledger, now) = (Store::new(&home()?).read()?, SystemTime::now());
+            let state =
+                |run| if ledger.check_unrevoked(run, now).is_ok() { "running" } else { "revoked" };
+            ledger.running(now).map(|run| (run.job.clone(), run.node.clone(), state(run))).collect()
+        }
+    };
+    if as_json {
+        let objects =
+            runs.iter().map(|(job, node, state)| json!({"job": job, "node": node, "state": state}));
+        return print(&format!("{}\n", json!(objects.collect::<Vec<_>>())));
+    }
+    print(
+        &runs
+            .iter()
+            .map(|(job, node, state)| format!("{job} {node} {state}\n"))
+            .collect::<String>(),
+    )
 }

@@ -9,7 +9,7 @@ use authkey_proto::JobId;
 use authkey_proto::shared::{KeyRequest, KeyResponse, Listing, MAX_MEMBERS, Member, SharedKey};
 use clap::ArgGroup;
 
-use crate::authority::{Authority, Purpose};
+use crate::desk::{Authority, Purpose};
 use crate::{parse, print, say};
 
 #[derive(clap::Subcommand)]

@@ -1,11 +1,23 @@
 //! The `authkey` program.
 
+mod admin;
 mod audit;
 mod authority;
+mod boot;
+mod desk;
+mod enrol;
+mod environment;
 mod jobs;
 mod keys;
+mod manual;
+mod nodes;
+mod output;
 mod parse;
+mod plugin;
 mod run;
+mod service;
+mod slurm;
+mod status;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -15,6 +27,8 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 use authkey_io::key_file;
 use clap::{Parser, Subcommand};
+
+use crate::admin::{Admin, Site};
 
 /// Authenticated connections for MPI and other libfabric programs.
 #[derive(Parser)]
@@ -31,27 +45,70 @@ enum Command {
     /// Manage shared keys, with which separate jobs can connect to each other
     #[command(subcommand)]
     Key(keys::Command),
-    /// Show the jobs that are running from this AUTHKEY_HOME: name, node and state
-    Jobs,
+    /// Show the jobs that are running from this AUTHKEY_HOME, or on this node: name, node and state
+    Jobs {
+        /// Print one JSON array
+        #[arg(long)]
+        json: bool,
+    },
     /// Refuse a job's new connections, and cut those that it has
     Revoke(jobs::Revoke),
     /// Search the audit trail, follow it, verify it, or draw a job's connections
     Audit(Box<audit::Args>),
+    /// Show how this host's agent and authority stand
+    Status(status::Args),
     /// Write a new secret for the key method
     Keygen {
         /// The file to create; an existing one is never replaced
         file: PathBuf,
     },
+    /// Serve this node's jobs
+    Agent(Site),
+    /// Enrol this node with the cluster's authority
+    Enroll(enrol::Args),
+    /// Run and look after the cluster's authority
+    Authority(With<authority::Command>),
+    /// List, admit and revoke the cluster's nodes
+    Node(With<nodes::Command>),
+    /// Say which states of measured boot a node may join a job in
+    Boot(With<boot::Command>),
+    /// What Slurm's hooks run, and the service that renews its jobs' grants
+    Slurm(slurm::Args),
+    /// Print the script with which a shell completes this program's arguments
+    Completions { shell: clap_complete::Shell },
+    /// Write this program's manual pages into a folder
+    Manual { folder: PathBuf },
+}
+
+/// A subcommand for administrators.
+#[derive(clap::Args)]
+struct With<C: Subcommand> {
+    #[command(flatten)]
+    admin: Admin,
+    #[command(subcommand)]
+    command: C,
 }
 
 fn main() -> ExitCode {
-    let (result, failure) = match Cli::parse().command {
-        Command::Run(args) => (run::run(args).map(run::Ending::follow), run::FAILED),
-        Command::Key(command) => (keys::run(command).map(|()| 0), 1),
-        Command::Jobs => (jobs::list().map(|()| 0), 1),
-        Command::Revoke(args) => (jobs::revoke(args).map(|()| 0), 1),
-        Command::Audit(args) => (audit::run(*args, |_| Ok(None)), 1),
-        Command::Keygen { file } => (keygen(&file), 1),
+    let command = Cli::parse().command;
+    let failure = if matches!(command, Command::Run(_)) { run::FAILED } else { 1 };
+    let done = |()| 0;
+    let result = match command {
+        Command::Run(args) => run::run(args).map(run::Ending::follow),
+        Command::Key(command) => keys::run(command).map(done),
+        Command::Jobs { json } => jobs::list(json).map(done),
+        Command::Revoke(args) => jobs::revoke(args).map(done),
+        Command::Audit(args) => audit::run(*args, status::heads),
+        Command::Status(args) => status::run(&args),
+        Command::Keygen { file } => keygen(&file),
+        Command::Agent(site) => Ok(service::agent(&site)),
+        Command::Enroll(args) => enrol::run(&args).map(done),
+        Command::Authority(With { admin, command }) => authority::run(&admin, command),
+        Command::Node(With { admin, command }) => nodes::run(&admin, command).map(done),
+        Command::Boot(With { admin, command }) => boot::run(&admin, command).map(done),
+        Command::Slurm(args) => slurm::run(&args),
+        Command::Completions { shell } => manual::completions(shell).map(done),
+        Command::Manual { folder } => manual::pages(&folder).map(done),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         say(error);
@@ -82,6 +139,5 @@ fn print(text: &str) -> Result<()> {
 
 /// Prints a line on stderr, which the job shares. stdout is the job's alone.
 fn say(message: impl Display) {
-    // If stderr is closed there is nobody to tell, and the job must still be cleaned up.
-    let _ = io::stderr().write_all(format!("authkey: {message}\n").as_bytes());
+    authkey_cluster::log(message);
 }

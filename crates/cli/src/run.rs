@@ -1,7 +1,6 @@
 //! `authkey run`: one job, from its credentials to the count of its connections.
 
-mod environment;
-mod plugin;
+mod cluster;
 mod supervisor;
 mod tally;
 
@@ -22,12 +21,12 @@ use authkey_proto::shared::SharedKey;
 use clap::ValueEnum;
 use tempfile::TempDir;
 
-use self::environment::Secret;
 pub use self::supervisor::Ending;
 use self::supervisor::Supervisor;
 use self::tally::Trail;
-use crate::authority::home;
-use crate::{parse, say};
+use crate::desk::{home, site_agent};
+use crate::environment::{Environment, Secret};
+use crate::{parse, plugin, say};
 
 /// The command succeeded, but nothing in it used the provider.
 const UNPROTECTED: u8 = 123;
@@ -54,6 +53,11 @@ pub struct Args {
     /// Name the job. Your runs of one name that share AUTHKEY_HOME, on any host, are one job
     #[arg(long, value_name = "NAME")]
     job: Option<JobId>,
+
+    /// On a cluster, the other nodes that the job may use, such as n[1-4]; mpirun reaches them by ssh
+    #[arg(long, value_name = "LIST", value_parser = parse::hosts)]
+    #[arg(conflicts_with_all = ["method", "audit", "tpm", "grant_lifetime"])]
+    hosts: Option<String>,
 
     /// Use this shared key wherever the job sets none, so that it can reach the key's other jobs
     #[arg(long, value_name = "KEY")]
@@ -117,18 +121,26 @@ pub fn run(args: Args) -> Result<Ending> {
     let mut supervisor = Supervisor::new()?;
     let plugin = plugin::folder()?;
     let name = unique_name()?;
-    let job = args.job.map_or_else(|| name.parse(), Ok)?;
-    let (trail, log) = open_audit(args.audit, &name)?;
+    let job = args.job.clone().map_or_else(|| name.parse(), Ok)?;
+    let is_private = args.method == Method::Key
+        || args.tpm.is_some()
+        || args.audit.is_some()
+        || args.grant_lifetime.is_some();
+    if args.hosts.is_some() || (!is_private && site_agent().is_some()) {
+        return cluster::run(&args, job, &plugin, supervisor);
+    }
+    let (trail, log) = open_audit(args.audit.clone(), &name)?;
     let private = private_folder()?;
 
     let (method, folder, owned_job) = (args.method, private.path().to_owned(), job.clone());
+    let (tpm, grant_lifetime, key) = (args.tpm.clone(), args.grant_lifetime, args.key);
     let prepare = move || match method {
         Method::Tpm => {
             let defaults = Options::new(owned_job, folder.join("agent.sock"), log);
             start_agent(Options {
-                tpm: args.tpm.unwrap_or_default(),
-                grant_lifetime: args.grant_lifetime.unwrap_or(defaults.grant_lifetime),
-                key: args.key,
+                tpm: tpm.unwrap_or_default(),
+                grant_lifetime: grant_lifetime.unwrap_or(defaults.grant_lifetime),
+                key,
                 ..defaults
             })
         }
@@ -139,26 +151,52 @@ pub fn run(args: Args) -> Result<Ending> {
         Err(ending) => return Ok(ending),
     };
 
-    let mut command = Command::new(&args.command[0]);
-    command.args(&args.command[1..]);
-    environment::apply(&mut command, &job, &plugin, args.core.as_deref(), &secret, trail.path())?;
-    environment::set_default_key(&mut command, args.key);
-    let ending = match supervisor.run(&mut command) {
+    let mut environment = args.environment(&job, &plugin, &secret)?;
+    environment.set("FI_AUTHKEY_AUDIT", Some(trail.path()));
+    let ending = match args.launch(&environment, &mut supervisor) {
         Ok(ending) => ending,
-        Err(error) => {
-            say(format_args!("cannot run {:?}: {error}", args.command[0]));
-            return Ok(Ending::Status(if error.kind() == io::ErrorKind::NotFound {
-                127
-            } else {
-                126
-            }));
-        }
+        Err(ending) => return Ok(ending),
     };
     // The agent writes its last records as it stops.
     drop(agent);
 
-    let protected = report(&job, &trail, args.allow_unused);
-    Ok(if ending == Ending::Status(0) && !protected { Ending::Status(UNPROTECTED) } else { ending })
+    Ok(verdict(ending, report(&job, &trail, args.allow_unused)))
+}
+
+impl Args {
+    fn environment(&self, job: &JobId, plugin: &Path, secret: &Secret) -> Result<Environment> {
+        let mut environment = Environment::new(secret);
+        environment.name_job(job);
+        environment.add_plugin(plugin)?;
+        self.core.iter().for_each(|core| environment.set("FI_AUTHKEY_CORE", Some(core)));
+        // A key that an outer job was given must not open this one to other jobs unasked.
+        environment.set("FI_AUTHKEY_DEFAULT_KEY", self.key.map(|key| key.to_string()));
+        Ok(environment)
+    }
+
+    /// Runs the command. If it can't be started, the error is how to end.
+    fn launch(
+        &self,
+        environment: &Environment,
+        supervisor: &mut Supervisor,
+    ) -> Result<Ending, Ending> {
+        let mut command = Command::new(&self.command[0]);
+        environment.apply(command.args(&self.command[1..]));
+        supervisor.run(&mut command).map_err(|error| {
+            say(format_args!("cannot run {:?}: {error}", self.command[0]));
+            Ending::Status(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
+        })
+    }
+}
+
+fn verdict(ending: Ending, protected: bool) -> Ending {
+    if ending == Ending::Status(0) && !protected { Ending::Status(UNPROTECTED) } else { ending }
+}
+
+fn warn_unused() {
+    say("WARNING: NO PROCESS OF THIS JOB USED AUTHKEY, so none of its traffic was protected. \
+         Check that its MPI was built with libfabric (OFI), and that no option picks another \
+         transport. If this is expected, pass --allow-unused.");
 }
 
 fn start_agent(options: Options) -> Result<(Secret, Option<Embedded>)> {
@@ -190,9 +228,7 @@ fn report(job: &JobId, trail: &Trail, allow_unused: bool) -> bool {
         }
     };
     if !tally.used && !allow_unused {
-        say("WARNING: NO PROCESS OF THIS JOB USED AUTHKEY, so none of its traffic was protected. \
-             Check that its MPI was built with libfabric (OFI), and that no option picks another \
-             transport. If this is expected, pass --allow-unused.");
+        warn_unused();
     }
     say(format_args!("job {job}: {tally}; audit trail in {}", trail.path().display()));
     tally.used || allow_unused

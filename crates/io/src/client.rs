@@ -2,18 +2,25 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Mutex;
-use std::time::Duration;
-use std::{io, process};
+use std::time::{Duration, Instant};
+use std::{env, io, process, thread};
 
 use authkey_proto::rpc::{self, Request, Response};
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse};
-use authkey_proto::{DenyReason, Epoch, Refusal};
+use authkey_proto::{DenyReason, Epoch, JobId, Refusal};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
 use crate::{frame, host, lock};
+
+/// Where a node's agent listens.
+pub const SITE_AGENT: &str = "/run/authkey/agent.sock";
+/// Only root, or whoever made the container, can put a socket there.
+const SITE_FOLDER: &str = "/run/authkey";
+/// The pause between calls to a node's agent that may be restarting.
+const REDIAL: Duration = Duration::from_millis(50);
 
 /// Long enough for a loaded node, and short enough that a denial comes within 5 s.
 const TIMEOUT: Duration = Duration::from_secs(4);
@@ -43,21 +50,25 @@ pub struct AgentClient {
 impl AgentClient {
     /// Connects to the agent at `path`, and greets it.
     pub fn connect(path: &Path) -> Result<Self, AgentError> {
-        Ok(Self { path: path.to_owned(), stream: Mutex::new(Some((greet(path)?, process::id()))) })
+        let stream = patiently(path, || greet(path))?;
+        Ok(Self { path: path.to_owned(), stream: Mutex::new(Some((stream, process::id()))) })
     }
 
     /// Sends `request` and waits for its response.
     pub fn call(&self, request: &Request) -> Result<Response, AgentError> {
-        // A stream is put back only between exchanges, so a poisoned lock guards nothing torn.
-        let mut slot = lock(&self.stream);
-        let stream = match slot.take() {
-            Some((stream, owner)) if owner == process::id() => stream,
-            _ => greet(&self.path)?,
-        };
-        let response = exchange(&stream, request)
-            .map_err(|error| AgentError::Unreachable(self.path.clone(), error))?;
-        *slot = Some((stream, process::id()));
-        Ok(response)
+        // A request that a dying agent took is safe to repeat: its successor knows no session.
+        patiently(&self.path, || {
+            // A stream is put back only between exchanges, so a poisoned lock guards nothing torn.
+            let mut slot = lock(&self.stream);
+            let stream = match slot.take() {
+                Some((stream, owner)) if owner == process::id() => stream,
+                _ => greet(&self.path)?,
+            };
+            let response = exchange(&stream, request)
+                .map_err(|error| AgentError::Unreachable(self.path.clone(), error))?;
+            *slot = Some((stream, process::id()));
+            Ok(response)
+        })
     }
 
     /// Where the agent listens.
@@ -79,15 +90,24 @@ impl AgentClient {
 pub struct KeyClient {
     path: PathBuf,
     stream: UnixStream,
+    job: Option<JobId>,
 }
 
 impl KeyClient {
     /// Connects to the agent at `path`.
     pub fn connect(path: &Path) -> Result<Self, AgentError> {
-        match open(path, &Request::Manage { version: rpc::VERSION }, MANAGING_TIMEOUT)? {
-            (stream, Response::Welcome(_)) => Ok(Self { path: path.to_owned(), stream }),
-            _ => Err(AgentError::Refused(DenyReason::Version)),
-        }
+        let greeting = Request::Manage { version: rpc::VERSION };
+        let (stream, job) = match patiently(path, || open(path, &greeting, MANAGING_TIMEOUT))? {
+            (stream, Response::Welcome(job)) => (stream, Some(job)),
+            (stream, Response::Visitor) => (stream, None),
+            _ => return Err(AgentError::Refused(DenyReason::Version)),
+        };
+        Ok(Self { path: path.to_owned(), stream, job })
+    }
+
+    /// The job that the agent has found this process in.
+    pub fn job(&self) -> Option<&JobId> {
+        self.job.as_ref()
     }
 
     /// Sends `request` and waits for its outcome.
@@ -134,6 +154,43 @@ impl AsFd for Tidings {
     }
 }
 
+/// Opens a conversation about the node with its agent.
+pub fn control(path: &Path, timeout: Duration) -> Result<UnixStream, AgentError> {
+    match patiently(path, || open(path, &Request::Control { version: rpc::VERSION }, timeout))? {
+        (stream, Response::Done) => Ok(stream),
+        _ => Err(AgentError::Refused(DenyReason::Version)),
+    }
+}
+
+/// Repeats `call` for a few seconds while a node's agent is away, since MPI aborts at one denial.
+/// That agent leaves its socket behind, and is started again; no other is.
+fn patiently<T>(
+    path: &Path,
+    mut call: impl FnMut() -> Result<T, AgentError>,
+) -> Result<T, AgentError> {
+    use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
+    let deadline = Instant::now() + TIMEOUT;
+    loop {
+        match call() {
+            Err(AgentError::Unreachable(_, error))
+                if matches!(
+                    error.kind(),
+                    BrokenPipe | ConnectionRefused | ConnectionReset | UnexpectedEof
+                ) && is_sites(path)
+                    && Instant::now() < deadline =>
+            {
+                thread::sleep(REDIAL)
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+fn is_sites(path: &Path) -> bool {
+    let rest = path.strip_prefix(SITE_FOLDER).map(|rest| rest.components().collect::<Vec<_>>());
+    matches!(rest.as_deref(), Ok([Component::Normal(_)]))
+}
+
 fn greet(path: &Path) -> Result<UnixStream, AgentError> {
     match open(path, &Request::Hello { version: rpc::VERSION }, TIMEOUT)? {
         (stream, Response::Welcome(_)) => Ok(stream),
@@ -148,7 +205,11 @@ fn open(
 ) -> Result<(UnixStream, Response), AgentError> {
     let open = || {
         let stream = dial(path, timeout)?;
-        let response = exchange(&stream, greeting)?;
+        let mut response = exchange(&stream, greeting)?;
+        if let Response::Challenge(nonce) = response {
+            let job = env::var("FI_AUTHKEY_JOB").ok().and_then(|name| name.parse().ok());
+            response = exchange(&stream, &Request::Echo(nonce, job))?;
+        }
         Ok((stream, response))
     };
     match open().map_err(|error| AgentError::Unreachable(path.to_owned(), error))? {
@@ -157,12 +218,12 @@ fn open(
     }
 }
 
-/// Connects to an agent's socket, if it is root's or this user's.
-pub fn dial(path: &Path, timeout: Duration) -> io::Result<UnixStream> {
+/// Connects to an agent's socket, if it is root's, this user's or the node's.
+fn dial(path: &Path, timeout: Duration) -> io::Result<UnixStream> {
     let stream = UnixStream::connect(path)?;
     // The agent's word decides everything, and anyone can make a socket in a shared folder.
-    let owner = rustix::net::sockopt::socket_peercred(&stream)?.uid.as_raw();
-    if owner != 0 && owner != host::uid() {
+    let (owner, _) = host::peer(&stream)?;
+    if owner != 0 && owner != host::uid() && !is_sites(path) {
         let why = format!("what listens there belongs to another user, uid {owner}");
         return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
     }
@@ -174,4 +235,19 @@ pub fn dial(path: &Path, timeout: Duration) -> io::Result<UnixStream> {
 fn exchange(stream: &UnixStream, request: &Request) -> io::Result<Response> {
     frame::send(stream, request)?;
     frame::receive(stream)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_sites_folder_vouches_for_a_socket() {
+        assert!(is_sites(SITE_AGENT.as_ref()));
+        for path in
+            ["/run/authkey/../../tmp/s", "/run/authkey/..", "/run/authkey-x/s", "run/authkey/s"]
+        {
+            assert!(!is_sites(path.as_ref()), "{path}");
+        }
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::env;
 use std::io;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 /// The effective user.
@@ -30,6 +31,14 @@ pub fn state_folder() -> io::Result<PathBuf> {
         .or_else(|| Some(var("XDG_STATE_HOME").filter(|path| path.is_absolute())?.join("authkey")))
         .or_else(|| Some(var("HOME")?.join(".local/state/authkey")))
         .ok_or_else(|| io::Error::other("there is no state folder; set AUTHKEY_HOME or HOME"))
+}
+
+/// The uid and the pid at the other end of `stream`, as they were when it connected. The pid is 0
+/// if it has none in this pid namespace, as the node's agent hasn't in a container's.
+pub fn peer(stream: &UnixStream) -> io::Result<(u32, u32)> {
+    // rustix's type has no room for that 0.
+    let peer = nix::sys::socket::getsockopt(stream, nix::sys::socket::sockopt::PeerCredentials)?;
+    Ok((peer.uid(), peer.pid().unsigned_abs()))
 }
 
 /// Bytes from the kernel's random number generator.

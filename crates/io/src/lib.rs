@@ -5,13 +5,13 @@ mod client;
 pub mod frame;
 pub mod host;
 pub mod key_file;
-mod regular_file;
+pub mod regular_file;
 pub mod site;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use audit_log::{AuditLog, AuditSink};
-pub use client::{AgentClient, AgentError, KeyClient, Tidings, dial};
+pub use client::{AgentClient, AgentError, KeyClient, SITE_AGENT, Tidings, control};
 
 /// Locks `mutex` even after a panic, so that objects can still be closed. A half-done step can't
 /// authorize anything: only a finished check allows a connection.

@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use authkey_proto::{Method, Methods};
+use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue};
 
 use crate::regular_file;
@@ -13,6 +14,8 @@ use crate::regular_file;
 pub const PATH: &str = "/etc/authkey/authkey.toml";
 /// The largest file.
 const MAX_LEN: usize = 64 * 1024;
+/// The tables that only the services read, so that a slip in one stops no job.
+const SERVICES: [&str; 6] = ["cluster", "agent", "authority", "users", "slurm", "audit"];
 /// The most characters of a key that a message repeats.
 const MAX_QUOTED: usize = 40;
 
@@ -74,7 +77,7 @@ pub struct TooWeak {
 impl Config {
     /// Reads it from [`PATH`]. Only a file that doesn't exist gives the defaults.
     pub fn load() -> Result<Self, ConfigError> {
-        Self::read(Path::new(PATH)).map_err(|fault| ConfigError { path: PATH.into(), fault })
+        parse_file(Path::new(PATH), Self::parse)
     }
 
     /// Those of `asked` that the site permits.
@@ -83,32 +86,8 @@ impl Config {
         asked.at_least(minimum).ok_or(TooWeak { minimum, asked })
     }
 
-    fn read(path: &Path) -> Result<Self, Fault> {
-        let (file, metadata) = match regular_file::open(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                // A link into a file system that isn't mounted must not lift the minimum.
-                let dangles = path.ancestors().any(|step| step.is_symlink() && !step.exists());
-                return if dangles { Err(Fault::Dangling) } else { Ok(Self::default()) };
-            }
-            opened => opened?.ok_or(Fault::NotAFile)?,
-        };
-        if metadata.mode() & 0o002 != 0 {
-            return Err(Fault::Exposed(metadata.mode() & 0o777));
-        }
-        let mut contents = Vec::new();
-        file.take(MAX_LEN as u64 + 1).read_to_end(&mut contents)?;
-        Self::parse(&contents)
-    }
-
     fn parse(contents: &[u8]) -> Result<Self, Fault> {
-        if contents.len() > MAX_LEN {
-            return Err(Fault::Huge);
-        }
-        let text = str::from_utf8(contents)
-            .map_err(|error| Fault::Encoding(line_at(contents, error.valid_up_to()).0))?;
-        if text.trim_start_matches('\u{feff}').trim().is_empty() {
-            return Err(Fault::Empty);
-        }
+        let text = text(contents)?;
         let table = DeTable::parse(text).map_err(|error| {
             let at = error.span().unwrap_or_default().start;
             fault_at(contents, at, &format!("it is not valid TOML ({})", error.message()))
@@ -129,10 +108,68 @@ impl Config {
                 self.minimum_method = method.ok_or(r#"it must be "tpm", "key" or "none""#)?;
             }
             // A misspelt key, or one under a heading, would otherwise quietly set nothing.
-            _ => return Err("there is no such key or table; the keys are: minimum_method"),
+            _ if SERVICES.contains(&key) => match value.as_table() {
+                Some(table) if table.keys().any(|it| it.get_ref().starts_with("minimum")) => {
+                    return Err("minimum_method must stand above every table");
+                }
+                Some(_) => {}
+                None => return Err("it must be a table, under a heading in square brackets"),
+            },
+            _ => {
+                return Err("there is no such key or table; there are minimum_method, [cluster], \
+                            [agent], [authority], [users], [slurm] and [audit]");
+            }
         }
         Ok(())
     }
+}
+
+/// Reads the whole of the configuration at `path`, with the services' tables.
+pub fn load_whole<T: DeserializeOwned + Default>(path: &Path) -> Result<T, ConfigError> {
+    parse_file(path, |contents| {
+        Config::parse(contents)?;
+        toml::from_str(text(contents)?).map_err(|error| {
+            fault_at(contents, error.span().unwrap_or_default().start, error.message())
+        })
+    })
+}
+
+fn parse_file<T: Default>(
+    path: &Path,
+    parse: impl FnOnce(&[u8]) -> Result<T, Fault>,
+) -> Result<T, ConfigError> {
+    read(path)
+        .and_then(|contents| contents.map_or_else(|| Ok(T::default()), |it| parse(&it)))
+        .map_err(|fault| ConfigError { path: path.into(), fault })
+}
+
+fn read(path: &Path) -> Result<Option<Vec<u8>>, Fault> {
+    let (file, metadata) = match regular_file::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            // A link into a file system that isn't mounted must not lift the minimum.
+            let dangles = path.ancestors().any(|step| step.is_symlink() && !step.exists());
+            return if dangles { Err(Fault::Dangling) } else { Ok(None) };
+        }
+        opened => opened?.ok_or(Fault::NotAFile)?,
+    };
+    if metadata.mode() & 0o002 != 0 {
+        return Err(Fault::Exposed(metadata.mode() & 0o777));
+    }
+    let mut contents = Vec::new();
+    file.take(MAX_LEN as u64 + 1).read_to_end(&mut contents)?;
+    Ok(Some(contents))
+}
+
+fn text(contents: &[u8]) -> Result<&str, Fault> {
+    if contents.len() > MAX_LEN {
+        return Err(Fault::Huge);
+    }
+    let text = str::from_utf8(contents)
+        .map_err(|error| Fault::Encoding(line_at(contents, error.valid_up_to()).0))?;
+    if text.trim_start_matches('\u{feff}').trim().is_empty() {
+        return Err(Fault::Empty);
+    }
+    Ok(text)
 }
 
 /// The number and the bytes of the line that holds the byte `at`.
@@ -146,12 +183,17 @@ fn fault_at(contents: &[u8], at: usize, why: &str) -> Fault {
     let (line, bytes) = line_at(contents, at);
     let text = String::from_utf8_lossy(bytes);
     let text = text.trim_start_matches('\u{feff}');
-    let key = text.split('=').next().unwrap_or_default().trim_ascii();
+    // An item of a list may stand some lines below its key.
+    let is_item = |line: &str| !line.contains('=') && line.trim_start().starts_with(['"', '\'']);
+    let before = String::from_utf8_lossy(&contents[..at.min(contents.len())]);
+    let keyed = before.lines().rfind(|line| line.contains('=')).filter(|_| is_item(text));
+    let key = keyed.unwrap_or(text).split('=').next().unwrap_or_default().trim_ascii();
     // A pasted no-break space or curly quote looks right in an editor.
     let why = match text.chars().take_while(|c| *c != '#').find(|c| !c.is_ascii()) {
         Some(odd) => format!("{why}; the line holds U+{:04X}, which is not ASCII", odd as u32),
         None => why.to_owned(),
     };
+    let why = why.replace(char::is_control, " ");
     Fault::Setting { line, key: key.chars().take(MAX_QUOTED).collect(), why }
 }
 
@@ -181,6 +223,8 @@ mod tests {
             (b"minimum_method='tpm'\nminimum_method='key'", r#"line 2, key "minimum_method""#),
             (b"minimum-method = 'tpm'", r#"line 1, key "minimum-method": there is no such"#),
             (b"[site]\nminimum_method = 'tpm'", r#"line 1, key "[site]": there is no such"#),
+            (b"[agent]\nminimum_method = 'tpm'", r#"line 1, key "[agent]": minimum_method must"#),
+            (b"authority = 'head'", r#"line 1, key "authority": it must be a table"#),
             (b"\x1b[2J = 1", r#"line 1, key "\u{1b}[2J""#),
             (b" \n", "it is empty"),
             (b"\n# caf\xe9\n", "line 2: it is not UTF-8"),
@@ -198,7 +242,7 @@ mod tests {
         assert!(matches!(Config::parse(&[b'#'; MAX_LEN + 1]), Err(Fault::Huge)));
         for (start, step, end) in [("a = ", "[", ""), ("a = ", "{a=", ""), ("", "a.", "a = 1")] {
             let deep = [start, &step.repeat(20_000), end].concat();
-            assert!(Config::parse(deep.as_bytes()).unwrap_err().to_string().len() < 200);
+            assert!(Config::parse(deep.as_bytes()).unwrap_err().to_string().len() < 300);
         }
     }
 }

@@ -73,7 +73,7 @@ reasons! {
     HandshakeFailed = 13, "the TLS handshake between the agents failed",
         "check both nodes' clocks, and run the same authkey release at both ends";
     NoAgent = 14, "an agent didn't answer",
-        "keep `authkey run` alive for as long as its job runs";
+        "keep `authkey run` alive for as long as its job runs, or on a cluster run `authkey doctor`";
     AuditFailed = 15, "the decision could not be written to the audit trail",
         "make room for the audit file, or name another";
     NotListed = 16, "a job is not on the shared key's list, or there is no such key",
@@ -106,6 +106,8 @@ reasons! {
         "have the administrator run `authkey node list` and `authkey node approve`";
     NotPermitted = 30, "the authority doesn't permit that to this user, node or identity",
         "ask the administrator";
+    NoTpm = 31, "the node's agent can't use its TPM",
+        "have the administrator run `authkey doctor` on that node";
 }
 
 impl DenyReason {

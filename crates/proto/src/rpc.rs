@@ -1,8 +1,8 @@
 //! The provider's interface to its agent.
 //!
 //! Each [`Request`] gets one [`Response`], in order, over a unix stream socket. A connection opens
-//! with [`Request::Hello`], [`Request::Watch`] or [`Request::Manage`]. Variants are encoded by
-//! position: add new ones at the end.
+//! with [`Request::Hello`], [`Request::Watch`] or [`Request::Manage`], which a node's agent answers
+//! first with a [`Response::Challenge`]. Variants are encoded by position: add new ones at the end.
 //!
 //! The agent takes nothing on trust from a process except the addresses of its connections, and
 //! holds those against certificates. It audits every denial that it answers.
@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::shared::{KeyError, KeyRequest, KeyResponse};
 use crate::{
-    Attempt, Denial, DenyReason, Epoch, Identity, JobId, Key, Lease, Mac, Refusal, SessionId,
-    Statement,
+    Attempt, Denial, DenyReason, Epoch, Identity, JobId, Key, Lease, Mac, Nonce, Refusal,
+    SessionId, Statement,
 };
 
 /// The version of this interface.
@@ -81,6 +81,17 @@ pub enum Request {
         /// The program's [`VERSION`].
         version: u32,
     },
+    /// Audits the end of a connection that was allowed through this conversation. Gives
+    /// [`Response::Done`].
+    Closed(Attempt),
+    /// Repeats a [`Response::Challenge`], with the job that the process believes it is in. That
+    /// picks among its user's own jobs, and never puts it in a scheduler's.
+    Echo(Nonce, Option<JobId>),
+    /// Opens a conversation about the node, in messages of its own. Gives [`Response::Done`].
+    Control {
+        /// The program's [`VERSION`].
+        version: u32,
+    },
 }
 
 /// What the agent answers.
@@ -109,6 +120,10 @@ pub enum Response {
     Lease(Lease),
     /// How a request about shared keys ended.
     Keys(Result<KeyResponse, KeyError>),
+    /// The process must send this back, which shows that its pid is still its own.
+    Challenge(Nonce),
+    /// The process may manage keys, as a user outside any job.
+    Visitor,
 }
 
 impl From<DenyReason> for Response {

@@ -8,12 +8,12 @@ use authkey_proto::JobId;
 use zeroize::Zeroizing;
 
 use crate::enrol::Enrolment;
-use crate::key::PrivateKey;
-use crate::{Error, Format, FormatError, Grant, NodeCertificate, Root};
+use crate::key::{PrivateKey, Signer};
+use crate::{Error, Format, FormatError, Grant, HeldKey, NodeCertificate, Root};
 
 /// A signing key and its root certificate.
 pub struct Authority {
-    key: PrivateKey,
+    pub(crate) key: Signer,
     root: Root,
 }
 
@@ -22,13 +22,24 @@ impl Authority {
 
     /// A new authority.
     pub fn generate(now: SystemTime) -> Result<Self, Error> {
-        let key = PrivateKey::generate()?;
+        let key = Signer::Memory(PrivateKey::generate()?);
         Ok(Self { root: Root::issue(&key, now)?, key })
+    }
+
+    /// An authority whose key is held elsewhere, with the `root` that it had before, if any.
+    pub fn held(key: Box<dyn HeldKey>, root: Option<Root>, now: SystemTime) -> Result<Self, Error> {
+        let key = Signer::Held(key.public(), key);
+        match root {
+            Some(root) if root.key != key.public() => Err(Error::OtherKey),
+            Some(root) => Ok(Self { key, root }),
+            None => Ok(Self { root: Root::issue(&key, now)?, key }),
+        }
     }
 
     /// Encodes the authority, private key included, for storage.
     pub fn to_bytes(&self) -> Result<Zeroizing<Vec<u8>>, Error> {
-        let pkcs8 = self.key.0.to_pkcs8v1()?;
+        let Signer::Memory(key) = &self.key else { return Err(Error::Held) };
+        let pkcs8 = key.0.to_pkcs8v1()?;
         Ok(Self::FORMAT.encode(&(pkcs8.as_ref(), self.root.der()))?.into())
     }
 
@@ -39,7 +50,7 @@ impl Authority {
         let key = PrivateKey::from_pkcs8(pkcs8)
             .filter(|key| key.public() == root.key)
             .ok_or(Self::FORMAT.malformed())?;
-        Ok(Self { key, root })
+        Ok(Self { key: Signer::Memory(key), root })
     }
 
     /// The certificate that agents trust.

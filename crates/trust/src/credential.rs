@@ -53,13 +53,19 @@ impl JobCredential {
         now: SystemTime,
     ) -> Result<Self, CredentialError<S::Error>> {
         let key = PrivateKey::generate().map_err(Error::from)?;
-        let signer =
-            Remote { public: node.key(), signer: RefCell::new(signer), failure: Cell::new(None) };
+        let signer = Remote::new(node.key(), signer);
         let certificate = JobCertificate { job: job.clone(), uid }
             .issue(&key.public(), node.name(), &signer, now)
-            .map_err(|error| signer.failure.take().map_or(error.into(), CredentialError::Signer))?;
+            .map_err(|error| signer.blame(error))?;
         let certified = certified_key(&key, vec![certificate, node.der().to_vec().into()])?;
         Ok(Self { identity: Identity { job, uid, node: node.name().clone() }, node, certified })
+    }
+
+    /// The same key with a renewed certificate of its node, which costs the TPM nothing.
+    pub fn with_node(&self, node: NodeCertificate) -> Self {
+        let mut certified = CertifiedKey::clone(&self.certified);
+        certified.cert.splice(1.., [node.der().to_vec().into()]);
+        Self { identity: self.identity.clone(), node, certified: certified.into() }
     }
 
     /// Whom it names.
@@ -79,7 +85,7 @@ impl fmt::Debug for JobCredential {
     }
 }
 
-fn certified_key(
+pub(crate) fn certified_key(
     key: &PrivateKey,
     chain: Vec<CertificateDer<'static>>,
 ) -> Result<Arc<CertifiedKey>, Error> {
@@ -89,10 +95,21 @@ fn certified_key(
 }
 
 /// Lends a [`NodeSigner`] to rcgen, whose errors have no room for the signer's own.
-struct Remote<'a, S: NodeSigner> {
+pub(crate) struct Remote<'a, S: NodeSigner> {
     public: &'a PublicKey,
     signer: RefCell<&'a mut S>,
     failure: Cell<Option<S::Error>>,
+}
+
+impl<'a, S: NodeSigner> Remote<'a, S> {
+    pub(crate) fn new(public: &'a PublicKey, signer: &'a mut S) -> Self {
+        Self { public, signer: RefCell::new(signer), failure: Cell::new(None) }
+    }
+
+    /// The signer's own error, if it caused `error`.
+    pub(crate) fn blame(&self, error: Error) -> CredentialError<S::Error> {
+        self.failure.take().map_or(error.into(), CredentialError::Signer)
+    }
 }
 
 impl<S: NodeSigner> PublicKeyData for Remote<'_, S> {

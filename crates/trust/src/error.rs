@@ -14,6 +14,12 @@ pub enum Error {
         max = NodeCertificate::MAX_ADDRESSES
     )]
     TooManyAddresses(usize),
+    /// A held key is not the root certificate's.
+    #[error("the TPM doesn't hold the authority's key: it was cleared or replaced")]
+    OtherKey,
+    /// A held key was to be stored.
+    #[error("a key in a TPM can't be written out")]
+    Held,
     /// The cryptographic library failed.
     #[error("the cryptographic library could not make a key or a signature")]
     Crypto(#[from] aws_lc_rs::error::Unspecified),

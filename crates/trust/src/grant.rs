@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::clock::since_epoch;
 use crate::enrol::Enrolment;
-use crate::key::PrivateKey;
-use crate::{CLOCK_SKEW, Error, Fingerprint, Format, FormatError, Identity, NodeCertificate, Root};
+use crate::key::Signer;
+use crate::{CLOCK_SKEW, Error, Fingerprint, Format, FormatError, Identity, PublicKey, Roots};
 
 /// A signed statement of job, user, node and validity.
 ///
@@ -38,7 +38,7 @@ impl Grant {
     const FORMAT: Format = Format { name: "grant", tag: *b"AKGR", version: 1, max_len: 512 };
 
     pub(crate) fn issue(
-        authority: &PrivateKey,
+        authority: &Signer,
         node: &Enrolment,
         job: JobId,
         uid: u32,
@@ -76,6 +76,11 @@ impl Grant {
         Duration::from_millis(self.claims.expires.saturating_sub(self.claims.issued))
     }
 
+    /// When it was issued.
+    pub fn issued(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_millis(self.claims.issued)
+    }
+
     /// When it ends.
     pub fn expires(&self) -> SystemTime {
         SystemTime::UNIX_EPOCH + Duration::from_millis(self.claims.expires)
@@ -95,13 +100,15 @@ impl Grant {
         if self.remaining(now).is_zero() { Err(DenyReason::GrantExpired) } else { Ok(()) }
     }
 
-    pub(crate) fn is_signed_by(&self, root: &Root) -> bool {
+    /// Whether one of `roots` signed it.
+    pub fn is_signed_by(&self, roots: &Roots) -> bool {
         Claims::FORMAT
             .encode(&self.claims)
-            .is_ok_and(|claims| root.key.signed(&claims, &self.signature))
+            .is_ok_and(|claims| roots.iter().any(|root| root.key.signed(&claims, &self.signature)))
     }
 
-    pub(crate) fn is_for(&self, identity: &Identity, node: &NodeCertificate) -> bool {
-        self.claims.identity == *identity && self.claims.node_key == node.key().fingerprint()
+    /// Whether it names `identity`, and the node that has `node_key`.
+    pub fn is_for(&self, identity: &Identity, node_key: &PublicKey) -> bool {
+        self.claims.identity == *identity && self.claims.node_key == node_key.fingerprint()
     }
 }

@@ -1,6 +1,7 @@
 //! P-256 keys and their fingerprints.
 
 use std::fmt;
+use std::str::FromStr;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use aws_lc_rs::error::Unspecified;
@@ -75,9 +76,73 @@ impl rcgen::SigningKey for PrivateKey {
     }
 }
 
+/// A P-256 key that something else holds, such as a TPM.
+pub trait HeldKey: Send + Sync {
+    /// The public half.
+    fn public(&self) -> PublicKey;
+
+    /// The DER-encoded ECDSA signature of the SHA-256 digest of `message`. The holder reports its
+    /// own failures.
+    fn sign(&self, message: &[u8]) -> Option<Vec<u8>>;
+}
+
+/// An authority's key.
+pub(crate) enum Signer {
+    Memory(PrivateKey),
+    Held(PublicKey, Box<dyn HeldKey>),
+}
+
+impl Signer {
+    pub(crate) fn public(&self) -> PublicKey {
+        PublicKey(self.der_bytes().to_vec())
+    }
+
+    pub(crate) fn signature(&self, message: &[u8]) -> Result<Vec<u8>, Unspecified> {
+        match self {
+            Self::Memory(key) => key.signature(message),
+            Self::Held(_, key) => key.sign(message).ok_or(Unspecified),
+        }
+    }
+}
+
+impl PublicKeyData for Signer {
+    fn der_bytes(&self) -> &[u8] {
+        match self {
+            Self::Memory(key) => key.der_bytes(),
+            Self::Held(public, _) => public.der_bytes(),
+        }
+    }
+
+    fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
+        &rcgen::PKCS_ECDSA_P256_SHA256
+    }
+}
+
+impl rcgen::SigningKey for Signer {
+    fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
+        self.signature(message).map_err(|_| rcgen::Error::RemoteKeyError)
+    }
+}
+
 /// The SHA-256 digest of a key's DER-encoded SubjectPublicKeyInfo.
-#[derive(Clone, Copy, Eq, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub struct Fingerprint([u8; 32]);
+
+/// Text that is not a fingerprint.
+#[derive(Debug, thiserror::Error)]
+#[error("a fingerprint is 64 hexadecimal digits, as `authkey enroll --show` prints it")]
+pub struct BadFingerprint;
+
+/// Takes either case, and the colons that OpenSSL prints.
+impl FromStr for Fingerprint {
+    type Err = BadFingerprint;
+
+    fn from_str(text: &str) -> Result<Self, BadFingerprint> {
+        let mut bytes = [0; 32];
+        hex::decode_to_slice(text.replace(':', ""), &mut bytes).map_err(|_| BadFingerprint)?;
+        Ok(Self(bytes))
+    }
+}
 
 impl Fingerprint {
     pub(crate) fn of(subject_public_key_info: &[u8]) -> Self {

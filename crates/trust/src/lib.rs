@@ -9,6 +9,7 @@
 //! [`Grant`]s from that record, and the node's TPM signs a [`JobCredential`]. Two agents show each
 //! other these in a [`handshake`], which gives them a [`Session`](handshake::Session).
 //! The [`ledger`] says which keys they may use with each other, and for how long.
+//! On a cluster, agents and administrators reach the authority over a [`link`].
 
 mod authority;
 pub mod boot;
@@ -22,13 +23,14 @@ mod grant;
 pub mod handshake;
 mod key;
 pub mod ledger;
+pub mod link;
 
 pub use authkey_proto::{BadNodeName, Identity, NodeName};
 pub use authority::Authority;
-pub use certificate::{NodeCertificate, Root};
+pub use certificate::{NodeCertificate, Root, Roots};
 pub use clock::{CLOCK_SKEW, Clock, SystemClock};
 pub use credential::{CredentialError, JobCredential, NodeSigner};
 pub use error::Error;
 pub use format::{Format, FormatError};
 pub use grant::Grant;
-pub use key::{Fingerprint, PublicKey};
+pub use key::{BadFingerprint, Fingerprint, HeldKey, PublicKey};

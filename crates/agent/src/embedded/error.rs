@@ -42,9 +42,6 @@ pub enum Error {
     /// The job is revoked, or has no right to its default key.
     #[error("job {0} may not start: {1}; {remedy}", remedy = .1.remedy())]
     Refused(JobId, DenyReason),
-    /// A job asked to revoke another, or to change its own revocation.
-    #[error("a job can revoke only itself, and only once; run the command outside any job")]
-    NotOurJob,
     /// Another process has held a lock for too long.
     #[error("another authkey still holds {0:?}; resume or end that process")]
     Busy(PathBuf),

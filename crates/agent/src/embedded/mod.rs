@@ -29,10 +29,11 @@ use authkey_trust::{Authority, Identity, JobCredential, NodeCertificate, SystemC
 pub use self::desk::Desk;
 pub use self::error::Error;
 pub use self::home::Home;
-pub use self::node::{Enrolled, Node, TpmChoice, TpmKind};
+pub use self::node::{Node, TpmChoice, TpmKind};
 use self::renewal::Renewing;
 pub use self::source::HomeLedger;
 pub use self::store::Store;
+pub use crate::enrolled::Enrolled;
 use crate::{Agent, Config, auditor};
 
 /// The certificate serves one job, whose TPM is not asked again; it only has to outlast it.

@@ -8,10 +8,9 @@ use std::time::{Duration, SystemTime};
 use authkey_proto::JobId;
 use authkey_tpm::{KeySeed, Swtpm, SwtpmState, Tpm};
 use authkey_trust::enrol::{EkPolicy, Enrolment, Pending};
-use authkey_trust::{Format, FormatError, JobCredential, NodeCertificate, NodeName};
-use zeroize::Zeroizing;
+use authkey_trust::{JobCredential, NodeCertificate, NodeName};
 
-use super::{Error, Home, home};
+use super::{Enrolled, Error, Home, home};
 
 const DEFAULT_DEVICE: &str = "/dev/tpmrm0";
 /// Enough for another job to enrol a slow TPM, or to manufacture one in an emulator.
@@ -44,39 +43,6 @@ impl fmt::Display for TpmKind {
             Self::Device(path) => write!(f, "the TPM at {}", path.display()),
             Self::Software => f.write_str("a software TPM (swtpm)"),
         }
-    }
-}
-
-/// A host's enrolment, with the seed from which its TPM derives the enrolled key.
-#[derive(Debug)]
-pub struct Enrolled {
-    record: Enrolment,
-    seed: KeySeed,
-    is_new: bool,
-}
-
-impl Enrolled {
-    const FORMAT: Format =
-        Format { name: "stored enrolment", tag: *b"AKND", version: 1, max_len: 1024 };
-
-    /// The record from which an authority issues certificates and grants.
-    pub fn record(&self) -> &Enrolment {
-        &self.record
-    }
-
-    /// Whether it was made just now.
-    pub fn is_new(&self) -> bool {
-        self.is_new
-    }
-
-    fn to_bytes(&self) -> Result<Zeroizing<Vec<u8>>, FormatError> {
-        Ok(Self::FORMAT.encode(&(self.seed.as_bytes(), self.record.to_bytes()?))?.into())
-    }
-
-    fn from_bytes(bytes: &[u8]) -> Result<Self, FormatError> {
-        let (seed, record): (_, &[u8]) = Self::FORMAT.decode(bytes)?;
-        let seed = KeySeed::from_bytes(seed);
-        Ok(Self { record: Enrolment::from_bytes(record)?, seed, is_new: false })
     }
 }
 

@@ -11,6 +11,7 @@ use authkey_trust::Clock;
 use super::follower::Follower;
 use super::heartbeat::Heartbeat;
 use super::{Desk, Error, Home, Store};
+use crate::pace::take_turn;
 use crate::{Bulletin, GrantSource, LedgerSource, auditor, lock};
 
 /// The least time between the starts of one job's changes.
@@ -56,29 +57,8 @@ impl LedgerSource for HomeLedger {
         if matches!(request, KeyRequest::Next(_)) {
             return self.desk.ask(request, self.clock.now());
         }
-        let wait = take_turn(&mut lock(&self.next_change), Instant::now());
+        let wait = take_turn(&mut lock(&self.next_change), PACE, Instant::now());
         thread::sleep(wait);
         self.desk.ask(request, self.clock.now()).inspect(|_| self.catch_up())
-    }
-}
-
-/// Books the `next` turn for a change, and gives the wait for it.
-fn take_turn(next: &mut Instant, now: Instant) -> Duration {
-    let wait = next.saturating_duration_since(now);
-    *next = now + wait + PACE;
-    wait
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn changes_take_turns_and_a_pause_saves_none_up() {
-        let start = Instant::now();
-        let mut next = start;
-        for now in [start, start + 100 * PACE] {
-            assert_eq!([(); 3].map(|()| take_turn(&mut next, now)), [0, 1, 2].map(|n| n * PACE));
-        }
     }
 }

@@ -31,11 +31,11 @@ impl Service {
         let (state, reply) = match attempt.role {
             Role::Caller => {
                 require(flight.is_empty(), DenyReason::Malformed)?;
-                let (calling, first) = self.endpoint.call(peer)?;
+                let (calling, first) = self.endpoint().call(peer)?;
                 (State::Calling(calling), first)
             }
             Role::Listener => {
-                let (answering, second) = self.endpoint.answer(peer, flight)?;
+                let (answering, second) = self.endpoint().answer(peer, flight)?;
                 (State::Answering(answering), second)
             }
         };
@@ -67,9 +67,9 @@ impl Service {
                 return Ok(Response::Flight(third));
             }
             State::Answering(answering) => {
-                answering.finish(&self.endpoint, flight, grant, judge)?
+                answering.finish(&self.endpoint(), flight, grant, judge)?
             }
-            State::Called(called) => (called.finish(&self.endpoint, flight, judge)?, Vec::new()),
+            State::Called(called) => (called.finish(&self.endpoint(), flight, judge)?, Vec::new()),
         };
         let established = Response::Established(session.id(), last);
         self.keep(session, subject)?;
@@ -81,7 +81,12 @@ impl Service {
         // When the agent has called itself, its listening half has kept the session already.
         if lock(&self.sessions).get(&session.id(), now).is_none() {
             self.auditor.permit(Event::Session, subject)?;
-            lock(&self.sessions).insert(session, self.us(), self.endpoint.credential().node(), now);
+            lock(&self.sessions).insert(
+                session,
+                self.us(),
+                self.endpoint().credential().node(),
+                now,
+            );
         }
         Ok(())
     }

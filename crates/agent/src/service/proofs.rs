@@ -87,7 +87,7 @@ impl Service {
         let unbound = (statement.step, attempt.role) == (Step::Knock, Role::Caller)
             && our_ip.is_unspecified();
         require(
-            unbound || self.endpoint.credential().node().owns(our_ip),
+            unbound || self.endpoint().credential().node().owns(our_ip),
             DenyReason::WrongAddress,
         )?;
         require(session.peer_node().owns(attempt.peer().ip()), DenyReason::WrongAddress)

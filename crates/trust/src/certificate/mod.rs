@@ -1,7 +1,8 @@
-//! The three kinds of X.509 certificate: root, node and job.
+//! The kinds of X.509 certificate: root, node and job, and the plain ones of a link.
 
 mod job;
 mod node;
+mod plain;
 mod root;
 
 use std::time::{Duration, SystemTime};
@@ -16,14 +17,15 @@ use x509_parser::extensions::GeneralName;
 
 pub(crate) use self::job::JobCertificate;
 pub use self::node::NodeCertificate;
-pub use self::root::Root;
+pub(crate) use self::plain::Plain;
+pub use self::root::{Root, Roots};
 use crate::clock::since_epoch;
 use crate::{CLOCK_SKEW, Error, PublicKey};
 
 /// 9999-12-31T23:59:59Z, which RFC 5280 reserves for "no expiry".
 const END_OF_TIME: Duration = Duration::from_secs(253_402_300_799);
 
-/// What all three kinds have in common.
+/// What all kinds have in common.
 fn params(subject: &str, now: SystemTime, lifetime: Duration) -> Result<CertificateParams, Error> {
     let date = |time: Duration| OffsetDateTime::UNIX_EPOCH + time.min(END_OF_TIME);
     let mut serial = [0; 16];
@@ -42,7 +44,7 @@ fn make_ca(params: &mut CertificateParams, depth: u8) {
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
 }
 
-fn issuer<K: SigningKey>(subject: &str, key: K) -> Issuer<'static, K> {
+pub(crate) fn issuer<K: SigningKey>(subject: &str, key: K) -> Issuer<'static, K> {
     let mut params = CertificateParams::default();
     params.distinguished_name = common_name(subject);
     Issuer::new(params, key)
@@ -58,6 +60,11 @@ fn uri(uri: String) -> Result<SanType, Error> {
     Ok(SanType::URI(uri.try_into()?))
 }
 
+pub(crate) fn pem(label: &str, der: &[u8]) -> String {
+    let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_config(&pem::Pem::new(label, der), unix)
+}
+
 /// The fields of a certificate that name its subject. Parsing verifies nothing.
 struct Parsed<'a>(X509Certificate<'a>);
 
@@ -71,6 +78,11 @@ impl<'a> Parsed<'a> {
 
     fn key(&self) -> PublicKey {
         PublicKey(self.0.public_key().subject_public_key.data.to_vec())
+    }
+
+    fn expires(&self) -> Option<SystemTime> {
+        let seconds = self.0.validity().not_after.timestamp().try_into().ok()?;
+        SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds))
     }
 
     /// What follows `prefix` in the first alternative name, and the other alternative names.

@@ -9,7 +9,7 @@ use x509_parser::extensions::GeneralName;
 
 use super::{Parsed, Root, make_ca, params, uri};
 use crate::enrol::Enrolment;
-use crate::key::PrivateKey;
+use crate::key::Signer;
 use crate::{Error, FormatError, NodeName, PublicKey};
 
 const URI_PREFIX: &str = "authkey:v1:node:";
@@ -21,6 +21,7 @@ pub struct NodeCertificate {
     name: NodeName,
     key: PublicKey,
     addresses: Vec<IpAddr>,
+    expires: SystemTime,
 }
 
 impl NodeCertificate {
@@ -28,7 +29,7 @@ impl NodeCertificate {
     pub const MAX_ADDRESSES: usize = 256;
 
     pub(crate) fn issue(
-        authority: &PrivateKey,
+        authority: &Signer,
         node: &Enrolment,
         addresses: &[IpAddr],
         now: SystemTime,
@@ -60,6 +61,7 @@ impl NodeCertificate {
             der: der.to_vec().into(),
             name: name.parse().ok()?,
             key: parsed.key(),
+            expires: parsed.expires()?,
             addresses: addresses.iter().map(address).collect::<Option<_>>()?,
         })
     }
@@ -77,6 +79,11 @@ impl NodeCertificate {
     /// The node's key.
     pub fn key(&self) -> &PublicKey {
         &self.key
+    }
+
+    /// When it ends.
+    pub fn expires(&self) -> SystemTime {
+        self.expires
     }
 
     /// The node's addresses, in [canonical](Self::canonical) form.

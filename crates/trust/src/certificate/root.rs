@@ -3,11 +3,13 @@
 use std::time::{Duration, SystemTime};
 
 use rcgen::Issuer;
+use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, TrustAnchor};
+use serde::{Deserialize, Serialize};
 
 use super::{Parsed, issuer, make_ca, params};
-use crate::key::PrivateKey;
-use crate::{Error, FormatError, PublicKey};
+use crate::key::Signer;
+use crate::{Error, Fingerprint, FormatError, PublicKey};
 
 /// The certificate of an authority: all that an agent needs in order to trust it.
 #[derive(Clone, Debug)]
@@ -18,13 +20,13 @@ pub struct Root {
 }
 
 impl Root {
-    pub(crate) fn issue(key: &PrivateKey, now: SystemTime) -> Result<Self, Error> {
+    pub(crate) fn issue(key: &Signer, now: SystemTime) -> Result<Self, Error> {
         let mut params = params(&subject(key), now, Duration::MAX)?;
         make_ca(&mut params, 1);
         Ok(Self::from_der(params.self_signed(key)?.der())?)
     }
 
-    pub(super) fn issuer(key: &PrivateKey) -> Issuer<'static, &PrivateKey> {
+    pub(crate) fn issuer(key: &Signer) -> Issuer<'static, &Signer> {
         issuer(&subject(key), key)
     }
 
@@ -43,8 +45,74 @@ impl Root {
     pub fn der(&self) -> &[u8] {
         &self.der
     }
+
+    /// The fingerprint of its key.
+    pub fn fingerprint(&self) -> Fingerprint {
+        self.key.fingerprint()
+    }
 }
 
-fn subject(key: &PrivateKey) -> String {
+/// The roots of one authority: one, or two while its key is being rotated.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(try_from = "Vec<Vec<u8>>", into = "Vec<Vec<u8>>")]
+pub struct Roots(Vec<Root>);
+
+impl Roots {
+    const MAX: usize = 4;
+    const MALFORMED: FormatError = FormatError::Malformed { name: "list of root certificates" };
+
+    /// Adds another.
+    pub fn and(mut self, root: Root) -> Self {
+        self.0.push(root);
+        self
+    }
+
+    /// Each of them, the oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = &Root> {
+        self.0.iter()
+    }
+
+    /// Reads the certificates in PEM text.
+    pub fn from_pem(text: &[u8]) -> Result<Self, FormatError> {
+        let all = CertificateDer::pem_slice_iter(text).map(|der| der.map(|der| der.to_vec()));
+        all.collect::<Result<Vec<_>, _>>().map_err(|_| Self::MALFORMED)?.try_into()
+    }
+
+    /// Writes them as PEM.
+    pub fn to_pem(&self) -> String {
+        self.iter().map(|root| super::pem("CERTIFICATE", root.der())).collect()
+    }
+}
+
+impl PartialEq for Roots {
+    fn eq(&self, other: &Self) -> bool {
+        self.iter().map(Root::der).eq(other.iter().map(Root::der))
+    }
+}
+
+impl From<Root> for Roots {
+    fn from(root: Root) -> Self {
+        Self(vec![root])
+    }
+}
+
+impl TryFrom<Vec<Vec<u8>>> for Roots {
+    type Error = FormatError;
+
+    fn try_from(all: Vec<Vec<u8>>) -> Result<Self, FormatError> {
+        if !(1..=Self::MAX).contains(&all.len()) {
+            return Err(Self::MALFORMED);
+        }
+        all.iter().map(|der| Root::from_der(der)).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl From<Roots> for Vec<Vec<u8>> {
+    fn from(roots: Roots) -> Self {
+        roots.iter().map(|root| root.der().to_vec()).collect()
+    }
+}
+
+fn subject(key: &Signer) -> String {
     format!("authkey authority {}", &key.public().fingerprint().to_string()[..16])
 }

@@ -21,29 +21,33 @@ use webpki::aws_lc_rs::ECDSA_P256_SHA256;
 
 use super::verify;
 use crate::clock::unix_time;
-use crate::{Clock, JobCredential, Root};
+use crate::{Clock, JobCredential, Roots};
 
 /// The ALPN name, which versions the handshake.
 pub(super) const PROTOCOL: &[u8] = b"authkey/1";
 
-pub(super) static SIGNATURES: WebPkiSupportedAlgorithms = WebPkiSupportedAlgorithms {
+pub(crate) static SIGNATURES: WebPkiSupportedAlgorithms = WebPkiSupportedAlgorithms {
     all: &[ECDSA_P256_SHA256],
     mapping: &[(SignatureScheme::ECDSA_NISTP256_SHA256, &[ECDSA_P256_SHA256])],
 };
 
-pub(super) fn configs(
-    credential: &JobCredential,
-    root: &Root,
-    clock: &Arc<dyn Clock>,
-) -> Result<(ClientConfig, ServerConfig), Error> {
-    let provider = Arc::new(CryptoProvider {
+pub(crate) fn provider() -> Arc<CryptoProvider> {
+    Arc::new(CryptoProvider {
         cipher_suites: vec![cipher_suite::TLS13_AES_128_GCM_SHA256],
         kx_groups: vec![kx_group::X25519],
         signature_verification_algorithms: SIGNATURES,
         ..default_provider()
-    });
+    })
+}
+
+pub(super) fn configs(
+    credential: &JobCredential,
+    roots: &Roots,
+    clock: &Arc<dyn Clock>,
+) -> Result<(ClientConfig, ServerConfig), Error> {
+    let provider = provider();
     let time = Arc::new(Time(clock.clone()));
-    let verifier = Arc::new(Verifier(root.clone()));
+    let verifier = Arc::new(Verifier(roots.clone()));
     let ours = Arc::new(SingleCertAndKey::from(credential.certified.clone()));
 
     let mut client = ClientConfig::builder_with_details(provider.clone(), time.clone())
@@ -76,7 +80,7 @@ impl TimeProvider for Time {
 /// Checks chains with [`verify::chain`]. The stock verifiers would look for the peer's address in
 /// the job's certificate, which the node signs, instead of the node's, which the authority does.
 #[derive(Debug)]
-struct Verifier(Root);
+struct Verifier(Roots);
 
 impl Verifier {
     fn check(
@@ -117,6 +121,7 @@ macro_rules! signature_methods {
         }
     };
 }
+pub(crate) use signature_methods;
 
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(

@@ -11,7 +11,7 @@
 //! Each state is a type that its flight consumes. Any error ends the handshake, and no TLS alert
 //! is sent: the knock protocol carries the reason.
 
-mod config;
+pub(crate) mod config;
 mod flight;
 mod session;
 #[cfg(test)]
@@ -26,7 +26,7 @@ use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
 
 pub use self::session::Session;
-use crate::{Clock, Error, Grant, Identity, JobCredential, Root};
+use crate::{Clock, Error, Grant, Identity, JobCredential, Roots};
 
 /// Says whether we have any business with a peer that has proved who it is.
 pub trait Judge: FnOnce(&Identity) -> Result<(), DenyReason> {}
@@ -37,21 +37,22 @@ impl<F: FnOnce(&Identity) -> Result<(), DenyReason>> Judge for F {}
 #[derive(Debug)]
 pub struct Endpoint {
     credential: JobCredential,
-    root: Root,
+    roots: Roots,
     clock: Arc<dyn Clock>,
     client: Arc<ClientConfig>,
     server: Arc<ServerConfig>,
 }
 
 impl Endpoint {
-    /// An end that shows `credential` and trusts `root`. Judging the credential is left to peers.
+    /// An end that shows `credential` and trusts `roots`. Judging the credential is left to peers.
     pub fn new(
         credential: JobCredential,
-        root: Root,
+        roots: impl Into<Roots>,
         clock: Arc<dyn Clock>,
     ) -> Result<Self, Error> {
-        let (client, server) = config::configs(&credential, &root, &clock)?;
-        Ok(Self { credential, root, clock, client: client.into(), server: server.into() })
+        let roots = roots.into();
+        let (client, server) = config::configs(&credential, &roots, &clock)?;
+        Ok(Self { credential, roots, clock, client: client.into(), server: server.into() })
     }
 
     /// The credential that it shows.

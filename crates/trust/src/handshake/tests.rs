@@ -11,8 +11,8 @@ use rustls::sign::CertifiedKey;
 
 use super::*;
 use crate::enrol::Enrolment;
-use crate::key::PrivateKey;
-use crate::{Authority, CLOCK_SKEW, NodeCertificate, NodeSigner};
+use crate::key::{PrivateKey, Signer};
+use crate::{Authority, CLOCK_SKEW, NodeCertificate, NodeSigner, Root};
 
 const MINUTE: Duration = Duration::from_secs(60);
 const MOMENT: Duration = Duration::from_millis(1);
@@ -201,7 +201,10 @@ fn a_node_cannot_issue_a_node_certificate() {
     let (_, a, mut b) = world();
     let real = b.credential.node().clone();
     b.ip = [192, 0, 2, 99].into();
-    let minted = NodeCertificate::issue(&b.key, &b.enrolment, &[b.ip], now(), MINUTE).unwrap();
+    let misused = PrivateKey::from_pkcs8(b.key.0.to_pkcs8v1().unwrap().as_ref()).unwrap();
+    let minted =
+        NodeCertificate::issue(&Signer::Memory(misused), &b.enrolment, &[b.ip], now(), MINUTE)
+            .unwrap();
     b.sign_job(&minted, "j", 1000);
     let job = b.credential.certified.cert[0].clone();
     for chain in [
@@ -243,11 +246,14 @@ fn a_forged_grant_is_bad() {
 fn no_byte_of_a_grant_can_be_changed() {
     let (_, a, b) = world();
     let bytes = b.grant.to_bytes().unwrap();
-    assert!(Grant::from_bytes(&bytes).unwrap().is_signed_by(&a.root));
+    assert!(Grant::from_bytes(&bytes).unwrap().is_signed_by(&a.root.clone().into()));
     for at in 0..bytes.len() {
         let mut bytes = bytes.clone();
         bytes[at] ^= 1;
-        assert!(!Grant::from_bytes(&bytes).is_ok_and(|grant| grant.is_signed_by(&a.root)));
+        assert!(
+            !Grant::from_bytes(&bytes)
+                .is_ok_and(|grant| grant.is_signed_by(&a.root.clone().into()))
+        );
     }
 }
 

@@ -1,7 +1,6 @@
 //! Whether to admit a peer.
 
 use std::net::IpAddr;
-use std::slice;
 
 use authkey_proto::DenyReason::{self, BadGrant, HandshakeFailed, Unenrolled, WrongAddress};
 use rustls::Connection;
@@ -11,7 +10,7 @@ use webpki::{EndEntityCert, KeyUsage};
 use super::config::SIGNATURES;
 use super::{Endpoint, Judge};
 use crate::certificate::JobCertificate;
-use crate::{Grant, Identity, NodeCertificate, Root};
+use crate::{Grant, Identity, NodeCertificate, Roots};
 
 /// A peer that passed every step. Only [`admit`] makes one.
 #[derive(Debug)]
@@ -32,7 +31,7 @@ impl Admitted {
 
 /// The first step, which rustls runs: the chain is authority, node, job, and nothing else.
 pub(super) fn chain(
-    root: &Root,
+    roots: &Roots,
     job: &CertificateDer<'_>,
     issuers: &[CertificateDer<'_>],
     usage: KeyUsage,
@@ -40,8 +39,8 @@ pub(super) fn chain(
 ) -> Result<(), DenyReason> {
     require(issuers.len() == 1, Unenrolled)?;
     let job = EndEntityCert::try_from(job).map_err(|_| Unenrolled)?;
-    let anchors = slice::from_ref(&root.anchor);
-    match job.verify_for_usage(SIGNATURES.all, anchors, issuers, now, usage, None, None) {
+    let anchors: Vec<_> = roots.iter().map(|root| root.anchor.clone()).collect();
+    match job.verify_for_usage(SIGNATURES.all, &anchors, issuers, now, usage, None, None) {
         // The node's certificate is believed later, so the path must really run through it.
         Ok(path) => require(path.intermediate_certificates().count() == 1, Unenrolled),
         Err(webpki::Error::CertExpired { .. } | webpki::Error::CertNotValidYet { .. }) => {
@@ -61,8 +60,8 @@ pub(super) fn admit(
 ) -> Result<Admitted, DenyReason> {
     let (identity, node) = read_chain(tls).ok_or(Unenrolled)?;
     let grant = read_grant(grant)?;
-    require(grant.is_signed_by(&endpoint.root), BadGrant)?;
-    require(grant.is_for(&identity, &node), BadGrant)?;
+    require(grant.is_signed_by(&endpoint.roots), BadGrant)?;
+    require(grant.is_for(&identity, node.key()), BadGrant)?;
     grant.check_live(endpoint.clock.now())?;
     judge(&identity)?;
     require(node.owns(ip), WrongAddress)?;

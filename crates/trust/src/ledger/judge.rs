@@ -25,6 +25,10 @@ impl Ledger {
             return Err(GrantExpired);
         }
         self.check_unrevoked(us, now)?;
+        if let Some(roster) = &self.roster {
+            roster.check(us)?;
+            peer.filter(|peer| peer.same_job(us)).map_or(Ok(()), |peer| roster.check(peer))?;
+        }
         // A peer of our own job stands for as long as we do.
         match (key, peer.filter(|peer| !peer.same_job(us))) {
             (Key::Default | Key::Chosen(_), None) => Ok(granted),
@@ -34,13 +38,21 @@ impl Ledger {
                 let ours = self.listed_until(key, us, now)?;
                 self.check_unrevoked(peer, now)?;
                 let theirs = self.listed_until(key, peer, now)?;
-                Ok(granted.min(ours).min(theirs).min(self.stands_until(peer, now)?))
+                let stands = match &self.roster {
+                    Some(roster) => roster.check(peer).map(|()| granted)?,
+                    None => self.stands_until(peer, now)?,
+                };
+                Ok(granted.min(ours).min(theirs).min(stands))
             }
         }
     }
 
     /// Whether anything that `older` promised to the job `us` might end sooner under this ledger.
     pub fn shortens(&self, older: &Self, us: &Identity, now: SystemTime) -> bool {
+        if self.roster.as_ref().zip(older.roster.as_ref()).is_some_and(|(new, old)| new.lacks(old))
+        {
+            return true;
+        }
         let newly_revoked = || {
             let live = |until: &SystemTime| now < *until;
             let all = self.revoked.iter().filter(move |(_, until)| live(until));

@@ -73,6 +73,7 @@ impl Ledger {
             (Member::Uid(_), Member::Job(_)) => true,
             (Member::Job(job), Member::Uid(uid)) => {
                 *uid == by.uid
+                    || self.roster.as_ref().is_some_and(|roster| roster.has(*uid, job))
                     || self.runs.keys().any(|(run, _)| (&run.job, run.uid) == (job, *uid))
             }
             _ => *listed == member,
@@ -116,6 +117,14 @@ impl Ledger {
         }
         self.revoked.insert(job, until);
         Ok(until)
+    }
+
+    /// How many live keys and revoked jobs `owner` has.
+    pub fn holdings(&self, owner: u32, now: SystemTime) -> (usize, usize) {
+        let keys = self.keys.values().filter(|it| it.creator.uid == owner && it.is_live(now));
+        let revoked =
+            self.revoked.iter().filter(|((uid, _), until)| *uid == owner && now < **until);
+        (keys.count(), revoked.count())
     }
 
     /// The least live key of `owner`, or the least that is greater than `after`.

@@ -5,6 +5,8 @@
 
 mod judge;
 mod keys;
+mod requests;
+mod roster;
 mod runs;
 #[cfg(test)]
 mod tests;
@@ -18,6 +20,8 @@ use aws_lc_rs::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 pub use self::keys::Manager;
+pub use self::requests::Change;
+pub use self::roster::{Absent, Excerpt, Roster};
 pub use self::runs::{RunId, TooManyRuns};
 use crate::{Format, FormatError, Identity};
 
@@ -39,6 +43,9 @@ pub struct Ledger {
     /// When each revocation of a user's job ends.
     revoked: BTreeMap<(u32, JobId), SystemTime>,
     runs: BTreeMap<(Identity, RunId), Run>,
+    /// On a cluster, this takes the place of `runs`.
+    #[serde(skip)]
+    roster: Option<Roster>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

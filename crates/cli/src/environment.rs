@@ -1,5 +1,6 @@
 //! The environment that puts a job's processes on the provider, and keeps them there.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -7,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use authkey_cluster::plain;
 use authkey_proto::JobId;
-use authkey_proto::shared::SharedKey;
 
 /// With only `FI_PROVIDER` set, MPI libraries quietly use shared memory, UCX or their own TCP.
 /// Each library ignores the others' variables. `docs/mpi.md` explains them.
@@ -34,36 +35,69 @@ pub enum Secret {
     KeyFile(PathBuf),
 }
 
-pub fn apply(
-    command: &mut Command,
-    job: &JobId,
-    plugin: &Path,
-    core: Option<&str>,
-    secret: &Secret,
-    audit: &Path,
-) -> Result<()> {
-    command
-        .env("FI_PROVIDER", providers(&env::var("FI_PROVIDER").unwrap_or_default()))
-        .env(
-            "FI_PROVIDER_PATH",
-            provider_path(plugin, env::var_os("FI_PROVIDER_PATH").unwrap_or_default())?,
-        )
-        .env("FI_AUTHKEY_JOB", job.as_str())
-        .env("FI_AUTHKEY_AUDIT", audit)
-        .envs(core.map(|core| ("FI_AUTHKEY_CORE", core)))
-        .envs(MPI_PINS.iter().copied());
-    let (method, set, path, unset) = match secret {
-        Secret::Agent(socket) => ("tpm", "FI_AUTHKEY_AGENT", socket, "FI_AUTHKEY_KEY_FILE"),
-        Secret::KeyFile(file) => ("key", "FI_AUTHKEY_KEY_FILE", file, "FI_AUTHKEY_AGENT"),
-    };
-    command.env("FI_AUTHKEY_METHODS", method).env(set, path).env_remove(unset);
-    Ok(())
-}
+/// Variables to set, or with `None` to remove.
+pub struct Environment(BTreeMap<&'static str, Option<OsString>>);
 
-/// A key that an outer job was given must not open this one to other jobs unasked.
-pub fn set_default_key(command: &mut Command, key: Option<SharedKey>) {
-    const NAME: &str = "FI_AUTHKEY_DEFAULT_KEY";
-    command.env_remove(NAME).envs(key.map(|key| (NAME, key.to_string())));
+impl Environment {
+    pub fn new(secret: &Secret) -> Self {
+        let mut all =
+            Self(MPI_PINS.iter().map(|(name, value)| (*name, Some(value.into()))).collect());
+        all.set("FI_PROVIDER", Some(providers(&env::var("FI_PROVIDER").unwrap_or_default())));
+        let (method, agent, key_file) = match secret {
+            Secret::Agent(socket) => ("tpm", Some(socket), None),
+            Secret::KeyFile(file) => ("key", None, Some(file)),
+        };
+        all.set("FI_AUTHKEY_METHODS", Some(method));
+        all.set("FI_AUTHKEY_AGENT", agent);
+        all.set("FI_AUTHKEY_KEY_FILE", key_file);
+        all
+    }
+
+    pub fn set(&mut self, name: &'static str, value: Option<impl Into<OsString>>) {
+        self.0.insert(name, value.map(Into::into));
+    }
+
+    pub fn name_job(&mut self, job: &JobId) {
+        self.set("FI_AUTHKEY_JOB", Some(job.as_str()));
+    }
+
+    pub fn add_plugin(&mut self, folder: &Path) -> Result<()> {
+        let path = provider_path(folder, env::var_os("FI_PROVIDER_PATH").unwrap_or_default())?;
+        self.set("FI_PROVIDER_PATH", Some(path));
+        Ok(())
+    }
+
+    /// Has Open MPI pass libfabric's variables on over ssh, as MPICH does unasked.
+    pub fn forward(&mut self) {
+        let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        let inherited = inherited.filter(|name| !self.0.contains_key(name.as_str()));
+        let ours =
+            self.0.iter().filter(|(_, value)| value.is_some()).map(|(name, _)| name.to_string());
+        let mut names: Vec<_> =
+            inherited.chain(ours).filter(|name| name.starts_with("FI_")).collect();
+        // Version 4 refuses its public list beside `-x`, and either beside the other.
+        let list = match env::var("OMPI_MCA_mca_base_env_list").map(|theirs| names.push(theirs)) {
+            Ok(()) => "OMPI_MCA_mca_base_env_list",
+            Err(_) => "OMPI_MCA_mca_base_env_list_internal",
+        };
+        self.set(list, Some(names.join(";")));
+        self.set("PMIX_MCA_pmdl_ompi_include_envars", Some("OMPI_*,OPAL_*,FI_*"));
+    }
+
+    pub fn apply(&self, command: &mut Command) {
+        for (name, value) in &self.0 {
+            command.env_remove(name).envs(value.as_ref().map(|value| (name, value)));
+        }
+    }
+
+    /// The lines that Slurm takes from a TaskProlog.
+    pub fn for_task_prolog(&self) -> String {
+        let line = |(name, value): (&&str, &Option<OsString>)| match value {
+            Some(value) => format!("export {name}={}\n", plain(value.display())),
+            None => format!("unset {name}\n"),
+        };
+        self.0.iter().map(line).collect()
+    }
 }
 
 /// Ours, and of those `listed` only the offload providers: rxm's helpers for collectives, which no

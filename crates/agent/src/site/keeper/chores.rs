@@ -1,0 +1,262 @@
+//! What an enrolled node must keep doing: its certificate, its jobs' grants and keys, its reports.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use authkey_cluster::wire::{Demand, Evidence, NodeRequest, Refusal, Response};
+use authkey_cluster::{CallError, Link, log};
+use authkey_monitor::Head;
+use authkey_proto::DenyReason::{NoAuthority, NoTpm, PcrMismatch};
+use authkey_proto::audit::Event;
+use authkey_tpm::Resident;
+use authkey_trust::boot::Quote;
+use authkey_trust::{Grant, JobCredential, NodeCertificate};
+
+use super::back_off;
+use crate::site::enrolment::tpm_failed;
+use crate::site::job::{Job, Sources};
+use crate::site::node::{Node, PATIENCE, State};
+
+/// How often the head of the audit trail is reported, if it has moved.
+const HEAD_INTERVAL: Duration = Duration::from_secs(10);
+const SHORTEST_RENEWAL: Duration = Duration::from_millis(250);
+/// The longest pauses after the authority was away, and after it refused a grant.
+const AWAY_PAUSE: Duration = Duration::from_secs(2);
+const REFUSED_PAUSE: Duration = Duration::from_secs(60);
+
+pub(super) struct Chores {
+    node: Arc<Node>,
+    tpm: Resident,
+    /// Open only during a turn.
+    link: Option<Link>,
+    /// Until when the authority is left alone, and how many calls in a row have failed.
+    resume: Instant,
+    failures: u32,
+    certificate_due: Instant,
+    head_due: Instant,
+    reported: Option<Head>,
+    attested: Option<Demand>,
+}
+
+impl Chores {
+    pub(super) fn new(node: Arc<Node>, tpm: Resident) -> Self {
+        let now = Instant::now();
+        Self {
+            node,
+            tpm,
+            link: None,
+            resume: now,
+            failures: 0,
+            certificate_due: now,
+            head_due: now,
+            reported: None,
+            attested: None,
+        }
+    }
+
+    /// Does what is due, and gives when more will be. Only the TPM's failure is an error.
+    pub(super) fn turn(&mut self) -> Result<Instant, Refusal> {
+        // First, since after a restart this needs no authority.
+        self.make_keys()?;
+        if self.resume <= Instant::now() {
+            let outcome = self.deal();
+            self.link = None;
+            match outcome {
+                Ok(()) => self.failures = 0,
+                Err(why) if why.reason == NoTpm => return Err(why),
+                Err(why) => {
+                    if self.failures == 0 && why.reason != NoAuthority {
+                        log(why);
+                    }
+                    self.resume = Instant::now() + back_off(self.failures, AWAY_PAUSE);
+                    self.failures += 1;
+                }
+            }
+        }
+        if self.failures > 0 {
+            return Ok(self.resume);
+        }
+        let renewals = self.node.state().jobs.values().map(|job| job.due).min();
+        Ok(renewals.into_iter().fold(self.certificate_due.min(self.head_due), Instant::min))
+    }
+
+    fn deal(&mut self) -> Result<(), Refusal> {
+        self.certify()?;
+        // Each job once, so that a busy node still reports.
+        let jobs = self.node.state().jobs.len();
+        for _ in 0..jobs {
+            let Some((job, held)) = next_due(&self.node.state()) else { break };
+            self.renew(&job, held)?;
+            self.make_keys()?;
+        }
+        self.attest()?;
+        self.report()
+    }
+
+    fn call(&mut self, request: NodeRequest) -> Result<Response, CallError> {
+        let link = self.link.take().map_or_else(|| self.node.dial(PATIENCE), Ok)?;
+        self.link.insert(link).call(request)
+    }
+
+    fn certify(&mut self) -> Result<(), Refusal> {
+        let is_current = {
+            let memory = &self.node.state().memory;
+            let wanted = memory.news.as_ref().map(|news| news.certificate);
+            memory.certificate.as_ref().is_some_and(|(_, tag)| wanted.is_none_or(|it| it == *tag))
+        };
+        if is_current && Instant::now() < self.certificate_due {
+            return Ok(());
+        }
+        let Response::Certificate(der, tag) = self.call(NodeRequest::Certify)? else {
+            return confused();
+        };
+        let Ok(certificate) = NodeCertificate::from_der(&der) else { return confused() };
+        let lifetime = certificate.expires().duration_since(SystemTime::now());
+        self.certificate_due = next_renewal(lifetime.unwrap_or(4 * REFUSED_PAUSE));
+        let is_ahead = self.node.change(|state| {
+            state.memory.certificate = Some((der, tag));
+            state.memory.news.as_ref().is_some_and(|news| news.certificate != tag)
+        });
+        if is_ahead {
+            // Or it would be asked for again and again until the listener has caught up.
+            self.node.listen(&mut self.node.dial(PATIENCE)?)?;
+        }
+        Ok(())
+    }
+
+    fn renew(&mut self, sources: &Arc<Sources>, held: Option<Grant>) -> Result<(), Refusal> {
+        let name = &sources.us.job;
+        let evidence = held.map_or(Evidence::None, Evidence::Grant);
+        let mut answer = self.call(NodeRequest::Grant(name.clone(), evidence));
+        let mut quoted = false;
+        if let Ok(Response::Demand(demand)) = answer {
+            let quote = Evidence::Quote(self.quote(demand)?);
+            (answer, quoted) = (self.call(NodeRequest::Grant(name.clone(), quote)), true);
+        }
+        let outcome = match answer {
+            Ok(Response::Grant(grant)) => Ok(grant),
+            Err(CallError::Refused(why)) => Err(why),
+            Ok(_) => return confused(),
+            Err(error) => return Err(error.into()),
+        };
+        let node = &self.node;
+        node.change(|state| {
+            match &outcome {
+                Err(why) if why.reason == PcrMismatch => state.boot_failure = Some(why.to_string()),
+                Ok(_) if quoted || !state.memory.grants.contains_key(name) => {
+                    state.boot_failure = None
+                }
+                _ => {}
+            }
+            let Some(job) = same(state, sources) else { return };
+            match outcome {
+                Ok(grant) => {
+                    (job.due, job.failures, job.refusal) =
+                        (next_renewal(grant.lifetime()), 0, None);
+                    let since = job.posting.since;
+                    if state.memory.grants.insert(name.clone(), (since, grant)).is_none() {
+                        node.note(sources.record(node, Event::JobStart));
+                    }
+                }
+                Err(why) => {
+                    if job.refusal.as_ref() != Some(&why) {
+                        node.deny(sources.record(node, Event::Deny), &why);
+                    }
+                    job.due = Instant::now() + back_off(job.failures, REFUSED_PAUSE);
+                    (job.failures, job.refusal) = (job.failures + 1, Some(why));
+                }
+            }
+        });
+        Ok(())
+    }
+
+    /// Has the TPM sign a key for each job that has a grant and no service yet.
+    fn make_keys(&mut self) -> Result<(), Refusal> {
+        let node = self.node.clone();
+        let next = |state: &State| {
+            let waiting = state.jobs.values().filter(|job| job.service.is_none());
+            let mut granted =
+                waiting.filter(|job| state.memory.grants.contains_key(&job.posting.job));
+            Some((granted.next()?.sources.clone(), state.certificate()?))
+        };
+        while let Some((sources, certificate)) = { next(&node.state()) } {
+            let (us, now) = (&sources.us, SystemTime::now());
+            let credential =
+                JobCredential::new(certificate, &mut self.tpm, us.job.clone(), us.uid, now);
+            let credential = credential.map_err(tpm_failed)?;
+            node.note(sources.record(&node, Event::TpmSign));
+            let served = node.change(|state| {
+                let (grant, roots) =
+                    (state.memory.grants.get(&us.job).cloned(), state.memory.roots().clone());
+                Some(same(state, &sources)?.serve(credential, grant?.1, roots))
+            });
+            served.transpose().map_err(tpm_failed)?;
+        }
+        Ok(())
+    }
+
+    fn attest(&mut self) -> Result<(), Refusal> {
+        let demand = self.node.state().memory.news.as_ref().and_then(|news| news.demand);
+        if let Some(demand) = demand.filter(|_| demand != self.attested) {
+            self.attested = Some(demand);
+            let quote = self.quote(demand)?;
+            self.call(NodeRequest::Attest(quote))?;
+        }
+        Ok(())
+    }
+
+    fn quote(&mut self, demand: Demand) -> Result<Quote, Refusal> {
+        let quote = self.tpm.quote(&demand.nonce, demand.selection).map_err(tpm_failed)?;
+        self.node.note(self.node.record(Event::TpmSign).detailed("quote"));
+        Ok(quote)
+    }
+
+    fn report(&mut self) -> Result<(), Refusal> {
+        let mut report = self.node.state().memory.outbox.clone();
+        if self.head_due <= Instant::now() {
+            self.head_due = Instant::now() + HEAD_INTERVAL;
+            report.head =
+                self.node.trail.head().filter(|head| Some(head) != self.reported.as_ref());
+        }
+        if report == Default::default() {
+            return Ok(());
+        }
+        self.call(NodeRequest::Report(report.clone()))?;
+        if let Some(mut link) = self.link.take().filter(|_| !report.left.is_empty()) {
+            // Older news, which may yet arrive, would bring those jobs back.
+            self.node.listen(&mut link)?;
+        }
+        self.reported = report.head.or(self.reported.take());
+        self.node.change(|state| {
+            state.memory.outbox.used.retain(|job| !report.used.contains(job));
+            state.memory.outbox.left.retain(|slot| !report.left.contains(slot));
+        });
+        Ok(())
+    }
+}
+
+/// The job that most needs a grant, and the one that it has. The scheduler's come first.
+fn next_due(state: &State) -> Option<(Arc<Sources>, Option<Grant>)> {
+    let held = |job: &Job| state.memory.grants.get(&job.posting.job).map(|(_, grant)| grant);
+    let is_void = |job: &Job| held(job).is_some_and(|it| !it.is_signed_by(state.memory.roots()));
+    let due = state
+        .jobs
+        .values()
+        .filter(|job| job.due <= Instant::now() || (job.failures == 0 && is_void(job)));
+    let job = due.min_by_key(|job| (job.posting.slots.is_empty(), job.due))?;
+    Some((job.sources.clone(), held(job).cloned()))
+}
+
+/// The job of `sources`, unless it has ended or been requeued meanwhile.
+fn same<'a>(state: &'a mut State, sources: &Arc<Sources>) -> Option<&'a mut Job> {
+    state.jobs.get_mut(&sources.us.job).filter(|job| Arc::ptr_eq(&job.sources, sources))
+}
+
+/// After a quarter of its life, so that an outage of the other three breaks nothing.
+fn next_renewal(lifetime: Duration) -> Instant {
+    Instant::now() + (lifetime / 4).max(SHORTEST_RENEWAL)
+}
+
+fn confused() -> Result<(), Refusal> {
+    Err(CallError::Confused.into())
+}

@@ -1,0 +1,70 @@
+//! Copies of the database.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use authkey_cluster::files::{self, FileError};
+use rusqlite::backup::Backup;
+
+use crate::Error;
+use crate::error::ensure;
+use crate::store::{self, Store};
+
+/// Writes all the state in `folder` to the new file `to`. The authority may be running.
+pub fn backup(folder: &Path, to: &Path) -> Result<(), Error> {
+    ensure!(!to.exists(), "{to:?} exists; name a new file");
+    let draft = files::draft(to, Some(authkey_io::host::uid())).map_err(FileError::at(to))?;
+    copy(&Store::path(folder), draft.path())?;
+    Ok(files::publish(draft, to, false).map_err(FileError::at(to))?)
+}
+
+/// Makes the backup at `from` the state in `folder`. State that is there is refused unless it may
+/// be `replaced`, and is then kept in the folder that this returns.
+pub fn restore(folder: &Path, from: &Path, replaced: bool) -> Result<Option<PathBuf>, Error> {
+    files::private_folder(folder)?;
+    let _lock = files::lock(folder)?.ok_or_else(|| Error::Running(folder.into()))?;
+    let path = Store::path(folder);
+    ensure!(
+        replaced || !path.exists(),
+        "{path:?} exists; to set it aside and restore all the same, pass --replace"
+    );
+    let draft = files::draft(&path, None).map_err(FileError::at(&path))?;
+    copy(from, draft.path())?;
+    let kept = set_aside(&path).map_err(FileError::at(&path))?;
+    files::publish(draft, &path, true).map_err(FileError::at(&path))?;
+    Ok(kept)
+}
+
+fn copy(from: &Path, to: &Path) -> Result<(), Error> {
+    let (source, mut copy) = (store::connect(from)?, store::connect(to)?);
+    store::check(&source, from)?;
+    // In one step, so that a busy authority doesn't make it start again and again.
+    Backup::new(&source, &mut copy)?.run_to_completion(
+        i32::MAX,
+        Duration::from_millis(50),
+        None,
+    )?;
+    Ok(copy.execute_batch("PRAGMA journal_mode = DELETE")?)
+}
+
+/// The database itself stays until it is replaced: an authority that found none would start afresh.
+fn set_aside(path: &Path) -> io::Result<Option<PathBuf>> {
+    let time = humantime::format_rfc3339_millis(SystemTime::now());
+    let kept = path.exists().then(|| path.with_file_name(format!("replaced-{time}")));
+    if let Some(kept) = &kept {
+        fs::create_dir(kept)?;
+        fs::hard_link(path, Store::path(kept))?;
+    }
+    // SQLite would apply the old database's log to the new one.
+    for side in ["db-wal", "db-shm"].into_iter().filter(|it| path.with_extension(it).exists()) {
+        match &kept {
+            Some(kept) => {
+                fs::rename(path.with_extension(side), Store::path(kept).with_extension(side))
+            }
+            None => fs::remove_file(path.with_extension(side)),
+        }?;
+    }
+    Ok(kept)
+}

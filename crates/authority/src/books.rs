@@ -1,0 +1,99 @@
+//! All that the authority knows, in memory. Each change goes to the store first.
+
+pub(crate) mod applicants;
+mod heads;
+pub(crate) mod jobs;
+pub(crate) mod news;
+pub(crate) mod nodes;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use authkey_cluster::config::Config;
+use authkey_cluster::wire::{BootState, IdentityInfo};
+use authkey_proto::{JobId, NodeName};
+use authkey_trust::Fingerprint;
+use authkey_trust::ledger::Ledger;
+use serde::{Deserialize, Serialize};
+
+use self::applicants::Applicants;
+use self::jobs::Jobs;
+use self::news::Newsroom;
+use self::nodes::Node;
+use crate::Error;
+use crate::keyring::Keyring;
+use crate::store::{Batch, Store, Stored};
+
+/// The name of a record that is alone on its shelf.
+const ONLY: &str = "";
+
+pub(crate) struct Books {
+    pub(crate) store: Store,
+    pub(crate) keyring: Arc<Keyring>,
+    pub(crate) nodes: BTreeMap<NodeName, Node>,
+    pub(crate) applicants: Applicants,
+    pub(crate) jobs: Jobs,
+    pub(crate) ledger: Ledger,
+    pub(crate) boot: BTreeMap<JobId, BootState>,
+    pub(crate) identities: HashMap<Fingerprint, IdentityInfo>,
+    pub(crate) newsroom: Newsroom,
+    /// When the scheduler last listed its jobs.
+    pub(crate) surveyed: Option<SystemTime>,
+}
+
+impl Stored for BootState {
+    const SHELF: &str = "boot state";
+}
+
+impl Stored for IdentityInfo {
+    const SHELF: &str = "identity";
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredLedger(Vec<u8>);
+
+impl Stored for StoredLedger {
+    const SHELF: &str = "ledger";
+}
+
+impl Books {
+    pub(crate) fn open(config: &Config, now: SystemTime) -> Result<Self, Error> {
+        let mut store = Store::open(&config.authority.state)?;
+        let keyring = match store.get(ONLY)? {
+            Some(keys) => Keyring::load(keys, now)?,
+            None => {
+                let keyring = Keyring::generate(config.authority.tpm.as_deref(), now)?;
+                store.commit(Batch::default().put(ONLY, &keyring.keys))?;
+                keyring
+            }
+        };
+        let ledger = store.get(ONLY)?.map(|StoredLedger(bytes)| Ledger::from_bytes(&bytes));
+        Ok(Self {
+            keyring: keyring.into(),
+            nodes: store.all()?.into_iter().collect(),
+            applicants: Applicants::default(),
+            jobs: Jobs::load(&store)?,
+            ledger: ledger.transpose()?.unwrap_or_default(),
+            boot: store.all()?.into_iter().collect(),
+            identities: store.all()?.into_iter().collect(),
+            newsroom: Newsroom::new()?,
+            surveyed: None,
+            store,
+        })
+    }
+
+    pub(crate) fn set_keyring(&mut self, keyring: Keyring) -> Result<(), Error> {
+        self.store.commit(Batch::default().put(ONLY, &keyring.keys))?;
+        self.keyring = keyring.into();
+        self.newsroom.tell_all();
+        Ok(())
+    }
+
+    pub(crate) fn set_ledger(&mut self, ledger: Ledger) -> Result<(), Error> {
+        self.store.commit(Batch::default().put(ONLY, &StoredLedger(ledger.to_bytes()?)))?;
+        self.ledger = ledger;
+        self.newsroom.tell_all();
+        Ok(())
+    }
+}

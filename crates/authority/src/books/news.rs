@@ -1,0 +1,114 @@
+//! What each node is told, and when.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io;
+use std::time::SystemTime;
+
+use authkey_cluster::wire::{Demand, News, Posting, Stamp};
+use authkey_io::host;
+use authkey_proto::shared::Member;
+use authkey_proto::{JobId, NodeName};
+use authkey_trust::boot::State;
+use authkey_trust::ledger::Roster;
+use aws_lc_rs::digest::{SHA256, digest};
+use tokio::sync::{oneshot, watch};
+
+use super::Books;
+use super::jobs::Job;
+
+pub(crate) struct Newsroom {
+    stamp: Stamp,
+    /// Rung when a node's news may have changed.
+    bells: HashMap<NodeName, watch::Sender<()>>,
+    /// Jobs whose news can wait for the next sweep.
+    pub(crate) postponed: BTreeSet<JobId>,
+    /// The quotes that administrators wait for.
+    pub(crate) demands: HashMap<NodeName, (Demand, oneshot::Sender<State>)>,
+}
+
+impl Newsroom {
+    pub(super) fn new() -> io::Result<Self> {
+        Ok(Self {
+            stamp: Stamp { start: u64::from_ne_bytes(host::random()?), serial: 0 },
+            bells: HashMap::new(),
+            postponed: BTreeSet::new(),
+            demands: HashMap::new(),
+        })
+    }
+
+    pub(crate) fn subscribe(&mut self, node: &NodeName) -> watch::Receiver<()> {
+        self.bells.entry(node.clone()).or_default().subscribe()
+    }
+
+    pub(crate) fn is_listening(&self, node: &NodeName) -> bool {
+        self.bells.get(node).is_some_and(|bell| !bell.is_closed())
+    }
+
+    pub(crate) fn tell(&self, node: &NodeName) {
+        self.bells.get(node).inspect(|bell| bell.send_replace(()));
+    }
+
+    pub(crate) fn tell_all(&self) {
+        self.bells.values().for_each(|bell| bell.send_replace(()));
+    }
+}
+
+impl Books {
+    /// Tells the nodes of a job, and those of any job that it may share a key with.
+    pub(crate) fn tell_of(&self, name: &JobId) {
+        let Some(job) = self.jobs.all.get(name) else { return };
+        if self.ledger.mentions(job.facts.uid, name) {
+            return self.newsroom.tell_all();
+        }
+        job.seats.keys().for_each(|node| self.newsroom.tell(node));
+    }
+
+    pub(crate) fn news(&mut self, node: &NodeName, now: SystemTime) -> (Stamp, News) {
+        let posting = |(name, job): (&JobId, &Job)| Posting {
+            job: name.clone(),
+            uid: job.facts.uid,
+            since: job.facts.since,
+            slots: job.slots_on(node),
+            excerpt: self.ledger.excerpt(job.facts.uid, name, |members| self.roster(&members), now),
+        };
+        let demand = self.newsroom.demands.get(node).filter(|(_, asker)| !asker.is_closed());
+        let news = News {
+            roots: self.keyring.roots.clone(),
+            certificate: self.certificate_tag(node),
+            jobs: self
+                .jobs
+                .on(node)
+                .filter(|(_, job)| job.check(node).is_ok())
+                .map(posting)
+                .collect(),
+            demand: demand.map(|(demand, _)| *demand),
+        };
+        self.newsroom.stamp.serial += 1;
+        (self.newsroom.stamp, news)
+    }
+
+    /// Stands for all that goes into a node's certificate, apart from its dates.
+    pub(crate) fn certificate_tag(&self, node: &NodeName) -> u64 {
+        let node = self.nodes.get(node).map(|node| (&node.addresses, &node.enrolment));
+        let parts = authkey_proto::rpc::encode(&(node, self.keyring.signer.root().der()));
+        digest(&SHA256, &parts).as_ref().iter().take(8).fold(0, |tag, it| tag << 8 | u64::from(*it))
+    }
+
+    /// The running jobs that `members` stand for.
+    pub(crate) fn roster(&self, members: &BTreeSet<Member>) -> Roster {
+        let named = members.iter().filter_map(|member| match member {
+            Member::Job(name) => self.jobs.all.get_key_value(name),
+            Member::Uid(_) => None,
+        });
+        // Users sort after jobs, and a list that names none needs no search.
+        let searched = matches!(members.last(), Some(Member::Uid(_))).then_some(&self.jobs.all);
+        let users = searched.into_iter().flatten();
+        let users = users.filter(|(_, job)| members.contains(&Member::Uid(job.facts.uid)));
+        let running = named.chain(users).filter(|(_, job)| job.runs());
+        Roster(
+            running
+                .map(|(name, job)| ((job.facts.uid, name.clone()), job.absent.clone()))
+                .collect(),
+        )
+    }
+}

@@ -1,0 +1,146 @@
+//! Nodes: their TPMs, addresses and admissions.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
+use std::time::SystemTime;
+
+use authkey_cluster::wire::Token;
+use authkey_proto::NodeName;
+use authkey_trust::enrol::Enrolment;
+use authkey_trust::{Fingerprint, NodeCertificate};
+use aws_lc_rs::digest::{SHA256, digest};
+use serde::{Deserialize, Serialize};
+
+use super::Books;
+use super::heads::Heads;
+use crate::Error;
+use crate::error::ensure;
+use crate::store::{Batch, Stored};
+
+const MAX_NODES: usize = 1 << 17;
+/// A certificate also lists the two loopback addresses.
+const MAX_ADDRESSES: usize = NodeCertificate::MAX_ADDRESSES - 2;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Node {
+    /// The one TPM that may enrol under this name; or if it is revoked, that may not.
+    pub(crate) ek: Option<Fingerprint>,
+    pub(crate) revoked: bool,
+    pub(crate) invitation: Option<Invitation>,
+    pub(crate) enrolment: Option<Enrolment>,
+    pub(crate) addresses: Vec<IpAddr>,
+}
+
+impl Stored for Node {
+    const SHELF: &str = "node";
+}
+
+/// What is kept of a token.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Invitation {
+    digest: Vec<u8>,
+    pub(crate) pin: bool,
+    expires: SystemTime,
+}
+
+impl Invitation {
+    pub(crate) fn new(token: &Token, pin: bool, expires: SystemTime) -> Self {
+        Self { digest: digest(&SHA256, &*token.0).as_ref().into(), pin, expires }
+    }
+
+    /// Only digests are compared, so the time that it takes tells nothing of the token.
+    pub(crate) fn is_met_by(&self, token: &Token, now: SystemTime) -> bool {
+        now < self.expires && self.digest == digest(&SHA256, &*token.0).as_ref()
+    }
+}
+
+impl Node {
+    /// Makes `ek` its TPM, in place of any other.
+    pub(crate) fn admit(&mut self, ek: Fingerprint) {
+        self.enrolment.take_if(|enrolment| enrolment.ek() != ek);
+        (self.ek, self.revoked, self.invitation) = (Some(ek), false, None);
+    }
+}
+
+impl Books {
+    pub(crate) fn node_or_new(&self, name: &NodeName) -> Node {
+        self.nodes.get(name).cloned().unwrap_or_default()
+    }
+
+    /// Checks that after `changes` no TPM and no address would be two nodes'.
+    pub(crate) fn check_nodes(&self, changes: &BTreeMap<NodeName, Node>) -> Result<(), Error> {
+        let (mut eks, mut ips) = (HashMap::new(), HashMap::new());
+        let others = self.nodes.iter().filter(|(name, _)| !changes.contains_key(name));
+        let all = changes.iter().chain(others);
+        ensure!(all.clone().count() <= MAX_NODES, "an authority has at most {MAX_NODES} nodes");
+        for (name, node) in all {
+            let is_changed = changes.contains_key(name);
+            ensure!(
+                node.addresses.len() <= MAX_ADDRESSES,
+                "{name} has more than {MAX_ADDRESSES} addresses; set `networks` under [authority]"
+            );
+            if let Some(ek) = node.ek
+                && let Some(rival) =
+                    if is_changed { eks.insert(ek, name) } else { eks.get(&ek).copied() }
+            {
+                return Err(Error::Invalid(format!(
+                    "the TPM {ek} can't be both {rival}'s and {name}'s; to rename a node, revoke \
+                     and forget the old name"
+                )));
+            }
+            for ip in &node.addresses {
+                let rival = if is_changed { ips.insert(ip, name) } else { ips.get(ip).copied() };
+                if let Some(rival) = rival {
+                    return Err(Error::Invalid(format!(
+                        "the address {ip} can't be both {rival}'s and {name}'s; list the fabric's \
+                         `networks` under [authority], or set one node's with `authkey node admit \
+                         NAME --address IP`"
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A node that loses its enrolment also loses its jobs, for good.
+    pub(crate) fn set_nodes(&mut self, changes: BTreeMap<NodeName, Node>) -> Result<(), Error> {
+        let mut batch = Batch::default();
+        let was_enrolled = |name| self.nodes.get(name).is_some_and(|it| it.enrolment.is_some());
+        let lost =
+            changes.iter().filter(|(name, it)| it.enrolment.is_none() && was_enrolled(*name));
+        let ousted = self.jobs.oust(lost.map(|(name, _)| name));
+        for (name, node) in &changes {
+            batch.put(name, node);
+        }
+        self.set_jobs(ousted, batch)?;
+        for (name, node) in changes {
+            if node.ek.is_some() {
+                self.applicants.dismiss(&name, node.ek);
+            }
+            self.newsroom.tell(&name);
+            self.nodes.insert(name, node);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn forget_nodes(&mut self, names: &[&NodeName]) -> Result<(), Error> {
+        let mut batch = Batch::default();
+        for name in names {
+            batch.remove::<Node>(name).remove::<Heads>(name);
+        }
+        self.store.commit(&batch)?;
+        for name in names {
+            self.nodes.remove(*name);
+        }
+        Ok(())
+    }
+}
+
+/// `addresses` as certificates compare them, less those that no other node could reach.
+pub(crate) fn reachable(addresses: impl IntoIterator<Item = IpAddr>) -> Vec<IpAddr> {
+    let all = addresses.into_iter().map(NodeCertificate::canonical);
+    let mut all: Vec<_> = all.filter(|ip| !ip.is_loopback() && !ip.is_unspecified()).collect();
+    all.sort();
+    all.dedup();
+    all
+}

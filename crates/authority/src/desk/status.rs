@@ -1,0 +1,87 @@
+//! What the authority says of itself.
+
+use std::sync::atomic::Ordering;
+use std::time::UNIX_EPOCH;
+
+use authkey_cluster::wire::{JobInfo, NodeInfo, NodeState, Overview};
+use authkey_monitor::{counter, gauge};
+
+use super::Desk;
+
+impl Desk {
+    pub(super) fn overview(&self) -> Overview {
+        let books = self.books();
+        let enrolled = books.nodes.iter().filter(|(_, node)| node.enrolment.is_some());
+        Overview {
+            key: books.keyring.signer.root().fingerprint(),
+            key_in_tpm: books.keyring.is_in_tpm(),
+            rotation: books.keyring.rotation(),
+            lease: self.lease(),
+            enrolled: enrolled.clone().count() as u64,
+            online: enrolled.filter(|(name, _)| books.newsroom.is_listening(name)).count() as u64,
+            applicants: books.applicants.recent(self.clock.now()).count() as u64,
+            jobs: books.jobs.all.values().filter(|job| job.runs()).count() as u64,
+            surveyed: books.surveyed,
+            audit_failure: self.trail.health().failing,
+        }
+    }
+
+    pub(crate) fn metrics(&self) -> String {
+        let now = self.overview();
+        let surveyed = now.surveyed.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        let gauges = [
+            ("nodes_enrolled", "Nodes that are enrolled", now.enrolled),
+            ("nodes_online", "Nodes whose agents listen for news", now.online),
+            ("nodes_pending", "TPMs that wait to be admitted", now.applicants),
+            ("jobs", "Jobs that run", now.jobs),
+            (
+                "survey_timestamp_seconds",
+                "When the scheduler last listed its jobs",
+                surveyed.unwrap_or_default().as_secs(),
+            ),
+        ];
+        let gauges =
+            gauges.map(|(name, help, it)| gauge(&format!("authkey_{name}"), help, it as f64));
+        let grants = self.grants.load(Ordering::Relaxed);
+        gauges.concat()
+            + &counter("authkey_grants_total", "Grants signed", grants)
+            + &self.trail.metrics()
+    }
+
+    pub(super) fn list_nodes(&self) -> Vec<NodeInfo> {
+        let books = self.books();
+        let known = books.nodes.iter().map(|(name, node)| NodeInfo {
+            name: name.clone(),
+            state: match &node.enrolment {
+                _ if node.revoked => NodeState::Revoked,
+                None => NodeState::Admitted,
+                Some(_) if books.newsroom.is_listening(name) => NodeState::Online,
+                Some(_) => NodeState::Offline,
+            },
+            ek: node.ek,
+            addresses: node.addresses.clone(),
+        });
+        let waiting = books.applicants.recent(self.clock.now()).map(|it| NodeInfo {
+            name: it.name.clone(),
+            state: if it.certified { NodeState::Pending } else { NodeState::Uncertified },
+            ek: Some(it.ek),
+            addresses: vec![it.from],
+        });
+        let mut all: Vec<_> = known.chain(waiting).collect();
+        all.sort_by(|a, b| a.name.cmp(&b.name));
+        all
+    }
+
+    pub(super) fn list_jobs(&self) -> Vec<JobInfo> {
+        let books = self.books();
+        let running = books.jobs.all.iter().filter(|(_, job)| job.runs());
+        let info = running.map(|(name, job)| JobInfo {
+            job: name.clone(),
+            uid: job.facts.uid,
+            nodes: job.nodes().cloned().collect(),
+            until: job.facts.until,
+            used: job.facts.used,
+        });
+        info.collect()
+    }
+}

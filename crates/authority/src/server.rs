@@ -1,0 +1,168 @@
+//! The port, and the conversation on each link.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use authkey_cluster::config::PORT;
+use authkey_cluster::wire::{QUIET, Request, Response};
+use authkey_cluster::{frame, log};
+use authkey_trust::link::Claim;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::runtime::{Builder, Runtime};
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+
+use crate::Error;
+use crate::desk::{Desk, Reply, Visit};
+use crate::lobby::{Lobby, Party};
+
+const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+/// For a request to arrive, or a response to be taken. A TPM may be at work meanwhile.
+const TURN_TIME: Duration = Duration::from_secs(120);
+/// How long a node has to make a quote for an administrator.
+const QUOTE_TIME: Duration = Duration::from_secs(15);
+const SWEEP: Duration = Duration::from_millis(500);
+/// The pause when the system is out of descriptors or memory.
+const BACK_OFF: Duration = Duration::from_millis(50);
+/// A node's link carries this many requests at once, and then one each `PACE`.
+const BURST: u32 = 1024;
+const PACE: Duration = Duration::from_millis(1);
+/// An enrolment takes two.
+const STRANGER_REQUESTS: u32 = 2;
+
+type Stream = TlsStream<TcpStream>;
+
+pub(crate) struct Server {
+    address: SocketAddr,
+    _runtime: Runtime,
+}
+
+impl Server {
+    pub(crate) fn start(address: Option<SocketAddr>, desk: Arc<Desk>) -> Result<Self, Error> {
+        let runtime = Builder::new_multi_thread().max_blocking_threads(8).enable_all().build()?;
+        let _context = runtime.enter();
+        let listener = match address {
+            Some(address) => listen(address),
+            None => listen((Ipv6Addr::UNSPECIFIED, PORT).into())
+                .or_else(|_| listen((Ipv4Addr::UNSPECIFIED, PORT).into())),
+        }?;
+        let address = listener.local_addr()?;
+        runtime.spawn(sweep(desk.clone()));
+        runtime.spawn(accept(listener, desk));
+        Ok(Self { address, _runtime: runtime })
+    }
+
+    pub(crate) fn address(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+fn listen(address: SocketAddr) -> Result<TcpListener, Error> {
+    let open = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(u16::MAX.into())
+    };
+    open().map_err(|error| Error::Listen(address, error))
+}
+
+async fn sweep(desk: Arc<Desk>) {
+    let mut last_failure = None;
+    loop {
+        sleep(SWEEP).await;
+        let desk = desk.clone();
+        let failure = spawn_blocking(move || desk.sweep().err().map(|it| it.to_string())).await;
+        let failure = failure.ok().flatten();
+        failure.iter().filter(|_| failure != last_failure).for_each(log);
+        last_failure = failure;
+    }
+}
+
+async fn accept(listener: TcpListener, desk: Arc<Desk>) {
+    let lobby = Arc::new(Lobby::default());
+    loop {
+        match listener.accept().await {
+            Ok((socket, from)) => {
+                drop(tokio::spawn(serve(socket, from, desk.clone(), lobby.clone())))
+            }
+            Err(_) => sleep(BACK_OFF).await,
+        }
+    }
+}
+
+/// However a link ends, its caller sees that and may call again.
+async fn serve(
+    socket: TcpStream,
+    from: SocketAddr,
+    desk: Arc<Desk>,
+    lobby: Arc<Lobby>,
+) -> Option<()> {
+    let from = SocketAddr::new(from.ip().to_canonical(), from.port());
+    socket.set_nodelay(true).ok()?;
+    let ticket = lobby.enter(Party::Stranger(from.ip()));
+    let acceptor = TlsAcceptor::from(desk.tls());
+    let stream =
+        ticket.during(timeout(HANDSHAKE_TIME, acceptor.accept(socket))).await?.ok()?.ok()?;
+    let (claim, theirs) = (Claim::read(stream.get_ref().1.peer_certificates()), desk.clone());
+    let visit = spawn_blocking(move || theirs.receive(claim, from)).await.ok()?;
+    drop(ticket);
+    lobby.enter(visit.party()).during(converse(stream, visit, desk)).await?.ok()
+}
+
+async fn converse(mut stream: Stream, mut visit: Visit, desk: Arc<Desk>) -> io::Result<()> {
+    let (requests, limit) = match visit.party() {
+        Party::Stranger(_) => (STRANGER_REQUESTS, 16 << 10),
+        Party::Node(_) => (u32::MAX, 1 << 20),
+        Party::Identity(_) => (u32::MAX, frame::MAX_LEN),
+    };
+    let mut paid_until = Instant::now();
+    for _ in 0..requests {
+        let mut request = timeout(TURN_TIME, receive(&mut stream, limit)).await??;
+        paid_until = paid_until.max(Instant::now()) + PACE;
+        if paid_until > Instant::now() + PACE * BURST {
+            sleep_until(paid_until - PACE * BURST).await;
+        }
+        let quiet_until = Instant::now() + QUIET;
+        let response = loop {
+            let (theirs, reply) =
+                (desk.clone(), move |desk: &Desk| (desk.answer(&mut visit, request), visit));
+            let reply = spawn_blocking(move || reply(&theirs)).await?;
+            visit = reply.1;
+            match reply.0 {
+                Reply::Now(response) => break response,
+                Reply::NoNews(mut bell) => tokio::select! {
+                    rung = timeout_at(quiet_until, bell.changed()) => match rung {
+                        Ok(_) => request = authkey_cluster::wire::NodeRequest::Listen.into(),
+                        Err(_) => break desk.no_news(),
+                    },
+                    // A caller that waits says nothing, so it has hung up.
+                    _ = stream.read_u8() => return Ok(()),
+                },
+                Reply::AfterQuote(quoted, finish) => {
+                    let (state, desk) = (timeout(QUOTE_TIME, quoted).await, desk.clone());
+                    break spawn_blocking(move || finish(&desk, state.ok().and_then(Result::ok)))
+                        .await?;
+                }
+            }
+        };
+        timeout(TURN_TIME, send(&mut stream, &response)).await??;
+    }
+    Ok(())
+}
+
+async fn receive(stream: &mut Stream, limit: usize) -> io::Result<Request> {
+    let mut body = vec![0; frame::length(stream.read_u32().await?, limit)?];
+    stream.read_exact(&mut body).await?;
+    frame::decode(&body)
+}
+
+async fn send(stream: &mut Stream, response: &Response) -> io::Result<()> {
+    stream.write_all(&frame::encode(response)?).await?;
+    stream.flush().await
+}

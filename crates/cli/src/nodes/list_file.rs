@@ -1,0 +1,103 @@
+//! Files with a line for each node, as people, scripts and spreadsheets write them.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use anyhow::{Error, Result, anyhow, bail, ensure};
+use authkey_cluster::files;
+use authkey_cluster::wire::{Admission, Token};
+use authkey_proto::NodeName;
+
+const MAX_LEN: usize = 32 << 20;
+
+/// The text of the file at `path`, or of stdin for `-`.
+pub fn read(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    let mut take = |source: &mut dyn Read| source.take(MAX_LEN as u64 + 1).read_to_end(&mut bytes);
+    match path == Path::new("-") {
+        true => take(&mut io::stdin()),
+        false => File::open(path).and_then(|mut file| take(&mut file)),
+    }
+    .map_err(|error| anyhow!("cannot read {path:?}: {error}; name another file"))?;
+    ensure!(bytes.len() <= MAX_LEN, "{path:?} is longer than {MAX_LEN} bytes; split it");
+    ensure!(!bytes.contains(&0), "{path:?} is not plain text; save it as UTF-8");
+    Ok(String::from_utf8_lossy(&files::tidy(&bytes)).into())
+}
+
+/// Names the file of an error.
+pub fn at(path: &Path) -> impl Fn(Error) -> Error {
+    move |error| anyhow!("{path:?}: {error}")
+}
+
+/// Lines of `NAME FINGERPRINT [IP]...`.
+pub fn admissions(text: &str) -> Result<Vec<Admission>> {
+    let parse = |fields: &[&str]| {
+        let [name, ek, addresses @ ..] = fields else { bail!("write NAME FINGERPRINT [IP]...") };
+        let address = |ip: &&str| ip.parse().map_err(|_| anyhow!("{ip:?} is not an IP address"));
+        let addresses = addresses.iter().map(address).collect::<Result<_>>()?;
+        Ok(Admission { name: name.parse()?, ek: Some(ek.parse()?), addresses })
+    };
+    let all = lines(text)
+        .map(|(number, fields)| parse(&fields).map_err(|why| anyhow!("line {number}: {why}")));
+    let all = all.collect::<Result<Vec<_>>>()?;
+    ensure!(!all.is_empty(), "it lists no node; write lines of NAME FINGERPRINT [IP]...");
+    Ok(all)
+}
+
+/// A token alone on its line, or after the name of `node`.
+pub fn token(text: &str, node: &NodeName) -> Result<Token> {
+    let ours = lines(text).find_map(|(number, fields)| match fields[..] {
+        [token] => Some((number, token)),
+        [name, token] if name == node.as_str() => Some((number, token)),
+        _ => None,
+    });
+    let missing =
+        || anyhow!("it has no token for {node}; make one with `authkey node token {node}`");
+    let (number, token) = ours.ok_or_else(missing)?;
+    token.parse().map_err(|why| anyhow!("line {number}: {why}"))
+}
+
+/// The number and the fields of each line that is not blank or a comment.
+fn lines(text: &str) -> impl Iterator<Item = (usize, Vec<&str>)> {
+    let all = text.lines().zip(1..).map(|(line, number)| {
+        let fields = line.split('#').next().unwrap_or_default();
+        let fields = fields.split(|c: char| c.is_whitespace() || ",;\"".contains(c));
+        (number, fields.filter(|field| !field.is_empty()).collect::<Vec<_>>())
+    });
+    all.filter(|(_, fields)| !fields.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_may_come_from_a_spreadsheet() {
+        let ek = "aB".repeat(32);
+        let expected = admissions(&format!("n1 {ek} 192.0.2.1 ::2")).unwrap();
+        assert_eq!((expected.len(), expected[0].addresses.len()), (1, 2));
+        for text in [
+            format!("# ours\n\n\"n1\",\"{ek}\",192.0.2.1,::2,\n"),
+            format!("n1;{}\t192.0.2.1 ::2 # rack 4", ["AB"; 32].join(":")),
+        ] {
+            assert_eq!(admissions(&text).unwrap(), expected);
+        }
+        for (text, fault) in
+            [("", "it lists no"), ("\nn1 abc", "line 2: a fingerprint"), ("n1", "line 1")]
+        {
+            assert!(admissions(text).unwrap_err().to_string().starts_with(fault), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_node_takes_its_own_token_and_no_error_repeats_one() {
+        let text = |digit: &str| format!("authkey-token-1-{}", digit.repeat(64));
+        let of = |list: &str| token(list, &"n2".parse().unwrap()).map(|it| it.reveal());
+        assert_eq!(of(&format!("n1 {}\nn2 {}\n", text("1"), text("2"))).unwrap(), text("2"));
+        assert_eq!(of(&text("3")).unwrap(), text("3"));
+        for bad in [format!("n1 {}", text("7")), text("7") + "7"] {
+            assert!(!of(&bad).unwrap_err().to_string().contains("777"));
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! `authkey slurm`. The installed hooks discard these commands' failures, so that no node is drained.
+
+mod squeue;
+
+use std::path::Path;
+use std::str::FromStr;
+use std::time::Duration;
+use std::{env, thread};
+
+use anyhow::{Result, anyhow};
+use authkey_cluster::config::Config;
+use authkey_cluster::control::{self, Request};
+use authkey_cluster::wire::{Part, Response, SchedulerRequest, Slot};
+use authkey_cluster::{ask, files};
+use authkey_io::{KeyClient, SITE_AGENT};
+
+use crate::admin::{self, Site};
+use crate::environment::{Environment, Secret};
+use crate::{plugin, print, say, service};
+
+/// How long a job's start waits for the authority, at each step.
+const HOOK_PATIENCE: Duration = Duration::from_secs(3);
+const WATCH_PATIENCE: Duration = Duration::from_secs(30);
+const RETRY: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    site: Site,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Keep telling the authority which jobs run, which renews their grants and ends the rest
+    Watch,
+    /// PrologSlurmctld: tell the authority that a job starts
+    PrologCtld,
+    /// Prolog: have this node's agent get ready for the job
+    Prolog,
+    /// TaskProlog: print the variables that put a task on the provider
+    TaskProlog,
+    /// Epilog: end the job on this node
+    Epilog,
+}
+
+pub fn run(Args { site, command }: &Args) -> Result<u8> {
+    match command {
+        Command::Watch => return Ok(service::serve(|| watch(site.load()?))),
+        Command::PrologCtld => announce(&site.load()?)?,
+        Command::Prolog => {
+            let config = site.load()?;
+            if is_protected(&config) || env::var_os("SLURM_HET_JOB_ID").is_some() {
+                control::ask(&config.agent.socket, &Request::Prepare(var("SLURM_JOB_ID")?))?;
+            }
+        }
+        Command::TaskProlog => task_prolog(site)?,
+        // Whatever the configuration says now, the job may have a grant.
+        Command::Epilog => {
+            let socket = site.load().map_or(SITE_AGENT.into(), |config| config.agent.socket);
+            if socket.exists() {
+                control::ask(&socket, &Request::Finish(var("SLURM_JOB_ID")?))?;
+            }
+        }
+    }
+    Ok(0)
+}
+
+fn var<T: FromStr>(name: &str) -> Result<T> {
+    let value = env::var(name).ok().and_then(|value| value.parse().ok());
+    value.ok_or_else(|| anyhow!("{name} is missing or odd; only Slurm should run this command"))
+}
+
+/// A job whose partition is unknown is protected.
+fn is_protected(config: &Config) -> bool {
+    var("SLURM_JOB_PARTITION").map_or(true, |partition: String| config.slurm.protects(&partition))
+}
+
+fn announce(config: &Config) -> Result<()> {
+    let parts = match var::<u32>("SLURM_HET_JOB_ID") {
+        // Another component's partition may be what protects it.
+        Ok(job) => squeue::parts(&config.slurm, Some(job))?,
+        Err(_) if !is_protected(config) => Vec::new(),
+        Err(_) => {
+            let slot = Slot { id: var("SLURM_JOB_ID")?, run: var("SLURM_JOB_RESTART_COUNT")? };
+            vec![Part {
+                job: slot.id,
+                slot,
+                uid: var("SLURM_JOB_UID")?,
+                nodes: Some(var("SLURM_JOB_NODELIST")?),
+            }]
+        }
+    };
+    for part in parts {
+        let mut link = admin::link(config, &config.slurm.identity, HOOK_PATIENCE)?;
+        ask!(link, SchedulerRequest::Start(part), Response::Done => ())?;
+    }
+    Ok(())
+}
+
+/// When in doubt the task is put on the provider, which then says what is wrong.
+fn task_prolog(site: &Site) -> Result<()> {
+    let config = site.load().map_err(say).unwrap_or_default();
+    let socket: &Path = &config.agent.socket;
+    // A task of a heterogeneous job is told only one component's partition.
+    let has_grant = || {
+        env::var_os("SLURM_HET_SIZE").is_some()
+            && KeyClient::connect(socket).is_ok_and(|agent| agent.job().is_some())
+    };
+    if !is_protected(&config) && !has_grant() {
+        return Ok(());
+    }
+    let mut environment = Environment::new(&Secret::Agent(socket.into()));
+    let job = var("SLURM_HET_JOB_ID").or_else(|_| var("SLURM_JOB_ID"));
+    let named = job.map(|job| environment.name_job(&job));
+    let found = plugin::folder().and_then(|folder| environment.add_plugin(&folder));
+    print(&environment.for_task_prolog()).and(named).and(found)
+}
+
+fn watch(config: Config) -> Result<()> {
+    files::badge(&config.slurm.identity)?;
+    let mut last_failure = None;
+    let repeat = move || loop {
+        let outcome = survey(&config);
+        let failure = outcome.as_ref().err().map(ToString::to_string);
+        match &failure {
+            _ if failure == last_failure => {}
+            Some(why) => say(format_args!("no grant is being renewed: {why}")),
+            None => say("grants are being renewed again"),
+        }
+        last_failure = failure;
+        thread::sleep(outcome.map_or(RETRY, |lease| config.slurm.interval.0.min(lease / 8)));
+    };
+    Ok(thread::Builder::new().spawn(repeat).map(drop)?)
+}
+
+/// Gives the length of a lease.
+fn survey(config: &Config) -> Result<Duration> {
+    let mut link = admin::link(config, &config.slurm.identity, WATCH_PATIENCE)?;
+    let lease = ask!(link, SchedulerRequest::BeginSurvey, Response::Lease(it) => it)?;
+    ask!(link, SchedulerRequest::Survey(squeue::parts(&config.slurm, None)?), Response::Done => ())?;
+    Ok(lease)
+}

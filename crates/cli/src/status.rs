@@ -1,0 +1,165 @@
+//! `authkey status`.
+
+use std::path::Path;
+
+use anyhow::{Error, Result, anyhow, ensure};
+use authkey_cluster::ask;
+use authkey_cluster::control::{self, Status};
+use authkey_cluster::wire::{AdminRequest, Overview, Response};
+use authkey_monitor::Head;
+use serde_json::{Map, Value, json};
+
+use crate::admin::{Admin, Site};
+use crate::output::{text, time};
+use crate::print;
+
+#[derive(clap::Args)]
+#[command(after_help = "Exits with 1 if anything is listed under `problems`.")]
+pub struct Args {
+    #[command(flatten)]
+    admin: Admin,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Print one service's metrics for Prometheus instead; for root
+    #[arg(long, value_name = "SERVICE", conflicts_with = "json")]
+    metrics: Option<Service>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Service {
+    Agent,
+    Authority,
+}
+
+pub fn run(Args { admin, json, metrics }: &Args) -> Result<u8> {
+    let config = admin.site.load()?;
+    let socket = &config.agent.socket;
+    if let Some(service) = metrics {
+        let text = match service {
+            Service::Authority => {
+                ask!(admin.link()?, AdminRequest::Metrics, Response::Metrics(it) => it)?
+            }
+            Service::Agent => match control::ask(socket, &control::Request::Metrics)? {
+                control::Response::Metrics(text) => text,
+                _ => return Err(confused()),
+            },
+        };
+        return print(&text).map(|()| 0);
+    }
+    let failed = |error: Error| json!({"problems": [error.to_string()]});
+    let mut parts = Map::new();
+    if socket.exists() {
+        parts.insert("agent".into(), of_agent(socket).map_or_else(failed, describe_agent));
+    }
+    if admin.is_one(&config) {
+        parts.insert(
+            "authority".into(),
+            of_authority(admin).map_or_else(failed, describe_authority),
+        );
+    }
+    ensure!(
+        !parts.is_empty(),
+        "no agent has run on this host, nor an authority that you can ask; see `authkey doctor`"
+    );
+    print(&if *json { format!("{}\n", json!(parts)) } else { parts.iter().map(lines).collect() })?;
+    Ok(parts.values().any(|part| part["problems"] != json!([])).into())
+}
+
+pub fn of_agent(socket: &Path) -> Result<Status> {
+    match control::ask(socket, &control::Request::Status)? {
+        control::Response::Status(status) => Ok(*status),
+        _ => Err(confused()),
+    }
+}
+
+pub fn of_authority(admin: &Admin) -> Result<Overview> {
+    Ok(ask!(admin.link()?, AdminRequest::Overview, Response::Overview(it) => it)?)
+}
+
+/// What the authority has kept of the trail in `folder`, if that is this node's agent's.
+pub fn heads(folder: &Path) -> Result<Option<Vec<Head>>> {
+    let agent = Site::default().load()?.agent;
+    if folder.canonicalize().ok() != Some(agent.audit.canonicalize().unwrap_or_default()) {
+        return Ok(None);
+    }
+    match control::ask(&agent.socket, &control::Request::Heads) {
+        Ok(control::Response::Heads(heads)) => Ok(Some(heads)),
+        Ok(_) => Err(confused()),
+        Err(error) => {
+            Err(anyhow!("cannot get the trail's heads: {error}; or pass them in --heads"))
+        }
+    }
+}
+
+pub fn confused() -> Error {
+    anyhow!("the agent's answer makes no sense; run `systemctl restart authkey-agent`")
+}
+
+fn audit_problem(why: Option<String>) -> Option<String> {
+    why.map(|why| format!("the audit trail can't be written ({why}); make room for it"))
+}
+
+fn describe_agent(status: Status) -> Value {
+    let cut_off = status.cut_off.as_ref().map(ToString::to_string);
+    let mut problems =
+        vec![status.tpm_failure, cut_off, status.boot_failure, audit_problem(status.audit_failure)];
+    problems.dedup();
+    let jobs = status.jobs.into_iter().map(|job| {
+        let (until, denied) = (job.standing.as_ref().ok().copied(), job.standing.err());
+        json!({"job": job.job, "uid": job.uid, "until": until.map(time), "denied": denied.map(|it| it.to_string())})
+    });
+    let (until, addresses) = status.certificate.unzip();
+    json!({
+        "node": status.node,
+        "version": status.version,
+        "online": status.cut_off.is_none(),
+        "ek": status.ek.map(|ek| ek.to_string()),
+        "addresses": addresses,
+        "certified_until": until.map(time),
+        "clock_skew_ms": status.skew,
+        "jobs": jobs.collect::<Vec<_>>(),
+        "problems": problems.into_iter().flatten().collect::<Vec<_>>(),
+    })
+}
+
+fn describe_authority(state: Overview) -> Value {
+    let (switch, retire) = state.rotation.unzip();
+    json!({
+        "key": state.key.to_string(),
+        "key_in_tpm": state.key_in_tpm,
+        "new_key_signs_from": switch.map(time),
+        "old_key_trusted_until": retire.map(time),
+        "lease_seconds": state.lease.as_secs(),
+        "nodes_enrolled": state.enrolled,
+        "nodes_online": state.online,
+        "nodes_pending": state.applicants,
+        "jobs": state.jobs,
+        "scheduler_heard": state.surveyed.map(time),
+        "problems": Vec::from_iter(audit_problem(state.audit_failure)),
+    })
+}
+
+fn lines((name, part): (&String, &Value)) -> String {
+    let item = |item: &Value| match item.as_object() {
+        Some(job) => {
+            let fields =
+                ["job", "uid", "until", "denied"].into_iter().filter(|it| !job[*it].is_null());
+            fields
+                .map(|field| format!("{field} {}", text(&job[field])))
+                .collect::<Vec<_>>()
+                .join(", ")
+        }
+        None => text(item),
+    };
+    let field = |(key, value): (&String, &Value)| {
+        let items = value
+            .as_array()
+            .map_or_else(|| vec![text(value)], |all| all.iter().map(item).collect());
+        let items =
+            if items.is_empty() { "none".into() } else { items.join(&format!("\n{:25}", "")) };
+        format!("  {:23}{items}\n", key.replace('_', " "))
+    };
+    let fields = part.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+    format!("{name}\n{}", fields.map(field).collect::<String>())
+}

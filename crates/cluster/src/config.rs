@@ -1,0 +1,365 @@
+//! The services' part of the site's configuration. `docs/configuration.md` describes each key.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use authkey_io::site::{self, ConfigError};
+use authkey_io::{SITE_AGENT, host};
+use authkey_proto::NodeName;
+use ipnet::IpNet;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use crate::Hosts;
+
+/// The authority's port, where none is named.
+pub const PORT: u16 = 7461;
+
+/// The whole file.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// The provider reads this one.
+    #[serde(rename = "minimum_method")]
+    _minimum_method: IgnoredAny,
+    /// What every host needs.
+    pub cluster: Cluster,
+    /// For `authkey agent`.
+    pub agent: Agent,
+    /// For `authkey authority`.
+    pub authority: Authority,
+    /// The nodes on which each user may make grants of their own.
+    pub users: BTreeMap<String, Nodes>,
+    /// For `authkey slurm`.
+    pub slurm: Slurm,
+    /// For both services' audit trails.
+    pub audit: Audit,
+}
+
+impl Config {
+    /// Reads the file at `path`. If there is none, the defaults hold.
+    pub fn load(path: &Path) -> Result<Self, ConfigError> {
+        site::load_whole(path)
+    }
+}
+
+/// The `[cluster]` table.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cluster {
+    /// Where the authority is.
+    pub authority: Option<Address>,
+    /// The authority's root certificate.
+    pub root: PathBuf,
+}
+
+impl Default for Cluster {
+    fn default() -> Self {
+        Self { authority: None, root: "/etc/authkey/authority.pem".into() }
+    }
+}
+
+/// The `[agent]` table.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Agent {
+    /// The node's name.
+    pub name: Option<NodeName>,
+    /// The TPM.
+    pub tpm: PathBuf,
+    /// Which of its endorsement keys to enrol with.
+    pub ek: Option<Ek>,
+    /// The socket that jobs ask at.
+    pub socket: PathBuf,
+    /// The folder of its state.
+    pub state: PathBuf,
+    /// The folder of its audit trail.
+    pub audit: PathBuf,
+    /// Where cgroups are mounted.
+    pub cgroups: PathBuf,
+    /// Where to serve metrics.
+    pub metrics: Option<SocketAddr>,
+}
+
+/// A kind of endorsement key.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Ek {
+    /// NIST P-256.
+    P256,
+    /// NIST P-384.
+    P384,
+    /// RSA-2048.
+    Rsa2048,
+}
+
+impl Default for Agent {
+    fn default() -> Self {
+        Self {
+            name: None,
+            tpm: "/dev/tpmrm0".into(),
+            ek: None,
+            socket: SITE_AGENT.into(),
+            state: "/var/lib/authkey".into(),
+            audit: "/var/log/authkey".into(),
+            cgroups: "/sys/fs/cgroup".into(),
+            metrics: None,
+        }
+    }
+}
+
+impl Agent {
+    /// The node's name: as set, or else the host's up to its first dot, as in Slurm.
+    pub fn node_name(&self) -> Result<NodeName, authkey_proto::BadNodeName> {
+        let short = || host::node_name().split('.').next().unwrap_or_default().parse();
+        self.name.clone().map_or_else(short, Ok)
+    }
+}
+
+/// The `[authority]` table.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Authority {
+    /// Where it listens.
+    pub listen: Option<SocketAddr>,
+    /// The TPM in which new signing keys are made.
+    pub tpm: Option<PathBuf>,
+    /// How long a grant lasts.
+    pub lease: Span,
+    /// The networks in which nodes' addresses are enrolled. None means all.
+    pub networks: Vec<IpNet>,
+    /// The folder of the TPM manufacturers' certificates.
+    pub manufacturers: PathBuf,
+    /// The folder of its state.
+    pub state: PathBuf,
+    /// The folder of its audit trail.
+    pub audit: PathBuf,
+    /// Where to serve metrics.
+    pub metrics: Option<SocketAddr>,
+}
+
+impl Default for Authority {
+    fn default() -> Self {
+        Self {
+            listen: None,
+            tpm: None,
+            lease: Span(Duration::from_secs(30 * 60)),
+            networks: Vec::new(),
+            manufacturers: "/etc/authkey/manufacturers".into(),
+            state: "/var/lib/authkey-authority".into(),
+            audit: "/var/log/authkey-authority".into(),
+            metrics: None,
+        }
+    }
+}
+
+impl Authority {
+    /// The identity that the authority keeps for its administrator.
+    pub fn admin_identity(&self) -> PathBuf {
+        self.state.join("admin.pem")
+    }
+}
+
+/// The `[slurm]` table.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Slurm {
+    /// The partitions that are protected, if not all.
+    pub partitions: Option<Vec<String>>,
+    /// How often Slurm is asked which jobs run.
+    pub interval: Span,
+    /// The scheduler's identity.
+    pub identity: PathBuf,
+    /// The program that lists jobs.
+    pub squeue: PathBuf,
+}
+
+impl Default for Slurm {
+    fn default() -> Self {
+        Self {
+            partitions: None,
+            interval: Span(Duration::from_secs(30)),
+            identity: "/etc/authkey/scheduler.pem".into(),
+            squeue: "squeue".into(),
+        }
+    }
+}
+
+impl Slurm {
+    /// Whether the jobs of `partition` are protected.
+    pub fn protects(&self, partition: &str) -> bool {
+        self.partitions.as_ref().is_none_or(|listed| listed.iter().any(|it| it == partition))
+    }
+}
+
+/// The `[audit]` table.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Audit {
+    file_size_mib: Within<1, 4096>,
+    files: Within<2, 1000>,
+    syslog: bool,
+}
+
+impl Default for Audit {
+    fn default() -> Self {
+        Self { file_size_mib: Within(64), files: Within(16), syslog: false }
+    }
+}
+
+impl Audit {
+    /// How to keep a trail.
+    pub fn settings(&self) -> authkey_monitor::Settings {
+        authkey_monitor::Settings {
+            file_size: u64::from(self.file_size_mib.0) << 20,
+            files: self.files.0,
+            syslog: self.syslog.then(|| "/dev/log".into()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "i64")]
+struct Within<const LEAST: u32, const MOST: u32>(u32);
+
+impl<const LEAST: u32, const MOST: u32> TryFrom<i64> for Within<LEAST, MOST> {
+    type Error = String;
+
+    fn try_from(value: i64) -> Result<Self, String> {
+        let value = value.try_into().ok().filter(|value| (LEAST..=MOST).contains(value));
+        value.map(Self).ok_or_else(|| format!("it must be from {LEAST} to {MOST}"))
+    }
+}
+
+/// A time from a second to a day.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Span(pub Duration);
+
+impl TryFrom<String> for Span {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let span = humantime::parse_duration(&text).ok();
+        let span = span.filter(|span| (1..=24 * 60 * 60).contains(&span.as_secs()));
+        span.map(Self).ok_or(r#"it must be a time from "1s" to "24h""#)
+    }
+}
+
+/// Some nodes, or with `"*"` all.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Nodes(Option<Hosts>);
+
+impl Nodes {
+    /// Whether `node` is one.
+    pub fn contains(&self, node: &NodeName) -> bool {
+        self.0.as_ref().is_none_or(|hosts| hosts.names().contains(node))
+    }
+}
+
+impl TryFrom<String> for Nodes {
+    type Error = crate::BadHosts;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        (text.trim() != "*").then(|| text.parse()).transpose().map(Self)
+    }
+}
+
+/// A host's name or IP address, and a port.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Address(pub String, pub u16);
+
+impl TryFrom<String> for Address {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let text = text.trim();
+        let address = text.parse().or(text.parse().map(|ip: IpAddr| SocketAddr::new(ip, PORT)));
+        if let Ok(address) = address {
+            return Ok(address.into());
+        }
+        let (host, port) = text.split_once(':').map_or((text, Ok(PORT)), |it| (it.0, it.1.parse()));
+        let plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '-' | '_');
+        let port = port.ok().filter(|_| (1..=253).contains(&host.len()) && host.chars().all(plain));
+        let port = port.ok_or(r#"it must be a host, with or without a port, like "head:7461""#)?;
+        Ok(Self(host.into(), port))
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        Self(address.ip().to_string(), address.port())
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(host, port) = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    fn load(text: &str) -> Result<Config, String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, text).unwrap();
+        let named =
+            |error: ConfigError| error.to_string().replace(file.path().to_str().unwrap(), "F");
+        Config::load(file.path()).map_err(named)
+    }
+
+    #[test]
+    fn an_authority_is_named_in_any_usual_way() {
+        for (text, expected) in [
+            ("head", "head:7461"),
+            (" head.example.org:1 ", "head.example.org:1"),
+            ("192.0.2.1", "192.0.2.1:7461"),
+            ("2001:db8::1", "[2001:db8::1]:7461"),
+            ("[2001:db8::1]:2", "[2001:db8::1]:2"),
+        ] {
+            let config = load(&format!("\u{feff}[cluster]\r\nauthority = '{text}'\r\n")).unwrap();
+            assert_eq!(config.cluster.authority.unwrap().to_string(), expected);
+        }
+    }
+
+    #[test]
+    fn an_error_names_file_line_and_key() {
+        for (text, expected) in [
+            ("[cluster]\nauthority = 'https://head'", r#"line 2, key "authority": it must be a"#),
+            ("[agent]\n\ntmp = '/dev/tpm0'", r#"line 3, key "tmp": unknown field `tmp`"#),
+            ("[authority]\nlease = '0s'", r#"line 2, key "lease": it must be a time"#),
+            ("[authority]\nlease = 30", r#"line 2, key "lease": invalid type"#),
+            ("[authority]\nnetworks = [\n  '10.0.0.0/8',\n  'x',\n]", r#"key "networks": invalid"#),
+            ("[users]\nalice = 'n[2-1]'", r#"line 2, key "alice": a list of nodes"#),
+            ("[audit]\nfiles = 0", r#"line 2, key "files": it must be from 2"#),
+        ] {
+            let error = load(text).unwrap_err();
+            assert!(error.contains(r#""F""#) && error.contains(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_example_is_valid_with_every_key_set() {
+        let example = include_str!("../../../packaging/authkey.toml");
+        let set: Vec<_> = example
+            .lines()
+            .map(|line| match line.strip_prefix('#') {
+                Some(setting) if !setting.starts_with(' ') => setting,
+                _ => line,
+            })
+            .collect();
+        let config = load(&set.join("\n")).unwrap();
+        assert!(config.slurm.protects("batch") && !config.slurm.protects("other"));
+        assert!(load(example).unwrap().slurm.protects("other"));
+    }
+}

@@ -1,0 +1,133 @@
+//! Lists of nodes, as Slurm writes them.
+
+use std::collections::BTreeSet;
+use std::str::FromStr;
+
+use authkey_proto::{BadNodeName, NodeName};
+use serde::Deserialize;
+
+/// The nodes of an expression such as `n[01-16,20],rack[1-2]gpu[1-4],login`.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Hosts(BTreeSet<NodeName>);
+
+/// Text that is not a list of nodes.
+#[derive(Debug, thiserror::Error)]
+pub enum BadHosts {
+    /// Brackets or ranges are wrong.
+    #[error("a list of nodes looks like n[01-16,20],login")]
+    Syntax,
+    /// It stands for too many.
+    #[error("a list names at most {} nodes", Hosts::MAX)]
+    TooMany,
+    /// One of them can't be a node.
+    #[error(transparent)]
+    Name(#[from] BadNodeName),
+}
+
+impl Hosts {
+    /// The most nodes in one list.
+    pub const MAX: usize = 65_536;
+
+    /// The nodes.
+    pub fn names(&self) -> &BTreeSet<NodeName> {
+        &self.0
+    }
+}
+
+/// No crate for this bounds the expansion, and a user writes the text.
+impl FromStr for Hosts {
+    type Err = BadHosts;
+
+    fn from_str(text: &str) -> Result<Self, BadHosts> {
+        let mut bracketed = false;
+        let items = text.split(|c: char| {
+            bracketed = (bracketed || c == '[') && c != ']';
+            !bracketed && (c == ',' || c.is_whitespace())
+        });
+        let mut names = Vec::new();
+        for item in items.filter(|item| !item.is_empty()) {
+            names.extend(expand(item, Self::MAX - names.len())?);
+        }
+        if names.is_empty() {
+            return Err(BadHosts::Syntax);
+        }
+        Ok(Self(names.into_iter().map(NodeName::try_from).collect::<Result<_, _>>()?))
+    }
+}
+
+impl TryFrom<String> for Hosts {
+    type Error = BadHosts;
+
+    fn try_from(text: String) -> Result<Self, BadHosts> {
+        text.parse()
+    }
+}
+
+fn expand(mut item: &str, room: usize) -> Result<Vec<String>, BadHosts> {
+    let mut names = vec![String::new()];
+    while !item.is_empty() {
+        let (fixed, numbers, rest) = match item.split_once('[') {
+            Some((fixed, rest)) => {
+                let (ranges, rest) = rest.split_once(']').ok_or(BadHosts::Syntax)?;
+                (fixed, numbers(ranges)?, rest)
+            }
+            None => (item, vec![String::new()], ""),
+        };
+        if names.len().saturating_mul(numbers.len()) > room {
+            return Err(BadHosts::TooMany);
+        }
+        if names[0].len() + fixed.len() > NodeName::MAX_LEN {
+            return Err(BadNodeName.into());
+        }
+        let longer = |start| numbers.iter().map(move |number| format!("{start}{fixed}{number}"));
+        names = names.iter().flat_map(longer).collect();
+        item = rest;
+    }
+    Ok(names)
+}
+
+/// Each number of `01-16,20`, as wide as the start of its range.
+fn numbers(ranges: &str) -> Result<Vec<String>, BadHosts> {
+    let number = |digits: &str| {
+        let plain = digits.len() <= 9 && digits.bytes().all(|byte| byte.is_ascii_digit());
+        digits.parse::<usize>().ok().filter(|_| plain).ok_or(BadHosts::Syntax)
+    };
+    let mut all = Vec::new();
+    for range in ranges.split(',').map(str::trim) {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let (width, first, last) = (first.len(), number(first)?, number(last)?);
+        if all.len() + last.checked_sub(first).ok_or(BadHosts::Syntax)? >= Hosts::MAX {
+            return Err(BadHosts::TooMany);
+        }
+        all.extend((first..=last).map(|number| format!("{number:0width$}")));
+    }
+    Ok(all)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(text: &str) -> Result<String, BadHosts> {
+        let hosts: Hosts = text.parse()?;
+        Ok(hosts.names().iter().map(NodeName::as_str).collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn lists_expand_as_slurms_do() {
+        assert_eq!(names("n[08-10,1],a").unwrap(), "a n08 n09 n1 n10");
+        assert_eq!(names("r[1-2]g[1,3]-ib, b\r\nb").unwrap(), "b r1g1-ib r1g3-ib r2g1-ib r2g3-ib");
+    }
+
+    #[test]
+    fn bad_and_huge_lists_are_refused() {
+        for text in ["", ",", "n[", "n[]", "n[2-1]", "n[a]", "n[+1]", "n[[1]]", "n]", "a/b"] {
+            assert!(matches!(names(text), Err(BadHosts::Syntax | BadHosts::Name(_))), "{text}");
+        }
+        assert_eq!("n[1-65536]".parse::<Hosts>().unwrap().names().len(), Hosts::MAX);
+        for text in ["n[0-65536]", "n[1-65536],a", "[1-999][1-999]", "n[1-999999999]"] {
+            assert!(matches!(names(text), Err(BadHosts::TooMany)), "{text}");
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! What the authority is asked, and answers. Each [`Request`] gets one [`Response`].
+//!
+//! The link's ALPN name versions these. Variants are encoded by position: add new ones at the end.
+
+mod admin;
+mod node;
+
+use std::fmt;
+use std::net::IpAddr;
+use std::time::{Duration, SystemTime};
+
+use authkey_monitor::Head;
+use authkey_proto::shared::{KeyError, KeyResponse};
+use authkey_proto::{DenyReason, JobId, NodeName};
+use authkey_trust::enrol::{self, Challenge, Enrolment};
+use authkey_trust::{Grant, Roots};
+use serde::{Deserialize, Serialize};
+
+pub use self::admin::{
+    AdminRequest, Admission, BootState, IdentityInfo, JobInfo, NodeInfo, NodeState, Overview, Role,
+    Token,
+};
+pub use self::node::{Demand, Evidence, News, NodeRequest, Posting, Report, Slot, Stamp};
+
+/// The authority answers [`NodeRequest::Listen`] within this time, news or not.
+pub const QUIET: Duration = Duration::from_secs(30);
+
+/// What a caller asks.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Anyone may begin an enrolment. Gives [`Response::Challenge`].
+    Enrol(Box<Application>),
+    /// Completes the enrolment begun on this link. Gives [`Response::Enrolled`].
+    Activate(enrol::Response),
+    /// For an enrolled node's agent.
+    Node(NodeRequest),
+    /// For the scheduler's identity.
+    Scheduler(SchedulerRequest),
+    /// For an administrator's identity.
+    Admin(AdminRequest),
+}
+
+/// A node's application to be enrolled.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Application {
+    /// Its name.
+    pub name: NodeName,
+    /// Its addresses, which count only if the authority has none for it.
+    pub addresses: Vec<IpAddr>,
+    /// An administrator's admission, if it was given one.
+    pub token: Option<Token>,
+    /// What its TPM says.
+    pub request: enrol::Request,
+}
+
+/// What the scheduler asks.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum SchedulerRequest {
+    /// A job is about to start. Gives [`Response::Done`].
+    Start(Part),
+    /// Says that the scheduler is about to be asked for its jobs. Gives [`Response::Lease`].
+    BeginSurvey,
+    /// Every job that runs. They are renewed and the rest ended, except those that have started
+    /// since the survey began. Gives [`Response::Done`].
+    Survey(Vec<Part>),
+}
+
+/// One of the scheduler's jobs, or one component of a heterogeneous one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Part {
+    /// The number of the whole job.
+    pub job: u32,
+    /// Its own number, and which run of it this is.
+    pub slot: Slot,
+    /// Its user.
+    pub uid: u32,
+    /// Its [nodes](crate::Hosts), or `None` if it is being wound up and should only be kept alive.
+    pub nodes: Option<String>,
+}
+
+/// What the authority answers.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Response {
+    /// Any request may be refused, which is audited.
+    Refused(Refusal),
+    /// Any request may fail. The text has cause and remedy.
+    Failed(String),
+    /// It was carried out, and is on disk.
+    Done,
+    /// Only the applicant's TPM can answer this.
+    Challenge(Challenge),
+    /// The node is enrolled, with these addresses.
+    Enrolled(Enrolment, Vec<IpAddr>),
+    /// What a node needs to know, if that has changed, and the authority's clock.
+    News(Option<(Stamp, News)>, SystemTime),
+    /// The node's certificate, and the [`News::certificate`] that it was made for.
+    Certificate(Vec<u8>, u64),
+    /// A grant.
+    Grant(Grant),
+    /// Ask again on this link, with a quote.
+    Demand(Demand),
+    /// How long a grant lasts.
+    Lease(Duration),
+    /// A user's own job has this name, and must be held again within this time.
+    Held(JobId, Duration),
+    /// Whether any node has seen the job use the provider.
+    Used(bool),
+    /// How a request about shared keys ended.
+    Keys(Result<KeyResponse, KeyError>),
+    /// The heads that a node has reported of its audit trail, the newest last.
+    Heads(Vec<Head>),
+    /// The authority's roots.
+    Roots(Roots),
+    /// The state of the whole.
+    Overview(Overview),
+    /// Nodes and applicants.
+    Nodes(Vec<NodeInfo>),
+    /// Running jobs.
+    Jobs(Vec<JobInfo>),
+    /// One token for each node.
+    Tokens(Vec<(NodeName, Token)>),
+    /// Allowed states of measured boot.
+    Boot(Vec<BootState>),
+    /// Administrators and schedulers.
+    Identities(Vec<IdentityInfo>),
+    /// Metrics in Prometheus's text format.
+    Metrics(String),
+}
+
+/// A denial, with what more there is to say.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub struct Refusal {
+    /// Why.
+    pub reason: DenyReason,
+    /// The cause and the remedy in this case, if those of the reason are not enough.
+    pub detail: Option<String>,
+}
+
+impl Refusal {
+    /// A refusal with its own cause and remedy.
+    pub fn new(reason: DenyReason, detail: impl fmt::Display) -> Self {
+        Self { reason, detail: Some(detail.to_string()) }
+    }
+}
+
+impl From<DenyReason> for Refusal {
+    fn from(reason: DenyReason) -> Self {
+        Self { reason, detail: None }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.detail {
+            Some(detail) => f.write_str(detail),
+            None => write!(f, "{}; {}", self.reason.cause(), self.reason.remedy()),
+        }
+    }
+}
+
+impl From<NodeRequest> for Request {
+    fn from(request: NodeRequest) -> Self {
+        Self::Node(request)
+    }
+}
+
+impl From<SchedulerRequest> for Request {
+    fn from(request: SchedulerRequest) -> Self {
+        Self::Scheduler(request)
+    }
+}
+
+impl From<AdminRequest> for Request {
+    fn from(request: AdminRequest) -> Self {
+        Self::Admin(request)
+    }
+}

@@ -1,0 +1,84 @@
+//! A user's request, carried out on a ledger, with its audit records.
+
+use std::time::SystemTime;
+
+use authkey_proto::JobId;
+use authkey_proto::audit::{Event, Origin, Record};
+use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, Member, SharedKey};
+
+use super::{Ledger, Manager};
+
+/// What a request did.
+#[derive(Debug)]
+pub struct Change {
+    /// What to answer, once the ledger is stored.
+    pub response: KeyResponse,
+    /// What to audit.
+    pub records: Vec<Record>,
+    /// Whether it gives a right. That must be on record before it is stored, while a right is
+    /// taken away whether or not that can be recorded.
+    pub gives: bool,
+}
+
+impl Ledger {
+    /// Carries out a `request` of `origin`'s. A new key is `fresh`, which must be random. After an
+    /// error the ledger must be discarded.
+    pub fn change(
+        &mut self,
+        origin: &Origin,
+        request: KeyRequest,
+        fresh: SharedKey,
+        now: SystemTime,
+    ) -> Result<Change, KeyError> {
+        let by = &Manager { uid: origin.uid, job: origin.job.clone() };
+        let gives = matches!(request, KeyRequest::Create(_) | KeyRequest::Allow(..));
+        let record = |event, key: &SharedKey| Record {
+            key_id: Some(key.id()),
+            ..Record::new(now, event, origin)
+        };
+        let allow = |ledger: &mut Self, key: &SharedKey, member: Member, lifetime| {
+            let until = ledger.allow(by, key, member.clone(), lifetime, now)?;
+            Ok::<_, KeyError>(record(Event::KeyAllow, key).with_member(&member).until(until))
+        };
+        let (mut response, mut records) = (KeyResponse::Done, Vec::new());
+        match request {
+            KeyRequest::Next(after) => response = KeyResponse::Next(self.next(by.uid, after, now)),
+            KeyRequest::Create(lifetime) => {
+                let ends = self.create(by, fresh, lifetime, now)?;
+                records.push(record(Event::KeyCreate, &fresh).until(ends));
+                if let Some(job) = by.job.clone() {
+                    records.push(allow(self, &fresh, Member::Job(job), None)?);
+                }
+                response = KeyResponse::Created(fresh);
+            }
+            KeyRequest::Allow(key, member, lifetime) => {
+                records.push(allow(self, &key, member, lifetime)?)
+            }
+            KeyRequest::Revoke(key, Some(member)) => {
+                self.shut_out(by, &key, member.clone(), now)?;
+                records.push(record(Event::KeyRevoke, &key).with_member(&member));
+            }
+            KeyRequest::Revoke(key, None) => {
+                self.revoke(by, &key, now)?;
+                records.push(record(Event::KeyRevoke, &key));
+            }
+            KeyRequest::RevokeJob(job, lifetime) => {
+                // A new revocation replaces the old one, so it could also lift it.
+                let barred = |ours: &JobId| *ours != job || self.is_revoked(by.uid, &job, now);
+                if by.job.as_ref().is_some_and(barred) {
+                    let why = "a job can revoke only itself, and only once; run the command outside any job";
+                    return Err(KeyError::Unavailable(why.into()));
+                }
+                if !self.roster.as_ref().is_some_and(|roster| roster.has(by.uid, &job))
+                    && !self.running(now).any(|run| (run.uid, &run.job) == (by.uid, &job))
+                {
+                    response = KeyResponse::NotRunning;
+                }
+                let until = self.revoke_job(by.uid, job.clone(), lifetime, now)?;
+                let record = Record::new(now, Event::JobRevoke, origin);
+                records.push(record.with_member(&Member::Job(job)).until(until));
+            }
+        }
+        Ok(Change { response, records, gives })
+    }
+}

@@ -1,0 +1,100 @@
+//! A cluster's running jobs, and the part of its ledger that one of them needs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime};
+
+use authkey_proto::shared::Member;
+use authkey_proto::{DenyReason, JobId};
+use serde::{Deserialize, Serialize};
+
+use super::{Entry, Ledger};
+use crate::{Identity, NodeName};
+
+/// How long a job is told of a key that has ended, whose list is forgotten.
+const ECHO: Duration = Duration::from_secs(10 * 60);
+
+/// The nodes that a job has lost, and why. Their grants may not have expired yet.
+pub type Absent = BTreeMap<NodeName, DenyReason>;
+
+/// Running jobs, by user and name. It names no node that a job still has, so its size is
+/// independent of theirs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Roster(pub BTreeMap<(u32, JobId), Absent>);
+
+impl Roster {
+    pub(super) fn check(&self, who: &Identity) -> Result<(), DenyReason> {
+        let absent = self.0.get(&(who.uid, who.job.clone())).ok_or(DenyReason::JobEnded)?;
+        absent.get(&who.node).map_or(Ok(()), |reason| Err(*reason))
+    }
+
+    pub(super) fn has(&self, uid: u32, job: &JobId) -> bool {
+        self.0.contains_key(&(uid, job.clone()))
+    }
+
+    /// Whether a job or a node of `older` may be missing.
+    pub(super) fn lacks(&self, older: &Self) -> bool {
+        older.0.iter().any(|(job, absent)| self.0.get(job) != Some(absent))
+    }
+}
+
+/// All that bears on one job's rights.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Excerpt {
+    ledger: Ledger,
+    roster: Roster,
+}
+
+impl Excerpt {
+    /// What is left to the job of `us` when its node has lost it.
+    pub fn without(us: &Identity, reason: DenyReason) -> Self {
+        let absent = Absent::from([(us.node.clone(), reason)]);
+        Self {
+            ledger: Ledger::default(),
+            roster: Roster([((us.uid, us.job.clone()), absent)].into()),
+        }
+    }
+}
+
+impl From<Excerpt> for Ledger {
+    fn from(Excerpt { ledger, roster }: Excerpt) -> Self {
+        ledger.among(roster)
+    }
+}
+
+impl Ledger {
+    /// This ledger, with `roster` to say which jobs run.
+    pub fn among(self, roster: Roster) -> Self {
+        Self { roster: Some(roster), ..self }
+    }
+
+    /// Whether any key's list names that job or its user.
+    pub fn mentions(&self, uid: u32, job: &JobId) -> bool {
+        self.keys.values().any(|entry| entry.mentions(uid, job))
+    }
+
+    /// The part that the `job` of `uid` needs. `running` gives the roster of the jobs that some
+    /// members stand for.
+    pub fn excerpt(
+        &self,
+        uid: u32,
+        job: &JobId,
+        running: impl FnOnce(BTreeSet<Member>) -> Roster,
+        now: SystemTime,
+    ) -> Excerpt {
+        let echoes = |entry: &Entry| !entry.is_live(now) && now < entry.ends + ECHO;
+        let keys = self.keys.iter().filter(|(_, entry)| entry.mentions(uid, job) || echoes(entry));
+        let keys: BTreeMap<_, _> = keys.map(|(key, entry)| (*key, entry.clone())).collect();
+        let listed = keys.values().flat_map(|entry| entry.list.keys().cloned());
+        let roster = running(listed.chain([Member::Job(job.clone())]).collect());
+        let revoked =
+            roster.0.keys().filter_map(|job| Some((job.clone(), *self.revoked.get(job)?)));
+        Excerpt { ledger: Self { keys, revoked: revoked.collect(), ..Self::default() }, roster }
+    }
+}
+
+impl Entry {
+    fn mentions(&self, uid: u32, job: &JobId) -> bool {
+        self.list.contains_key(&Member::Uid(uid))
+            || self.list.contains_key(&Member::Job(job.clone()))
+    }
+}
