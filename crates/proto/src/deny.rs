@@ -65,9 +65,9 @@ reasons! {
     GrantExpired = 9, "a grant has expired or is not yet valid",
         "check both nodes' clocks, and start the job again";
     OtherJob = 10, "the two ends belong to different jobs",
-        "start both under one `authkey run`, give both the same --job, or use a shared key";
+        "start both in one job, by one `authkey run`, --job or allocation, or use a shared key";
     WrongAddress = 11, "a node used an address that its certificate doesn't list",
-        "use an address that the node had when the job started, with no NAT between the nodes";
+        "use an address that the node is enrolled with, or had when the job started, and no NAT";
     WrongUser = 12, "the process's user is not the one in the job's grant",
         "run it as the user who started the job";
     HandshakeFailed = 13, "the TLS handshake between the agents failed",
@@ -84,7 +84,7 @@ reasons! {
         "ask the key's owner for a new key, or to be allowed for longer";
     JobRevoked = 19, "a job was revoked",
         "start a new job under another name";
-    JobEnded = 20, "the peer's job has ended",
+    JobEnded = 20, "this job, or the peer's, has ended",
         "close connections to a job before it ends";
     NoLedger = 21, "an agent can't read the authority's ledger of keys and revocations",
         "run `authkey key list` on that node, which says what to mend";

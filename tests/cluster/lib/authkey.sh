@@ -31,3 +31,16 @@ install_node() {
     on "$1" dpkg -i "$SETUP"/authkey_*.deb >/dev/null
     on n1 tar -C /etc/authkey -c authkey.toml authority.pem | on "$1" tar -C /etc/authkey -x
 }
+
+# configure HOST SED_SCRIPT: edits that host's configuration. Its services have yet to read it.
+configure() { on "$1" sed -i -e "$2" /etc/authkey/authkey.toml; }
+
+# online HOST...: their agents hear the authority.
+online() {
+    local host
+    for host; do
+        eventually prints true on "$host" sh -c 'authkey status --json | jq .agent.online'
+    done
+}
+
+source "$CHECKOUT/tests/cluster/lib/jobs.sh"

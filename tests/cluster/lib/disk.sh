@@ -48,6 +48,7 @@ make_first_disk() {
         /etc/{authkey,munge,slurm,ssh} /var/lib/{authkey,authkey-authority,munge,slurm} /var/{log,tmp} \
         /root /home "$CHECKOUT"
     chmod 1777 "$disk/var/tmp"
+    chmod 700 "$disk"/var/lib/authkey{,-authority}
     [[ ! -d $disk/tmp ]] || chmod 1777 "$disk/tmp"
     # dpkg may restart services, and spends no time on indexing man pages.
     mknod "$disk/usr/sbin/policy-rc.d" c 0 0
