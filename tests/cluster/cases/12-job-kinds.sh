@@ -1,0 +1,64 @@
+# shellcheck shell=bash
+# Array, heterogeneous, multi-step, requeued and shrunk jobs are protected, partition by partition.
+source "$CHECKOUT/tests/cluster/lib/authkey.sh"
+
+alltoall=$PROGRAMS/openmpi4/alltoall
+cd "$SHARED/home/alice" || exit
+
+# latest: the number of the newest job.
+latest() { on head squeue -h -t all -o %A | sort -n | tail -n 1; }
+
+echo 'an array, each task with two steps'
+as alice head sbatch --wait --array 1-2 -w n1,n2 -o 'array.%a' \
+    --wrap "set -e; echo \$SLURM_JOB_ID; for step in 0 1; do ${SRUN[*]} $alltoall; done"
+for task in 1 2; do
+    job=$(head -n 1 "array.$task")
+    carried "$job" n1 n2
+    for number in 0 1; do audited n2 ".event == \"allow\" and .job == \"$job\" and .step == \"$number\""; done
+done
+[[ $(head -n 1 array.1) != "$(head -n 1 array.2)" ]]
+
+echo 'a heterogeneous job, of which only the first part is in a protected partition'
+as alice head "${SRUN[@]}" -p batch -w n1 "$alltoall" : -p plain -w n2 "$alltoall"
+carried $(($(latest) - 1)) n1 n2
+
+echo 'a partition that is not protected'
+prints '' as alice head srun -p plain -w n1,n2 sh -c 'printenv FI_PROVIDER || true'
+plain=$(latest)
+prints authkey as alice head srun -p batch -w n1 printenv FI_PROVIDER
+alone=$(latest)
+says 'no grant' as alice head srun -p plain -w n2 env FI_PROVIDER=authkey "$PROGRAMS/peer"
+
+echo 'a job of two nodes that bypasses the provider'
+as alice head "${SRUN[@]}" -w n1,n2 env OMPI_MCA_pml=ob1 OMPI_MCA_btl=tcp,self "$alltoall"
+bypass=$(latest)
+eventually audited head ".event == \"unprotected\" and .job == \"$bypass\" and .uid == ${USERS[alice]}"
+on head authkey status --metrics authority | grep -E '^authkey_events_total\{event="unprotected".* [1-9]'
+prints '' records head ".event == \"unprotected\" and (.job | IN(\"$plain\", \"$alone\", \"$job\"))"
+
+echo 'a shrunk job'
+job=$(hold alice -w n1,n2,n3 --requeue)
+start_peer stays n1 visit alice "$job" n1
+start_peer dropped n3 visit alice "$job" n3
+reaches dropped stays
+# A node that ignores its epilog keeps its grant, so it is the others that must refuse it.
+on n3 systemctl kill -s STOP authkey-agent
+trap 'on n3 systemctl kill -s CONT authkey-agent' EXIT
+as alice head scontrol update JobId="$job" NodeList=n1,n2
+on head systemctl restart authkey-slurm
+eventually audited n1 ".event == \"cut\" and .job == \"$job\" and .reason == \"not_in_grant\""
+on n3 systemctl kill -s CONT authkey-agent
+is_denied dropped stays
+as alice head "${SRUN[@]}" --jobid "$job" --overlap -N 2 -n 2 "$alltoall"
+carried "$job" n1 n2
+
+echo 'a job that is requeued onto other nodes'
+job=$(hold alice -N 2 -x n3 --requeue)
+as alice head scontrol requeuehold "$job"
+eventually job_is PENDING "$job"
+on head scontrol update JobId="$job" ExcNodeList=n1 StartTime=now
+as alice head scontrol release "$job"
+eventually job_is RUNNING "$job"
+as alice head "${SRUN[@]}" --jobid "$job" --overlap -N 2 -n 2 "$alltoall"
+carried "$job" n2 n3
+says "not one of the job's" visit alice "$job" n1 "$PROGRAMS/peer"

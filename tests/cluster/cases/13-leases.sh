@@ -1,0 +1,46 @@
+# shellcheck shell=bash
+# Grants last while Slurm says that a job runs, whatever its time limit and the authority's key.
+source "$CHECKOUT/tests/cluster/lib/authkey.sh"
+source "$CHECKOUT/tests/cluster/lib/settings.sh"
+
+reconfigure head $'[authority]\nlease = "8s"'
+trap 'reconfigure head ""' EXIT
+
+extended=$(hold alice -w n1,n2 --time 1) unlimited=$(hold bob -w n1,n2 --time UNLIMITED)
+on head scontrol update JobId="$extended" TimeLimit=30
+start_peer a1 n1 step alice "$extended" n1
+start_peer a2 n2 step alice "$extended" n2
+start_peer b1 n1 step bob "$unlimited" n1
+start_peer b2 n2 step bob "$unlimited" n2
+reaches a1 a2
+reaches b1 b2
+
+# A rotation takes three leases. New connections are made all through it.
+authority() { on head authkey status --json | jq -r ".authority.$1"; }
+old=$(authority key)
+on head authkey authority rotate
+says 'still under way' on head authkey authority rotate
+round=0
+until [[ $(authority old_key_trusted_until) == null ]]; do
+    start_peer "late$((++round))" n2 visit alice "$extended" n2
+    reaches "late$round" a1
+    sleep 2
+done
+[[ $(authority key) != "$old" ]] && ((round > 2))
+reaches a2 a1
+reaches b2 b1
+as bob head "${SRUN[@]}" --jobid "$unlimited" --overlap -N 2 -n 2 "$PROGRAMS/openmpi4/alltoall"
+prints '' records n1 ".event == \"cut\" and (.job | IN(\"$extended\", \"$unlimited\"))"
+
+echo 'a lost epilog'
+on n1 sh -c 'cd /usr/lib/authkey/slurm && mv epilog epilog.real && ln -s /bin/true epilog'
+trap 'on n1 mv /usr/lib/authkey/slurm/epilog{.real,}; on head systemctl start authkey-slurm; reconfigure head ""' EXIT
+on n1 authkey jobs | grep "^$extended "
+as alice head scancel "$extended"
+eventually audited n1 ".event == \"job_end\" and .job == \"$extended\""
+reaches b2 b1
+
+echo 'nobody speaks for Slurm'
+on head systemctl stop authkey-slurm
+eventually --within 15 prints '' on n1 authkey jobs
+is_denied b1 b2
