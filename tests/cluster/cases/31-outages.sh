@@ -1,0 +1,46 @@
+# shellcheck shell=bash
+# Jobs carry on without the agent or the authority, and no node is drained.
+source "$CHECKOUT/tests/cluster/lib/authkey.sh"
+
+job=$(hold alice -w n1,n2)
+start_peer one n1 step alice "$job" n1
+start_peer two n2 step alice "$job" n2
+start_peer waits n2 step alice "$job" n2
+reaches one two
+trap 'on n2 systemctl start authkey-agent; on head sh -c "systemctl kill -s CONT authkey-authority
+    systemctl start authkey-authority"; online "${NODES[@]}"' EXIT
+
+echo 'no agent'
+on n2 sh -c 'systemctl kill -s KILL authkey-agent; systemctl stop authkey-agent'
+reaches one two
+reaches two one
+is_denied waits one
+as bob head srun -w n2 true
+on n2 systemctl start authkey-agent
+eventually reaches waits one
+
+# carries_on: the job makes new connections, even through an agent that has only its disk to go by.
+carries_on() {
+    local last
+    last=$(records n1 true | jq -s '.[-1].seq')
+    on n1 systemctl kill -s KILL authkey-agent
+    as alice head "${SRUN[@]}" --jobid "$job" --overlap -N 2 -n 2 "$PROGRAMS/openmpi4/alltoall"
+    audited n1 ".seq > $last and .event == \"allow\" and .job == \"$job\" and .peer_node == \"n2\""
+    reaches two one
+}
+
+echo 'no authority'
+on head systemctl stop authkey-authority
+carries_on
+late=$(hold bob -w n1,n2)
+says "can't reach the authority" step bob "$late" n1 "$PROGRAMS/peer"
+on head systemctl start authkey-authority
+eventually sh -c "on n1 authkey jobs | grep -q '^$late '"
+as bob head "${SRUN[@]}" --jobid "$late" --overlap -N 2 -n 2 "$PROGRAMS/openmpi4/alltoall"
+carried "$late" n1 n2
+
+echo 'an authority that hangs'
+on head systemctl kill -s STOP authkey-authority
+carries_on
+as bob head srun -w n1,n2 true
+prints '' on head sinfo -h -t drain,down -o %N
