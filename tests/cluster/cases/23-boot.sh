@@ -3,7 +3,7 @@
 source "$CHECKOUT/tests/cluster/lib/authkey.sh"
 
 on head authkey boot record good --node n1
-trap 'for state in good upgraded; do on head authkey boot remove "$state"; done' EXIT
+trap 'on head sh -c "authkey boot remove good; authkey boot remove upgraded"' EXIT
 before=$(hold alice -w n1,n2)
 start_peer one n1 step alice "$before" n1
 start_peer two n2 step alice "$before" n2

@@ -9,7 +9,7 @@ start_peer two n2 step alice "$job" n2
 reaches one two
 new_host n4
 install_node n4
-on head authkey node token n4 >token
+on head authkey node token n4 >n4.txt
 on n4 systemctl start authkey-agent
 tpm_delay n4 20
 
@@ -31,7 +31,7 @@ done
 calm() { touch enough; wait "${killers[@]}"; }
 trap 'calm; on head authkey node revoke n4; on head authkey node forget n4; remove_host n4' EXIT
 
-eventually --within 60 on n4 authkey enroll --token-file "$PWD/token"
+eventually --within 60 on n4 authkey enroll --token-file "$PWD/n4.txt"
 admitted=() revoked=() jobs=()
 for round in {1..6}; do
     for name in "kept$round" "gone$round"; do
