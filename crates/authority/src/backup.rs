@@ -32,6 +32,8 @@ pub fn restore(folder: &Path, from: &Path, replaced: bool) -> Result<Option<Path
     );
     let draft = files::draft(&path, None).map_err(FileError::at(&path))?;
     copy(from, draft.path())?;
+    // So that it is whole without its log, if this is cut short. It may be too damaged for that.
+    let _ = store::connect(&path).map(|old| old.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)"));
     let kept = set_aside(&path).map_err(FileError::at(&path))?;
     files::publish(draft, &path, true).map_err(FileError::at(&path))?;
     Ok(kept)

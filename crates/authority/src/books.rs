@@ -92,8 +92,9 @@ impl Books {
 
     pub(crate) fn set_ledger(&mut self, ledger: Ledger) -> Result<(), Error> {
         self.store.commit(Batch::default().put(ONLY, &StoredLedger(ledger.to_bytes()?)))?;
+        let concerned = ledger.concerned(&self.ledger);
         self.ledger = ledger;
-        self.newsroom.tell_all();
+        self.tell_members(&concerned);
         Ok(())
     }
 }

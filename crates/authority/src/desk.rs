@@ -6,6 +6,7 @@ mod enrolment;
 mod grants;
 mod jobs;
 mod keys;
+mod quota;
 mod status;
 mod sweep;
 mod users;
@@ -47,6 +48,7 @@ pub(crate) struct Desk {
     rotating: Mutex<()>,
     manufacturers: EkPolicy,
     users: Users,
+    debts: Mutex<quota::Debts>,
     trail: Trail,
     origin: Origin,
     grants: AtomicU64,
@@ -57,7 +59,8 @@ enum Caller {
     Nobody,
     /// It claimed to be this node, and isn't.
     Impostor(NodeName),
-    Node(Enrolment),
+    /// With the key of that run of its agent.
+    Node(Enrolment, Fingerprint),
     Identity(Fingerprint),
 }
 
@@ -89,15 +92,19 @@ impl Visit {
     pub(crate) fn party(&self) -> Party {
         match &self.caller {
             Caller::Nobody | Caller::Impostor(_) => Party::Stranger(self.from.ip()),
-            Caller::Node(node) => Party::Node(node.name().clone()),
+            Caller::Node(node, _) => Party::Node(node.name().clone()),
             Caller::Identity(key) => Party::Identity(*key),
         }
+    }
+
+    fn agent(&self) -> Option<Fingerprint> {
+        if let Caller::Node(_, key) = self.caller { Some(key) } else { None }
     }
 
     fn node(&self) -> Option<&NodeName> {
         match &self.caller {
             Caller::Impostor(name) => Some(name),
-            Caller::Node(node) => Some(node.name()),
+            Caller::Node(node, _) => Some(node.name()),
             _ => self.applicant.as_ref(),
         }
     }
@@ -115,7 +122,8 @@ impl Desk {
         let desk = Self {
             trail: trail.map_err(FileError::at(audit))?,
             manufacturers: enrolment::manufacturers(&config.authority.manufacturers)?,
-            users: Users::new(&config)?,
+            users: Users::new(&config),
+            debts: Mutex::default(),
             tls: books.keyring.tls.clone().into(),
             rotating: Mutex::default(),
             books: books.into(),
@@ -145,7 +153,8 @@ impl Desk {
                 let known =
                     self.books().nodes.get(claim.name()).and_then(|it| it.enrolment.clone());
                 let impostor = || Caller::Impostor(claim.name().clone());
-                known.filter(|known| claim.is_true(known)).map_or_else(impostor, Caller::Node)
+                let genuine = known.filter(|known| claim.is_true(known));
+                genuine.map_or_else(impostor, |node| Caller::Node(node, claim.key()))
             }
         };
         Visit {
@@ -281,13 +290,13 @@ impl Desk {
 
 /// The caller's enrolment, if it is a node's agent and that still stands.
 fn enrolment(books: &Books, visit: &Visit) -> Result<Enrolment, DenyReason> {
-    let (Caller::Node(_) | Caller::Impostor(_)) = visit.caller else {
+    let (Caller::Node(..) | Caller::Impostor(_)) = visit.caller else {
         return Err(DenyReason::NotPermitted);
     };
     let node = visit.node().and_then(|name| books.nodes.get(name));
     match (node.and_then(|node| node.enrolment.as_ref()), &visit.caller) {
         _ if node.is_some_and(|node| node.revoked) => Err(DenyReason::NodeRevoked),
-        (Some(known), Caller::Node(shown)) if known == shown => Ok(shown.clone()),
+        (Some(known), Caller::Node(shown, _)) if known == shown => Ok(shown.clone()),
         (Some(_), _) => Err(DenyReason::WrongTpm),
         (None, _) => Err(DenyReason::NotAdmitted),
     }

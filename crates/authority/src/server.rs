@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use authkey_cluster::config::PORT;
-use authkey_cluster::wire::{QUIET, Request, Response};
+use authkey_cluster::wire::{NodeRequest, QUIET, Request, Response};
 use authkey_cluster::{frame, log};
 use authkey_trust::link::Claim;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::{Builder, Runtime};
+use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tokio_rustls::TlsAcceptor;
@@ -34,6 +35,9 @@ const BURST: u32 = 1024;
 const PACE: Duration = Duration::from_millis(1);
 /// An enrolment takes two.
 const STRANGER_REQUESTS: u32 = 2;
+/// How many requests are signed at once. That may be a TPM's work, so as many threads again are
+/// kept for the rest, revocations among them.
+const SIGNERS: usize = 4;
 
 type Stream = TlsStream<TcpStream>;
 
@@ -44,7 +48,8 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) fn start(address: Option<SocketAddr>, desk: Arc<Desk>) -> Result<Self, Error> {
-        let runtime = Builder::new_multi_thread().max_blocking_threads(8).enable_all().build()?;
+        let runtime =
+            Builder::new_multi_thread().max_blocking_threads(2 * SIGNERS).enable_all().build()?;
         let _context = runtime.enter();
         let listener = match address {
             Some(address) => listen(address),
@@ -85,12 +90,16 @@ async fn sweep(desk: Arc<Desk>) {
 }
 
 async fn accept(listener: TcpListener, desk: Arc<Desk>) {
-    let lobby = Arc::new(Lobby::default());
+    let (lobby, signers) = (Arc::new(Lobby::default()), Arc::new(Semaphore::new(SIGNERS)));
     loop {
         match listener.accept().await {
-            Ok((socket, from)) => {
-                drop(tokio::spawn(serve(socket, from, desk.clone(), lobby.clone())))
-            }
+            Ok((socket, from)) => drop(tokio::spawn(serve(
+                socket,
+                from,
+                desk.clone(),
+                lobby.clone(),
+                signers.clone(),
+            ))),
             Err(_) => sleep(BACK_OFF).await,
         }
     }
@@ -102,20 +111,27 @@ async fn serve(
     from: SocketAddr,
     desk: Arc<Desk>,
     lobby: Arc<Lobby>,
+    signers: Arc<Semaphore>,
 ) -> Option<()> {
     let from = SocketAddr::new(from.ip().to_canonical(), from.port());
     socket.set_nodelay(true).ok()?;
-    let ticket = lobby.enter(Party::Stranger(from.ip()));
+    let ticket = lobby.enter(Party::Stranger(from.ip()), Instant::now().into());
     let acceptor = TlsAcceptor::from(desk.tls());
     let stream =
         ticket.during(timeout(HANDSHAKE_TIME, acceptor.accept(socket))).await?.ok()?.ok()?;
     let (claim, theirs) = (Claim::read(stream.get_ref().1.peer_certificates()), desk.clone());
     let visit = spawn_blocking(move || theirs.receive(claim, from)).await.ok()?;
     drop(ticket);
-    lobby.enter(visit.party()).during(converse(stream, visit, desk)).await?.ok()
+    let ticket = lobby.enter(visit.party(), Instant::now().into());
+    ticket.during(converse(stream, visit, desk, &signers)).await?.ok()
 }
 
-async fn converse(mut stream: Stream, mut visit: Visit, desk: Arc<Desk>) -> io::Result<()> {
+async fn converse(
+    mut stream: Stream,
+    mut visit: Visit,
+    desk: Arc<Desk>,
+    signers: &Semaphore,
+) -> io::Result<()> {
     let (requests, limit) = match visit.party() {
         Party::Stranger(_) => (STRANGER_REQUESTS, 16 << 10),
         Party::Node(_) => (u32::MAX, 1 << 20),
@@ -128,6 +144,14 @@ async fn converse(mut stream: Stream, mut visit: Visit, desk: Arc<Desk>) -> io::
         if paid_until > Instant::now() + PACE * BURST {
             sleep_until(paid_until - PACE * BURST).await;
         }
+        let turn = match request {
+            Request::Node(NodeRequest::Grant(..) | NodeRequest::Certify) => tokio::select! {
+                turn = signers.acquire() => turn.ok(),
+                // Were those who have given up still served, a backlog would never clear.
+                _ = stream.read_u8() => return Ok(()),
+            },
+            _ => None,
+        };
         let quiet_until = Instant::now() + QUIET;
         let response = loop {
             let (theirs, reply) =
@@ -138,7 +162,7 @@ async fn converse(mut stream: Stream, mut visit: Visit, desk: Arc<Desk>) -> io::
                 Reply::Now(response) => break response,
                 Reply::NoNews(mut bell) => tokio::select! {
                     rung = timeout_at(quiet_until, bell.changed()) => match rung {
-                        Ok(_) => request = authkey_cluster::wire::NodeRequest::Listen.into(),
+                        Ok(_) => request = NodeRequest::Listen.into(),
                         Err(_) => break desk.no_news(),
                     },
                     // A caller that waits says nothing, so it has hung up.
@@ -151,6 +175,7 @@ async fn converse(mut stream: Stream, mut visit: Visit, desk: Arc<Desk>) -> io::
                 }
             }
         };
+        drop(turn);
         timeout(TURN_TIME, send(&mut stream, &response)).await??;
     }
     Ok(())

@@ -13,7 +13,7 @@ use authkey_io::site;
 /// Longer than the authority waits for a node's quote.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Args, Clone, Default)]
 pub struct Site {
     /// The configuration [default: /etc/authkey/authkey.toml]
     #[arg(long, global = true, value_name = "FILE")]

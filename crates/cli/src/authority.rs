@@ -25,6 +25,8 @@ pub enum Command {
     Root,
     /// Show the jobs that have grants
     Jobs(Format),
+    /// Revoke every shared key that a user has made
+    RevokeKeys { uid: u32 },
     /// Manage the identities of the scheduler and of administrators on other hosts
     #[command(subcommand)]
     Identity(Identity),
@@ -87,6 +89,10 @@ pub fn run(admin: &Admin, command: Command) -> Result<u8> {
             });
             format.list(&["job", "uid", "used", "until", "nodes"], rows)?;
         }
+        Command::RevokeKeys { uid } => {
+            ask!(admin.link()?, AdminRequest::RevokeKeys(uid), Response::Done => ())?;
+            say(format_args!("revoked the shared keys of uid {uid}"));
+        }
         Command::Identity(command) => identity(&mut admin.link()?, command)?,
         Command::Rotate { now } => {
             let state =
@@ -95,7 +101,10 @@ pub fn run(admin: &Admin, command: Command) -> Result<u8> {
                 Some((switch, retire)) => say(format_args!(
                     "the new key signs from {switch}, and the old one is trusted until {retire}"
                 )),
-                None => say("the new key signs, and the old one is no longer trusted"),
+                None => say(
+                    "the new key signs, and the old one is no longer trusted. After a theft, also \
+                     replace every identity and every node's authority.pem, which hold the old root",
+                ),
             }
             say(
                 "make a new backup, and put what `authkey authority root` prints in your node images",

@@ -8,9 +8,11 @@ use std::time::SystemTime;
 use anyhow::{Error, Result, anyhow};
 use authkey_agent::embedded::{Desk, Home, Store};
 use authkey_io::{AgentError, AuditLog, KeyClient, SITE_AGENT, host};
+use authkey_proto::JobId;
 use authkey_proto::audit::Origin;
 use authkey_proto::shared::{KeyRequest, KeyResponse};
 
+use crate::admin::Site;
 use crate::say;
 
 /// What a command does with rights. Only giving one needs the audit trail.
@@ -48,12 +50,30 @@ impl Authority {
         matches!(self, Self::Agent(agent) if agent.job().is_some())
     }
 
+    /// The job that the user means by `name`. On a cluster their own jobs' names have a prefix.
+    pub fn job(&self, name: JobId) -> Result<JobId> {
+        match self {
+            Self::Agent(agent) if agent.job().is_none() || agent.path() == site_socket() => {
+                qualify(name, host::uid())
+            }
+            _ => Ok(name),
+        }
+    }
+
     pub fn ask(&self, request: KeyRequest) -> Result<KeyResponse> {
         Ok(match self {
             Self::Embedded(desk) => desk.ask(request, SystemTime::now())?,
             Self::Agent(agent) => agent.ask(request).map_err(explain)??,
         })
     }
+}
+
+fn qualify(name: JobId, uid: u32) -> Result<JobId> {
+    let owner = name.as_str().strip_prefix('u').and_then(|rest| Some(rest.split_once('.')?.0));
+    if [Some(name.as_str()), owner].into_iter().flatten().any(|it| it.parse::<u32>().is_ok()) {
+        return Ok(name);
+    }
+    Ok(format!("u{uid}.{name}").parse()?)
 }
 
 pub fn home() -> Result<Home> {
@@ -67,8 +87,12 @@ pub fn named_agent() -> Option<PathBuf> {
 
 /// The node's agent, if this is a cluster's node and the user hasn't chosen a state folder.
 pub fn site_agent() -> Option<PathBuf> {
-    Some(PathBuf::from(SITE_AGENT))
-        .filter(|socket| var("AUTHKEY_HOME").is_none() && socket.exists())
+    Some(site_socket()).filter(|socket| var("AUTHKEY_HOME").is_none() && socket.exists())
+}
+
+/// Where a node's agent would listen.
+pub fn site_socket() -> PathBuf {
+    Site::default().load().map_or(SITE_AGENT.into(), |config| config.agent.socket)
 }
 
 fn var(name: &str) -> Option<PathBuf> {
@@ -94,5 +118,19 @@ fn explain(error: AgentError) -> Error {
             anyhow!("{error}; if its job has ended, unset FI_AUTHKEY_AGENT")
         }
         refused => refused.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plain_name_is_a_job_of_the_users_own() {
+        let qualified = |name: &str| qualify(name.parse().unwrap(), 7).unwrap().to_string();
+        assert_eq!(
+            ["sim", "up.1", "42", "u8.sim"].map(qualified),
+            ["u7.sim", "u7.up.1", "42", "u8.sim"]
+        );
     }
 }

@@ -36,9 +36,9 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
     /// Keep trying for this long, until the authority answers and has admitted the node
-    #[arg(long, value_name = "DURATION", value_parser = parse::expiry)]
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
     wait: Option<Duration>,
-    /// Make a new node key although the agent is enrolled. Jobs on the node are cut off
+    /// Make a new node key although the agent runs and is enrolled. Jobs on the node are cut off
     #[arg(long)]
     again: bool,
     /// Print the result as JSON
@@ -63,11 +63,12 @@ pub fn run(args: &Args) -> Result<()> {
         list_file::token(&list_file::read(path)?, &name).map_err(list_file::at(path))
     };
     let token = args.token_file.as_ref().map(token).transpose()?;
-    let deadline = Instant::now() + args.wait.unwrap_or_default();
+    let (start, patience) = (Instant::now(), args.wait.unwrap_or_default());
     let addresses = loop {
         match attempt(&config, token.clone(), args.again)? {
             Err(why)
-                if matches!(why.reason, NotAdmitted | NoAuthority) && Instant::now() < deadline =>
+                if matches!(why.reason, NotAdmitted | NoAuthority)
+                    && start.elapsed() < patience =>
             {
                 thread::sleep(RETRY);
             }

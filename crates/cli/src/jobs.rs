@@ -22,8 +22,9 @@ pub struct Revoke {
 }
 
 pub fn revoke(Revoke { job, expires }: Revoke) -> Result<()> {
-    let response =
-        Authority::open(Purpose::ListOrTake)?.ask(KeyRequest::RevokeJob(job.clone(), expires))?;
+    let authority = Authority::open(Purpose::ListOrTake)?;
+    let job = authority.job(job)?;
+    let response = authority.ask(KeyRequest::RevokeJob(job.clone(), expires))?;
     say(format_args!("revoked job {job} for {}", humantime::format_duration(expires)));
     if response == KeyResponse::NotRunning {
         say(format_args!(

@@ -64,8 +64,9 @@ pub struct Who {
 }
 
 impl Who {
-    fn member(self) -> Option<Member> {
-        self.job.map(Member::Job).or(self.uid.map(Member::Uid))
+    fn member(self, authority: &Authority) -> Result<Option<Member>> {
+        let job = self.job.map(|name| authority.job(name)).transpose()?;
+        Ok(job.map(Member::Job).or(self.uid.map(Member::Uid)))
     }
 }
 
@@ -76,11 +77,12 @@ pub fn run(command: Command) -> Result<()> {
     })?;
     match command {
         Command::Create { expires, job, uid } => {
-            let members = job.into_iter().map(Member::Job).chain(uid.into_iter().map(Member::Uid));
-            create(&authority, expires, members.collect())
+            let jobs = job.into_iter().map(|name| authority.job(name).map(Member::Job));
+            let members = jobs.chain(uid.into_iter().map(Member::Uid).map(Ok));
+            create(&authority, expires, members.collect::<Result<_>>()?)
         }
         Command::Allow { key, who, expires } => {
-            let Some(member) = who.member() else { bail!("name a --job or a --uid") };
+            let Some(member) = who.member(&authority)? else { bail!("name a --job or a --uid") };
             authority.ask(KeyRequest::Allow(key, member.clone(), expires))?;
             say(format_args!("{member} is on the list of {}", key.id()));
             Ok(())
@@ -90,7 +92,7 @@ pub fn run(command: Command) -> Result<()> {
             print(&if json { listing::json(&keys) } else { listing::text(&keys) })
         }
         Command::Revoke { key, who } => {
-            let member = who.member();
+            let member = who.member(&authority)?;
             authority.ask(KeyRequest::Revoke(key, member.clone()))?;
             let whom = member.map_or("everyone".into(), |member| member.to_string());
             say(format_args!("revoked {} for {whom}", key.id()));

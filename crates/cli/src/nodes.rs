@@ -52,8 +52,8 @@ pub enum Command {
         /// Trust that TPM without a manufacturer's certificate
         #[arg(long)]
         pin: bool,
-        /// How long the tokens last
-        #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = parse::expiry)]
+        /// How long the tokens last, at most 30d
+        #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = parse::duration)]
         expires: Duration,
     },
     /// Cut nodes out of their jobs, and refuse their TPMs from now on

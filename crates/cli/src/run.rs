@@ -36,7 +36,9 @@ pub const FAILED: u8 = 125;
 #[derive(clap::Args)]
 #[command(after_help = "Exits with COMMAND's status; 123 if it succeeded without using the \
                         provider, 125 if the job could not be set up, 126 or 127 if COMMAND \
-                        could not be started.")]
+                        could not be started.\n\nOn a cluster's node the node's agent serves the \
+                        job, unless AUTHKEY_HOME, --method key, --audit, --tpm or \
+                        --grant-lifetime asks for an agent of its own.")]
 pub struct Args {
     /// How the job's processes prove themselves to each other
     #[arg(long, value_enum, default_value_t = Method::Tpm)]
@@ -50,7 +52,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     audit: Option<PathBuf>,
 
-    /// Name the job. Your runs of one name that share AUTHKEY_HOME, on any host, are one job
+    /// Name the job. Your runs of one name are one job, on any host of a cluster or with one AUTHKEY_HOME
     #[arg(long, value_name = "NAME")]
     job: Option<JobId>,
 

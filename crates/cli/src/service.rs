@@ -62,6 +62,7 @@ fn may_pass(error: &anyhow::Error) -> bool {
                     | Authority::Running(_)
                     | Authority::Listen(..)
                     | Authority::Tpm(_)
+                    | Authority::Database(_)
             )
         )
 }

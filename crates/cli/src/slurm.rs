@@ -47,7 +47,7 @@ enum Command {
 
 pub fn run(Args { site, command }: &Args) -> Result<u8> {
     match command {
-        Command::Watch => return Ok(service::serve(|| watch(site.load()?))),
+        Command::Watch => return Ok(service::serve(|| watch(site.clone()))),
         Command::PrologCtld => announce(&site.load()?)?,
         Command::Prolog => {
             let config = site.load()?;
@@ -118,10 +118,13 @@ fn task_prolog(site: &Site) -> Result<()> {
     print(&environment.for_task_prolog()).and(named).and(found)
 }
 
-fn watch(config: Config) -> Result<()> {
+fn watch(site: Site) -> Result<()> {
+    let mut config = site.load()?;
     files::badge(&config.slurm.identity)?;
     let mut last_failure = None;
     let repeat = move || loop {
+        // The hooks read it each time, and a job that only they protected would be ended here.
+        config = site.load().unwrap_or(config);
         let outcome = survey(&config);
         let failure = outcome.as_ref().err().map(ToString::to_string);
         match &failure {

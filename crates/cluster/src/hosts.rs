@@ -18,8 +18,8 @@ pub enum BadHosts {
     #[error("a list of nodes looks like n[01-16,20],login")]
     Syntax,
     /// It stands for too many.
-    #[error("a list names at most {} nodes", Hosts::MAX)]
-    TooMany,
+    #[error("a list names at most {0} nodes")]
+    TooMany(usize),
     /// One of them can't be a node.
     #[error(transparent)]
     Name(#[from] BadNodeName),
@@ -33,26 +33,31 @@ impl Hosts {
     pub fn names(&self) -> &BTreeSet<NodeName> {
         &self.0
     }
-}
 
-/// No crate for this bounds the expansion, and a user writes the text.
-impl FromStr for Hosts {
-    type Err = BadHosts;
-
-    fn from_str(text: &str) -> Result<Self, BadHosts> {
-        let mut bracketed = false;
+    /// Expands `text`, at a cost in proportion to `most`, the number of names that it may stand for.
+    /// No crate for this bounds the expansion.
+    pub fn within(text: &str, most: usize) -> Result<Self, BadHosts> {
+        let (most, mut bracketed) = (most.min(Self::MAX), false);
         let items = text.split(|c: char| {
             bracketed = (bracketed || c == '[') && c != ']';
             !bracketed && (c == ',' || c.is_whitespace())
         });
         let mut names = Vec::new();
         for item in items.filter(|item| !item.is_empty()) {
-            names.extend(expand(item, Self::MAX - names.len())?);
+            names.extend(expand(item, most - names.len(), most)?);
         }
         if names.is_empty() {
             return Err(BadHosts::Syntax);
         }
         Ok(Self(names.into_iter().map(NodeName::try_from).collect::<Result<_, _>>()?))
+    }
+}
+
+impl FromStr for Hosts {
+    type Err = BadHosts;
+
+    fn from_str(text: &str) -> Result<Self, BadHosts> {
+        Self::within(text, Self::MAX)
     }
 }
 
@@ -64,31 +69,35 @@ impl TryFrom<String> for Hosts {
     }
 }
 
-fn expand(mut item: &str, room: usize) -> Result<Vec<String>, BadHosts> {
+fn expand(mut item: &str, room: usize, most: usize) -> Result<Vec<String>, BadHosts> {
     let mut names = vec![String::new()];
     while !item.is_empty() {
         let (fixed, numbers, rest) = match item.split_once('[') {
             Some((fixed, rest)) => {
                 let (ranges, rest) = rest.split_once(']').ok_or(BadHosts::Syntax)?;
-                (fixed, numbers(ranges)?, rest)
+                (fixed, numbers(ranges, most)?, rest)
             }
             None => (item, vec![String::new()], ""),
         };
         if names.len().saturating_mul(numbers.len()) > room {
-            return Err(BadHosts::TooMany);
+            return Err(BadHosts::TooMany(most));
         }
         if names[0].len() + fixed.len() > NodeName::MAX_LEN {
             return Err(BadNodeName.into());
         }
-        let longer = |start| numbers.iter().map(move |number| format!("{start}{fixed}{number}"));
-        names = names.iter().flat_map(longer).collect();
+        if let [number] = &numbers[..] {
+            names.iter_mut().for_each(|name| name.extend([fixed, number]));
+        } else {
+            let longer = |start| numbers.iter().map(move |it| format!("{start}{fixed}{it}"));
+            names = names.iter().flat_map(longer).collect();
+        }
         item = rest;
     }
     Ok(names)
 }
 
 /// Each number of `01-16,20`, as wide as the start of its range.
-fn numbers(ranges: &str) -> Result<Vec<String>, BadHosts> {
+fn numbers(ranges: &str, most: usize) -> Result<Vec<String>, BadHosts> {
     let number = |digits: &str| {
         let plain = digits.len() <= 9 && digits.bytes().all(|byte| byte.is_ascii_digit());
         digits.parse::<usize>().ok().filter(|_| plain).ok_or(BadHosts::Syntax)
@@ -97,8 +106,8 @@ fn numbers(ranges: &str) -> Result<Vec<String>, BadHosts> {
     for range in ranges.split(',').map(str::trim) {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let (width, first, last) = (first.len(), number(first)?, number(last)?);
-        if all.len() + last.checked_sub(first).ok_or(BadHosts::Syntax)? >= Hosts::MAX {
-            return Err(BadHosts::TooMany);
+        if all.len() + last.checked_sub(first).ok_or(BadHosts::Syntax)? >= most {
+            return Err(BadHosts::TooMany(most));
         }
         all.extend((first..=last).map(|number| format!("{number:0width$}")));
     }
@@ -127,7 +136,9 @@ mod tests {
         }
         assert_eq!("n[1-65536]".parse::<Hosts>().unwrap().names().len(), Hosts::MAX);
         for text in ["n[0-65536]", "n[1-65536],a", "[1-999][1-999]", "n[1-999999999]"] {
-            assert!(matches!(names(text), Err(BadHosts::TooMany)), "{text}");
+            assert!(matches!(names(text), Err(BadHosts::TooMany(Hosts::MAX))), "{text}");
         }
+        assert!(Hosts::within("a,n[1-2][1]", 3).is_ok());
+        assert!(matches!(Hosts::within("a,n[1-3]", 3), Err(BadHosts::TooMany(3))));
     }
 }

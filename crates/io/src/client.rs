@@ -105,6 +105,11 @@ impl KeyClient {
         Ok(Self { path: path.to_owned(), stream, job })
     }
 
+    /// Where the agent listens.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// The job that the agent has found this process in.
     pub fn job(&self) -> Option<&JobId> {
         self.job.as_ref()

@@ -92,6 +92,11 @@ impl NodeClaim {
         &self.0
     }
 
+    /// The key itself, which lasts as long as the agent's process.
+    pub fn key(&self) -> Fingerprint {
+        self.1.key.fingerprint()
+    }
+
     /// Whether the TPM of `enrolment` certified it.
     pub fn is_true(&self, enrolment: &Enrolment) -> bool {
         self.0 == *enrolment.name() && self.1.is_signed_by(enrolment.node_key())

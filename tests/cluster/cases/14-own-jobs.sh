@@ -37,5 +37,9 @@ audited head ".event == \"key_revoke\" and .uid == ${USERS[alice]} and .peer_nod
 echo "a job's own processes manage its keys, and revoke it"
 made=$(step alice "$job" n1 authkey key create | tr -d '\r')
 as alice n1 authkey key list --json | jq -e ".[] | select(.key == \"$made\") | .members[0].job == \"$job\""
+start_peer late n3 as bob n3 authkey run --job late --key "$(as bob n3 authkey key create --job late)" --
+on head authkey authority revoke-keys "${USERS[bob]}"
+prints '[]' as bob n3 authkey key list --json
+is_denied late late
 as alice n2 authkey revoke --job "$job"
 says 'was revoked' step alice "$job" n1 "$PROGRAMS/peer"

@@ -20,7 +20,8 @@ grep -x 'authkey_authority_up 1' metrics
 on n1 journalctl -t authkey >n1.log
 on n2 authkey audit --json --job "$job" >n2.log
 on head authkey audit --job "$job" --outcome allow n1.log | grep n2
-on head authkey audit graph --job "$job" --dot n1.log n2.log | grep -E 'n1.*->.*n2|n2.*->.*n1'
+on head authkey audit graph --job "$job" --json n1.log n2.log |
+    jq -e '.vertices as $v | any(.edges[]; [$v[.from, .to] | select(.pid) | .node] | sort == ["n1", "n2"])'
 
 last=$(records n1 ".job == \"$job\"" | jq -s 'map(.seq) | max')
 has_head() { on head authkey authority heads n1 | jq -e ".[-1].seq >= $last" >/dev/null; }

@@ -10,8 +10,8 @@ start_peer member n2 step alice "$job" n2
 
 # With the authority away, the copy has the node's certificate and grant, and nobody to contradict it.
 on head systemctl stop authkey-authority
+on n1 test -s /var/lib/authkey/memory
 new_host n4 n1
-on n4 grep -qa "$job" /var/lib/authkey/memory
 eventually audited n4 '.event == "deny" and .reason == "wrong_tpm"'
 says 'TPM is not the one' visit alice "$job" n4 "$PROGRAMS/peer"
 

@@ -21,10 +21,9 @@ undo() {
 trap undo EXIT
 
 start_peer thief n3 step alice "$job" n2
+refusal=".job == \"$job\" and .reason == \"wrong_address\""
 is_denied thief member
+audited n2 "$refusal and (.local | startswith(\"${ADDRESS[n3]}:\"))"
 is_denied member thief
-for role in caller listener; do
-    [[ $(for node in n1 n2; do records "$node" ".job == \"$job\" and .reason == \"wrong_address\" and .role == \"$role\""; done) ]] ||
-        fail "no $role recorded the address"
-done
+audited n1 "$refusal and .peer == \"${PEER[thief]}\""
 reaches member honest

@@ -18,6 +18,10 @@ says 'PCR 4' on n2 authkey status
 start_peer unchanged n1 step alice "$after" n1
 reaches two one
 
+echo "a restarted agent has to give a quote again"
+on n2 systemctl restart authkey-agent
+eventually audited head ".reason == \"pcr_mismatch\" and .job == \"$before\" and .peer_node == \"n2\""
+
 on head authkey boot record upgraded --node n2
 as bob head "${SRUN[@]}" -w n1,n2 "$PROGRAMS/openmpi4/alltoall"
 carried $((after + 1)) n1 n2

@@ -6,18 +6,19 @@ job=$(hold alice -w n1,n2,n3)
 for node in "${NODES[@]}"; do start_peer "$node" "$node" step alice "$job" "$node"; done
 start_peer late n3 step alice "$job" n3
 reaches n3 n1
-read -r _ ek < <(on head authkey node list --json | jq -r '.[] | select(.name == "n3") | "n3 \(.ek)"')
+read -r _ ek < <(on n3 authkey enroll --show)
 
 # n3 doesn't hear of it.
-on n3 ip route add blackhole "${ADDRESS[head]}"
-trap 'on n3 ip route delete blackhole "${ADDRESS[head]}"' EXIT
+deaf=(to "${ADDRESS[n3]}" ipproto tcp sport 7461 blackhole)
+on head ip rule add "${deaf[@]}"
+trap 'on head ip rule delete "${deaf[@]}"' EXIT
 on head authkey node revoke n3
 eventually --within 2 audited n1 ".event == \"cut\" and .job == \"$job\" and .reason == \"node_revoked\""
 is_denied late n2
 audited n2 ".event == \"deny\" and .job == \"$job\" and .reason == \"node_revoked\" and .peer_node == \"n3\""
 reaches n1 n2
 
-on n3 ip route delete blackhole "${ADDRESS[head]}"
+on head ip rule delete "${deaf[@]}"
 trap - EXIT
 eventually says 'revoked' on n3 authkey enroll
 audited head '.event == "deny" and .reason == "node_revoked" and .peer_node == "n3"'

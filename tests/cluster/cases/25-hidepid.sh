@@ -3,7 +3,7 @@
 source "$CHECKOUT/tests/cluster/lib/authkey.sh"
 
 on n2 systemctl stop authkey-agent
-as authkey n2 authkey agent &
+on --user authkey n2 authkey agent &
 agent=$!
 trap 'kill "$agent"; eventually on n2 systemctl start authkey-agent; online n2' EXIT
 online n2

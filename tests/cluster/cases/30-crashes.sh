@@ -29,7 +29,7 @@ for target in 'head authkey-authority 2500' 'n1 authkey-agent 1500' 'n2 authkey-
     killers+=($!)
 done
 calm() { touch enough; wait "${killers[@]}"; }
-trap 'calm; on head authkey node revoke n4; on head authkey node forget n4; remove_host n4' EXIT
+trap 'calm; eventually on head authkey node revoke n4; on head authkey node forget n4; remove_host n4' EXIT
 
 eventually --within 60 on n4 authkey enroll --token-file "$PWD/n4.txt"
 admitted=() revoked=() jobs=()
@@ -43,14 +43,16 @@ for round in {1..6}; do
     reaches one two
     reaches two one
 done
-eventually as bob n1 authkey revoke --job "${jobs[0]}"
+# An answer may be lost after the change was made, and a job can't revoke itself twice.
+revoke() { step bob "$1" n1 authkey revoke --job "$1" 2>&1 | grep -E "revoked job $1|job was revoked"; }
+eventually revoke "${jobs[0]}"
 calm
 for host in head n1 n2 n4; do (($(grep -cx "$host" kills) > 2)) || fail "too few kills on $host"; done
 on head systemctl kill -s KILL authkey-authority
 online n1 n2 n4
 
 named() { on head authkey node list --json | jq -r "[.[] | select(.state == \"$1\") | .name] | join(\" \")"; }
-prints "${admitted[*]}" named admitted
+eventually prints "${admitted[*]}" named admitted
 prints "${revoked[*]}" named revoked
 eventually prints 'n1 n2 n3 n4' named online
 says 'was revoked' step bob "${jobs[0]}" n2 "$PROGRAMS/peer"

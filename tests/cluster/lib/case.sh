@@ -3,7 +3,7 @@
 
 set -Eeuo pipefail
 shopt -s inherit_errexit
-trap 'echo "${BASH_SOURCE[0]##*/}:$LINENO: status $? from: $BASH_COMMAND" >&2' ERR
+trap 'echo "$(basename "${BASH_SOURCE[0]:-$0}"):$LINENO: status $? from: $BASH_COMMAND" >&2' ERR
 
 source "$CHECKOUT/tests/cluster/lib/hosts.sh"
 source "$CHECKOUT/tests/cluster/lib/page.sh"

@@ -25,7 +25,7 @@ pub(super) struct Keeper {
     working: Option<Chores>,
     /// The authority has refused the stored enrolment.
     disowned: bool,
-    /// When to try again to get to work, and how many tries in a row have failed.
+    /// When to try again to load the keys, and how many tries have failed of late.
     retry: Instant,
     failures: u32,
 }
@@ -56,36 +56,39 @@ impl Keeper {
             (state.order.take(), state.credential.is_none())
         };
         if self.working.is_some() && is_disowned {
-            (self.working, self.disowned) = (None, true);
+            (self.working, self.disowned, self.failures) = (None, true, 0);
         }
         if let Some((token, outcome)) = order {
-            (self.working, self.retry) = (None, Instant::now());
+            (self.working, self.retry, self.failures) = (None, Instant::now(), 0);
             let enrolled = self.enrol(token);
             self.begin();
             // They may have given up.
             let _ = outcome.try_send(enrolled);
         }
-        if self.working.is_none() && self.retry <= Instant::now() {
+        if !self.working.as_ref().is_some_and(Chores::has_tpm) && self.retry <= Instant::now() {
             self.begin();
         }
-        match self.working.as_mut().map(Chores::turn) {
-            Some(Ok(next)) => return next,
-            Some(Err(why)) => self.fail(why),
-            None => {}
+        let Some(chores) = &mut self.working else { return self.retry };
+        let (next, has_tpm) = (chores.turn(), chores.has_tpm());
+        if let Some(why) = chores.tpm_failure.take() {
+            self.fail(why);
         }
-        self.retry
+        if has_tpm { next } else { next.min(self.retry) }
     }
 
     fn begin(&mut self) {
         match self.load() {
-            Ok(chores) => (self.working, self.failures) = (Some(chores), 0),
+            Ok(chores) => self.working = Some(chores),
             Err(why) => self.fail(why),
         }
     }
 
     fn fail(&mut self, why: Refusal) {
-        (self.working, self.retry) =
-            (None, Instant::now() + back_off(self.failures, LONGEST_PAUSE));
+        // Keys that load and then fail to sign are no fresh start.
+        if self.retry.elapsed() > 4 * LONGEST_PAUSE {
+            self.failures = 0;
+        }
+        self.retry = Instant::now() + back_off(self.failures, LONGEST_PAUSE);
         self.failures += 1;
         let failure = (why.reason == NoTpm).then(|| why.to_string());
         if self.node.state().tpm_failure != failure {

@@ -165,11 +165,12 @@ impl Node {
     pub(super) fn dial_for(&self, uid: u32) -> Result<Link, CallError> {
         let (mut turns, now) = (lock(&self.turns), Instant::now());
         turns.retain(|_, next| now < *next);
-        let wait = take_turn(turns.entry(uid).or_insert(now), PACE, now);
-        drop(turns);
-        if wait > PATIENCE {
+        let next = turns.entry(uid).or_insert(now);
+        if *next > now + PATIENCE {
             return Err(CallError::Failed("you have too many requests waiting; make fewer".into()));
         }
+        let wait = take_turn(next, PACE, now);
+        drop(turns);
         thread::sleep(wait);
         self.dial(PATIENCE)
     }

@@ -57,10 +57,13 @@ impl Books {
     /// Tells the nodes of a job, and those of any job that it may share a key with.
     pub(crate) fn tell_of(&self, name: &JobId) {
         let Some(job) = self.jobs.all.get(name) else { return };
-        if self.ledger.mentions(job.facts.uid, name) {
-            return self.newsroom.tell_all();
-        }
-        job.seats.keys().for_each(|node| self.newsroom.tell(node));
+        self.tell_members(&self.ledger.companions(job.facts.uid, name));
+    }
+
+    /// Tells the nodes of the jobs that `members` stand for.
+    pub(super) fn tell_members(&self, members: &BTreeSet<Member>) {
+        let nodes = self.jobs_of(members).flat_map(|(_, job)| job.seats.keys());
+        nodes.for_each(|node| self.newsroom.tell(node));
     }
 
     pub(crate) fn news(&mut self, node: &NodeName, now: SystemTime) -> (Stamp, News) {
@@ -96,6 +99,15 @@ impl Books {
 
     /// The running jobs that `members` stand for.
     pub(crate) fn roster(&self, members: &BTreeSet<Member>) -> Roster {
+        let running = self.jobs_of(members).filter(|(_, job)| job.runs());
+        Roster(
+            running
+                .map(|(name, job)| ((job.facts.uid, name.clone()), job.absent.clone()))
+                .collect(),
+        )
+    }
+
+    fn jobs_of(&self, members: &BTreeSet<Member>) -> impl Iterator<Item = (&JobId, &Job)> {
         let named = members.iter().filter_map(|member| match member {
             Member::Job(name) => self.jobs.all.get_key_value(name),
             Member::Uid(_) => None,
@@ -104,11 +116,6 @@ impl Books {
         let searched = matches!(members.last(), Some(Member::Uid(_))).then_some(&self.jobs.all);
         let users = searched.into_iter().flatten();
         let users = users.filter(|(_, job)| members.contains(&Member::Uid(job.facts.uid)));
-        let running = named.chain(users).filter(|(_, job)| job.runs());
-        Roster(
-            running
-                .map(|(name, job)| ((job.facts.uid, name.clone()), job.absent.clone()))
-                .collect(),
-        )
+        named.chain(users)
     }
 }

@@ -35,6 +35,15 @@ impl Stored for Node {
     const SHELF: &str = "node";
 }
 
+/// The key of the node's last agent that gave a good quote. Only that agent renews grants without
+/// one: a grant on disk outlasts a reboot, and that key doesn't.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Attested(pub(crate) Fingerprint);
+
+impl Stored for Attested {
+    const SHELF: &str = "attested agent";
+}
+
 /// What is kept of a token.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Invitation {
@@ -102,12 +111,13 @@ impl Books {
         Ok(())
     }
 
-    /// A node that loses its enrolment also loses its jobs, for good.
+    /// A node that loses its enrolment, or changes its TPM, also loses its jobs, for good.
     pub(crate) fn set_nodes(&mut self, changes: BTreeMap<NodeName, Node>) -> Result<(), Error> {
         let mut batch = Batch::default();
-        let was_enrolled = |name| self.nodes.get(name).is_some_and(|it| it.enrolment.is_some());
-        let lost =
-            changes.iter().filter(|(name, it)| it.enrolment.is_none() && was_enrolled(*name));
+        let tpm = |node: &Node| node.enrolment.as_ref().map(Enrolment::ek);
+        let lost = changes.iter().filter(|(name, new)| {
+            self.nodes.get(*name).and_then(tpm).is_some_and(|old| tpm(new) != Some(old))
+        });
         let ousted = self.jobs.oust(lost.map(|(name, _)| name));
         for (name, node) in &changes {
             batch.put(name, node);
@@ -126,7 +136,7 @@ impl Books {
     pub(crate) fn forget_nodes(&mut self, names: &[&NodeName]) -> Result<(), Error> {
         let mut batch = Batch::default();
         for name in names {
-            batch.remove::<Node>(name).remove::<Heads>(name);
+            batch.remove::<Node>(name).remove::<Heads>(name).remove::<Attested>(name);
         }
         self.store.commit(&batch)?;
         for name in names {

@@ -54,6 +54,7 @@ impl Desk {
                 return admin.demand_quote(name, node, selection);
             }
             AdminRequest::RemoveBoot(name) => admin.remove_boot(&name),
+            AdminRequest::RevokeKeys(uid) => admin.revoke_keys(uid),
             AdminRequest::Roots => Ok(Response::Roots(self.books().keyring.roots.clone())),
             AdminRequest::Rotate { now } => admin.rotate(now),
             AdminRequest::Identities => {

@@ -50,6 +50,11 @@ impl Admin<'_> {
                 [only] => {
                     ensure!(!is_admitted, "{name} has another TPM; to replace that, run {admit}");
                     ensure!(
+                        !books.applicants.is_contested(only, self.desk.clock.now()),
+                        "more TPMs have applied than are listed, perhaps as {name}; run `authkey \
+                         enroll --show` there, and {admit}"
+                    );
+                    ensure!(
                         only.certified || pin,
                         "no trusted manufacturer vouches for the TPM of {name}; add its \
                          certificates and restart the authority, or pass --pin"

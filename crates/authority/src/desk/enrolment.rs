@@ -18,7 +18,7 @@ use crate::books::Books;
 use crate::books::applicants::Applicant;
 use crate::books::nodes::{Node, reachable};
 
-const MAX_BUNDLE: usize = 4 << 20;
+const MAX_BUNDLE: usize = 8 << 20;
 
 pub(super) struct Enrolling(Pending, Application);
 
@@ -52,8 +52,8 @@ impl Desk {
         }
         if node.ek != Some(ek) {
             self.check_admission(&mut books, visit, &application, (&node, ek), certified)?;
+            node.admit(ek);
         }
-        node.admit(ek);
         if node.addresses.is_empty() {
             node.addresses = self.fabric(application.addresses);
         }

@@ -14,7 +14,9 @@ use authkey_trust::enrol::Enrolment;
 use super::{Desk, Visit};
 use crate::Error;
 use crate::books::Books;
+use crate::books::nodes::Attested;
 use crate::keyring::CERTIFICATE_LEASES;
+use crate::store::Batch;
 
 impl Desk {
     pub(super) fn certify(
@@ -45,9 +47,15 @@ impl Desk {
         let facts = job.facts.clone();
         visit.concern = Some((Some(name.clone()), facts.uid));
         job.check(node.name())?;
+        if facts.own {
+            self.users.check(facts.uid, node.name())?;
+        }
         let lifetime = facts.until.duration_since(now).map_err(|_| GrantExpired)?;
         let states = books.boot.values().map(|it| (it.name.to_string(), it.state.clone()));
         let (policy, keyring): (Policy, _) = (states.collect(), books.keyring.clone());
+        let agent = Attested(visit.agent().ok_or(Malformed)?);
+        let is_attested =
+            !books.boot.is_empty() && books.store.get(node.name().as_str())? == Some(agent);
         drop(books);
 
         let us = Identity { job: name, uid: facts.uid, node: node.name().clone() };
@@ -55,7 +63,8 @@ impl Desk {
             (None, ..) => {}
             // A grant's times are whole milliseconds.
             (_, Evidence::Grant(held), _)
-                if held.is_for(&us, node.node_key())
+                if is_attested
+                    && held.is_for(&us, node.node_key())
                     && held.check_live(now).is_ok()
                     && held.issued() + std::time::Duration::from_millis(1) > facts.since
                     && held.is_signed_by(&keyring.roots) => {}
@@ -67,6 +76,9 @@ impl Desk {
                     let remedy = "boot it as before, or allow this with `authkey boot record`";
                     Refusal::new(PcrMismatch, format_args!("on {name}, {mismatch}; {remedy}"))
                 })?;
+                if !is_attested {
+                    self.books().store.commit(Batch::default().put(name, &agent))?;
+                }
             }
             (Some(selection), ..) => {
                 let demand = Demand { nonce: host::random()?, selection };

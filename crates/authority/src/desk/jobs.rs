@@ -22,6 +22,8 @@ const MAX_OWN: usize = 64;
 const MAX_REMEMBERED: usize = 4096;
 /// The most runs that hold one such job in its life.
 const MAX_HOLDS: usize = 256;
+/// How many more names such a job may list than there are nodes, since names may repeat.
+const SPARE_NAMES: usize = 1024;
 
 /// A user, their name for a job, and the run that holds it.
 type Hold<'a> = (u32, &'a JobId, u32);
@@ -184,7 +186,8 @@ impl Desk {
         })?;
         visit.concern = Some((Some(name.clone()), uid));
         self.users.check(uid, here)?;
-        let hosts: Hosts = format!("{here},{others}").parse()?;
+        // A user writes the list, and all else waits while it is expanded.
+        let hosts = Hosts::within(&format!("{here},{others}"), books.nodes.len() + SPARE_NAMES)?;
         for node in hosts.names() {
             self.users.check(uid, node)?;
             ensure!(

@@ -3,20 +3,18 @@
 use std::sync::MutexGuard;
 
 use authkey_cluster::wire::Response;
-use authkey_io::host;
+use authkey_io::{host, lock};
 use authkey_proto::DenyReason::{JobRevoked, NoGrant, NotPermitted};
 use authkey_proto::NodeName;
-use authkey_proto::audit::{Origin, Record};
-use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, Member, SharedKey};
+use authkey_proto::audit::{Event, Origin, Record};
+use authkey_proto::shared::{KeyRequest, KeyResponse, Member, SharedKey};
 use authkey_trust::ledger::Manager;
 
-use super::{Desk, Visit};
+use super::admin::Admin;
+use super::{Desk, Visit, quota};
 use crate::Error;
 use crate::books::Books;
-
-/// The most live keys, and revoked jobs, of one user: the ledger's own limits are everybody's.
-const MAX_KEYS: usize = 32;
-const MAX_REVOKED: usize = 128;
+use crate::error::ensure;
 
 impl Desk {
     pub(super) fn manage_keys(
@@ -52,12 +50,14 @@ impl Desk {
         }
         let mut ledger = books.ledger.clone().among(books.roster(&users));
         ledger.prune(now);
+        if ledger.holdings(by.uid, now).places >= quota::MAX_PLACES {
+            ledger.forget_lapsed(by.uid, now);
+        }
         let origin = Origin { job: by.job, uid: by.uid, node: self.origin.node.clone() };
         let (before, fresh) = (ledger.holdings(by.uid, now), SharedKey::new(host::random()?));
         let change = ledger.change(&origin, request, fresh, now).and_then(|change| {
-            let (keys, revoked) = ledger.holdings(by.uid, now);
-            let fits = keys <= MAX_KEYS.max(before.0) && revoked <= MAX_REVOKED.max(before.1);
-            fits.then_some(change).ok_or(KeyError::Full)
+            quota::check(before, ledger.holdings(by.uid, now), change.gives)?;
+            lock(&self.debts).charge(by.uid, change.gives, now).map(|()| change)
         });
         let change = match change {
             Ok(change) => change,
@@ -75,5 +75,23 @@ impl Desk {
         books.set_ledger(ledger.among(Default::default()))?;
         records.for_each(|record| self.note(record));
         Ok(Response::Keys(Ok(change.response)))
+    }
+}
+
+impl Admin<'_> {
+    pub(super) fn revoke_keys(&self, uid: u32) -> Result<Response, Error> {
+        let mut books = self.desk.books();
+        let mut ledger = books.ledger.clone();
+        let keys = ledger.revoke_all(uid, self.desk.clock.now());
+        ensure!(
+            !keys.is_empty(),
+            "uid {uid} has no live key, so nothing was revoked; check the uid"
+        );
+        books.set_ledger(ledger)?;
+        for key in keys {
+            let record = self.record(Event::KeyRevoke, "revoked all of the user's keys");
+            self.desk.note(Record { uid, key_id: Some(key.id()), ..record });
+        }
+        Ok(Response::Done)
     }
 }

@@ -3,11 +3,10 @@
 use std::collections::HashMap;
 
 use authkey_cluster::config::{Config, Nodes};
+use authkey_cluster::log;
 use authkey_cluster::wire::Refusal;
 use authkey_proto::{DenyReason, NodeName};
 use nix::unistd::User;
-
-use crate::Error;
 
 pub(super) struct Users {
     named: HashMap<u32, Nodes>,
@@ -15,20 +14,24 @@ pub(super) struct Users {
 }
 
 impl Users {
-    /// Names are looked up once, so that no request waits on a directory.
-    pub(super) fn new(config: &Config) -> Result<Self, Error> {
-        let mut named = HashMap::new();
+    /// Names are looked up once, so that no request waits on a directory. One that is unknown must
+    /// not stop the authority, since a directory may be away.
+    pub(super) fn new(config: &Config) -> Self {
+        let (mut named, mut others) = (HashMap::new(), config.users.get("*").cloned());
         for (name, nodes) in config.users.iter().filter(|(name, _)| *name != "*") {
             let known = || Some(User::from_name(name).ok()??.uid.as_raw());
-            let uid = name.parse().ok().or_else(known).ok_or_else(|| {
-                Error::Invalid(format!(
-                    "the configuration's key {name:?} under [users] is no user of this host; \
-                     correct it, or write the uid"
-                ))
-            })?;
-            named.insert(uid, nodes.clone());
+            if let Some(uid) = name.parse().ok().or_else(known) {
+                named.insert(uid, nodes.clone());
+                continue;
+            }
+            // It might give that user more than their own line does.
+            others = None;
+            log(format_args!(
+                "the key {name:?} under [users] is no user of this host, so neither it nor \"*\" \
+                 applies; correct it or write the uid, and restart the authority"
+            ));
         }
-        Ok(Self { named, others: config.users.get("*").cloned() })
+        Self { named, others }
     }
 
     pub(super) fn check(&self, uid: u32, node: &NodeName) -> Result<(), Refusal> {

@@ -7,18 +7,18 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use authkey_cluster::control::{self, Request, Response};
-use authkey_io::{KeyClient, SITE_AGENT, host};
+use authkey_io::{KeyClient, host};
 use authkey_proto::JobId;
 
 use super::{Args, Ending, Supervisor, verdict, warn_unused};
-use crate::desk::named_agent;
+use crate::desk::{named_agent, site_socket};
 use crate::environment::Secret;
 use crate::{say, status};
 
 const RETRY: Duration = Duration::from_secs(1);
 
 pub fn run(args: &Args, name: JobId, plugin: &Path, mut supervisor: Supervisor) -> Result<Ending> {
-    let socket = named_agent().filter(|_| args.hosts.is_some()).unwrap_or(SITE_AGENT.into());
+    let socket = named_agent().filter(|_| args.hosts.is_some()).unwrap_or_else(site_socket);
     let (secret, asked) = (Secret::Agent(socket.clone()), KeyClient::connect(&socket));
     let agent = asked.map_err(|error| {
         anyhow!("{error}; see `authkey doctor`, or for a job of this host alone add `--tpm auto`")

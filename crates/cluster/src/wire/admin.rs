@@ -73,6 +73,8 @@ pub enum AdminRequest {
     AddIdentity(IdentityInfo),
     /// Removes one.
     RemoveIdentity(JobId),
+    /// Revokes every shared key of this user.
+    RevokeKeys(u32),
 }
 
 /// An administrator's word on one node.

@@ -34,7 +34,9 @@ impl Class {
             KeyCreate | KeyAllow | KeyRevoke | JobRevoke | JobStart | JobEnd | Unprotected => {
                 Self::Changes
             }
-            Enrol | NodeRevoke | Admin | Start | AuditGap => Self::Administration,
+            // A node can cause these at the authority, which must not hide what administrators do.
+            AuditGap => Self::Changes,
+            Enrol | NodeRevoke | Admin | Start => Self::Administration,
         }
     }
 }

@@ -19,6 +19,17 @@ pub struct Manager {
     pub job: Option<JobId>,
 }
 
+/// How much of a ledger one user has taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Holdings {
+    /// Live keys.
+    pub keys: usize,
+    /// Places on their keys' lists, those that shut someone out included.
+    pub places: usize,
+    /// Revoked jobs.
+    pub revoked: usize,
+}
+
 impl Ledger {
     /// Adds `key`, which must be new and random, with an empty list. Gives its expiry.
     pub fn create(
@@ -98,8 +109,18 @@ impl Ledger {
     ) -> Result<(), KeyError> {
         let entry = managed(&mut self.keys, by, key, now)?;
         (entry.ends, entry.revoked) = (now, true);
-        entry.list.clear();
         Ok(())
+    }
+
+    /// Ends every live key of `owner`, and gives them.
+    pub fn revoke_all(&mut self, owner: u32, now: SystemTime) -> Vec<SharedKey> {
+        let live =
+            self.keys.iter_mut().filter(|(_, it)| it.creator.uid == owner && it.is_live(now));
+        let revoke = |(key, entry): (&SharedKey, &mut Entry)| {
+            (entry.ends, entry.revoked) = (now, true);
+            *key
+        };
+        live.map(revoke).collect()
     }
 
     /// Denies the job of `uid` every key for `lifetime`. Gives the revocation's expiry.
@@ -119,12 +140,22 @@ impl Ledger {
         Ok(until)
     }
 
-    /// How many live keys and revoked jobs `owner` has.
-    pub fn holdings(&self, owner: u32, now: SystemTime) -> (usize, usize) {
-        let keys = self.keys.values().filter(|it| it.creator.uid == owner && it.is_live(now));
+    /// What `owner` has.
+    pub fn holdings(&self, owner: u32, now: SystemTime) -> Holdings {
+        let keys = self.keys.values().filter(|it| it.creator.uid == owner);
         let revoked =
             self.revoked.iter().filter(|((uid, _), until)| *uid == owner && now < **until);
-        (keys.count(), revoked.count())
+        Holdings {
+            keys: keys.clone().filter(|it| it.is_live(now)).count(),
+            places: keys.map(|it| it.list.len()).sum(),
+            revoked: revoked.count(),
+        }
+    }
+
+    /// Forgets those places of `owner`'s keys that are kept only to give a denial its reason.
+    pub fn forget_lapsed(&mut self, owner: u32, now: SystemTime) {
+        let theirs = self.keys.values_mut().filter(|it| it.creator.uid == owner);
+        theirs.for_each(|entry| entry.forget_lapsed(now));
     }
 
     /// The least live key of `owner`, or the least that is greater than `after`.
@@ -141,15 +172,18 @@ impl Ledger {
     fn make_room(&mut self, limit: usize, now: SystemTime) -> bool {
         let places = |ledger: &Self| ledger.keys.values().map(|it| it.list.len()).sum::<usize>();
         if places(self) >= limit {
-            for entry in self.keys.values_mut() {
-                entry.list.retain(|_, place| *place == Place::ShutOut || place.live(now).is_some());
-            }
+            self.keys.values_mut().for_each(|entry| entry.forget_lapsed(now));
         }
         places(self) < limit
     }
 }
 
 impl Entry {
+    fn forget_lapsed(&mut self, now: SystemTime) {
+        let is_live = self.is_live(now);
+        self.list.retain(|_, it| is_live && (*it == Place::ShutOut || it.live(now).is_some()));
+    }
+
     /// A job must not let itself in, or put others out, against its user's word.
     fn obeys(&self, by: &Manager) -> bool {
         let Some(job) = &by.job else { return self.creator.uid == by.uid };

@@ -19,7 +19,7 @@ use authkey_proto::shared::{Member, SharedKey};
 use aws_lc_rs::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
-pub use self::keys::Manager;
+pub use self::keys::{Holdings, Manager};
 pub use self::requests::Change;
 pub use self::roster::{Absent, Excerpt, Roster};
 pub use self::runs::{RunId, TooManyRuns};
@@ -35,6 +35,8 @@ pub const MAX_REVOKED: usize = 4096;
 pub const MAX_RUNS: usize = 4096;
 /// How long an ended key, place or run is remembered, so that a denial gives the right reason.
 pub const MEMORY: Duration = Duration::from_secs(24 * 60 * 60);
+/// How long an ended key keeps its list, by which a cluster knows whom to tell of its end.
+const ECHO: Duration = Duration::from_secs(10 * 60);
 
 /// The state behind every decision about a key.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -121,7 +123,7 @@ impl Ledger {
                     .list
                     .retain(|_, place| !matches!(*place, Place::Until(end) if !remembered(end)));
             } else {
-                entry.list.clear();
+                entry.list.retain(|_, _| now < entry.ends + ECHO);
                 ended.push((entry.ends, *key));
             }
         }

@@ -1,7 +1,7 @@
 //! A cluster's running jobs, and the part of its ledger that one of them needs.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use authkey_proto::shared::Member;
 use authkey_proto::{DenyReason, JobId};
@@ -9,9 +9,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{Entry, Ledger};
 use crate::{Identity, NodeName};
-
-/// How long a job is told of a key that has ended, whose list is forgotten.
-const ECHO: Duration = Duration::from_secs(10 * 60);
 
 /// The nodes that a job has lost, and why. Their grants may not have expired yet.
 pub type Absent = BTreeMap<NodeName, DenyReason>;
@@ -67,9 +64,23 @@ impl Ledger {
         Self { roster: Some(roster), ..self }
     }
 
-    /// Whether any key's list names that job or its user.
-    pub fn mentions(&self, uid: u32, job: &JobId) -> bool {
-        self.keys.values().any(|entry| entry.mentions(uid, job))
+    /// That job, and all who are on a list with it or its user.
+    pub fn companions(&self, uid: u32, job: &JobId) -> BTreeSet<Member> {
+        let lists = self.keys.values().filter(|entry| entry.mentions(uid, job));
+        let listed = lists.flat_map(|entry| entry.list.keys().cloned());
+        listed.chain([Member::Job(job.clone())]).collect()
+    }
+
+    /// Those whose excerpts may differ from what they were under `older`.
+    pub fn concerned(&self, older: &Self) -> BTreeSet<Member> {
+        let mut all = BTreeSet::new();
+        for (one, other) in [(self, older), (older, self)] {
+            let keys = one.keys.iter().filter(|(key, entry)| other.keys.get(key) != Some(entry));
+            all.extend(keys.flat_map(|(_, entry)| entry.list.keys().cloned()));
+            let jobs = one.revoked.iter().filter(|(job, end)| other.revoked.get(job) != Some(end));
+            all.extend(jobs.flat_map(|((uid, job), _)| self.companions(*uid, job)));
+        }
+        all
     }
 
     /// The part that the `job` of `uid` needs. `running` gives the roster of the jobs that some
@@ -81,10 +92,10 @@ impl Ledger {
         running: impl FnOnce(BTreeSet<Member>) -> Roster,
         now: SystemTime,
     ) -> Excerpt {
-        let echoes = |entry: &Entry| !entry.is_live(now) && now < entry.ends + ECHO;
-        let keys = self.keys.iter().filter(|(_, entry)| entry.mentions(uid, job) || echoes(entry));
+        let keys = self.keys.iter().filter(|(_, entry)| entry.mentions(uid, job));
         let keys: BTreeMap<_, _> = keys.map(|(key, entry)| (*key, entry.clone())).collect();
-        let listed = keys.values().flat_map(|entry| entry.list.keys().cloned());
+        let live = keys.values().filter(|entry| entry.is_live(now));
+        let listed = live.flat_map(|entry| entry.list.keys().cloned());
         let roster = running(listed.chain([Member::Job(job.clone())]).collect());
         let revoked =
             roster.0.keys().filter_map(|job| Some((job.clone(), *self.revoked.get(job)?)));

@@ -1,5 +1,6 @@
 //! What an enrolled node must keep doing: its certificate, its jobs' grants and keys, its reports.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -26,7 +27,10 @@ const REFUSED_PAUSE: Duration = Duration::from_secs(60);
 
 pub(super) struct Chores {
     node: Arc<Node>,
-    tpm: Resident,
+    /// Gone once it has failed. Live grants are renewed without it.
+    tpm: Option<Resident>,
+    /// For the keeper to take.
+    pub(super) tpm_failure: Option<Refusal>,
     /// Open only during a turn.
     link: Option<Link>,
     /// Until when the authority is left alone, and how many calls in a row have failed.
@@ -43,7 +47,8 @@ impl Chores {
         let now = Instant::now();
         Self {
             node,
-            tpm,
+            tpm: Some(tpm),
+            tpm_failure: None,
             link: None,
             resume: now,
             failures: 0,
@@ -54,16 +59,19 @@ impl Chores {
         }
     }
 
-    /// Does what is due, and gives when more will be. Only the TPM's failure is an error.
-    pub(super) fn turn(&mut self) -> Result<Instant, Refusal> {
+    pub(super) fn has_tpm(&self) -> bool {
+        self.tpm.is_some()
+    }
+
+    /// Does what is due, and gives when more will be.
+    pub(super) fn turn(&mut self) -> Instant {
         // First, since after a restart this needs no authority.
-        self.make_keys()?;
+        self.make_keys();
         if self.resume <= Instant::now() {
             let outcome = self.deal();
             self.link = None;
             match outcome {
                 Ok(()) => self.failures = 0,
-                Err(why) if why.reason == NoTpm => return Err(why),
                 Err(why) => {
                     if self.failures == 0 && why.reason != NoAuthority {
                         log(why);
@@ -74,10 +82,10 @@ impl Chores {
             }
         }
         if self.failures > 0 {
-            return Ok(self.resume);
+            return self.resume;
         }
         let renewals = self.node.state().jobs.values().map(|job| job.due).min();
-        Ok(renewals.into_iter().fold(self.certificate_due.min(self.head_due), Instant::min))
+        renewals.into_iter().fold(self.certificate_due.min(self.head_due), Instant::min)
     }
 
     fn deal(&mut self) -> Result<(), Refusal> {
@@ -87,7 +95,7 @@ impl Chores {
         for _ in 0..jobs {
             let Some((job, held)) = next_due(&self.node.state()) else { break };
             self.renew(&job, held)?;
-            self.make_keys()?;
+            self.make_keys();
         }
         self.attest()?;
         self.report()
@@ -130,8 +138,9 @@ impl Chores {
         let mut answer = self.call(NodeRequest::Grant(name.clone(), evidence));
         let mut quoted = false;
         if let Ok(Response::Demand(demand)) = answer {
-            let quote = Evidence::Quote(self.quote(demand)?);
-            (answer, quoted) = (self.call(NodeRequest::Grant(name.clone(), quote)), true);
+            let quote = self.quote(demand).map(Evidence::Quote).map_err(CallError::from);
+            answer = quote.and_then(|quote| self.call(NodeRequest::Grant(name.clone(), quote)));
+            quoted = true;
         }
         let outcome = match answer {
             Ok(Response::Grant(grant)) => Ok(grant),
@@ -171,7 +180,7 @@ impl Chores {
     }
 
     /// Has the TPM sign a key for each job that has a grant and no service yet.
-    fn make_keys(&mut self) -> Result<(), Refusal> {
+    fn make_keys(&mut self) {
         let node = self.node.clone();
         let next = |state: &State| {
             let waiting = state.jobs.values().filter(|job| job.service.is_none());
@@ -181,18 +190,31 @@ impl Chores {
         };
         while let Some((sources, certificate)) = { next(&node.state()) } {
             let (us, now) = (&sources.us, SystemTime::now());
-            let credential =
-                JobCredential::new(certificate, &mut self.tpm, us.job.clone(), us.uid, now);
-            let credential = credential.map_err(tpm_failed)?;
+            let sign =
+                |tpm: &mut _| JobCredential::new(certificate, tpm, us.job.clone(), us.uid, now);
+            let Ok(credential) = self.with_tpm(sign) else { return };
             node.note(sources.record(&node, Event::TpmSign));
             let served = node.change(|state| {
                 let (grant, roots) =
                     (state.memory.grants.get(&us.job).cloned(), state.memory.roots().clone());
                 Some(same(state, &sources)?.serve(credential, grant?.1, roots))
             });
-            served.transpose().map_err(tpm_failed)?;
+            if let Some(Err(why)) = served {
+                return self.give_up_tpm(tpm_failed(why));
+            }
         }
-        Ok(())
+    }
+
+    fn with_tpm<T, E: Display>(
+        &mut self,
+        work: impl FnOnce(&mut Resident) -> Result<T, E>,
+    ) -> Result<T, Refusal> {
+        let outcome = work(self.tpm.as_mut().ok_or(NoTpm)?).map_err(tpm_failed);
+        outcome.inspect_err(|why| self.give_up_tpm(why.clone()))
+    }
+
+    fn give_up_tpm(&mut self, why: Refusal) {
+        (self.tpm, self.tpm_failure) = (None, Some(why));
     }
 
     fn attest(&mut self) -> Result<(), Refusal> {
@@ -206,7 +228,7 @@ impl Chores {
     }
 
     fn quote(&mut self, demand: Demand) -> Result<Quote, Refusal> {
-        let quote = self.tpm.quote(&demand.nonce, demand.selection).map_err(tpm_failed)?;
+        let quote = self.with_tpm(|tpm| tpm.quote(&demand.nonce, demand.selection))?;
         self.node.note(self.node.record(Event::TpmSign).detailed("quote"));
         Ok(quote)
     }
