@@ -2,6 +2,7 @@
 //! need and runs them on tcp; `rdma-core-ci` runs the same program on verbs.
 
 mod denial;
+mod doctor;
 mod examples;
 mod features;
 mod forgery;

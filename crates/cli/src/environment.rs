@@ -13,7 +13,7 @@ use authkey_proto::JobId;
 
 /// With only `FI_PROVIDER` set, MPI libraries quietly use shared memory, UCX or their own TCP.
 /// Each library ignores the others' variables. `docs/mpi.md` explains them.
-const MPI_PINS: &[(&str, &str)] = &[
+pub const MPI_PINS: &[(&str, &str)] = &[
     // Open MPI 4 and 5
     ("OMPI_MCA_pml", "cm"),
     ("OMPI_MCA_mtl", "ofi"),

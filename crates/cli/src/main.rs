@@ -5,6 +5,7 @@ mod audit;
 mod authority;
 mod boot;
 mod desk;
+mod doctor;
 mod enrol;
 mod environment;
 mod jobs;
@@ -57,6 +58,8 @@ enum Command {
     Audit(Box<audit::Args>),
     /// Show how this host's agent and authority stand
     Status(status::Args),
+    /// Find what would keep a job here from being protected, and say how to fix it
+    Doctor(doctor::Args),
     /// Write a new secret for the key method
     Keygen {
         /// The file to create; an existing one is never replaced
@@ -100,6 +103,7 @@ fn main() -> ExitCode {
         Command::Revoke(args) => jobs::revoke(args).map(done),
         Command::Audit(args) => audit::run(*args, status::heads),
         Command::Status(args) => status::run(&args),
+        Command::Doctor(args) => doctor::run(args),
         Command::Keygen { file } => keygen(&file),
         Command::Agent(site) => Ok(service::agent(&site)),
         Command::Enroll(args) => enrol::run(&args).map(done),

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 
-const FILE: &str = "libauthkey_fi.so";
+pub const FILE: &str = "libauthkey_fi.so";
 
 /// The folder that holds it: beside this program as built, in its prefix as installed, or in
 /// `FI_PROVIDER_PATH`.

@@ -11,6 +11,7 @@ prints 'authkey tss' on n6 id -Gn authkey
 on n6 test -d /etc/authkey/manufacturers
 
 as alice n6 sh -c 'FI_PROVIDER=authkey fi_info -l | grep ^authkey:'
+as alice n6 authkey doctor
 as alice n6 env --chdir / authkey run -- mpirun.openmpi -n 2 --oversubscribe "$PROGRAMS/openmpi4/alltoall"
 
 on n6 install -D /dev/null /var/lib/authkey/state

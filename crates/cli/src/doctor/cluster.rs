@@ -1,0 +1,165 @@
+//! A cluster's services: this node's agent, with its TPM and its clock, and the authority.
+
+use std::time::{Duration, SystemTime};
+
+use authkey_cluster::config::Config;
+use authkey_cluster::control::Status;
+use authkey_cluster::wire::Overview;
+use authkey_trust::CLOCK_SKEW;
+
+use super::Finding;
+use crate::admin::Admin;
+use crate::output::time;
+use crate::status;
+
+/// Far more than a network's delay, and far less than what stops jobs.
+const NOTABLE_SKEW: Duration = Duration::from_secs(30);
+const RESTART: &str = "as root, run `systemctl restart authkey-agent`, and read `journalctl -u \
+                       authkey-agent`";
+const SET_CLOCK: &str = "run NTP here and on the authority's host, and check it with `timedatectl`";
+
+/// The agent's own finding comes first. There is none on a host that belongs to no cluster.
+pub fn node(config: &Config) -> Vec<Finding> {
+    let socket = &config.agent.socket;
+    if socket.exists() {
+        return match status::of_agent(socket) {
+            Ok(status) => judge_node(status),
+            Err(error) => vec![Finding::from_error("agent", error, RESTART)],
+        };
+    }
+    let finding = match config.agent.state.exists() {
+        true => Finding::problem("agent", format_args!("nothing listens at {socket:?}"), RESTART),
+        false => Finding::warning(
+            "agent",
+            "none has run on this host, so the cluster's jobs can't run here",
+            "a login node needs none; on a compute node, as root, run `authkey enroll` and \
+             `systemctl enable --now authkey-agent`",
+        ),
+    };
+    config.cluster.authority.as_ref().map(|_| finding).into_iter().collect()
+}
+
+fn judge_node(status: Status) -> Vec<Finding> {
+    let (Status { node, version, .. }, ours) = (&status, env!("CARGO_PKG_VERSION"));
+    let mut findings = vec![match version == ours {
+        true => Finding::ok("agent", format_args!("version {version}, as node {node}")),
+        false => {
+            let detail = format_args!("it is version {version}, but this program is {ours}");
+            Finding::warning("agent", detail, RESTART)
+        }
+    }];
+    findings.push(match (&status.tpm_failure, &status.ek) {
+        (Some(why), _) => Finding::from_error("tpm", why, RESTART),
+        (None, Some(ek)) => Finding::ok("tpm", format_args!("the agent's, with EK {ek}")),
+        (None, None) => Finding::warning("tpm", "the agent has yet to open it", "wait a moment"),
+    });
+    findings.push(match (&status.cut_off, &status.certificate) {
+        (Some(why), _) => Finding::from_error("enrolment", why, RESTART),
+        (None, Some((until, addresses))) => {
+            let addresses: Vec<_> = addresses.iter().map(ToString::to_string).collect();
+            let (addresses, until) = (addresses.join(", "), time(*until));
+            Finding::ok("enrolment", format_args!("online, as {addresses}, until {until}"))
+        }
+        (None, None) => {
+            Finding::problem("enrolment", "the node has no certificate", "run `authkey enroll`")
+        }
+    });
+    findings.push(clock(status.skew, status.cut_off.is_none()));
+    let boot = "boot the node in an allowed state, or allow this one with `authkey boot`";
+    findings.extend(status.boot_failure.map(|why| Finding::from_error("boot", why, boot)));
+    findings.extend(status.audit_failure.map(|why| unaudited("agent", &why)));
+    findings
+}
+
+fn unaudited(service: &str, why: &str) -> Finding {
+    let detail = format_args!("the {service}'s trail can't be written: {why}");
+    Finding::problem("audit", detail, "make room for it")
+}
+
+/// `skew` is how many milliseconds the authority was ahead when it was last heard.
+fn clock(skew: Option<i64>, is_heard: bool) -> Finding {
+    let Some(skew) = skew else {
+        let detail = "not compared, since the agent has not heard the authority; a clock that is \
+                      far out can cause that";
+        return Finding::warning("clock", detail, SET_CLOCK);
+    };
+    let size = Duration::from_millis(skew.unsigned_abs());
+    let detail = format!(
+        "{:.1} s {} the authority's{}",
+        size.as_secs_f64(),
+        if skew > 0 { "behind" } else { "ahead of" },
+        if is_heard { "" } else { ", when that was last heard" },
+    );
+    match size {
+        _ if size > CLOCK_SKEW => Finding::problem("clock", detail, SET_CLOCK),
+        _ if size > NOTABLE_SKEW => Finding::warning("clock", detail, SET_CLOCK),
+        _ => Finding::ok("clock", detail),
+    }
+}
+
+/// Only an administrator can ask it.
+pub fn authority(admin: &Admin, config: &Config) -> Vec<Finding> {
+    if !admin.is_one(config) {
+        return Vec::new();
+    }
+    match status::of_authority(admin) {
+        Ok(state) => judge_authority(&state, config.slurm.identity.exists()),
+        Err(error) => {
+            vec![Finding::from_error("authority", error, "read `journalctl -u authkey-authority`")]
+        }
+    }
+}
+
+fn judge_authority(state: &Overview, has_scheduler: bool) -> Vec<Finding> {
+    let Overview { online, enrolled, applicants, .. } = state;
+    let nodes = format!("{online} of {enrolled} nodes online, {applicants} waiting to be admitted");
+    let mut findings = vec![match online == enrolled && *applicants == 0 {
+        true => Finding::ok("authority", nodes),
+        false => Finding::warning("authority", nodes, "see which with `authkey node list`"),
+    }];
+    findings.extend(state.audit_failure.as_ref().map(|why| unaudited("authority", why)));
+    // Slurm is surveyed at least eight times in a lease.
+    let is_recent = |heard: &SystemTime| heard.elapsed().unwrap_or_default() < state.lease / 4;
+    let fix = "on slurmctld's host, run `systemctl enable --now authkey-slurm`, and read \
+               `journalctl -u authkey-slurm`";
+    findings.extend(match state.surveyed {
+        Some(heard) => {
+            let detail = format!("Slurm last listed its jobs at {}", time(heard));
+            Some(match is_recent(&heard) {
+                true => Finding::ok("scheduler", detail),
+                false => Finding::problem("scheduler", detail + ", so grants are running out", fix),
+            })
+        }
+        None => has_scheduler.then(|| {
+            let detail = "Slurm has not listed its jobs since the authority started";
+            Finding::warning("scheduler", detail, fix)
+        }),
+    });
+    findings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Level;
+    use super::*;
+
+    #[test]
+    fn skew_is_judged_by_its_size_in_either_direction() {
+        let cases = [
+            (0, Level::Ok),
+            (30_000, Level::Ok),
+            (30_001, Level::Warning),
+            (300_000, Level::Warning),
+            (300_001, Level::Problem),
+            (i64::MAX, Level::Problem),
+        ];
+        for (skew, level) in cases {
+            assert_eq!([skew, -skew].map(|it| clock(Some(it), true).level), [level; 2], "{skew}");
+        }
+        assert_eq!(clock(Some(90_000), true).detail, "90.0 s behind the authority's");
+        assert!(
+            clock(Some(-90_000), false).detail.starts_with("90.0 s ahead of the authority's, when")
+        );
+        assert_eq!(clock(None, false).level, Level::Warning);
+    }
+}

@@ -1,0 +1,205 @@
+//! libfabric, the plugin and the core, tried in a child process.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::Result;
+use authkey_probe::{Libfabric, OLDEST, Version};
+use serde::{Deserialize, Serialize};
+
+use super::bounded::Output;
+use super::setting::var;
+use super::{Bounds, Finding, Setting};
+use crate::environment::{Environment, Secret};
+use crate::plugin::{self, FILE};
+use crate::print;
+
+const PROVIDER: &str = "authkey";
+const REINSTALL: &str = "install authkey again, or build it on this host";
+
+/// What the child has learnt. It prints this after each step, so that a crash has a place.
+#[derive(Default, Deserialize, Serialize)]
+struct Progress {
+    library: Option<Result<(String, Version), String>>,
+    plugin: Option<Result<String, Unloaded>>,
+    registered: Option<Result<Version, ()>>,
+    core: Option<Core>,
+}
+
+#[derive(Deserialize, Serialize)]
+enum Unloaded {
+    /// From these folders.
+    Absent(String),
+    /// The loader's error.
+    Broken(String),
+}
+
+#[derive(Deserialize, Serialize)]
+struct Core {
+    domains: BTreeSet<String>,
+    has_rdm: bool,
+    is_rdma: bool,
+}
+
+/// The child's part. Unless it is given a `plugin`, it looks where libfabric will.
+pub fn probe(library: &Path, plugin: Option<&PathBuf>) -> Result<()> {
+    // A library may have left a line unfinished.
+    let tell = |progress: &Progress| print(&format!("\n{}\n", serde_json::to_string(progress)?));
+    let (mut progress, loaded) = (Progress::default(), Libfabric::load(library));
+    let described = loaded.as_ref().map(|it| (real(&it.path).display().to_string(), it.version));
+    progress.library = Some(described.map_err(Clone::clone));
+    tell(&progress)?;
+    let Ok(libfabric) = loaded else { return Ok(()) };
+
+    let found = plugin.cloned().map_or_else(|| search(&libfabric.path), Ok);
+    progress.plugin = Some(found.and_then(|path| {
+        libfabric.try_plugin(&path).map_err(Unloaded::Broken)?;
+        Ok(path.display().to_string())
+    }));
+    tell(&progress)?;
+
+    progress.registered = Some(libfabric.provider(PROVIDER).ok_or(()));
+    tell(&progress)?;
+
+    let offers = libfabric.offers(PROVIDER);
+    progress.core = Some(Core {
+        has_rdm: offers.iter().any(|offer| offer.is_rdm),
+        is_rdma: offers.iter().any(|offer| offer.is_rdma),
+        domains: offers.into_iter().map(|offer| offer.domain).collect(),
+    });
+    tell(&progress)
+}
+
+fn real(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| path.into())
+}
+
+fn search(library: &Path) -> Result<PathBuf, Unloaded> {
+    let folders: Vec<_> = match env::var_os("FI_PROVIDER_PATH") {
+        Some(list) => {
+            // A leading mark only sets the order.
+            let marked = usize::from(matches!(list.as_bytes().first(), Some(b'@' | b'+')));
+            env::split_paths(&OsString::from_vec(list.as_bytes()[marked..].to_vec())).collect()
+        }
+        None => vec![real(library).with_file_name("libfabric")],
+    };
+    let found = folders.iter().map(|folder| folder.join(FILE)).find(|path| path.exists());
+    found.ok_or_else(|| Unloaded::Absent(format!("{folders:?}")))
+}
+
+/// Tries `library`, or else the libfabric that the loader finds.
+pub fn examine(library: Option<&Path>, setting: Setting, bounds: &Bounds) -> Vec<Finding> {
+    match command(library.unwrap_or("libfabric.so.1".as_ref()), setting) {
+        Ok(mut command) => {
+            let mut findings = Vec::new();
+            let last = judge(&bounds.run(&mut command), &mut findings).unwrap_or_else(|it| it);
+            findings.push(last);
+            findings
+        }
+        Err(error) => vec![Finding::from_error("plugin", error, REINSTALL)],
+    }
+}
+
+fn command(library: &Path, setting: Setting) -> Result<Command> {
+    let mut command = Command::new(env::current_exe()?);
+    command.args(["doctor", "--probe-fabric"]).arg(library);
+    if setting == Setting::Shell {
+        let folder = plugin::folder()?;
+        let mut environment = Environment::new(&Secret::Agent(PathBuf::new()));
+        environment.add_plugin(&folder)?;
+        environment.apply(command.arg(folder.join(FILE)));
+    }
+    // Another list has a finding of its own.
+    command.env("FI_PROVIDER", PROVIDER).env_remove("FI_LOG_LEVEL");
+    Ok(command)
+}
+
+/// Adds the steps that went well to `passed`, and gives the last finding.
+fn judge(output: &Output, passed: &mut Vec<Finding>) -> Result<Finding, Finding> {
+    let told = output.stdout.lines().rev().find_map(|line| serde_json::from_str(line).ok());
+    let progress: Progress = told.unwrap_or_default();
+    let stopped = |check, step: &str, fix: &str| {
+        let how = output.ending.as_ref().err().map_or("ended early".into(), ToString::to_string);
+        Finding::problem(check, format_args!("a process that {step} {how}"), fix)
+    };
+
+    let install = "install libfabric 1.17 or later, such as Debian's libfabric1, or add its folder \
+                   to LD_LIBRARY_PATH";
+    let (library, version @ (major, minor)) = progress
+        .library
+        .ok_or_else(|| stopped("libfabric", "loads libfabric", install))?
+        .map_err(|why| Finding::problem("libfabric", why, install))?;
+    let library = format!("version {major}.{minor}, {library}");
+    if version < OLDEST {
+        return Err(Finding::problem("libfabric", format_args!("{library}, is too old"), install));
+    }
+    passed.push(Finding::ok("libfabric", library));
+
+    let loaded = progress.plugin.ok_or_else(|| stopped("plugin", "loads the plugin", REINSTALL))?;
+    let path = loaded.map_err(unloaded)?;
+    let log = "see what `FI_LOG_LEVEL=debug fi_info -l` says last, and take any broken plugin out \
+               of FI_PROVIDER_PATH";
+    let (major, minor) = progress
+        .registered
+        .ok_or_else(|| stopped("plugin", "starts libfabric's providers", log))?
+        .map_err(|()| {
+            let fix = "add its folder to FI_PROVIDER_PATH; if it is there, install authkey again, \
+                       and use a libfabric that was built to load plugins";
+            Finding::problem("plugin", format_args!("libfabric does not take up {path}"), fix)
+        })?;
+    let (release, ours) = (format!("{major}.{minor}"), env!("CARGO_PKG_VERSION"));
+    passed.push(match ours.starts_with(&format!("{release}.")) {
+        true => Finding::ok("plugin", format_args!("version {release}, {path}")),
+        false => Finding::warning(
+            "plugin",
+            format_args!("{path} is version {release}, but this program is {ours}"),
+            "install both from one release",
+        ),
+    });
+
+    let another = "name another core in FI_AUTHKEY_CORE, such as tcp";
+    let core = progress.core.ok_or_else(|| stopped("core", "lists the endpoints", another))?;
+    Ok(judge_core(&core, output.complaint()))
+}
+
+fn unloaded(why: Unloaded) -> Finding {
+    match why {
+        Unloaded::Broken(why) => Finding::problem("plugin", why, REINSTALL),
+        Unloaded::Absent(folders) => Finding::problem(
+            "plugin",
+            format_args!("{FILE} is in none of libfabric's folders, {folders}"),
+            match plugin::folder() {
+                Ok(folder) => format!("add {} to FI_PROVIDER_PATH", folder.display()),
+                Err(_) => "install authkey, and add the plugin's folder to FI_PROVIDER_PATH".into(),
+            },
+        ),
+    }
+}
+
+fn judge_core(core: &Core, complaint: Option<&str>) -> Finding {
+    if core.domains.is_empty() {
+        return Finding::from_error(
+            "core",
+            complaint.unwrap_or("neither verbs nor tcp offers an endpoint"),
+            "bring up a network interface, and check FI_TCP_IFACE and FI_VERBS_IFACE",
+        );
+    }
+    let named = var("FI_AUTHKEY_CORE");
+    let name = named.as_deref().unwrap_or(if core.is_rdma { "verbs" } else { "tcp" });
+    let found = format!("{name}, on {}", Vec::from_iter(core.domains.iter().cloned()).join(", "));
+    let has_adapter = || fs::read_dir("/sys/class/infiniband").is_ok_and(|it| it.count() > 0);
+    if !core.has_rdm {
+        let detail = format_args!("{found}, offers no FI_EP_RDM, which MPI needs");
+        Finding::problem("core", detail, "use a libfabric that has ofi_rxm")
+    } else if named.is_none() && !core.is_rdma && has_adapter() {
+        let fix = "give the adapter an IP address, and use a libfabric that has verbs; or set \
+                   FI_AUTHKEY_CORE=tcp";
+        Finding::warning("core", format_args!("{found}, though there is an RDMA adapter"), fix)
+    } else {
+        Finding::ok("core", found)
+    }
+}

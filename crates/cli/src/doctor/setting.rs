@@ -1,0 +1,91 @@
+//! Which environment is judged.
+
+use std::env;
+use std::ffi::OsStr;
+use std::process::Command;
+
+use authkey_cluster::config::Config;
+use authkey_io::SITE_AGENT;
+
+use super::Finding;
+use crate::environment::{Environment, Secret};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Setting {
+    /// This process's own, which a job or the user has pointed at the provider.
+    Job,
+    /// The one that `authkey run` would make of it.
+    Shell,
+}
+
+impl Setting {
+    pub fn here() -> Self {
+        let is_job = var("FI_AUTHKEY_JOB").is_some() || listed().iter().any(|it| it == "authkey");
+        if is_job { Self::Job } else { Self::Shell }
+    }
+
+    /// `program`, in this environment. It is for the caller to add the plugin's folder.
+    pub fn command(self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        if self == Self::Shell {
+            Environment::new(&Secret::Agent(SITE_AGENT.into())).apply(&mut command);
+        }
+        command
+    }
+
+    pub fn var(self, name: &str) -> Option<String> {
+        match self.command("").get_envs().find(|(set, _)| *set == name) {
+            Some((_, value)) => value.map(|value| value.to_string_lossy().into_owned()),
+            None => var(name),
+        }
+    }
+
+    pub fn describe(self, config: &Config) -> Finding {
+        match self {
+            Self::Job => selection(&listed()),
+            Self::Shell => unpinned_task(config).unwrap_or_else(|| {
+                Finding::ok("settings", "outside a job, so those that a job would get are checked")
+            }),
+        }
+    }
+}
+
+/// An empty variable counts as none.
+pub fn var(name: &str) -> Option<String> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(|it| it.to_string_lossy().into_owned())
+}
+
+/// The providers that `FI_PROVIDER` asks for.
+fn listed() -> Vec<String> {
+    let list = var("FI_PROVIDER").filter(|list| !list.starts_with('^'));
+    list.iter().flat_map(|list| list.split(',')).map(str::to_ascii_lowercase).collect()
+}
+
+fn selection(listed: &[String]) -> Finding {
+    if listed.iter().filter(|name| !name.starts_with("off_")).eq(["authkey"]) {
+        return Finding::ok("settings", "FI_PROVIDER is authkey, so this environment is checked");
+    }
+    let value = var("FI_PROVIDER").map_or("not set".into(), |list| format!("{list:?}"));
+    Finding::problem(
+        "settings",
+        format_args!("FI_PROVIDER is {value}, so a program may pick an unprotected provider"),
+        "export FI_PROVIDER=authkey, and find the module or script that changes it",
+    )
+}
+
+/// What to say of a task that Slurm has started without our TaskProlog's settings.
+fn unpinned_task(config: &Config) -> Option<Finding> {
+    config.cluster.authority.as_ref().and(var("SLURM_PROCID"))?;
+    Some(match var("SLURM_JOB_PARTITION").filter(|it| !config.slurm.protects(it)) {
+        Some(partition) => Finding::problem(
+            "settings",
+            format_args!("this job is unprotected, since partition {partition} has authkey off"),
+            "use one of the partitions that are listed under [slurm] in /etc/authkey/authkey.toml",
+        ),
+        None => Finding::problem(
+            "settings",
+            "this job is unprotected, since Slurm started it without authkey's settings",
+            "have the administrator set TaskProlog in slurm.conf to authkey's slurm/task-prolog",
+        ),
+    })
+}
