@@ -10,8 +10,9 @@ fi
 # says TEXT CMD...: CMD fails, and says TEXT.
 says() {
     local output
-    ! output=$("${@:2}" 2>&1) || fail "this should have failed: ${*:2}"$'\n'"$output"
-    [[ $output == *"$1"* ]] || fail "expected '$1' from: ${*:2}"$'\n'"$output"
+    ! output=$("${@:2}" 2>&1) && [[ $output == *"$1"* ]] && return 0
+    printf '%s\n' "expected a failure with '$1' from: ${*:2}" "$output" >&2
+    return 1
 }
 
 # records HOST FILTER: the records there for which jq's FILTER holds, one a line.
