@@ -9,7 +9,7 @@ finds() {
     shift
     while [[ $1 != -- ]]; do wanted+=("$1") && shift; done
     report=$("${@:2}" authkey doctor --json) || status=$?
-    report=$(jq -r '.findings[] | "\(.level) \(.check) \(.detail); \(.fix)"' <<<"$report")
+    report=$(jq -r '.findings[] | "\(.level) \(.check) \(.detail); \(.fix // "")"' <<<"$report")
     ((status == expected)) || { echo "status $status from ${*:2}:"$'\n'"$report" >&2; return 1; }
     for text in "${wanted[@]}"; do
         read -r level check text <<<"$text"
@@ -44,6 +44,8 @@ restore() {
 trap restore EXIT
 on n3 systemctl stop authkey-agent
 finds 1 'problem agent systemctl restart authkey-agent' -- as alice n3
+on n3 rm /run/authkey/agent.sock # as after a reboot
+finds 1 'problem agent nothing listens' -- as alice n3
 on head systemctl stop authkey-authority
 finds 1 'problem authority no authority answers' -- on head
 eventually finds 1 'problem enrolment no authority answers' -- as alice n1

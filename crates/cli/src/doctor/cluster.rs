@@ -1,5 +1,6 @@
 //! A cluster's services: this node's agent, with its TPM and its clock, and the authority.
 
+use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
 
 use authkey_cluster::config::Config;
@@ -27,7 +28,12 @@ pub fn node(config: &Config) -> Vec<Finding> {
             Err(error) => vec![Finding::from_error("agent", error, RESTART)],
         };
     }
-    let finding = match config.agent.state.exists() {
+    // Only root can look into it, but systemd gives it to the service's user at its first start.
+    let has_run = match config.agent.state.read_dir() {
+        Ok(mut entries) => entries.next().is_some(),
+        Err(_) => config.agent.state.metadata().is_ok_and(|folder| folder.uid() != 0),
+    };
+    let finding = match has_run {
         true => Finding::problem("agent", format_args!("nothing listens at {socket:?}"), RESTART),
         false => Finding::warning(
             "agent",
