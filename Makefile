@@ -1,6 +1,6 @@
 PREFIX ?= /usr/local
 
-.PHONY: build demo test test-programs test-verbs test-cluster lint header bench install deb
+.PHONY: build demo test test-programs test-verbs test-cluster test-fabtests lint header bench install deb
 
 build:
 	cargo build --release --locked
@@ -27,6 +27,12 @@ test-verbs:
 
 test-cluster:
 	tests/cluster/run
+
+test-fabtests:
+	scripts/setup test
+	$(MAKE) build
+	/usr/bin/python3 -B -m unittest discover -s fabtests
+	fabtests/run
 
 lint:
 	scripts/setup demo lint
