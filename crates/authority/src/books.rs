@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use self::applicants::Applicants;
 use self::jobs::Jobs;
 use self::news::Newsroom;
-use self::nodes::Node;
+use self::nodes::{Asset, Node};
 use crate::Error;
 use crate::keyring::Keyring;
 use crate::store::{Batch, Store, Stored};
@@ -32,6 +32,8 @@ pub(crate) struct Books {
     pub(crate) store: Store,
     pub(crate) keyring: Arc<Keyring>,
     pub(crate) nodes: BTreeMap<NodeName, Node>,
+    /// Which of those has each TPM and each address.
+    owners: HashMap<Asset, NodeName>,
     pub(crate) applicants: Applicants,
     pub(crate) jobs: Jobs,
     pub(crate) ledger: Ledger,
@@ -69,9 +71,11 @@ impl Books {
             }
         };
         let ledger = store.get(ONLY)?.map(|StoredLedger(bytes)| Ledger::from_bytes(&bytes));
+        let nodes = store.all()?.into_iter().collect();
         Ok(Self {
             keyring: keyring.into(),
-            nodes: store.all()?.into_iter().collect(),
+            owners: nodes::owners(&nodes),
+            nodes,
             applicants: Applicants::default(),
             jobs: Jobs::load(&store)?,
             ledger: ledger.transpose()?.unwrap_or_default(),

@@ -63,7 +63,25 @@ impl Invitation {
     }
 }
 
+/// What only one node may have.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Asset {
+    Tpm(Fingerprint),
+    Address(IpAddr),
+}
+
+pub(super) fn owners(nodes: &BTreeMap<NodeName, Node>) -> HashMap<Asset, NodeName> {
+    nodes.iter().flat_map(|(name, node)| node.assets().map(|it| (it, name.clone()))).collect()
+}
+
 impl Node {
+    fn assets(&self) -> impl Iterator<Item = Asset> {
+        self.ek
+            .map(Asset::Tpm)
+            .into_iter()
+            .chain(self.addresses.iter().copied().map(Asset::Address))
+    }
+
     /// Makes `ek` its TPM, in place of any other.
     pub(crate) fn admit(&mut self, ek: Fingerprint) {
         self.enrolment.take_if(|enrolment| enrolment.ek() != ek);
@@ -78,34 +96,28 @@ impl Books {
 
     /// Checks that after `changes` no TPM and no address would be two nodes'.
     pub(crate) fn check_nodes(&self, changes: &BTreeMap<NodeName, Node>) -> Result<(), Error> {
-        let (mut eks, mut ips) = (HashMap::new(), HashMap::new());
-        let others = self.nodes.iter().filter(|(name, _)| !changes.contains_key(name));
-        let all = changes.iter().chain(others);
-        ensure!(all.clone().count() <= MAX_NODES, "an authority has at most {MAX_NODES} nodes");
-        for (name, node) in all {
-            let is_changed = changes.contains_key(name);
+        let new = changes.keys().filter(|name| !self.nodes.contains_key(name)).count();
+        ensure!(self.nodes.len() + new <= MAX_NODES, "an authority has at most {MAX_NODES} nodes");
+        let mut taken = HashMap::new();
+        for (name, node) in changes {
             ensure!(
                 node.addresses.len() <= MAX_ADDRESSES,
                 "{name} has more than {MAX_ADDRESSES} addresses; set `networks` under [authority]"
             );
-            if let Some(ek) = node.ek
-                && let Some(rival) =
-                    if is_changed { eks.insert(ek, name) } else { eks.get(&ek).copied() }
-            {
-                return Err(Error::Invalid(format!(
-                    "the TPM {ek} can't be both {rival}'s and {name}'s; to rename a node, revoke \
-                     and forget the old name"
-                )));
-            }
-            for ip in &node.addresses {
-                let rival = if is_changed { ips.insert(ip, name) } else { ips.get(ip).copied() };
-                if let Some(rival) = rival {
-                    return Err(Error::Invalid(format!(
+            for asset in node.assets() {
+                let keeper = self.owners.get(&asset).filter(|it| !changes.contains_key(it));
+                let Some(rival) = taken.insert(asset, name).or(keeper) else { continue };
+                return Err(Error::Invalid(match asset {
+                    Asset::Tpm(ek) => format!(
+                        "the TPM {ek} can't be both {rival}'s and {name}'s; to rename a node, \
+                         revoke and forget the old name"
+                    ),
+                    Asset::Address(ip) => format!(
                         "the address {ip} can't be both {rival}'s and {name}'s; list the fabric's \
                          `networks` under [authority], or set one node's with `authkey node admit \
                          NAME --address IP`"
-                    )));
-                }
+                    ),
+                }));
             }
         }
         Ok(())
@@ -123,6 +135,8 @@ impl Books {
             batch.put(name, node);
         }
         self.set_jobs(ousted, batch)?;
+        changes.keys().for_each(|name| self.remove_node(name));
+        self.owners.extend(owners(&changes));
         for (name, node) in changes {
             if node.ek.is_some() {
                 self.applicants.dismiss(&name, node.ek);
@@ -139,10 +153,14 @@ impl Books {
             batch.remove::<Node>(name).remove::<Heads>(name).remove::<Attested>(name);
         }
         self.store.commit(&batch)?;
-        for name in names {
-            self.nodes.remove(*name);
-        }
+        names.iter().for_each(|name| self.remove_node(name));
         Ok(())
+    }
+
+    fn remove_node(&mut self, name: &NodeName) {
+        for asset in self.nodes.remove(name).iter().flat_map(Node::assets) {
+            self.owners.remove(&asset);
+        }
     }
 }
 
