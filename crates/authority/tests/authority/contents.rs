@@ -1,0 +1,120 @@
+//! State with a record of every kind, and the checks that an authority still has all of it.
+
+use std::thread;
+use std::time::Duration;
+
+use authkey_cluster::ask;
+use authkey_cluster::wire::{
+    AdminRequest, Admission, NodeRequest, NodeState, Report, Response, Role, Token,
+};
+use authkey_monitor::Head;
+use authkey_proto::DenyReason::{NodeRevoked, NotInGrant, PcrMismatch};
+use authkey_proto::shared::{KeyRequest, KeyResponse, Member};
+use authkey_simulator::{Chip, Node};
+use authkey_trust::boot::Selection;
+use authkey_trust::ledger::Manager;
+use authkey_trust::{Root, Roots};
+
+use crate::rights::hold;
+use crate::site::{ALICE, BOB, LEASE, Site, address, eventually, refusal};
+
+const KEY_LIFETIME: Duration = Duration::from_secs(3600);
+
+/// What the callers of that authority keep.
+pub struct Contents {
+    /// The root from before any rotation.
+    pub first_root: Root,
+    /// n4's, which it has not used.
+    pub token: Token,
+}
+
+impl Contents {
+    pub fn create(site: &Site) -> Self {
+        let first_root = site.roots().iter().next().unwrap().clone();
+        let ([n1, ..], admin) = (["n1", "n2", "n3"].map(|name| site.enrol(name)), site.admin());
+        let (name, ek) = ("n5".parse().unwrap(), Some(Chip::new("n5").ek()));
+        let listed = Admission { name, ek, addresses: vec![address("n9")] };
+        admin.call(AdminRequest::Admit(vec![listed])).unwrap();
+
+        let job = site.scheduler().start(7, BOB, "n[1-3]").unwrap();
+        hold(&n1, ALICE, "own", "").unwrap();
+        admin.call(AdminRequest::Revoke("n3".into())).unwrap();
+        let KeyResponse::Created(key) = manage(&n1, KeyRequest::Create(KEY_LIFETIME)) else {
+            panic!("no key")
+        };
+        manage(&n1, KeyRequest::Allow(key, Member::Uid(BOB), None));
+        let report = Report { used: [job.clone()].into(), head: Some(head()), ..Report::default() };
+        n1.call(NodeRequest::Report(report)).unwrap();
+        record_boot(site, &n1);
+        n1.grant(&job).unwrap();
+
+        for now in [true, false] {
+            admin.call(AdminRequest::Rotate { now }).unwrap();
+        }
+        Self { first_root, token: site.token("n4", true) }
+    }
+
+    /// It uses up the token.
+    pub fn check(&self, site: &Site) {
+        let (admin, first) = (site.admin(), Roots::from(self.first_root.clone()));
+        let [n1, mut n2, n3] = ["n1", "n2", "n3"].map(|name| {
+            let mut node = site.node(name);
+            node.roots = first.clone();
+            node
+        });
+        let (job, own) = ("7".parse().unwrap(), "u1000.own".parse().unwrap());
+
+        let (grant, roots) = (n1.grant(&job).unwrap(), site.roots());
+        assert_eq!((grant.identity().uid, grant.expires()), (BOB, site.now() + LEASE));
+        assert!(grant.is_signed_by(&roots) && !grant.is_signed_by(&first));
+        assert_eq!(roots.iter().count(), 2);
+        assert_eq!(site.overview().rotation, Some((site.now() + LEASE, site.now() + 3 * LEASE)));
+
+        assert_eq!(n1.grant(&own).unwrap().identity().uid, ALICE);
+        assert_eq!(refusal(n2.grant(&own)), NotInGrant);
+        let jobs = ask!(admin, AdminRequest::Jobs, Response::Jobs(it) => it).unwrap();
+        let jobs: Vec<_> = jobs.iter().map(|it| (&it.job, it.nodes.len(), it.used)).collect();
+        assert_eq!(jobs, [(&job, 2, true), (&own, 1, false)]);
+
+        n2.grant(&job).unwrap();
+        n2.chip.pcr = [2; 32];
+        assert_eq!(refusal(n2.grant(&job)), PcrMismatch);
+
+        assert!(n2.certificate().unwrap().owns(address("n2")));
+        assert_eq!(refusal(n3.grant(&job)), NodeRevoked);
+        assert_eq!(site.state_of("n4"), Some(NodeState::Admitted));
+        site.apply("n4", Chip::new("n4"), Some(&self.token)).unwrap();
+        let n5 = site.apply("n5", Chip::new("n5"), None).unwrap().certificate().unwrap();
+        assert!(n5.owns(address("n9")) && !n5.owns(address("n5")));
+
+        let KeyResponse::Next(Some(key)) = manage(&n1, KeyRequest::Next(None)) else {
+            panic!("no key")
+        };
+        assert_eq!(key.members, [(Member::Uid(BOB), site.now() + KEY_LIFETIME)]);
+        assert_eq!(ask!(n1, NodeRequest::Heads, Response::Heads(it) => it).unwrap(), [head()]);
+        let all = ask!(admin, AdminRequest::Identities, Response::Identities(it) => it).unwrap();
+        let mut all: Vec<_> = all.iter().map(|it| (it.name.as_str(), it.role)).collect();
+        all.sort_by_key(|(name, _)| *name);
+        assert_eq!(all, [("admin", Role::Admin), ("slurm", Role::Scheduler)]);
+    }
+}
+
+fn head() -> Head {
+    Head { chain: "ab".repeat(16), seq: 5, hash: "cd".repeat(32) }
+}
+
+fn manage(node: &Node, request: KeyRequest) -> KeyResponse {
+    let request = NodeRequest::Keys(Manager { uid: ALICE, job: None }, request);
+    ask!(node, request, Response::Keys(it) => it).unwrap().unwrap()
+}
+
+fn record_boot(site: &Site, node: &Node) {
+    let (admin, name, selection) = (site.admin(), "good".parse().unwrap(), Selection::default());
+    let request = AdminRequest::RecordBoot { name, node: node.name.clone(), selection };
+    let recording = thread::spawn(move || admin.call(request));
+    eventually(|| {
+        let quote = node.news().unwrap().demand.map(|demand| node.chip.quote(demand));
+        quote.map(|quote| node.call(NodeRequest::Attest(quote)).unwrap()).is_some()
+    });
+    recording.join().unwrap().unwrap();
+}

@@ -1,0 +1,170 @@
+//! Who may ask for what.
+
+use std::fs;
+
+use authkey_cluster::wire::{AdminRequest, Evidence, NodeRequest, Response, Role};
+use authkey_cluster::{CallError, ask};
+use authkey_proto::DenyReason::{
+    GrantExpired, JobEnded, NoGrant, NodeRevoked, NotAdmitted, NotInGrant, NotPermitted, WrongTpm,
+};
+use authkey_proto::audit::{Event, Record};
+use authkey_proto::{Identity, JobId};
+use authkey_simulator::{Chip, Node, Office};
+use authkey_trust::link::Badge;
+
+use crate::site::{ALICE, BOB, LEASE, Site, refusal};
+
+pub fn hold(node: &Node, uid: u32, name: &str, others: &str) -> Result<JobId, CallError> {
+    let (name, nodes) = (name.parse().unwrap(), others.into());
+    ask!(node, NodeRequest::Hold { uid, name, holder: 1, nodes }, Response::Held(job, _) => job)
+}
+
+#[test]
+fn only_the_scheduler_starts_jobs_for_any_user() {
+    let site = Site::running();
+    let (n1, admin, job) = (site.enrol("n1"), site.admin(), "7".parse().unwrap());
+    let start = || Office::start_request(7, BOB, "n1");
+    assert_eq!(refusal(admin.call(start())), NotPermitted);
+    assert_eq!(refusal(n1.call(start())), NotPermitted);
+    assert_eq!(refusal(admin.dial_unknown().unwrap().call(start())), NotPermitted);
+    assert_eq!(refusal(hold(&n1, BOB, "7", "")), NotPermitted);
+    assert_eq!(refusal(n1.grant(&job)), NoGrant);
+
+    site.scheduler().call(start()).unwrap();
+    let grant = n1.grant(&job).unwrap();
+    assert!(grant.is_for(&Identity { job, uid: BOB, node: n1.name.clone() }, &n1.key));
+    assert!(grant.is_signed_by(&site.roots()));
+}
+
+#[test]
+fn a_users_own_job_has_only_the_nodes_allowed_to_them() {
+    let site = Site::running();
+    let [n1, n2, n3] = ["n1", "n2", "n3"].map(|name| site.enrol(name));
+    assert_eq!(refusal(hold(&n1, ALICE, "j", "n[2-3]")), NotPermitted);
+    assert_eq!(refusal(hold(&n3, ALICE, "j", "n1")), NotPermitted);
+    assert_eq!(site.overview().jobs, 0);
+
+    let job = hold(&n1, ALICE, "j", "n2").unwrap();
+    assert_eq!(n2.grant(&job).unwrap().identity().uid, ALICE);
+    assert_eq!(refusal(n3.grant(&job)), NotInGrant);
+}
+
+#[test]
+fn a_user_cannot_take_the_name_of_a_schedulers_job() {
+    let site = Site::running();
+    let [n1, n2] = ["n1", "n2"].map(|name| site.enrol(name));
+    let bobs = site.scheduler().start(7, BOB, "n2").unwrap();
+    assert_ne!(hold(&n1, ALICE, "7", "n2").unwrap(), bobs);
+    assert_eq!(refusal(n1.grant(&bobs)), NotInGrant);
+    assert_eq!(n2.grant(&bobs).unwrap().identity().uid, BOB);
+}
+
+#[test]
+fn a_node_hears_of_and_gets_grants_for_its_own_jobs_only() {
+    let site = Site::running();
+    let [n1, n2] = ["n1", "n2"].map(|name| site.enrol(name));
+    let scheduler = site.scheduler();
+    let jobs = [(7, "n1"), (8, "n2")].map(|(id, node)| scheduler.start(id, ALICE, node).unwrap());
+    for (node, ours, theirs) in [(&n1, &jobs[0], &jobs[1]), (&n2, &jobs[1], &jobs[0])] {
+        let heard: Vec<_> = node.news().unwrap().jobs.into_iter().map(|it| it.job).collect();
+        assert_eq!(heard, std::slice::from_ref(ours));
+        assert_eq!(node.grant(ours).unwrap().identity().node, node.name);
+        assert_eq!(refusal(node.grant(theirs)), NotInGrant);
+    }
+}
+
+#[test]
+fn no_grant_outlasts_its_jobs_lease() {
+    let site = Site::running();
+    let (n1, began) = (site.enrol("n1"), site.now());
+    let job = site.scheduler().start(7, ALICE, "n1").unwrap();
+    site.advance(LEASE / 2);
+    assert_eq!(n1.grant(&job).unwrap().expires(), began + LEASE);
+    site.advance(LEASE);
+    // Which it is depends on whether a sweep has come between.
+    assert!([GrantExpired, JobEnded].contains(&refusal(n1.grant(&job))));
+}
+
+#[test]
+fn an_identity_counts_only_while_the_authority_knows_it() {
+    let site = Site::running();
+    let admin = site.admin();
+    let unknown = Office::of(admin.address, &Badge::generate(site.roots()).unwrap());
+    assert_eq!(refusal(unknown.call(AdminRequest::Nodes)), NotPermitted);
+    assert_eq!(refusal(unknown.start(7, ALICE, "n1")), NotPermitted);
+
+    let deputy = admin.appoint("deputy", Role::Admin).unwrap();
+    let mut open = deputy.dial().unwrap();
+    open.call(AdminRequest::Nodes).unwrap();
+    admin.call(AdminRequest::RemoveIdentity("deputy".parse().unwrap())).unwrap();
+    assert_eq!(refusal(open.call(AdminRequest::Nodes)), NotPermitted);
+    assert_eq!(refusal(deputy.call(AdminRequest::Nodes)), NotPermitted);
+}
+
+#[test]
+fn only_the_enrolled_tpm_speaks_for_a_node() {
+    let site = Site::running();
+    let (n1, job) = (site.enrol("n1"), site.scheduler().start(7, ALICE, "n[1-2]").unwrap());
+    let impostor = Node::new(&site.admin(), n1.name.clone(), Chip::new("another"));
+    assert_eq!(refusal(impostor.grant(&job)), WrongTpm);
+    assert_eq!(refusal(impostor.certificate()), WrongTpm);
+    assert_eq!(refusal(site.node("n2").grant(&job)), NotAdmitted);
+    assert_eq!(refusal(site.admin().call(NodeRequest::Certify)), NotPermitted);
+    n1.grant(&job).unwrap();
+    site.enrol("n2").grant(&job).unwrap();
+}
+
+#[test]
+fn a_revoked_node_gets_nothing_more_even_on_an_open_link() {
+    let site = Site::running();
+    let [n1, n2] = ["n1", "n2"].map(|name| site.enrol(name));
+    let job = site.scheduler().start(7, ALICE, "n[1-2]").unwrap();
+    let (mut open, request) =
+        (n1.dial().unwrap(), || NodeRequest::Grant(job.clone(), Evidence::None));
+    open.call(request()).unwrap();
+
+    site.admin().call(AdminRequest::Revoke("n1".into())).unwrap();
+    assert_eq!(refusal(open.call(request())), NodeRevoked);
+    assert_eq!(refusal(n1.grant(&job)), NodeRevoked);
+    assert_eq!(refusal(n1.certificate()), NodeRevoked);
+    assert_eq!(refusal(n1.news()), NodeRevoked);
+    assert_eq!(refusal(site.apply("n1", Chip::new("n1"), None)), NodeRevoked);
+    n2.grant(&job).unwrap();
+}
+
+#[test]
+fn neither_a_node_nor_the_scheduler_administers() {
+    let mut site = Site::running();
+    let (n1, _n2, scheduler) = (site.enrol("n1"), site.enrol("n2"), site.scheduler());
+    let requests = || {
+        [
+            AdminRequest::Jobs,
+            AdminRequest::Tokens { nodes: "n3".into(), pin: true, lifetime: LEASE },
+            AdminRequest::Revoke("n2".into()),
+            AdminRequest::RemoveIdentity("slurm".parse().unwrap()),
+            AdminRequest::Rotate { now: true },
+        ]
+    };
+    for (by_node, by_scheduler) in requests().into_iter().zip(requests()) {
+        assert_eq!(refusal(n1.call(by_node)), NotPermitted);
+        assert_eq!(refusal(scheduler.call(by_scheduler)), NotPermitted);
+    }
+    assert_eq!((site.overview().enrolled, site.state_of("n3")), (2, None));
+    for request in requests() {
+        site.admin().call(request).unwrap();
+    }
+
+    site.stop();
+    let denials = records(&site).into_iter().filter(|it| it.event == Event::Deny);
+    let count = |of_node: bool| -> u64 {
+        let theirs = denials.clone().filter(|it| it.peer_node.is_some() == of_node);
+        theirs.map(|it| it.count).sum()
+    };
+    assert_eq!([count(true), count(false)], [requests().len() as u64; 2]);
+}
+
+fn records(site: &Site) -> Vec<Record> {
+    let files = fs::read_dir(&site.config.authority.audit).unwrap().map(|it| it.unwrap().path());
+    let text: String = files.map(|path| fs::read_to_string(path).unwrap()).collect();
+    text.lines().filter_map(|line| Record::from_line(line.as_bytes())).collect()
+}

@@ -1,0 +1,155 @@
+//! An authority in a temporary folder, whose clock moves only when told.
+
+use std::fmt::Debug;
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
+
+use authkey_authority::{Error, Service};
+use authkey_cluster::config::{Config, Span};
+use authkey_cluster::wire::{AdminRequest, NodeState, Overview, Response, Role, Token};
+use authkey_cluster::{CallError, ask};
+use authkey_proto::DenyReason;
+use authkey_simulator::{Chip, Node, Office};
+use authkey_trust::{Clock, Roots};
+use tempfile::TempDir;
+
+pub const LEASE: Duration = Duration::from_secs(600);
+pub const ALICE: u32 = 1000;
+pub const BOB: u32 = 1001;
+/// When every test begins, in seconds since 1970. The fixtures were written then too.
+const EPOCH: Duration = Duration::from_secs(1_800_000_000);
+
+#[derive(Debug)]
+struct TestClock(Mutex<SystemTime>);
+
+impl Clock for TestClock {
+    fn now(&self) -> SystemTime {
+        *self.0.lock().unwrap()
+    }
+}
+
+pub struct Site {
+    service: Option<Service>,
+    pub config: Config,
+    clock: Arc<TestClock>,
+    scratch: TempDir,
+}
+
+impl Site {
+    /// One that has never run. Alice may use n1 and n2 outside the scheduler's jobs.
+    pub fn stopped() -> Self {
+        let (scratch, mut config) = (TempDir::new().unwrap(), Config::default());
+        config.authority.listen = Some((Ipv4Addr::LOCALHOST, 0).into());
+        config.authority.lease = Span(LEASE);
+        config.authority.state = scratch.path().join("state");
+        config.authority.audit = scratch.path().join("audit");
+        config.authority.manufacturers = scratch.path().join("manufacturers");
+        config.users.insert(ALICE.to_string(), "n[1-2]".to_owned().try_into().unwrap());
+        let clock = Arc::new(TestClock(Mutex::new(SystemTime::UNIX_EPOCH + EPOCH)));
+        Self { service: None, config, clock, scratch }
+    }
+
+    pub fn running() -> Self {
+        let mut site = Self::stopped();
+        site.start().unwrap();
+        site
+    }
+
+    /// Starts it, or starts it again, on a new port.
+    pub fn start(&mut self) -> Result<(), Error> {
+        self.stop();
+        self.service = Some(unlocked(|| Service::start(self.config.clone(), self.clock.clone()))?);
+        Ok(())
+    }
+
+    pub fn stop(&mut self) {
+        self.service = None;
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.scratch.path().join(name)
+    }
+
+    pub fn now(&self) -> SystemTime {
+        self.clock.now()
+    }
+
+    pub fn advance(&self, by: Duration) {
+        *self.clock.0.lock().unwrap() += by;
+    }
+
+    pub fn admin(&self) -> Office {
+        let address = self.service.as_ref().unwrap().address();
+        Office::open(address, &self.config.authority.admin_identity()).unwrap()
+    }
+
+    /// A new identity of the scheduler's.
+    pub fn scheduler(&self) -> Office {
+        self.admin().appoint("slurm", Role::Scheduler).unwrap()
+    }
+
+    pub fn token(&self, node: &str, pin: bool) -> Token {
+        let request = AdminRequest::Tokens { nodes: node.into(), pin, lifetime: LEASE };
+        ask!(self.admin(), request, Response::Tokens(mut all) => all.remove(0).1).unwrap()
+    }
+
+    /// `name` ends in a digit, which also ends its address.
+    pub fn apply(&self, name: &str, chip: Chip, token: Option<&Token>) -> Result<Node, CallError> {
+        Node::enrol(&self.admin(), name.parse().unwrap(), chip, address(name), token.cloned())
+    }
+
+    /// Enrols the node with its own chip.
+    pub fn enrol(&self, name: &str) -> Node {
+        self.apply(name, Chip::new(name), Some(&self.token(name, true))).unwrap()
+    }
+
+    /// The node with its own chip, enrolled or not.
+    pub fn node(&self, name: &str) -> Node {
+        Node::new(&self.admin(), name.parse().unwrap(), Chip::new(name))
+    }
+
+    pub fn state_of(&self, name: &str) -> Option<NodeState> {
+        let all = ask!(self.admin(), AdminRequest::Nodes, Response::Nodes(it) => it).unwrap();
+        all.iter().find(|it| it.name.as_str() == name).map(|it| it.state)
+    }
+
+    pub fn overview(&self) -> Overview {
+        ask!(self.admin(), AdminRequest::Overview, Response::Overview(it) => it).unwrap()
+    }
+
+    pub fn roots(&self) -> Roots {
+        ask!(self.admin(), AdminRequest::Roots, Response::Roots(it) => it).unwrap()
+    }
+}
+
+pub fn address(name: &str) -> IpAddr {
+    [192, 0, 2, name.as_bytes().last().unwrap() - b'0'].into()
+}
+
+#[track_caller]
+pub fn refusal<T: Debug>(outcome: Result<T, CallError>) -> DenyReason {
+    match outcome {
+        Err(CallError::Refused(refusal)) => refusal.reason,
+        other => panic!("not a refusal: {other:?}"),
+    }
+}
+
+/// Waits for `condition`, which must come true.
+#[track_caller]
+pub fn eventually(mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !condition() {
+        assert!(Instant::now() < deadline, "it never happened");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Does what needs the state's lock, which another test's child shares until it has exec'd.
+pub fn unlocked<T>(mut work: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
+    let mut outcome = None;
+    eventually(|| !matches!(outcome.insert(work()), Err(Error::Running(_))));
+    outcome.unwrap()
+}

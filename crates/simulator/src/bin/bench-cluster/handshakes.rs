@@ -1,0 +1,45 @@
+//! The sizes of what two nodes get and exchange, in jobs of several sizes.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use authkey_proto::{JobId, rpc};
+use authkey_simulator::Node;
+use authkey_trust::handshake::Endpoint;
+use authkey_trust::{Grant, JobCredential, SystemClock};
+
+use crate::fleet::{Fleet, UID, address};
+
+/// Signatures differ in length by a byte or two, so each size is a range.
+const SAMPLES: usize = 50;
+
+pub fn measure(fleet: &mut Fleet) -> Result<()> {
+    let all = fleet.nodes.len();
+    for size in [2, 100].into_iter().filter(|size| *size < all).chain([all]) {
+        let job = fleet.start(size)?;
+        let posting = fleet.nodes[0].news()?.jobs.into_iter().find(|it| it.job == job);
+        println!(
+            "posting_{size} {}",
+            rpc::encode(&posting.context("the news lacks the job")?).len()
+        );
+        for _ in 0..SAMPLES {
+            let (caller, ours) = equip(&fleet.nodes[0], &job)?;
+            let (listener, theirs) = equip(&fleet.nodes[1], &job)?;
+            println!("grant_{size} {}", ours.to_bytes()?.len());
+            let (calling, first) = caller.call(address(1))?;
+            let (answering, second) = listener.answer(address(0), &first)?;
+            let (called, third) = calling.reply(&second, ours)?;
+            let (_, fourth) = answering.finish(&listener, &third, theirs, |_: &_| Ok(()))?;
+            called.finish(&caller, &fourth, |_: &_| Ok(()))?;
+            println!("handshake_{size} {}", [first, second, third, fourth].concat().len());
+        }
+    }
+    Ok(())
+}
+
+fn equip(node: &Node, job: &JobId) -> Result<(Endpoint, Grant)> {
+    let (certificate, now) = (node.certificate()?, SystemTime::now());
+    let credential = JobCredential::new(certificate, &mut &node.chip, job.clone(), UID, now)?;
+    Ok((Endpoint::new(credential, node.roots.clone(), Arc::new(SystemClock))?, node.grant(job)?))
+}

@@ -1,0 +1,65 @@
+//! The load behind `bench/cluster`. It prints one `NAME VALUE` line for each sample.
+
+mod authorizations;
+mod fleet;
+mod handshakes;
+
+use std::env;
+use std::path::Path;
+use std::sync::Mutex;
+use std::thread;
+
+use anyhow::{Result, bail};
+use authkey_io::lock;
+use authkey_simulator::Office;
+use rustix::process::{Resource, getrlimit, setrlimit};
+
+use crate::fleet::Fleet;
+
+const USAGE: &str = "usage: bench-cluster grants ADDRESS ADMIN_IDENTITY PID NODES ROUNDS
+       bench-cluster authorize THREADS CONNECTIONS
+       bench-cluster greet";
+
+fn main() -> Result<()> {
+    let args: Vec<_> = env::args().skip(1).collect();
+    match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["grants", address, identity, pid, nodes, rounds] => {
+            let mut limit = getrlimit(Resource::Nofile);
+            limit.current = limit.maximum;
+            setrlimit(Resource::Nofile, limit)?;
+            let admin = Office::open(address.parse()?, Path::new(identity))?;
+            let mut fleet = Fleet::enrol(&admin, pid.parse()?, nodes.parse()?)?;
+            fleet.time_grants(rounds.parse()?)?;
+            handshakes::measure(&mut fleet)
+        }
+        ["authorize", threads, connections] => {
+            authorizations::measure(threads.parse()?, connections.parse()?)
+        }
+        ["greet"] => authorizations::greet().map(drop),
+        _ => bail!(USAGE),
+    }
+}
+
+/// Does `work` on each item, in this many threads, and keeps the items' order.
+fn in_parallel<T: Send, U: Send>(
+    threads: usize,
+    items: impl Iterator<Item = T> + Send,
+    work: impl Fn(T) -> Result<U> + Sync,
+) -> Result<Vec<U>> {
+    let (items, done) = (Mutex::new(items.enumerate()), Mutex::new(Vec::new()));
+    let next = || lock(&items).next();
+    let worker = || {
+        while let Some((at, item)) = next() {
+            let outcome = work(item)?;
+            lock(&done).push((at, outcome));
+        }
+        anyhow::Ok(())
+    };
+    thread::scope(|scope| {
+        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(worker)).collect();
+        workers.into_iter().try_for_each(|it| it.join().expect("no worker panics"))
+    })?;
+    let mut done = std::mem::take(&mut *lock(&done));
+    done.sort_by_key(|(at, _)| *at);
+    Ok(done.into_iter().map(|(_, outcome)| outcome).collect())
+}
