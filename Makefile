@@ -42,7 +42,7 @@ header:
 	AUTHKEY_WRITE_HEADER=1 cargo test --release --locked --test e2e header::
 
 bench:
-	scripts/setup test
+	scripts/setup cluster
 	$(MAKE) build
 	scripts/isolate bench/run
 

@@ -21,7 +21,7 @@ COMMON := $(wildcard c/common/*.[ch] ../include/rdma/*.h)
 
 all: fabric examples $(MPI_LIBRARIES)
 fabric: $(OUT)/peer $(OUT)/features $(OUT)/keyring
-bench: $(OUT)/bench-instructions $(OUT)/bench-polling $(OUT)/bench-timing
+bench: $(OUT)/bench-instructions $(OUT)/bench-polling $(OUT)/bench-timing $(OUT)/bench-start
 
 examples:
 	$(MAKE) -C ../examples OUT=$(abspath $(OUT))/examples CFLAGS='$(STRICT) $(CFLAGS)'
@@ -55,6 +55,10 @@ conda_mpicc = OMPI_CC=$(CC) MPICH_CC=$(CC) $(AUTHKEY_DEPS)/$1/bin/mpicc \
 MPICC_openmpi4 := mpicc.openmpi
 MPICC_openmpi5 := $(call conda_mpicc,openmpi5)
 MPICC_mpich := $(call conda_mpicc,mpich)
+
+$(OUT)/bench-start: ../bench/start.c mpi/job.h
+	@mkdir -p $(@D)
+	$(MPICC_openmpi4) $(STRICT) $(CFLAGS) -o $@ $<
 
 define mpi_rules
 $1: $(MPI_PROGRAMS:%=$(OUT)/$1/%)
