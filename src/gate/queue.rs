@@ -151,29 +151,56 @@ impl Queue {
     fn fill(&self, state: &mut State) -> Result<()> {
         let State { events, connections, .. } = state;
         while events.is_empty() {
-            match self.core.next()? {
-                Some(Event::Other { kind: MARKER, .. }) => {
-                    events.extend(self.mailbox.collect().into_iter().filter_map(
-                        |post| match post {
-                            Post::Event(event) => Some(event),
-                            Post::Outcome(endpoint, errand, outcome) => {
-                                connections.knocked(endpoint, errand, outcome)
-                            }
-                            Post::End(endpoint, line) => connections.end(endpoint, &line),
-                        },
-                    ));
-                }
-                Some(event) => events.extend(connections.translate(event)),
-                None => match connections.patience() {
-                    Some(limit) => self.mailbox.await_post(limit),
-                    None => break,
-                },
+            if self.take_from_core(events, connections)? {
+                self.put_connected_before_requests(events, connections)?;
+            } else if let Some(limit) = connections.patience() {
+                self.mailbox.await_post(limit);
+            } else {
+                break;
             }
         }
         if events.is_empty()
             && let Some(rxm) = self.rxm.get()
         {
             events.extend(rxm.next()?);
+        }
+        Ok(())
+    }
+
+    /// Adds what the core's next event stands for, or gives `false` if it has none.
+    fn take_from_core(
+        &self,
+        events: &mut VecDeque<Event>,
+        connections: &mut Connections,
+    ) -> Result<bool> {
+        match self.core.next()? {
+            Some(Event::Other { kind: MARKER, .. }) => {
+                events.extend(self.mailbox.collect().into_iter().filter_map(|post| match post {
+                    Post::Event(event) => Some(event),
+                    Post::Outcome(endpoint, errand, outcome) => {
+                        connections.knocked(endpoint, errand, outcome)
+                    }
+                    Post::End(endpoint, line) => connections.end(endpoint, &line),
+                }));
+            }
+            Some(event) => events.extend(connections.translate(event)),
+            None => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    /// Servers expect an accept's `FI_CONNECTED` before the request that its caller makes next.
+    /// Requests come by way of the door, and could overtake it. rxm takes them in any order.
+    fn put_connected_before_requests(
+        &self,
+        events: &mut VecDeque<Event>,
+        connections: &mut Connections,
+    ) -> Result<()> {
+        let first = events.iter().position(|event| matches!(event, Event::Request { .. }));
+        if let Some(first) = first.filter(|_| !self.fabric.beneath_rxm) {
+            while self.take_from_core(events, connections)? {}
+            events.make_contiguous()[first..]
+                .sort_by_key(|event| !matches!(event, Event::Connected { .. }));
         }
         Ok(())
     }

@@ -123,3 +123,52 @@ void case_eq_sread(struct options options)
 {
     connect_asleep(options, block_in_sread);
 }
+
+/* Reads only the caller's queue, until it connects or has had time to. */
+static void let_caller_run(struct pair *pair)
+{
+    struct event event;
+
+    for (double end = now_ms() + CALLER_DELAY_MS; now_ms() < end; sleep_ms(1))
+        if (event_read(pair->a.stack.eq, &event)) {
+            EXPECT(!event.error && event.type == FI_CONNECTED);
+            return;
+        }
+}
+
+/* A server that accepts in turn takes any event but FI_CONNECTED after an accept as an error. */
+void case_eq_order(struct options options)
+{
+    struct pair pair;
+    struct fi_eq_attr attr = {.flags = FI_WRITE};
+
+    pair_open(&pair, options, hints_for(options, FI_EP_MSG, FI_MSG), FI_WAIT_NONE);
+    CLOSE(pair.b.stack.eq);
+    OFFERED(fi_eq_open, pair.b.stack.fabric, &attr, &pair.b.stack.eq, NULL);
+    pair.b.address = stack_listen(&pair.b.stack);
+    pair_dial(&pair, NULL, 0);
+    struct event request = pair_expect_event(&pair, &pair.b, FI_CONNREQ);
+
+    /* Under authkey, an unread event holds a place in the queue for the next request. */
+    struct fid_eq *eq = pair.b.stack.eq;
+    struct fi_eq_entry entry = {.fid = &eq->fid, .context = eq};
+    MUST(fi_eq_write, eq, FI_NOTIFY, &entry, sizeof(entry), 0);
+    pair_accept(&pair, &request, NULL, 0);
+    let_caller_run(&pair);
+
+    struct fid_ep *first = pair.a.ep;
+    pair_dial(&pair, NULL, 0);
+    let_caller_run(&pair);
+
+    expect_user_event(eq, 0, 0);
+    pair_expect_event(&pair, &pair.b, FI_CONNECTED);
+    while (!pair.b.has_event) {
+        let_caller_run(&pair);
+        pair.b.has_event = event_read(eq, &pair.b.event);
+    }
+    request = pair_expect_event(&pair, &pair.b, FI_CONNREQ);
+    MUST(fi_reject, pair.b.stack.pep, request.info->handle, NULL, 0);
+    fi_freeinfo(request.info);
+    CLOSE(first);
+    pair_close(&pair);
+}

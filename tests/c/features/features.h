@@ -18,7 +18,7 @@ feature case_msg, case_msg_large, case_tagged, case_tagged_large, case_self, cas
     case_shared_receive;
 feature case_rma, case_connected_rma, case_atomics, case_counters, case_collectives;
 feature case_cq_sread, case_cq_wait_fd, case_wait_set, case_auto_progress, case_threads;
-feature case_eq_user_events, case_eq_wait_fd, case_eq_sread;
+feature case_eq_user_events, case_eq_wait_fd, case_eq_sread, case_eq_order;
 feature case_accept_data, case_reject_data, case_shutdown, case_names, case_no_listener;
 feature case_close_listener, case_close_connecting, case_rdm_cycles, case_msg_cycles;
 feature report_describe, report_keys;

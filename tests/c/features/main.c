@@ -31,6 +31,7 @@ static const struct entry CASES[] = {
     {"eq-user-events", case_eq_user_events},
     {"eq-wait-fd", case_eq_wait_fd},
     {"eq-sread", case_eq_sread},
+    {"eq-order", case_eq_order},
     {"connected-msg", case_connected_msg},
     {"connected-rma", case_connected_rma},
     {"shared-receive", case_shared_receive},
