@@ -31,9 +31,15 @@ def listens(pid: int) -> bool:
 
 
 def run(
-    folder: Path, commands: list[list[str]], limit: float, head_start: float
+    folder: Path,
+    commands: list[list[str]],
+    limit: float,
+    head_start: float,
+    preload: str = "",
 ) -> list[int | None]:
     processes: list[subprocess.Popen[bytes]] = []
+    if preload:
+        os.environ["LD_PRELOAD"] = f"{preload} {os.environ.get('LD_PRELOAD', '')}"
 
     def start(command: list[str]) -> None:
         with open(folder / f"{len(processes)}.log", "wb") as log:

@@ -56,7 +56,9 @@ class Runner(unittest.TestCase):
 
     def test_parity_passes_and_counts_the_exceptions(self) -> None:
         totals = "| functional | 3 | 1 | 1 | 0 | 0 | 0 | 1 | 1 | 1 | 2 |"
-        self.expect(0, totals, "--only", "same|rdm|dgram", "--methods", "tpm,key")
+        self.expect(
+            0, totals, "--only", "same|rdm|dgram", "--methods", "tpm,key", "--doze"
+        )
 
     def test_a_failure_differs(self) -> None:
         self.expect(1, "DIFFERS (key: fail)", "--only", "fails")

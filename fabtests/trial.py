@@ -47,6 +47,7 @@ class Bench:
     limit: float
     head_start: float
     state: Path
+    preload: Path | None
 
     def bare(self, case: Case, provider: str, folder: Path) -> Outcome:
         return self.run(case, provider, [], folder)
@@ -75,6 +76,7 @@ class Bench:
             "limit": self.limit,
             "head_start": self.head_start,
         }
+        plan["preload"] = str(self.preload or "")
         (folder / "plan.json").write_text(json.dumps(plan))
         command = [
             *job,
@@ -126,6 +128,17 @@ class Bench:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def build_doze(folder: Path) -> Path:
+    library, source = folder / "doze.so", CHECKOUT / "fabtests/doze.c"
+    try:
+        subprocess.run(
+            ["cc", "-O2", "-shared", "-fPIC", "-o", library, source], check=True
+        )
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise Unusable(f"--doze needs a working C compiler: {error}") from error
+    return library
 
 
 def result(case: Case, statuses: list[int | None], output: str) -> str:
