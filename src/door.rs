@@ -11,6 +11,7 @@ mod port;
 mod quarantine;
 mod relay;
 mod thread;
+mod waiting;
 mod watchdog;
 
 use std::sync::atomic::{AtomicU64, Ordering};

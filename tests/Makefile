@@ -21,7 +21,7 @@ COMMON := $(wildcard c/common/*.[ch] ../include/rdma/*.h)
 
 all: fabric examples $(MPI_LIBRARIES)
 fabric: $(OUT)/peer $(OUT)/features $(OUT)/keyring
-bench: $(OUT)/bench-instructions $(OUT)/bench-polling $(OUT)/bench-timing $(OUT)/bench-start
+bench: $(addprefix $(OUT)/bench-,connecting instructions polling start timing)
 
 examples:
 	$(MAKE) -C ../examples OUT=$(abspath $(OUT))/examples CFLAGS='$(STRICT) $(CFLAGS)'

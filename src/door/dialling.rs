@@ -9,10 +9,12 @@ use authkey_io::host;
 use authkey_proto::DenyReason;
 use authkey_proto::caller::{self, Dial, Knocking, Plan};
 use authkey_proto::pieces::Pieces;
+use authkey_proto::rpc::{Request, Response};
 use authkey_proto::wire::Message;
 
 use super::quarantine::{Link, News, Quarantine};
 use super::relay::{End, Relay, Turn};
+use super::waiting::{LONGEST_WAIT, Waiting};
 use super::{ErrandId, Manner, Outcome, Reply};
 use crate::abi::{Errno, Info, Result};
 use crate::credentials::Credentials;
@@ -20,6 +22,8 @@ use crate::credentials::Credentials;
 /// The most knocks for one connection. Another method or a new session costs one each, and so does
 /// a busy listener that hangs up.
 const MAX_KNOCKS: u8 = 8;
+/// How many more may end in a wait for another's handshake.
+const MAX_WAITS: u8 = 3;
 
 /// One connection to authorize. It always replies, even if it is dropped by a panic.
 pub struct Task {
@@ -28,16 +32,32 @@ pub struct Task {
     dial: Dial,
     plan: Plan,
     knocks: u8,
+    waits: u8,
+    first_wait: Option<Instant>,
     reply: Option<Reply>,
 }
 
 impl Task {
     pub fn new(id: ErrandId, pattern: Arc<Info>, dial: Dial, reply: Reply) -> Self {
-        Self { id, pattern, dial, plan: Plan::First, knocks: 0, reply: Some(reply) }
+        Self {
+            id,
+            pattern,
+            dial,
+            plan: Plan::First,
+            knocks: 0,
+            waits: 0,
+            first_wait: None,
+            reply: Some(reply),
+        }
     }
 
     fn connect(&self, quarantine: &mut Quarantine, data: &[u8]) -> Result<Link> {
         quarantine.dial(&self.pattern, self.dial.source, self.dial.listener, data)
+    }
+
+    /// A second wait is only for a session that was new, and so follows the first closely.
+    fn may_wait(&self) -> bool {
+        self.waits < MAX_WAITS && self.first_wait.is_none_or(|it| it.elapsed() < LONGEST_WAIT / 3)
     }
 
     fn finish(&mut self, outcome: Outcome) {
@@ -64,6 +84,8 @@ enum Stage {
 enum Next {
     Wait(Link, Stage),
     Knock(Plan),
+    /// Knock again after another's handshake.
+    SitOut,
     Finish(Outcome),
 }
 
@@ -88,11 +110,18 @@ pub struct Dials {
     manner: Manner,
     active: HashMap<Link, (Box<Task>, Stage)>,
     links: HashMap<ErrandId, Link>,
+    waiting: Waiting<Box<Task>>,
 }
 
 impl Dials {
     pub fn new(credentials: &'static Credentials, manner: Manner) -> Self {
-        Self { credentials, manner, active: HashMap::new(), links: HashMap::new() }
+        Self {
+            credentials,
+            manner,
+            active: HashMap::new(),
+            links: HashMap::new(),
+            waiting: Waiting::default(),
+        }
     }
 
     pub fn owns(&self, link: Link) -> bool {
@@ -105,7 +134,23 @@ impl Dials {
         self.proceed(quarantine, task, next);
     }
 
+    /// Knocks again for those that have waited long enough.
+    pub fn resume(&mut self, quarantine: &mut Quarantine) {
+        let is_busy = |ip| self.credentials.ask(&Request::AwaitHandshake(ip)) == Ok(Response::Wait);
+        for task in self.waiting.call(Instant::now(), is_busy) {
+            self.knock(quarantine, task);
+        }
+    }
+
+    /// When to [`resume`](Self::resume).
+    pub fn deadline(&self) -> Option<Instant> {
+        self.waiting.deadline()
+    }
+
     pub fn give_up(&mut self, quarantine: &mut Quarantine, errand: ErrandId) {
+        if let Some(mut task) = self.waiting.unseat(|task| task.id == errand) {
+            task.reply = None;
+        }
         if let Some(link) = self.links.remove(&errand)
             && let Some((mut task, _)) = self.active.remove(&link)
         {
@@ -130,12 +175,18 @@ impl Dials {
                 self.links.insert(task.id, link);
                 self.active.insert(link, (task, stage));
             }
-            Next::Knock(_) if task.knocks == MAX_KNOCKS => {
+            Next::Knock(_) if task.knocks >= MAX_KNOCKS + task.waits => {
                 task.finish(Outcome::Failed(Errno::CONNRESET))
             }
             Next::Knock(plan) => {
                 task.plan = plan;
                 self.knock(quarantine, task);
+            }
+            Next::SitOut => {
+                let now = Instant::now();
+                (task.plan, task.waits) = (Plan::First, task.waits + 1);
+                task.first_wait.get_or_insert(now);
+                self.waiting.seat(task.dial.listener.ip(), task, now);
             }
             Next::Finish(outcome) => task.finish(outcome),
         }
@@ -203,7 +254,7 @@ impl Dials {
             Ok(caller::Reply::Again(plan)) => Next::Knock(plan),
             Ok(caller::Reply::Handshake(attempt)) => {
                 let mut relay = Relay::new(self.credentials, attempt);
-                let turn = relay.open();
+                let Some(turn) = relay.open(task.may_wait()) else { return Ok(Next::SitOut) };
                 match self.manner {
                     Manner::ByAccept => relay_on(quarantine, link, relay, turn),
                     Manner::ByReject => converse(

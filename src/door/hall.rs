@@ -93,6 +93,7 @@ impl Hall {
                 Order::GiveUp(errand) => self.dials.give_up(&mut self.quarantine, errand),
             }
         }
+        self.dials.resume(&mut self.quarantine);
         // One source's failure must not keep the others waiting.
         let served = self.serve_quarantine();
         (0..self.stations.len())
@@ -150,6 +151,7 @@ impl Hall {
             self.fabric.try_wait(queue)?;
             fds.push(queue.wait_fd()?.as_raw_fd());
         }
-        Ok(Rest { fds, until: self.quarantine.deadline().into_iter().chain(audit_due).min() })
+        let deadlines = [self.quarantine.deadline(), self.dials.deadline(), audit_due];
+        Ok(Rest { fds, until: deadlines.into_iter().flatten().min() })
     }
 }

@@ -37,9 +37,16 @@ impl Relay {
         Self { credentials, attempt: Box::new(attempt), id: None }
     }
 
-    /// A caller's first step.
-    pub fn open(&mut self) -> Turn {
-        self.advance(&[])
+    /// A caller's first step. If it `may_wait`, `None` says to let another handshake go first.
+    pub fn open(&mut self, may_wait: bool) -> Option<Turn> {
+        if !may_wait {
+            return Some(self.advance(&[]));
+        }
+        let id = new_id();
+        match self.credentials.ask(&Request::OfferHandshake(id, *self.attempt)) {
+            Ok(Response::Wait) => None,
+            response => Some(self.take_turn(id, response)),
+        }
     }
 
     /// Acts on the peer's message, or on the reason why there is no proper one.
@@ -62,15 +69,18 @@ impl Relay {
     }
 
     fn advance(&mut self, flight: &[u8]) -> Turn {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
         let (id, request) = match self.id.take() {
             Some(id) => (id, Request::ContinueHandshake(id, flight.to_vec())),
             None => {
-                let id = NEXT.fetch_add(1, Ordering::Relaxed);
+                let id = new_id();
                 (id, Request::StartHandshake(id, *self.attempt, flight.to_vec()))
             }
         };
-        let refusal = match self.credentials.ask(&request) {
+        self.take_turn(id, self.credentials.ask(&request))
+    }
+
+    fn take_turn(&mut self, id: HandshakeId, response: Result<Response, Refusal>) -> Turn {
+        let refusal = match response {
             Ok(Response::Flight(flight)) => {
                 self.id = Some(id);
                 return Turn::Reply(Message::Flight(&flight).encode());
@@ -90,6 +100,11 @@ impl Relay {
             ),
         }
     }
+}
+
+fn new_id() -> HandshakeId {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 impl Drop for Relay {

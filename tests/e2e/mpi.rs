@@ -82,6 +82,8 @@ fn carries_everything(library: &str) {
     // Every pair, though all share one node.
     assert!(connections(&job, library, "alltoall", RANKS) >= pairs);
     assert!(job.records(Event::Allow).iter().all(|record| record.method == Some(Method::Tpm)));
+    // One rank shakes hands for all. A second may have crossed it.
+    assert!(matches!(job.records(Event::Session).len(), 1 | 2));
     // Open MPI's one-sided calls have endpoints of their own.
     let one_sided = connections(&site.run(&[]), library, "onesided", RANKS);
     assert!(one_sided >= if library == "mpich" { pairs } else { pairs + RANKS }, "{one_sided}");

@@ -16,6 +16,7 @@ mod server;
 mod service;
 mod sessions;
 pub mod site;
+mod turns;
 
 use std::fmt::Debug;
 use std::io;

@@ -18,6 +18,7 @@ use crate::client::Caller;
 use crate::handshakes::Handshakes;
 use crate::rights::Rights;
 use crate::sessions::Sessions;
+use crate::turns::Turns;
 use crate::{Bulletin, Error, lock};
 
 const NO_SESSION: Response = Response::Refused(Refusal::NoSession);
@@ -35,6 +36,7 @@ pub(crate) struct Service {
     auditor: Auditor,
     sessions: Mutex<Sessions>,
     handshakes: Mutex<Handshakes>,
+    turns: Mutex<Turns>,
 }
 
 impl Service {
@@ -53,6 +55,7 @@ impl Service {
             clock,
             sessions: Mutex::default(),
             handshakes: Mutex::default(),
+            turns: Mutex::default(),
         })
     }
 
@@ -134,12 +137,19 @@ impl Service {
             Request::StartHandshake(id, attempt, flight) => {
                 self.start_handshake(client, id, attempt, &flight, subject)
             }
+            Request::OfferHandshake(id, attempt) => {
+                self.offer_handshake(client, id, attempt, subject)
+            }
+            Request::AwaitHandshake(ip) => {
+                let is_taken = lock(&self.turns).is_taken(ip, self.clock.now());
+                Ok(if is_taken { Response::Wait } else { Response::Done })
+            }
             Request::ContinueHandshake(id, flight) => {
-                self.continue_handshake(client, id, &flight, subject)
+                self.end_turn(client, id, self.continue_handshake(client, id, &flight, subject))
             }
             Request::AbandonHandshake(id) => {
                 lock(&self.handshakes).take(client, id, self.clock.now());
-                Ok(Response::Done)
+                self.end_turn(client, id, Ok(Response::Done))
             }
             Request::Allowed(attempt) => self.allowed(attempt, subject),
             Request::Denied(attempt, denial) => {
@@ -161,6 +171,7 @@ impl Service {
     /// Drops what a departed client left unfinished, and records that its connections have ended.
     pub(crate) fn forget(&self, caller: &Caller) {
         lock(&self.handshakes).forget(caller.id);
+        lock(&self.turns).end(caller.id, None);
         self.auditor.close_all(caller);
     }
 

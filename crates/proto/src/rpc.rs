@@ -7,6 +7,8 @@
 //! The agent takes nothing on trust from a process except the addresses of its connections, and
 //! holds those against certificates. It audits every denial that it answers.
 
+use std::net::IpAddr;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -92,6 +94,12 @@ pub enum Request {
         /// The program's [`VERSION`].
         version: u32,
     },
+    /// As [`Request::StartHandshake`] for a caller, but gives [`Response::Wait`] if another handshake
+    /// with that IP is under way or has only just ended. Its session is likely to serve this too.
+    OfferHandshake(HandshakeId, Attempt),
+    /// Gives [`Response::Wait`] while an offered handshake with this IP is under way, and
+    /// [`Response::Done`] after it.
+    AwaitHandshake(IpAddr),
 }
 
 /// What the agent answers.
@@ -124,6 +132,8 @@ pub enum Response {
     Challenge(Nonce),
     /// The process may manage keys, as a user outside any job.
     Visitor,
+    /// Another handshake may make this one needless.
+    Wait,
 }
 
 impl From<DenyReason> for Response {

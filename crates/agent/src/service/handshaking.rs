@@ -13,6 +13,28 @@ use crate::handshakes::{Handshake, State};
 use crate::lock;
 
 impl Service {
+    pub(super) fn offer_handshake(
+        &self,
+        client: ClientId,
+        id: HandshakeId,
+        attempt: Attempt,
+        subject: &mut Subject,
+    ) -> Outcome {
+        require(attempt.role == Role::Caller, DenyReason::Malformed)?;
+        if !lock(&self.turns).take(attempt.peer().ip(), (client, id), self.clock.now()) {
+            return Ok(Response::Wait);
+        }
+        self.end_turn(client, id, self.start_handshake(client, id, attempt, &[], subject))
+    }
+
+    /// Ends a handshake's turn, unless `outcome` carries it on.
+    pub(super) fn end_turn(&self, client: ClientId, id: HandshakeId, outcome: Outcome) -> Outcome {
+        if !matches!(outcome, Ok(Response::Flight(_))) {
+            lock(&self.turns).end(client, Some(id));
+        }
+        outcome
+    }
+
     pub(super) fn start_handshake(
         &self,
         client: ClientId,
@@ -73,6 +95,7 @@ impl Service {
         };
         let established = Response::Established(session.id(), last);
         self.keep(session, subject)?;
+        lock(&self.turns).made(handshake.attempt.peer().ip(), self.clock.now());
         Ok(established)
     }
 

@@ -1,0 +1,61 @@
+"""Draws ratios to the bare stack as SVG, one to a row."""
+
+from dataclasses import dataclass
+from html import escape
+from math import ceil
+
+LEFT, WIDTH, TOP, ROW = 330, 440, 40, 28
+OURS, NATIVE, TARGET, GRID = "#1f5fa8", "#2e8b57", "#c0392b", "#ccc"
+
+
+@dataclass
+class Mark:
+    title: str
+    ratio: float
+    spread: tuple[float, float]
+    target: float
+    native: float | None
+
+
+def line(x1: float, y1: float, x2: float, y2: float, colour: str, width: int = 2) -> str:
+    ends = f'x1="{x1:.1f}" y1="{y1}" x2="{x2:.1f}" y2="{y2}"'
+    return f'<line {ends} stroke="{colour}" stroke-width="{width}"/>'
+
+
+def dot(x: float, y: float, colour: str) -> str:
+    return f'<circle cx="{x:.1f}" cy="{y}" r="4" fill="{colour}"/>'
+
+
+def text(x: float, y: float, words: str, anchor: str, colour: str = "black") -> str:
+    place = f'x="{x:.1f}" y="{y + 4}" text-anchor="{anchor}"'
+    return f'<text {place} fill="{colour}">{escape(words)}</text>'
+
+
+def plot(marks: list[Mark]) -> str:
+    most = ceil(max(max(it.spread[1], it.target, it.native or 0) for it in marks))
+    bottom = TOP + ROW * len(marks)
+
+    def x(ratio: float) -> float:
+        return LEFT + WIDTH * ratio / most
+
+    parts = [
+        '<rect width="100%" height="100%" fill="white"/>',
+        text(LEFT, 16, "● authkey, with its range", "start", OURS),
+        text(LEFT + 210, 16, "| target", "start", TARGET),
+    ]
+    if any(it.native for it in marks):
+        parts.append(text(LEFT + 300, 16, "● native tcp", "start", NATIVE))
+    for tick in range(0, most + 1, ceil(most / 10)):
+        parts.append(line(x(tick), TOP, x(tick), bottom, GRID, 1))
+        parts.append(text(x(tick), bottom + 14, "bare" if tick == 1 else f"{tick}x", "middle"))
+    for index, it in enumerate(marks):
+        y = TOP + ROW * index + ROW // 2
+        parts.append(text(LEFT - 10, y, it.title.rsplit(", ms")[0].removesuffix(", s"), "end"))
+        parts.append(line(x(it.target), y - 10, x(it.target), y + 10, TARGET))
+        parts.append(line(x(it.spread[0]), y, x(it.spread[1]), y, OURS))
+        parts.append(dot(x(it.ratio), y, OURS))
+        if it.native:
+            parts.append(dot(x(it.native), y, NATIVE))
+    size = f'width="{LEFT + WIDTH + 30}" height="{bottom + 34}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    return "\n".join([opening, *parts, "</svg>\n"])
