@@ -48,7 +48,7 @@ pub struct Sentry {
     pub key: Key,
     state: Mutex<State>,
     /// Made when first needed, and never before the endpoint is armed.
-    checked: OnceLock<Checked>,
+    checked: OnceLock<Box<Checked>>,
 }
 
 #[derive(Default)]
@@ -231,7 +231,7 @@ impl Sentry {
         if state.cut_off || !state.refusals.is_empty() || post.domain.compartments.are_mixed() {
             // SAFETY: the promise made to `attach`.
             let make = || unsafe { (post.make_tables)(post.endpoint.as_fid().cast()) };
-            self.checked.get_or_init(make).engage();
+            self.checked.get_or_init(|| Box::new(make())).engage();
         } else if let Some(checked) = self.checked.get() {
             checked.release();
         }

@@ -64,7 +64,7 @@ pub trait Object: Any + Send + Sync {
 #[derive(Clone, Copy)]
 pub struct Below {
     fid: *mut sys::fid,
-    ops: sys::fi_ops,
+    ops: &'static sys::fi_ops,
 }
 
 impl Below {
@@ -95,7 +95,7 @@ enum Kind {
     /// Frees the wrapper.
     Wrapper(unsafe fn(*mut sys::fid)),
     /// The tables to put back, besides `fid.ops`, and the lower `fid.ops`.
-    Patched(Vec<Swap>, *mut sys::fi_ops),
+    Patched(Box<[Swap]>, *mut sys::fi_ops),
 }
 
 /// Makes an object of our own in front of `below`. `state` is told the new object's identity.
@@ -141,7 +141,7 @@ impl Patch {
         let fid = object.cast::<sys::fid>();
         self.0.iter().for_each(Swap::engage);
         // SAFETY: the caller's promise.
-        unsafe { attach(fid, fid, Kind::Patched(self.0, (*fid).ops), Box::new(state)) }
+        unsafe { attach(fid, fid, Kind::Patched(self.0[..].into(), (*fid).ops), Box::new(state)) }
     }
 }
 
@@ -172,7 +172,7 @@ unsafe fn header<'a>(fid: *const sys::fid) -> Result<&'a Header> {
 /// Both objects are open.
 unsafe fn attach(fid: *mut sys::fid, below: *mut sys::fid, kind: Kind, state: Box<dyn Object>) {
     // SAFETY: the caller's promise.
-    let below = Below { fid: below, ops: unsafe { table::copy((*below).ops) } };
+    let below = Below { fid: below, ops: table::share(unsafe { table::copy((*below).ops) }) };
     let ops = sys::fi_ops {
         size: size_of::<sys::fi_ops>(),
         close: Some(close),

@@ -2,10 +2,11 @@
 
 use std::any::Any;
 use std::ffi::c_void;
-use std::ptr;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::{ptr, slice};
 
-use super::sys;
+use super::{lock, sys};
 
 /// A table of functions.
 ///
@@ -52,11 +53,28 @@ pub unsafe fn copy<T: Table>(table: *const T) -> T {
     copy
 }
 
+/// The process's one copy of a table with these entries. A provider has few kinds of table, and
+/// an object for each connection.
+pub fn share<T: Table>(table: T) -> &'static T {
+    static ALL: Mutex<Vec<&'static (dyn Any + Send + Sync)>> = Mutex::new(Vec::new());
+    // SAFETY: `Table`'s promise leaves no padding.
+    let bytes =
+        |it| unsafe { slice::from_raw_parts(ptr::from_ref::<T>(it).cast(), size_of::<T>()) };
+    let (wanted, mut all): (&[u8], _) = (bytes(&table), lock(&ALL));
+    let known = all.iter().filter_map(|it| it.downcast_ref()).find(|it| bytes(it) == wanted);
+    known.unwrap_or_else(|| {
+        let new = &*Box::leak(Box::new(table));
+        all.push(new);
+        new
+    })
+}
+
 /// A table of ours that can stand in for one of a lower provider's object.
+#[derive(Clone)]
 pub struct Swap {
     slot: *mut *mut c_void,
     lower: *mut c_void,
-    ours: Box<dyn Any + Send + Sync>,
+    ours: *const c_void,
 }
 
 // SAFETY: the slot is only stored to atomically.
@@ -68,19 +86,19 @@ impl Swap {
     /// Prepares an edited copy of the table in `slot`, and also gives a plain one.
     ///
     /// # Safety
-    /// `slot` is an object's table pointer. The object is open at each `engage` and `release`,
-    /// and is not used through our table after the `Swap` is dropped.
+    /// `slot` is an object's table pointer. The object is open at each `engage` and `release`.
     pub unsafe fn new<T: Table>(slot: *mut *mut T, edit: impl FnOnce(&mut T)) -> (Self, T) {
         // SAFETY: the caller's promise.
         let (lower, plain) = unsafe { (*slot, copy(*slot)) };
-        let mut ours = Box::new(plain);
+        let mut ours = plain;
         edit(&mut ours);
+        let ours = ptr::from_ref(share(ours)).cast();
         (Self { slot: slot.cast(), lower: lower.cast(), ours }, plain)
     }
 
     /// Routes the object's calls through our table.
     pub fn engage(&self) {
-        self.store(ptr::from_ref(&*self.ours).cast_mut().cast());
+        self.store(self.ours.cast_mut());
     }
 
     /// Gives the object its own table back. Calls that already chose ours may still be running.

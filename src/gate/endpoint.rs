@@ -16,7 +16,7 @@ use super::requests::Request;
 use super::{core, passive, shared_receive};
 use crate::abi::address::{self, Raw};
 use crate::abi::object::{self, Below, Id, Object, Patch};
-use crate::abi::table::call;
+use crate::abi::table::{self, call};
 use crate::abi::{self, Errno, InfoRef, Result, guard, lock, sys};
 use crate::credentials::Credentials;
 use crate::domain::{Compartment, Domain, OpenBelow};
@@ -29,7 +29,7 @@ use crate::{keys, report};
 #[derive(Clone, Copy)]
 pub struct CoreEndpoint {
     pub id: Id,
-    cm: sys::fi_ops_cm,
+    cm: &'static sys::fi_ops_cm,
 }
 
 // A `CoreEndpoint` is used only by its endpoint's calls, its queue and its line, which forget it
@@ -82,7 +82,7 @@ impl CoreEndpoint {
 
 struct Endpoint {
     core: CoreEndpoint,
-    ops: sys::fi_ops_ep,
+    ops: &'static sys::fi_ops_ep,
     line: Arc<Line>,
     /// Beneath rxm there is none: rxm's endpoint has the key, and the domain has no other.
     keyed: Option<Keyed>,
@@ -175,7 +175,7 @@ impl Endpoint {
 
     fn check_fits(&self, data: &[u8]) -> Result<()> {
         // SAFETY: the endpoint is open, and the table is its own.
-        unsafe { core::check_fits(&self.ops, self.core.id.as_fid(), data) }
+        unsafe { core::check_fits(self.ops, self.core.id.as_fid(), data) }
     }
 }
 
@@ -273,11 +273,11 @@ pub unsafe fn open(
             cm.accept = Some(accept);
             cm.shutdown = Some(shutdown);
         });
-        let core = CoreEndpoint { id: Id::of(object), cm };
+        let core = CoreEndpoint { id: Id::of(object), cm: table::share(cm) };
         keyed.iter().for_each(|keyed| keyed.sentry.attach::<Endpoint>(domain, core.id));
         let endpoint = Endpoint {
             core,
-            ops,
+            ops: table::share(ops),
             line: Line::new(core, domain),
             keyed,
             source: info.source(),
@@ -301,7 +301,7 @@ unsafe extern "C" fn getopt(
 ) -> c_int {
     // SAFETY: the arguments pass unchanged to the core's own call.
     guard(|| unsafe {
-        core::get_option(&object::state::<Endpoint>(fid)?.ops, fid, (level, option), value, len)
+        core::get_option(object::state::<Endpoint>(fid)?.ops, fid, (level, option), value, len)
     })
 }
 

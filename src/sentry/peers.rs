@@ -35,6 +35,8 @@ impl Peer {
 
 #[derive(Default)]
 pub struct Peers {
+    /// Apart from the others, since a connected endpoint has no others and should pay for no map.
+    newest: Option<Arc<Peer>>,
     known: HashMap<(IpAddr, u16), Arc<Peer>>,
     /// How many were left by the last forgetting.
     kept: usize,
@@ -46,7 +48,10 @@ impl Peers {
             self.known.retain(|_, peer| Arc::strong_count(peer) > 1);
             self.kept = self.known.len();
         }
-        self.known.insert((peer.address.ip(), peer.address.port()), peer);
+        self.known.remove(&name(peer.address));
+        let older =
+            self.newest.replace(peer.clone()).filter(|it| name(it.address) != name(peer.address));
+        self.known.extend(older.map(|it| (name(it.address), it)));
     }
 
     /// Whether `newcomer` names an address at which someone else is connected.
@@ -58,12 +63,13 @@ impl Peers {
 
     /// The peer at `address`, or with `None` a connected endpoint's only one.
     pub fn get(&self, address: Option<SocketAddr>) -> Option<Arc<Peer>> {
-        match address {
-            Some(address) => self.known.get(&(address.ip(), address.port())),
-            None => self.known.values().next(),
-        }
-        .cloned()
+        let is_it = |it: &&Arc<Peer>| address.is_none_or(|at| name(at) == name(it.address));
+        self.newest.as_ref().filter(is_it).or_else(|| self.known.get(&name(address?))).cloned()
     }
+}
+
+fn name(address: SocketAddr) -> (IpAddr, u16) {
+    (address.ip(), address.port())
 }
 
 #[cfg(test)]
