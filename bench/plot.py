@@ -17,7 +17,9 @@ class Mark:
     native: float | None
 
 
-def line(x1: float, y1: float, x2: float, y2: float, colour: str, width: int = 2) -> str:
+def line(
+    x1: float, y1: float, x2: float, y2: float, colour: str, width: int = 2
+) -> str:
     ends = f'x1="{x1:.1f}" y1="{y1}" x2="{x2:.1f}" y2="{y2}"'
     return f'<line {ends} stroke="{colour}" stroke-width="{width}"/>'
 
@@ -47,10 +49,14 @@ def plot(marks: list[Mark]) -> str:
         parts.append(text(LEFT + 300, 16, "● native tcp", "start", NATIVE))
     for tick in range(0, most + 1, ceil(most / 10)):
         parts.append(line(x(tick), TOP, x(tick), bottom, GRID, 1))
-        parts.append(text(x(tick), bottom + 14, "bare" if tick == 1 else f"{tick}x", "middle"))
+        parts.append(
+            text(x(tick), bottom + 14, "bare" if tick == 1 else f"{tick}x", "middle")
+        )
     for index, it in enumerate(marks):
         y = TOP + ROW * index + ROW // 2
-        parts.append(text(LEFT - 10, y, it.title.rsplit(", ms")[0].removesuffix(", s"), "end"))
+        parts.append(
+            text(LEFT - 10, y, it.title.rsplit(", ms")[0].removesuffix(", s"), "end")
+        )
         parts.append(line(x(it.target), y - 10, x(it.target), y + 10, TARGET))
         parts.append(line(x(it.spread[0]), y, x(it.spread[1]), y, OURS))
         parts.append(dot(x(it.ratio), y, OURS))

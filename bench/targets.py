@@ -31,7 +31,9 @@ class Row:
     is_surplus: bool = False
 
     def is_met(self) -> bool:
-        allowed = self.limit + (median(self.bare) if self.bare and self.is_surplus else 0)
+        allowed = self.limit + (
+            median(self.bare) if self.bare and self.is_surplus else 0
+        )
         return median(self.ours) <= allowed
 
     def comparison(self) -> str:
@@ -54,11 +56,20 @@ def rows(samples: Samples) -> Iterator[Row]:
         return [median(values) for values in samples[metric, kind, stack].values()]
 
     for size, name in (8, "8 B"), (1 << 20, "1 MiB"):
-        ours, native = (samples["instructions", "rdm", it][size] for it in ("authkey", "native"))
+        ours, native = (
+            samples["instructions", "rdm", it][size] for it in ("authkey", "native")
+        )
         for base, note in ("bare", ""), ("threaded", ", both with threads"):
             if bare := samples["instructions", "rdm", base][size]:
                 title = f"Instructions per message, {name}{note}"
-                yield Row(title, ours, "1.01x", 1.01 * median(bare), bare, None if note else native)
+                yield Row(
+                    title,
+                    ours,
+                    "1.01x",
+                    1.01 * median(bare),
+                    bare,
+                    None if note else native,
+                )
 
     for title, metric, kind, factor, slack in (
         ("First RDM message to a new peer, ms", "first", "rdm", 1.25, 0),
@@ -67,7 +78,14 @@ def rows(samples: Samples) -> Iterator[Row]:
     ):
         bare, native = (rounds(metric, kind, stack) for stack in ("bare", "native"))
         target = f"{factor}x" + (f" + {slack} ms" if slack else "")
-        yield Row(title, rounds(metric, kind), target, factor * median(bare) + slack, bare, native)
+        yield Row(
+            title,
+            rounds(metric, kind),
+            target,
+            factor * median(bare) + slack,
+            bare,
+            native,
+        )
 
     yield Row("TLS handshakes in that job", rounds("handshakes", "rdm"), "2", 2)
     for title, metric, most in (
@@ -79,13 +97,23 @@ def rows(samples: Samples) -> Iterator[Row]:
         yield Row(title, rounds(metric, "msg"), f"+{most}", most, bare, is_surplus=True)
     # The clocks can't be read at the same instant, so anything under a microsecond is none.
     yield Row("Idle CPU of a process, µs a second", rounds("idle", "msg"), "0", 1)
-    yield Row("Idle CPU of `authkey run`, µs a second", rounds("idle_launcher", "msg"), "0", 1)
+    yield Row(
+        "Idle CPU of `authkey run`, µs a second", rounds("idle_launcher", "msg"), "0", 1
+    )
 
     def growth(stack: str) -> Series:
-        pairs = zip(rounds("connect_many", "msg", stack), rounds("connect", "msg", stack))
+        pairs = zip(
+            rounds("connect_many", "msg", stack), rounds("connect", "msg", stack)
+        )
         return [many / few for many, few in pairs]
 
-    yield Row("A connect at 2,000, over one at 200", growth("authkey"), "1.2", 1.2, growth("bare"))
+    yield Row(
+        "A connect at 2,000, over one at 200",
+        growth("authkey"),
+        "1.2",
+        1.2,
+        growth("bare"),
+    )
 
 
 def cell(series: Series | None) -> str:
@@ -99,12 +127,16 @@ def cell(series: Series | None) -> str:
 def mark(row: Row, bare: float) -> Mark:
     ours = [it / bare for it in row.ours]
     native = median(row.native) / bare if row.native else None
-    return Mark(row.title, median(ours), (min(ours), max(ours)), row.limit / bare, native)
+    return Mark(
+        row.title, median(ours), (min(ours), max(ours)), row.limit / bare, native
+    )
 
 
 def main(path: Path) -> None:
     table = list(rows(read(sys.stdin)))
-    print("| | Bare | authkey | To bare | Target | Native `tcp` |\n|---|--:|--:|--:|---|--:|")
+    print(
+        "| | Bare | authkey | To bare | Target | Native `tcp` |\n|---|--:|--:|--:|---|--:|"
+    )
     for row in table:
         verdict = f"{row.target} {'met' if row.is_met() else '**missed**'}"
         cells = row.title, cell(row.bare), cell(row.ours), row.comparison(), verdict
