@@ -27,6 +27,11 @@ pub fn number_of(name: &str) -> Option<u64> {
     (numbered(number) == name).then_some(number)
 }
 
+/// Whether a file of this name holds records, but is no part of a trail.
+pub fn is_unchained(name: &str) -> bool {
+    name.ends_with(".jsonl") && name != CURRENT && number_of(name).is_none()
+}
+
 /// The finished files, oldest first.
 pub fn finished(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     let mut files = Vec::new();

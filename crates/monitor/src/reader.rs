@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use authkey_proto::audit::{self, Record};
 
 use crate::chain::ascii;
-use crate::files::{self, CURRENT, FileId, Snapshot};
+use crate::files::{self, FileId, Snapshot};
 use crate::lines::{Line, Lines};
 
 /// A record that was read.
@@ -156,7 +156,7 @@ impl Reader {
             let entry = entry?;
             let (path, name) = (entry.path(), entry.file_name());
             let name = name.to_string_lossy();
-            if !name.ends_with(".jsonl") || name == CURRENT || files::number_of(&name).is_some() {
+            if !files::is_unchained(&name) {
                 continue;
             }
             let Some(file) = fs::metadata(&path).ok().filter(|it| it.is_file()) else { continue };

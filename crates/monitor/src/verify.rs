@@ -1,7 +1,7 @@
 //! Checks a trail's chain, and the heads that were kept of it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::Path;
 use std::{fmt, io};
 
@@ -100,7 +100,15 @@ pub fn verify(folder: &Path, heads: &[Head]) -> io::Result<Report> {
         if let Some(file) = current {
             walk.file(CURRENT, file)?;
         }
-        return Ok(walk.finish(heads.last()));
+        let mut report = walk.finish(heads.last());
+        for entry in fs::read_dir(folder)? {
+            let name = entry?.file_name();
+            if files::is_unchained(&name.to_string_lossy()) {
+                let what = format!("{name:?} is no part of the trail, and was not checked");
+                report.note(None, what + ", yet `authkey audit` shows its records");
+            }
+        }
+        return Ok(report);
     }
     Err(io::Error::other("its files are removed faster than they can be read; verify a copy"))
 }

@@ -130,6 +130,15 @@ fn heads_that_cannot_be_checked_are_reported() {
 }
 
 #[test]
+fn a_file_beside_the_trail_is_named() {
+    let (folder, heads) = trail();
+    fs::write(folder.path().join("\x1b.jsonl"), allow(99).to_line()).unwrap();
+    assert!(pids(&records(folder.path())).contains(&99));
+    let notes = intact(folder.path(), &heads).notes;
+    assert!(notes[0].what.starts_with(r#""\u{1b}.jsonl" is no part of the trail"#), "{notes:?}");
+}
+
+#[test]
 fn a_report_is_bounded() {
     let (folder, _) = trail();
     edit(&folder.path().join(SECOND), |lines| lines.push("x\n".repeat(1000)));
