@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use authkey_cluster::{BadHosts, Hosts};
+use authkey_cluster::{BadHosts, Hosts, config};
 use authkey_proto::shared::{KeyError, MAX_LIFETIME};
 use authkey_proto::{BadJobId, JobId};
 
 pub fn duration(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(text)
-        .map_err(|_| "give a number and a unit, such as 90s, 15m, 2h or 7d".into())
+    config::duration(text)
+        .ok_or_else(|| "give a number and a unit, such as 90s, 15m, 2h or 7d".into())
 }
 
 /// How far away the expiry of a key, a place on its list or a revocation is.

@@ -243,7 +243,7 @@ impl TryFrom<String> for Span {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        let span = humantime::parse_duration(&text).ok();
+        let span = duration(&text);
         let span = span.filter(|span| (1..=24 * 60 * 60).contains(&span.as_secs()));
         span.map(Self).ok_or(r#"it must be a time from "1s" to "24h""#)
     }
@@ -304,6 +304,12 @@ impl fmt::Display for Address {
     }
 }
 
+/// A time such as `90s` or `1h 30m`, of at most 11 digits: with more, humantime can panic.
+pub fn duration(text: &str) -> Option<Duration> {
+    let digits = text.bytes().filter(u8::is_ascii_digit).count();
+    (digits <= 11).then(|| humantime::parse_duration(text).ok())?
+}
+
 #[cfg(test)]
 mod tests {
     use std::fs;
@@ -338,6 +344,7 @@ mod tests {
             ("[cluster]\nauthority = 'https://head'", r#"line 2, key "authority": it must be a"#),
             ("[agent]\n\ntmp = '/dev/tpm0'", r#"line 3, key "tmp": unknown field `tmp`"#),
             ("[authority]\nlease = '0s'", r#"line 2, key "lease": it must be a time"#),
+            ("[authority]\nlease = '18446744073709551615s 1000ms'", "it must be a time"),
             ("[authority]\nlease = 30", r#"line 2, key "lease": invalid type"#),
             ("[authority]\nnetworks = [\n  '10.0.0.0/8',\n  'x',\n]", r#"key "networks": invalid"#),
             ("[users]\nalice = 'n[2-1]'", r#"line 2, key "alice": a list of nodes"#),

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, SystemTime};
 
+use authkey_cluster::config;
 use authkey_proto::audit::{Event, Record};
 use authkey_proto::{DenyReason, JobId};
 use nix::unistd::User;
@@ -138,7 +139,7 @@ fn moment(text: &str, time_of_day: &str) -> Result<SystemTime, String> {
     let ago = |ago: Duration| SystemTime::now().checked_sub(ago);
     rfc3339(text)
         .or_else(|| rfc3339(&format!("{text}T{time_of_day}Z")))
-        .or_else(|| ago(humantime::parse_duration(text.trim_end_matches(" ago")).ok()?))
+        .or_else(|| ago(config::duration(text.trim_end_matches(" ago"))?))
         .ok_or("give a time such as 2030-01-31T12:00:00Z, a date, or an age such as 2h".into())
 }
 
