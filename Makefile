@@ -1,6 +1,6 @@
 PREFIX ?= /usr/local
 
-.PHONY: build demo test test-programs test-verbs test-cluster test-fabtests lint header bench install deb
+.PHONY: build demo test test-programs test-verbs test-cluster test-fabtests fuzz lint header bench install deb
 
 build:
 	cargo build --release --locked
@@ -33,6 +33,10 @@ test-fabtests:
 	$(MAKE) build
 	/usr/bin/python3 -B -m unittest discover -s fabtests
 	fabtests/run
+
+fuzz:
+	scripts/setup demo
+	fuzz/run
 
 lint:
 	scripts/setup demo lint

@@ -35,7 +35,7 @@ pub fn parts(slurm: &Slurm, job: Option<u32>) -> Result<Vec<Part>> {
 }
 
 /// One line that makes no sense spoils all, since a job that is left out is ended.
-fn parse(text: &str, slurm: &Slurm) -> Result<Vec<Part>> {
+pub(super) fn parse(text: &str, slurm: &Slurm) -> Result<Vec<Part>> {
     let (mut parts, mut protected) = (Vec::new(), HashSet::new());
     for line in text.lines() {
         let odd = || anyhow!("squeue printed {line:?}, which this release can't read");

@@ -1,14 +1,20 @@
 //! Software keys stand in for TPMs here, so that a node can also misuse its key.
 
+#[path = "../../../proto/tests/disturbed/faults.rs"]
+mod faults;
+
 use std::net::Ipv6Addr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use authkey_proto::DenyReason::*;
-use authkey_proto::wire::MAX_FLIGHT;
+use authkey_proto::pieces::Pieces;
+use authkey_proto::wire::{MAX_FLIGHT, Message};
 use authkey_proto::{Attempt, Key, Method, Role, Statement, Step};
 use aws_lc_rs::error::Unspecified;
+use proptest::prelude::{prop, prop_assert, prop_assert_eq, proptest};
 use rustls::sign::CertifiedKey;
 
+use self::faults::{Fault, fault, seeded};
 use super::*;
 use crate::enrol::Enrolment;
 use crate::key::{PrivateKey, Signer};
@@ -343,4 +349,43 @@ fn a_stored_authority_is_the_same_authority() {
     let stored = authority.to_bytes().unwrap();
     shake(&a, &Party::new(&Authority::from_bytes(&stored).unwrap(), "c", 3)).unwrap();
     assert!(Authority::from_bytes(&stored[..stored.len() - 1]).is_err());
+}
+
+/// Carries `flight` in pieces, as connection data does, and gives the first message to arrive.
+fn in_pieces(flight: Vec<u8>, faults: &[&Fault]) -> Vec<u8> {
+    let (mut sender, mut receiver) = (Pieces::new([1; 16]), Pieces::new([1; 16]));
+    sender.queue(flight);
+    let mut queue = Vec::from_iter(std::iter::from_fn(|| sender.has_more().then(|| sender.give())));
+    faults.iter().for_each(|fault| fault.strike(&mut queue));
+    let mut taken = queue.iter().map_while(|bytes| match Message::decode(bytes) {
+        Ok(Message::Piece(piece)) => receiver.take(piece).ok(),
+        _ => None,
+    });
+    taken.find_map(|whole| whole).unwrap_or_default()
+}
+
+proptest! {
+    #![proptest_config(seeded(150))]
+
+    #[test]
+    fn disturbed_flights_give_members_one_session_or_none_and_strangers_none(
+        faults in prop::collection::vec((1..=4_usize, fault()), 1..3),
+    ) {
+        let path = |number, flight| {
+            let faults = faults.iter().filter(|(at, _)| *at == number).map(|(_, fault)| fault);
+            in_pieces(flight, &Vec::from_iter(faults))
+        };
+        let (_, a, b) = world();
+        shake_through(&a, &b, |_, flight| in_pieces(flight, &[])).unwrap();
+        if let Ok((caller, listener)) = shake_through(&a, &b, path) {
+            prop_assert_eq!(caller.id(), listener.id());
+            prop_assert_eq!((caller.peer_grant(), listener.peer_grant()), (&b.grant, &a.grant));
+        }
+        // It has a member's grant and certificates, but not the key.
+        let mut stranger = Party { grant: a.grant.clone(), root: a.root.clone(), ..world().1 };
+        let chain: Vec<_> = a.credential.certified.cert.iter().map(|der| &der[..]).collect();
+        stranger.show_chain(&chain);
+        prop_assert!(shake_through(&stranger, &b, path).is_err());
+        prop_assert!(shake_through(&b, &stranger, path).is_err());
+    }
 }

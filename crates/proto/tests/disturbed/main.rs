@@ -1,0 +1,5 @@
+//! Both ends of the protocol, on a network that loses, reorders, repeats and changes messages.
+
+mod faults;
+mod knocks;
+mod pieces;

@@ -1,0 +1,206 @@
+//! What arrives on a socket: the knock protocol, the agent's interface and the authority's.
+
+use std::fmt::Debug;
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+
+use authkey_cluster::wire::{self, AdminRequest, NodeRequest, SchedulerRequest, Slot};
+use authkey_cluster::{control, frame};
+use authkey_proto::pieces::Pieces;
+use authkey_proto::shared::{KeyRequest, KeyResponse, Listing, Member};
+use authkey_proto::wire::{Knock, MAX_MESSAGE, Message};
+use authkey_proto::{DenyReason, Lease, Method, Statement, Step, rpc};
+use authkey_trust::ledger::Roster;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::samples::*;
+use crate::{Target, enrolment};
+
+/// The parsers of this module.
+pub const TARGET: Target = Target(&[
+    (message, messages),
+    (pieces, || vec![exchange(b"short"), exchange(&[7; 600])]),
+    (body::<rpc::Request>, || encoded(&agent_requests())),
+    (body::<rpc::Response>, || encoded(&agent_responses())),
+    (agent_frame, || vec![frame::encode(&agent_requests()[0]).unwrap()]),
+    (body::<wire::Request>, || encoded(&authority_requests())),
+    (body::<wire::Response>, || encoded(&authority_responses())),
+    (control_frame, control_frames),
+    (body::<control::Response>, control_responses),
+]);
+
+fn message(bytes: &[u8]) -> Option<()> {
+    match Message::decode(bytes).ok()? {
+        // All the reasons of later releases are read as one.
+        denial @ Message::Denied(_) => assert_eq!(Message::decode(&denial.encode()), Ok(denial)),
+        message => assert_eq!(message.encode(), bytes),
+    }
+    assert!(bytes.len() <= MAX_MESSAGE);
+    Some(())
+}
+
+fn messages() -> Vec<Vec<u8>> {
+    let (method, ticket, mac) = (Method::Tpm, [1; 14], [2; 16]);
+    let all = [
+        Message::Knock(Knock { offered: method.into(), method, session: mac, nonce: mac, mac }),
+        Message::Answer(ticket, mac),
+        Message::NoSession,
+        Message::OtherMethods(method.into()),
+        Message::Denied(DenyReason::BadProof),
+        Message::Connect(ticket, mac, b"data"),
+        Message::Accept(mac, b"data"),
+        Message::Reject(mac, b"data"),
+        Message::Flight(b"flight"),
+    ];
+    all.iter().map(Message::encode).chain([Pieces::new(mac).give()]).collect()
+}
+
+/// Takes pieces, each behind its length less one. The first sets the nonce.
+fn pieces(mut bytes: &[u8]) -> Option<()> {
+    let (mut receiver, mut expected) = (None, Vec::new());
+    while let Some((&len, rest)) = bytes.split_first() {
+        let (first, rest) = rest.split_at_checked(usize::from(len) + 1)?;
+        let Ok(Message::Piece(piece)) = Message::decode(first) else { return None };
+        let whole = receiver.get_or_insert_with(|| Pieces::new(piece.nonce)).take(piece).ok()?;
+        expected.extend(piece.bytes);
+        assert!(expected.len() <= MAX_MESSAGE);
+        assert_eq!(whole, piece.last.then(|| std::mem::take(&mut expected)));
+        bytes = rest;
+    }
+    Some(())
+}
+
+fn exchange(message: &[u8]) -> Vec<u8> {
+    let (mut sender, mut bytes) = (Pieces::new([1; 16]), Vec::new());
+    sender.queue(message.into());
+    while sender.has_more() {
+        let piece = sender.give();
+        bytes.push((piece.len() - 1) as u8);
+        bytes.extend(piece);
+    }
+    bytes
+}
+
+/// A number has several encodings, so only the second round must give the same bytes.
+fn body<T: Debug + Serialize + DeserializeOwned>(bytes: &[u8]) -> Option<()> {
+    let again = rpc::encode(&rpc::decode::<T>(bytes)?);
+    assert_eq!(rpc::encode(&rpc::decode::<T>(&again).unwrap()), again);
+    assert!(rpc::decode::<T>(&[bytes, &[0]].concat()).is_none());
+    Some(())
+}
+
+/// The agent's frames and the cluster's are read by different code, which must agree.
+fn agent_frame(bytes: &[u8]) -> Option<()> {
+    let (mut sender, receiver) = UnixStream::pair().unwrap();
+    sender.write_all(bytes.get(..2 * rpc::MAX_LEN).unwrap_or(bytes)).unwrap();
+    drop(sender);
+    let request = authkey_io::frame::receive::<rpc::Request>(&receiver).ok();
+    assert_eq!(request, frame::receive(bytes, rpc::MAX_LEN).ok());
+    request.map(drop)
+}
+
+fn control_frame(bytes: &[u8]) -> Option<()> {
+    let request: control::Request = frame::receive(bytes, control::MAX_REQUEST).ok()?;
+    body::<control::Request>(&rpc::encode(&request))
+}
+
+fn encoded(all: &[impl Serialize]) -> Vec<Vec<u8>> {
+    all.iter().map(rpc::encode).collect()
+}
+
+fn agent_requests() -> Vec<rpc::Request> {
+    let statement = Statement {
+        step: Step::Connect,
+        attempt: attempt(),
+        offered: Method::Tpm.into(),
+        session: [1; 16],
+        core: "tcp".into(),
+        ticket: [2; 14],
+        previous: [3; 16],
+        user_data: b"data".into(),
+    };
+    vec![
+        rpc::Request::Hello { version: rpc::VERSION },
+        rpc::Request::Verify(statement, [4; 16]),
+        rpc::Request::StartHandshake(1, attempt(), b"flight".into()),
+        rpc::Request::Cut(attempt(), Some(identity()), DenyReason::GrantExpired),
+        rpc::Request::Keys(KeyRequest::Allow(shared_key(), Member::Job(job()), Some(HOUR))),
+        rpc::Request::Echo([5; 16], Some(job())),
+    ]
+}
+
+fn agent_responses() -> Vec<rpc::Response> {
+    let members = vec![(Member::Uid(1), now())];
+    let listing = Listing { key: shared_key(), expires: now(), members };
+    vec![
+        DenyReason::OtherJob.into(),
+        rpc::Response::Established([1; 16], b"flight".into()),
+        rpc::Response::Verified(identity(), Lease { until: now(), epoch: 1 }),
+        rpc::Response::Keys(Ok(KeyResponse::Next(Some(listing)))),
+    ]
+}
+
+fn authority_requests() -> Vec<wire::Request> {
+    let slot = Slot { id: 42, run: 0 };
+    let part = wire::Part { job: 42, slot, uid: 1000, nodes: Some("n[1-2]".into()) };
+    let report = wire::Report { used: [job()].into(), left: [slot].into(), head: None };
+    let admission =
+        wire::Admission { name: node(), ek: Some(enrolment().ek()), addresses: vec![IP] };
+    vec![
+        wire::Request::Enrol(Box::new(wire::Application {
+            name: node(),
+            addresses: vec![IP],
+            token: Some(wire::Token([1; 32].into())),
+            request: enrolment::request(),
+        })),
+        NodeRequest::Grant(job(), wire::Evidence::Grant(grant())).into(),
+        NodeRequest::Attest(enrolment::quote()).into(),
+        NodeRequest::Report(report).into(),
+        SchedulerRequest::Survey(vec![part]).into(),
+        AdminRequest::Admit(vec![admission]).into(),
+        AdminRequest::RecordBoot { name: job(), node: node(), selection: Default::default() }
+            .into(),
+    ]
+}
+
+fn authority_responses() -> Vec<wire::Response> {
+    let roster = Roster([((1000, job()), [(node(), DenyReason::JobEnded)].into())].into());
+    let posting = wire::Posting {
+        job: job(),
+        uid: 1000,
+        since: now(),
+        slots: [Slot { id: 42, run: 0 }].into(),
+        excerpt: ledger().excerpt(1000, &job(), |_| roster, now()),
+    };
+    let news = wire::News { roots: roots(), certificate: 1, jobs: vec![posting], demand: None };
+    let state = wire::BootState { name: job(), node: node(), state: enrolment::boot_state() };
+    vec![
+        wire::Response::Refused(wire::Refusal::new(DenyReason::Unenrolled, "why")),
+        wire::Response::Enrolled(enrolment(), vec![IP]),
+        wire::Response::News(Some((wire::Stamp { start: 1, serial: 2 }, news)), now()),
+        wire::Response::Grant(grant()),
+        wire::Response::Boot(vec![state]),
+    ]
+}
+
+fn control_frames() -> Vec<Vec<u8>> {
+    let hold = control::Request::Hold { name: job(), holder: 1, nodes: "n[1-2]".into() };
+    [control::Request::Prepare(42), hold].iter().map(|it| frame::encode(it).unwrap()).collect()
+}
+
+fn control_responses() -> Vec<Vec<u8>> {
+    let status = control::Status {
+        node: node(),
+        version: "1".into(),
+        ek: Some(enrolment().ek()),
+        tpm_failure: None,
+        cut_off: Some(DenyReason::Unenrolled.into()),
+        skew: Some(-1),
+        certificate: Some((now(), vec![IP])),
+        boot_failure: None,
+        audit_failure: Some("full".into()),
+        jobs: vec![control::JobStatus { job: job(), uid: 1000, standing: Ok(now()) }],
+    };
+    encoded(&[control::Response::Held(job(), HOUR), control::Response::Status(status.into())])
+}
