@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash disable=SC2154,SC2034
 # The part of bench/run that measures starting up. It uses that script's functions and variables.
 
 readonly RANKS=32 STARTUP_ROUNDS=${BENCH_STARTUP_ROUNDS:-7}

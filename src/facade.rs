@@ -25,10 +25,12 @@ const NO_COLLECTIVES: &str = "FI_PROVIDER hides the provider that ofi_rxm needs 
                               set FI_PROVIDER=authkey,off_coll";
 
 /// What the facade tells the gate while rxm stands between them.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Context {
     /// While rxm opens an endpoint.
     pub sentry: Option<Arc<Sentry>>,
+    /// That endpoint takes no messages, only RMA and atomics.
+    pub is_one_sided: bool,
 }
 
 thread_local! {
@@ -36,14 +38,14 @@ thread_local! {
 }
 
 /// Calls into rxm, which will call the gate on this thread.
-pub fn call_rxm<T>(sentry: Option<Arc<Sentry>>, call: impl FnOnce() -> T) -> T {
+pub fn call_rxm<T>(context: Context, call: impl FnOnce() -> T) -> T {
     struct Restore(Option<Context>);
     impl Drop for Restore {
         fn drop(&mut self) {
             CONTEXT.set(self.0.take());
         }
     }
-    let _restore = Restore(CONTEXT.replace(Some(Context { sentry })));
+    let _restore = Restore(CONTEXT.replace(Some(context)));
     call()
 }
 
@@ -67,7 +69,7 @@ pub fn stack() -> Result<&'static CStr> {
 const PLAIN_STACK: &CStr = c"authkey;ofi_rxm";
 
 pub fn open_rxm(fabric_name: &CStr, api_version: u32) -> Result<Arc<lower::Fabric>> {
-    call_rxm(None, || lower::Fabric::new(PLAIN_STACK, fabric_name, api_version))
+    call_rxm(Default::default(), || lower::Fabric::new(PLAIN_STACK, fabric_name, api_version))
 }
 
 /// # Safety
@@ -80,7 +82,7 @@ pub unsafe fn open_domain(
 ) -> Result<NonNull<sys::fid_domain>> {
     let rxm = fabric.rxm()?;
     // SAFETY: the caller's promise.
-    call_rxm(None, || unsafe { rxm.open_domain(info, flags, context) })?
+    call_rxm(Default::default(), || unsafe { rxm.open_domain(info, flags, context) })?
         .ok_or_else(|| report::error(Errno::NOSYS, NO_COLLECTIVES))
 }
 

@@ -6,6 +6,10 @@ use crate::abi::{CORE_ONLY, Errno, INCLUDE_HIDDEN, Info, InfoRef, Result, sys};
 use crate::gate::core;
 use crate::{facade, keys, provider};
 
+/// How many buffers rxm posts for an endpoint that takes no messages, where they serve only atomics.
+/// On tcp it would fill 64 MiB, in every rank of Open MPI, which opens one for one-sided calls.
+const ONE_SIDED_RECEIVES: usize = 256;
+
 /// The arguments of `fi_getinfo`.
 pub struct Query<'a> {
     pub version: u32,
@@ -63,12 +67,17 @@ impl Query<'_> {
     fn connected(&self) -> Result<Vec<Info>> {
         let mut entries = self.ask(core::name()?, sys::FI_EP_MSG, CORE_ONLY | INCLUDE_HIDDEN)?;
         entries.retain(|entry| core::can_be_gated(entry.view()));
+        if facade::beneath().is_some_and(|context| context.is_one_sided) {
+            for receive in entries.iter_mut().map(Info::rx_attr) {
+                receive.size = receive.size.min(ONE_SIDED_RECEIVES);
+            }
+        }
         Ok(entries)
     }
 
     fn reliable(&self) -> Result<Vec<Info>> {
         let stack = facade::stack()?;
-        facade::call_rxm(None, || self.ask(stack, sys::FI_EP_RDM, 0))
+        facade::call_rxm(Default::default(), || self.ask(stack, sys::FI_EP_RDM, 0))
     }
 
     fn ask(

@@ -66,6 +66,11 @@ impl<'a> InfoRef<'a> {
         attribute!(self, ep_attr.type_)
     }
 
+    pub fn is_one_sided(self) -> bool {
+        let has = |caps: u32| self.fields().caps & u64::from(caps) != 0;
+        has(sys::FI_RMA | sys::FI_ATOMIC) && !has(sys::FI_MSG | sys::FI_TAGGED | sys::FI_COLLECTIVE)
+    }
+
     pub fn protocol(self) -> u32 {
         attribute!(self, ep_attr.protocol)
     }

@@ -103,7 +103,9 @@ impl Compartments {
 
         let own = match domain.layer {
             Layer::Core => domain.fabric.core.fabric.domain(&domain.info),
-            Layer::Rxm => facade::call_rxm(None, || domain.fabric.rxm()?.domain(&domain.info)),
+            Layer::Rxm => {
+                facade::call_rxm(Default::default(), || domain.fabric.rxm()?.domain(&domain.info))
+            }
         }?;
         let lower = Lower { id: own.id(), ops: own.ops(), mr: own.mr_ops() };
         let other = Compartment { key, lower, own: Some((own, Arc::downgrade(domain))) };

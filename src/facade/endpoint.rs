@@ -7,7 +7,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, OnceLock};
 
 use super::addresses::{self, Mirror};
-use super::{call_rxm, info_for_rxm};
+use super::{Context, call_rxm, info_for_rxm};
 use crate::abi::object::{Below, Id, Object, Patch};
 use crate::abi::{InfoRef, Result, sys};
 use crate::credentials::Credentials;
@@ -88,7 +88,9 @@ pub unsafe fn open(
     });
     let (_watch, info) = (watch.transpose()?, info_for_rxm(info)?);
     let compartment = domain.compartment(key)?;
-    let object = call_rxm(Some(sentry.clone()), || open_below(&compartment.lower, &info))?;
+    let context =
+        Context { sentry: Some(sentry.clone()), is_one_sided: info.view().is_one_sided() };
+    let object = call_rxm(context, || open_below(&compartment.lower, &info))?;
     // SAFETY: the new endpoint is ours alone until we return it, and closes through its sentry.
     unsafe {
         sentry.attach::<Endpoint>(domain, Id::of(object));
