@@ -7,7 +7,8 @@ use std::fs;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use rustix::net::{AddressFamily, Shutdown, shutdown, sockopt};
 use rustix::time::{
@@ -21,6 +22,10 @@ use crate::worker::spawn_without_signals;
 
 /// An honest caller sends its whole request in one segment, so the core never waits at all.
 const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+/// After one such stranger, the thread is looked at this often for this long. Otherwise each of a
+/// thousand would cost the whole of `PATIENCE`.
+const GLANCE: Duration = Duration::from_micros(20);
+const VIGIL: Duration = Duration::from_millis(20);
 const NEVER: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 const AT_ONCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 1 };
 const STOP: i32 = -1;
@@ -82,15 +87,21 @@ impl Shared {
 
     fn run(&self) {
         while rustix::io::retry_on_intr(|| rustix::io::read(&self.timer, &mut [0; 8])).is_ok() {
-            match self.watched.load(Ordering::Acquire) {
-                STOP => return,
-                thread => drop(hang_up_for(thread)),
+            let mut alert_until = Instant::now();
+            loop {
+                match self.watched.load(Ordering::Acquire) {
+                    STOP => return,
+                    thread if hang_up_for(thread).is_some() => alert_until = Instant::now() + VIGIL,
+                    _ if Instant::now() >= alert_until => break,
+                    _ => {}
+                }
+                thread::sleep(GLANCE);
             }
         }
     }
 }
 
-/// Shuts the TCP socket on which `thread` is asleep in `recv`, if it is.
+/// Shuts the TCP socket on which `thread` is asleep in `recv`, or gives `None` if it isn't.
 fn hang_up_for(thread: i32) -> Option<()> {
     let fd = receiving_on(thread)?;
     // SAFETY: this gives a descriptor of our own, or fails; either way `fd` is undisturbed.
@@ -105,11 +116,11 @@ fn hang_up_for(thread: i32) -> Option<()> {
     let is_ip =
         matches!(sockopt::socket_domain(&socket).ok()?, AddressFamily::INET | AddressFamily::INET6);
     let blocks = !rustix::fs::fcntl_getfl(&socket).ok()?.contains(rustix::fs::OFlags::NONBLOCK);
-    if is_same && is_ip && blocks && rustix::io::ioctl_fionread(&socket) == Ok(0) {
-        report::trace("hung up on a caller that sent half a request");
-        shutdown(&socket, Shutdown::Both).ok()?;
+    if !(is_same && is_ip && blocks && rustix::io::ioctl_fionread(&socket) == Ok(0)) {
+        return None;
     }
-    Some(())
+    report::trace("hung up on a caller that sent half a request");
+    shutdown(&socket, Shutdown::Both).ok()
 }
 
 fn receiving_on(thread: i32) -> Option<RawFd> {
