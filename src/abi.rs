@@ -100,7 +100,9 @@ pub fn guard(body: impl FnOnce() -> Result<()>) -> c_int {
 pub fn guard_count(body: impl FnOnce() -> Result<usize>) -> isize {
     match catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Errno::OTHER)) {
         Ok(count) => count as isize,
-        Err(errno) => isize::from_errno(errno),
+        Err(errno) if errno.0 > 0 => isize::from_errno(errno),
+        // A failure whose number was lost must not pass for success or a count.
+        Err(_) => isize::from_errno(Errno::OTHER),
     }
 }
 
@@ -141,5 +143,7 @@ mod tests {
         assert_eq!(guard(|| Err(Errno::ACCES)), -13);
         assert_eq!(guard(|| panic!("a bug")), -256);
         assert_eq!(guard_count(|| panic!("a bug")), -256);
+        assert_eq!(guard(|| Err(Errno(0))), -256);
+        assert_eq!(guard_count(|| Err(Errno(-5))), -256);
     }
 }

@@ -98,10 +98,10 @@ pub unsafe extern "C" fn allow(
     member: *const fi_authkey_member,
     seconds: u64,
 ) -> c_int {
-    let lifetime = (seconds > 0).then(|| Duration::from_secs(seconds));
     // SAFETY: the header asks for an open domain, a string and a member.
     guard(|| unsafe {
         let member = read(member)?.ok_or(Errno::INVAL)?;
+        let lifetime = (seconds > 0).then(|| Duration::from_secs(seconds));
         Desk::open(domain)?.ask(KeyRequest::Allow(parse(key)?, member, lifetime)).map(drop)
     })
 }

@@ -78,10 +78,10 @@ values! {
 }
 
 unsafe extern "C" fn wait(counter: *mut sys::fid_cntr, threshold: u64, timeout: c_int) -> c_int {
-    let (deadline, mut errors_before) = (Deadline::after(timeout), None);
     // SAFETY: libfabric passes the arguments of `fi_cntr_wait`.
     guard(|| unsafe {
         let tap = super::of(counter)?;
+        let (deadline, mut errors_before) = (Deadline::after(timeout), None);
         loop {
             let (done, failed) = sum(tap)?;
             match tap.course(false) {

@@ -8,7 +8,7 @@ use rustix::event::epoll;
 
 use super::{Layer, Queue, State};
 use crate::abi::object::{self, Below, Object};
-use crate::abi::{self, Deadline, Errno, Event, Result, guard_count, lock, lower, sys};
+use crate::abi::{self, Deadline, Errno, Event, Result, guard, guard_count, lock, lower, sys};
 use crate::fabric::Fabric;
 use crate::facade;
 use crate::gate::connections::Connections;
@@ -167,10 +167,9 @@ unsafe extern "C" fn sread(
     timeout: c_int,
     flags: u64,
 ) -> isize {
-    let deadline = Deadline::after(timeout);
     // SAFETY: libfabric passes the arguments of `fi_eq_sread`.
     guard_count(|| unsafe {
-        let queue = of(queue)?;
+        let (queue, deadline) = (of(queue)?, Deadline::after(timeout));
         loop {
             let result = queue.first(consumes(flags), |event, _| event.copy_out(kind, buffer, len));
             if result != Err(Errno::AGAIN) || deadline.has_passed() {
@@ -219,11 +218,12 @@ unsafe extern "C" fn strerror(
     buffer: *mut c_char,
     len: usize,
 ) -> *const c_char {
-    // SAFETY: the arguments pass unchanged to the same call on the core's queue. Nothing here panics.
-    unsafe {
-        match of(queue).map(|queue| (queue.core.as_ptr(), queue.core.ops().strerror)) {
-            Ok((core, Some(strerror))) => strerror(core, errno, data, buffer, len),
-            _ => c"unknown error".as_ptr(),
-        }
-    }
+    let mut value = c"unknown error".as_ptr();
+    // SAFETY: the arguments pass unchanged to the same call on the core's queue.
+    guard(|| unsafe {
+        let core = &of(queue)?.core;
+        value = core.ops().strerror.ok_or(Errno::NOSYS)?(core.as_ptr(), errno, data, buffer, len);
+        Ok(())
+    });
+    value
 }
