@@ -2,8 +2,6 @@
 
 use std::collections::HashSet;
 use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
-use std::sync::{Mutex, MutexGuard};
 use std::{env, fs};
 
 use authkey_proto::audit::Event;
@@ -12,39 +10,6 @@ use authkey_proto::{DenyReason, Method, Role};
 use crate::support::*;
 
 const RANKS: usize = 12;
-
-/// One MPI job at a time: each takes every core.
-pub fn take_turn() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
-}
-
-/// `library`'s launcher under `job`, with a time limit. Nothing here picks a transport.
-pub fn launcher(job: &Job, library: &str) -> Command {
-    let mut command = limited(job);
-    match library {
-        "openmpi4" => command.args(["mpirun.openmpi", "--oversubscribe"]),
-        "openmpi5" => command.arg(dependency("openmpi5/bin/mpirun")).arg("--oversubscribe"),
-        _ => command.arg(dependency("mpich/bin/mpiexec")),
-    };
-    command
-}
-
-/// The time limit and the environment of any MPI tool, whose words are still to be added.
-pub fn limited(job: &Job) -> Command {
-    let mut command = job.command("timeout");
-    command.args(["-k", "5", "120"]);
-    for name in [
-        "OMPI_ALLOW_RUN_AS_ROOT",
-        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM",
-        "OMPI_MCA_mpi_yield_when_idle",
-        "MPIR_CVAR_ENABLE_HEAVY_YIELD",
-    ] {
-        command.env(name, "1");
-    }
-    command.env_remove("LD_LIBRARY_PATH");
-    command
-}
 
 /// Runs a test program, and gives how many connections were allowed at both ends.
 fn connections(job: &Job, library: &str, name: &str, ranks: usize) -> usize {

@@ -9,7 +9,6 @@ use authkey_proto::shared::SharedKey;
 use authkey_proto::{DenyReason, Method};
 
 use self::launch::{Mpi, Rounds, Running};
-use crate::mpi::take_turn;
 use crate::support::*;
 
 /// Runs `test` for all three libraries at once, each on a site of its own.

@@ -1,7 +1,7 @@
 //! Strangers with raw sockets, who speak the tcp core's own framing as badly as they like.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::net::{Shutdown, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, thread};
@@ -11,33 +11,8 @@ use authkey_proto::audit::Event;
 use authkey_proto::wire::Message;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
+use crate::support::raw::{HEADER_LEN, header, knock, reply, send};
 use crate::support::*;
-
-const HEADER_LEN: usize = 32;
-
-/// The tcp core's header for a connection request with `len` bytes of data.
-fn header(len: u16) -> Vec<u8> {
-    [&[3, 0][..], &len.to_be_bytes(), &[0; 20], &1u64.to_ne_bytes()].concat()
-}
-
-/// A well-formed knock that proves nothing.
-fn knock(method: u8) -> Vec<u8> {
-    [&header(52)[..], &[0xa1, 1, method, method], &[0; 48]].concat()
-}
-
-fn send(to: SocketAddr, bytes: &[u8]) -> TcpStream {
-    let mut socket = TcpStream::connect(to).unwrap();
-    socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-    socket.write_all(bytes).unwrap();
-    socket
-}
-
-/// What the listener says before it hangs up.
-fn reply(mut socket: TcpStream) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    socket.read_to_end(&mut bytes).unwrap();
-    bytes
-}
 
 /// The CPU ticks and the context switches of the door's thread.
 fn door_activity(peer: &Peer) -> [u64; 2] {

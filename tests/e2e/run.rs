@@ -68,8 +68,8 @@ fn a_job_that_never_used_the_provider_fails_loudly() {
 
 #[test]
 fn an_mpi_job_that_bypasses_the_provider_fails_loudly() {
-    let (site, _turn) = (Site::new(), crate::mpi::take_turn());
-    let mut command = crate::mpi::launcher(&site.run(&[]), "openmpi4");
+    let (site, _turn) = (Site::new(), take_turn());
+    let mut command = launcher(&site.run(&[]), "openmpi4");
     let ran = run(command
         .args("--mca pml ob1 --mca btl self,vader -n 2".split(' '))
         .arg(program("openmpi4/alltoall")));
@@ -228,7 +228,7 @@ fn each_job_under_the_key_method_has_its_own_secret() {
 #[test]
 fn two_first_jobs_at_once_work_for_a_user_who_is_not_root() {
     const NOBODY: u32 = 65534;
-    let (folder, _turn) = (tempfile::tempdir_in("/tmp").unwrap(), crate::mpi::take_turn());
+    let (folder, _turn) = (tempfile::tempdir_in("/tmp").unwrap(), take_turn());
     fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
     let (bin, home) = (folder.path(), folder.path().join("home"));
     run(Command::new("install").args([

@@ -8,7 +8,6 @@ use authkey_proto::DenyReason;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use crate::mpi::{launcher, limited};
 use crate::support::*;
 
 /// One library's way to start jobs of two ranks.

@@ -2,11 +2,10 @@
 //! It makes genuine messages to record and tamper with, and shows that untouched ones get through.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Instant;
 
-use authkey_agent::embedded::{Embedded, Home, Options};
-use authkey_io::{AgentClient, AuditLog, host, key_file};
+use authkey_agent::embedded::Embedded;
+use authkey_io::{AgentClient, host, key_file};
 use authkey_proto::caller::{self, Dial, Knocking, Plan};
 use authkey_proto::listener::{self, Listener};
 use authkey_proto::rpc::{Request, Response};
@@ -37,18 +36,7 @@ impl Impostor {
             let secret = key_file::read(&site.key_file("job.key")).unwrap();
             return (Self { secret: Some(secret), agent: None }, site.member("key"));
         }
-        let socket = site.fresh("socket");
-        let members = site.provider().env("FI_AUTHKEY_AGENT", &socket);
-        let options = Options::new(
-            "job".parse().unwrap(),
-            socket,
-            Arc::new(AuditLog::open(&members.audit).unwrap()),
-        );
-        let agent = Embedded::start(
-            &Home::open(&site.home()).unwrap(),
-            Options { tpm: site.tpm.clone(), ..options },
-        )
-        .unwrap();
+        let (agent, members) = site.agent();
         let mut first = members.peer(Stack::MSG);
         first.send(first.address, "makes a session").is("ok");
         (

@@ -9,7 +9,9 @@
 //! | `AUTHKEY_TEST_SWTPM` | a software TPM's state to copy, where making one is slow | a new one |
 
 mod impostor;
+mod mpi;
 mod peer;
+pub mod raw;
 mod site;
 
 use std::path::{Path, PathBuf};
@@ -18,6 +20,7 @@ use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
 pub use self::impostor::Impostor;
+pub use self::mpi::{launcher, limited, take_turn};
 pub use self::peer::{Answer, Peer};
 pub use self::site::{Job, Site};
 

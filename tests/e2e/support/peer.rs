@@ -5,7 +5,7 @@ use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
 use std::ops::Index;
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 
 use tempfile::NamedTempFile;
 
@@ -184,10 +184,20 @@ impl Peer {
     /// Lets it close everything, which must succeed. Gives its stderr.
     #[track_caller]
     pub fn finish(mut self) -> String {
-        self.child.stdin = None;
-        eventually("the peer exits", || self.child.try_wait().unwrap().is_some());
-        assert!(self.child.wait().unwrap().success(), "{}", self.stderr());
+        assert!(self.end().success(), "{}", self.stderr());
         self.stderr()
+    }
+
+    /// Ends its input, and waits for it.
+    #[track_caller]
+    pub fn end(&mut self) -> ExitStatus {
+        self.child.stdin = None;
+        eventually("the peer exits", || self.has_ended());
+        self.child.wait().unwrap()
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
     }
 }
 

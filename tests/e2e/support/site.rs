@@ -4,11 +4,11 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::{env, fs};
 
-use authkey_agent::embedded::TpmChoice;
-use authkey_io::host;
+use authkey_agent::embedded::{Embedded, Home, Options, TpmChoice};
+use authkey_io::{AuditLog, host};
 use authkey_proto::DenyReason;
 use authkey_proto::audit::{Event, Record};
 use authkey_tpm::SwtpmState;
@@ -79,6 +79,23 @@ impl Site {
     /// A member of the job `name`, under `tpm`.
     pub fn job(&self, name: &str) -> Job {
         self.run(&["--job", name])
+    }
+
+    /// An agent of the job `job` in this process, and the way to start its ranks.
+    pub fn agent(&self) -> (Embedded, Job) {
+        let socket = self.fresh("socket");
+        let members = self.provider().env("FI_AUTHKEY_AGENT", &socket);
+        let options = Options::new(
+            "job".parse().unwrap(),
+            socket,
+            Arc::new(AuditLog::open(&members.audit).unwrap()),
+        );
+        let agent = Embedded::start(
+            &Home::open(&self.home()).unwrap(),
+            Options { tpm: self.tpm.clone(), ..options },
+        )
+        .unwrap();
+        (agent, members)
     }
 
     /// A member of the job `name`, whose default key is a shared one.

@@ -1,0 +1,39 @@
+//! Starts MPI jobs.
+
+use std::process::Command;
+use std::sync::{Mutex, MutexGuard};
+
+use super::{Job, dependency};
+
+/// One MPI job at a time: each takes every core.
+pub fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+/// `library`'s launcher under `job`, with a time limit. Nothing here picks a transport.
+pub fn launcher(job: &Job, library: &str) -> Command {
+    let mut command = limited(job);
+    match library {
+        "openmpi4" => command.args(["mpirun.openmpi", "--oversubscribe"]),
+        "openmpi5" => command.arg(dependency("openmpi5/bin/mpirun")).arg("--oversubscribe"),
+        _ => command.arg(dependency("mpich/bin/mpiexec")),
+    };
+    command
+}
+
+/// The time limit and the environment of any MPI tool, whose words are still to be added.
+pub fn limited(job: &Job) -> Command {
+    let mut command = job.command("timeout");
+    command.args(["-k", "5", "120"]);
+    for name in [
+        "OMPI_ALLOW_RUN_AS_ROOT",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM",
+        "OMPI_MCA_mpi_yield_when_idle",
+        "MPIR_CVAR_ENABLE_HEAVY_YIELD",
+    ] {
+        command.env(name, "1");
+    }
+    command.env_remove("LD_LIBRARY_PATH");
+    command
+}
