@@ -1,6 +1,6 @@
 PREFIX ?= /usr/local
 
-.PHONY: build demo test test-programs test-verbs test-cluster test-fabtests fuzz lint header bench install deb
+.PHONY: build demo test test-programs test-stress test-verbs test-cluster test-fabtests fuzz lint header bench install deb
 
 build:
 	cargo build --release --locked
@@ -21,6 +21,13 @@ test:
 
 test-programs: build
 	$(MAKE) -s -C tests
+
+test-stress:
+	scripts/setup stress
+	$(MAKE) test-programs
+	$(MAKE) -s -C tests stress
+	cargo test --release --locked --test stress --no-run
+	scripts/isolate cargo test --release --locked --test stress -- --test-threads 3 --show-output
 
 test-verbs:
 	rdma-core-ci/run

@@ -3,6 +3,7 @@
 #   fabric                    peer, features and keyring, which use libfabric directly
 #   openmpi4 openmpi5 mpich   the MPI programs, once for each library
 #   examples                  the programs of ../examples, by their own Makefile
+#   stress                    what only tests/stress needs
 #   bench                     the benchmark's programs; needs valgrind's headers
 
 OUT ?= ../target/test-programs
@@ -16,12 +17,13 @@ MPI_LIBRARIES := openmpi4 openmpi5 mpich
 MPI_PROGRAMS := $(basename $(notdir $(wildcard mpi/*.c)))
 COMMON := $(wildcard c/common/*.[ch] ../include/rdma/*.h)
 
-.PHONY: all fabric examples bench clean $(MPI_LIBRARIES)
+.PHONY: all fabric examples stress bench clean $(MPI_LIBRARIES)
 .DELETE_ON_ERROR:
 
 all: fabric examples $(MPI_LIBRARIES)
 fabric: $(OUT)/peer $(OUT)/features $(OUT)/keyring
 bench: $(addprefix $(OUT)/bench-,connecting instructions polling start timing)
+stress: $(OUT)/stress $(OUT)/last-step.so
 
 examples:
 	$(MAKE) -C ../examples OUT=$(abspath $(OUT))/examples CFLAGS='$(STRICT) $(CFLAGS)'
@@ -43,6 +45,13 @@ $(OUT)/features: $(wildcard c/features/*.[ch]) $(COMMON)
 
 $(OUT)/keyring: $(wildcard c/keyring/*.[ch]) $(COMMON)
 	$(link_fabric)
+
+$(OUT)/stress: $(wildcard c/stress/*.[ch]) $(addprefix c/features/,features.h data.c dial.c pair.c) $(COMMON)
+	$(link_fabric)
+
+$(OUT)/last-step.so: c/last-step.c
+	@mkdir -p $(@D)
+	$(CC) $(STRICT) $(CFLAGS) -shared -fPIC -o $@ $<
 
 $(OUT)/bench-%: ../bench/%.c ../bench/channel.c ../bench/channel.h $(COMMON)
 	$(link_fabric)

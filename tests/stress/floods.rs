@@ -1,0 +1,278 @@
+//! Strangers in their thousands, at one listener of ours. What it holds for them is bounded, and a
+//! member gets in meanwhile. How long the member took is printed, not judged.
+
+use std::net::{SocketAddr, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
+use std::{fs, thread};
+
+use authkey_io::{AgentClient, host};
+use authkey_proto::audit::Event;
+use authkey_proto::pieces::Pieces;
+use authkey_proto::rpc::{Request, Response};
+use authkey_proto::wire::{Knock, Message, NO_SESSION_ID};
+use authkey_proto::{Attempt, Key, Method, Nonce, Role};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::support::raw::{HEADER_LEN, header, knock, reply, send};
+use crate::support::*;
+
+/// How many handshakes a door, and its agent for that door, remember.
+const DOOR_LIMIT: usize = 256;
+const AGENT_LIMIT: usize = 128;
+
+/// A listener under `authkey run`, whose process is its agent.
+struct Target {
+    site: Site,
+    job: Job,
+    stack: Stack,
+    listener: Peer,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Holdings {
+    kib: i64,
+    descriptors: i64,
+}
+
+impl Target {
+    fn new(stack: Stack) -> Self {
+        let limit = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+        let site = Site::new();
+        let job = site.member("tpm");
+        Self { listener: job.peer(stack), site, job, stack }
+    }
+
+    /// What the agent and the listener hold, together.
+    fn holdings(&self) -> Holdings {
+        let agent = self.listener.pid().to_string();
+        let mut total = Holdings { kib: 0, descriptors: 0 };
+        let mut found = Vec::new();
+        for process in fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path()) {
+            let status = fs::read_to_string(process.join("status")).unwrap_or_default();
+            let field = |name| {
+                status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next())
+            };
+            if [field("Pid:"), field("PPid:")].contains(&Some(&agent)) {
+                total.kib += field("RssAnon:").map_or(0, |kib| kib.parse().unwrap());
+                total.descriptors += fs::read_dir(process.join("fd")).unwrap().count() as i64;
+                found.extend(field("Name:").map(str::to_owned));
+            }
+        }
+        assert!(found.iter().any(|name| name == "peer"), "{found:?}");
+        total
+    }
+
+    fn growth(&self, before: Holdings) -> Holdings {
+        let now = self.holdings();
+        Holdings { kib: now.kib - before.kib, descriptors: now.descriptors - before.descriptors }
+    }
+
+    /// Runs `stranger` `count` times. When `count / 2` have run, a member with no session connects.
+    /// Then at most `most_kib` more memory may be held. Gives what the strangers returned.
+    fn flood<T: Send>(
+        &mut self,
+        what: &str,
+        count: usize,
+        most_kib: i64,
+        stranger: impl Fn(SocketAddr, usize) -> T + Sync,
+    ) -> Vec<T> {
+        let mut member = self.site.member("tpm").peer(self.stack);
+        let (to, before, done) = (self.listener.address, self.holdings(), AtomicUsize::new(0));
+        let (results, took) = thread::scope(|scope| {
+            let next = |_| stranger(to, done.fetch_add(1, Ordering::Relaxed));
+            let strangers = scope.spawn(move || (0..count).map(next).collect::<Vec<_>>());
+            while done.load(Ordering::Relaxed) < count / 2 && !strangers.is_finished() {
+                thread::sleep(std::time::Duration::from_millis(1));
+            }
+            self.listener.assert_untouched();
+            let start = Instant::now();
+            member.send(to, "member").is("ok");
+            let took = start.elapsed();
+            (strangers.join().unwrap(), took)
+        });
+        assert_eq!(self.listener.receive(), b"member");
+        let growth = self.growth(before);
+        println!("{}, {count} {what}: a member took {took:.0?}; grew by {growth:?}", self.stack);
+        assert!(growth.kib < most_kib, "{growth:?}");
+        results
+    }
+
+    /// Waits until no more descriptors are open than `before`, but for the member's own.
+    fn await_release(&self, before: Holdings) {
+        eventually("the sockets are closed", || self.growth(before).descriptors < 8);
+    }
+}
+
+fn each_library(test: impl Fn(Target) + Sync) {
+    // A listener of either type has the same door.
+    let stacks = [Stack::MSG, Stack { library: Library::V2_6, kind: "rdm" }];
+    at_once(stacks, |stack| test(Target::new(stack)));
+}
+
+/// Makes a connection request with `data`, and gives the data that it is rejected with.
+fn request(to: SocketAddr, data: &[u8]) -> Vec<u8> {
+    reply(send(to, &[&header(data.len() as u16), data].concat())).split_off(HEADER_LEN)
+}
+
+/// Bytes that depend only on `seed`.
+fn noise(seed: usize, len: usize) -> Vec<u8> {
+    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+    let hasher = BuildHasherDefault::<DefaultHasher>::default();
+    (0..len).map(|at| hasher.hash_one((seed, at)) as u8).collect()
+}
+
+#[test]
+fn ten_thousand_bad_knocks() {
+    each_library(|mut target| {
+        let before = target.holdings();
+        target.flood("bad knocks", 10_000, 8 << 10, |to, n| {
+            let good = &knock(4)[HEADER_LEN..];
+            let data = match n % 4 {
+                // An unknown session, a version to come, half a knock, and an unknown ticket.
+                0 => [&good[..4], &noise(n, 48)].concat(),
+                1 => [&[0xa1, 9], &good[2..]].concat(),
+                2 => good[..1 + n % 50].to_vec(),
+                _ => [&[0xa6][..], &noise(n, 30)].concat(),
+            };
+            let answer = request(to, &data);
+            match Message::decode(&answer) {
+                Ok(Message::NoSession) if n % 4 == 0 => {}
+                Ok(Message::Denied(_)) if n % 4 != 0 => {}
+                other => panic!("{other:?} for {data:x?}"),
+            }
+        });
+        target.await_release(before);
+        let denials = || target.job.records(Event::Deny);
+        eventually("every denial is counted", || {
+            denials().iter().map(|record| record.count).sum::<u64>() == 7_500
+        });
+        assert!(denials().len() < 2_000, "{}", denials().len());
+        target.listener.finish();
+    });
+}
+
+#[test]
+fn raw_garbage() {
+    each_library(|mut target| {
+        let before = target.holdings();
+        target.flood("sockets of garbage", 2_000, 8 << 10, |to, n| {
+            let len = n / 4 % 257;
+            let bytes = match n % 4 {
+                0 => noise(n, len),
+                1 => [header(len as u16), noise(n, len)].concat(),
+                // Each type of our messages, and a length that lies.
+                2 => {
+                    [header(len as u16 + 1), vec![0xa1 + (len % 10) as u8], noise(n, len)].concat()
+                }
+                _ => [header(n as u16 * 31), noise(n, len)].concat(),
+            };
+            send(to, &bytes);
+        });
+        target.await_release(before);
+        target.listener.finish();
+    });
+}
+
+/// A handshake that a stranger has taken as far as the listening agent's first flight.
+struct Stalled(Nonce);
+
+impl Stalled {
+    fn start(to: SocketAddr, hello: &[u8]) -> Self {
+        let nonce = host::random().unwrap();
+        let knock = Knock {
+            offered: Method::Tpm.into(),
+            method: Method::Tpm,
+            session: NO_SESSION_ID,
+            nonce,
+            mac: [0; 16],
+        };
+        assert_eq!(request(to, &Message::Knock(knock).encode()), Message::NoSession.encode());
+        let answer = Self(nonce).say(to, hello).unwrap();
+        assert!(matches!(Message::decode(&answer), Ok(Message::Flight(_))), "{answer:x?}");
+        Self(nonce)
+    }
+
+    /// Sends a flight. Gives the answer, which is empty if the agent has forgotten the handshake,
+    /// or nothing if the door has.
+    fn say(&self, to: SocketAddr, flight: &[u8]) -> Option<Vec<u8>> {
+        let mut pieces = Pieces::new(self.0);
+        pieces.queue(Message::Flight(flight).encode());
+        loop {
+            let answer = request(to, &pieces.give());
+            let Ok(Message::Piece(piece)) = Message::decode(&answer) else { return None };
+            if piece.bytes.is_empty() && !pieces.has_more() {
+                return Some(Vec::new());
+            }
+            if let Some(whole) = pieces.take(piece).unwrap() {
+                return Some(whole);
+            }
+        }
+    }
+}
+
+/// A caller's first flight, which anyone can make.
+fn client_hello(listener: SocketAddr) -> Vec<u8> {
+    let site = Site::elsewhere();
+    let (agent, _) = site.agent();
+    let attempt = Attempt {
+        role: Role::Caller,
+        caller: listener,
+        listener,
+        key: Key::Default,
+        method: Some(Method::Tpm),
+        nonce: Some([1; 16]),
+    };
+    let start = Request::StartHandshake(0, attempt, Vec::new());
+    match AgentClient::connect(agent.socket()).unwrap().call(&start).unwrap() {
+        Response::Flight(hello) => hello,
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn a_thousand_stalled_handshakes() {
+    each_library(|mut target| {
+        let (to, before) = (target.listener.address, target.holdings());
+        let hello = client_hello(to);
+        let stalled =
+            target.flood("stalled handshakes", 1_000, 8 << 10, |to, _| Stalled::start(to, &hello));
+        target.await_release(before);
+
+        // Newest first, since the door also forgets by age.
+        let answers: Vec<_> = stalled.iter().rev().map(|it| it.say(to, b"nonsense")).collect();
+        let at_door = answers.iter().flatten();
+        let at_agent = at_door.clone().filter(|answer| !answer.is_empty()).count();
+        assert!((1..=DOOR_LIMIT).contains(&at_door.count()));
+        assert!((1..=AGENT_LIMIT).contains(&at_agent), "{at_agent}");
+        target.listener.finish();
+    });
+}
+
+#[test]
+fn a_thousand_half_sent_requests() {
+    each_library(|mut target| {
+        let (to, before) = (target.listener.address, target.holdings());
+        let sockets: Vec<TcpStream> =
+            target.flood("half-sent requests", 1_000, 8 << 10, |to, _| send(to, &header(52)));
+        sockets.into_iter().for_each(|socket| assert_eq!(reply(socket), b""));
+        target.await_release(before);
+        assert_eq!(request(to, &knock(4)[HEADER_LEN..]), Message::NoSession.encode());
+        target.listener.finish();
+    });
+}
+
+/// These never reach the gate: the core keeps each until the stranger hangs up.
+#[test]
+fn a_thousand_silent_sockets() {
+    each_library(|mut target| {
+        let before = target.holdings();
+        let sockets = target.flood("silent sockets", 1_000, 8 << 10, |to, _| send(to, &[]));
+        eventually("the core has taken them", || target.growth(before).descriptors >= 1_000);
+        println!("{}: the core holds {:?}", target.stack, target.growth(before));
+        drop(sockets);
+        target.await_release(before);
+        target.listener.finish();
+    });
+}
