@@ -14,7 +14,7 @@ const STEPS_IN_SESSION: usize = 4;
 /// Gives `round` a peer of `job` that dies at the first step, then one that dies at the second,
 /// and so on until one gets through. Gives the number that died.
 fn kill_at_each_step(job: &Job, stack: Stack, mut round: impl FnMut(&mut Peer)) -> usize {
-    let doomed = lean(job.clone()).env("LD_PRELOAD", program("last-step.so"));
+    let doomed = job.clone().env("LD_PRELOAD", program("last-step.so"));
     let survives = |step: &usize| {
         let mut peer = doomed.clone().env("LAST_STEP", step.to_string()).peer(stack);
         round(&mut peer);
@@ -22,14 +22,15 @@ fn kill_at_each_step(job: &Job, stack: Stack, mut round: impl FnMut(&mut Peer)) 
         assert!(status.success() || status.signal() == Some(libc::SIGKILL), "{}", peer.stderr());
         status.success()
     };
-    (1..200).find(survives).expect("the handshake has no end") - 1
+    (1..100).find(survives).expect("the handshake has no end") - 1
 }
 
 /// Gives `sweep` the ranks of two agents, first without a session and then with the one it made.
 fn with_and_without_a_session(sweep: impl Fn(&Job, &Job, Stack) -> usize + Sync) {
     at_once(Stack::all(), |stack| {
         let site = Site::new();
-        let [(_ours, survivors), (_theirs, doomed)] = [site.agent(), site.agent()];
+        let [(_ours, survivors), (_theirs, doomed)] =
+            [site.agent(), site.agent()].map(|(agent, ranks)| (agent, lean(ranks)));
         let deaths = [(); 2].map(|()| sweep(&survivors, &doomed, stack));
         println!("{stack}: {} deaths without a session, {} with one", deaths[0], deaths[1]);
         assert!(deaths[0] > 2 * STEPS_IN_SESSION && deaths[1] >= STEPS_IN_SESSION, "{deaths:?}");

@@ -3,7 +3,7 @@
 
 use std::net::{SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use authkey_io::{AgentClient, host};
@@ -84,17 +84,17 @@ impl Target {
             let next = |_| stranger(to, done.fetch_add(1, Ordering::Relaxed));
             let strangers = scope.spawn(move || (0..count).map(next).collect::<Vec<_>>());
             while done.load(Ordering::Relaxed) < count / 2 && !strangers.is_finished() {
-                thread::sleep(std::time::Duration::from_millis(1));
+                thread::sleep(Duration::from_millis(1));
             }
             self.listener.assert_untouched();
             let start = Instant::now();
             member.send(to, "member").is("ok");
-            let took = start.elapsed();
+            let took = start.elapsed().as_millis();
             (strangers.join().unwrap(), took)
         });
         assert_eq!(self.listener.receive(), b"member");
         let growth = self.growth(before);
-        println!("{}, {count} {what}: a member took {took:.0?}; grew by {growth:?}", self.stack);
+        println!("{}, {count} {what}: a member took {took} ms; grew by {growth:?}", self.stack);
         assert!(growth.kib < most_kib, "{growth:?}");
         results
     }
@@ -127,7 +127,7 @@ fn noise(seed: usize, len: usize) -> Vec<u8> {
 fn ten_thousand_bad_knocks() {
     each_library(|mut target| {
         let before = target.holdings();
-        target.flood("bad knocks", 10_000, 8 << 10, |to, n| {
+        target.flood("bad knocks", 10_000, 4 << 10, |to, n| {
             let good = &knock(4)[HEADER_LEN..];
             let data = match n % 4 {
                 // An unknown session, a version to come, half a knock, and an unknown ticket.
@@ -157,7 +157,7 @@ fn ten_thousand_bad_knocks() {
 fn raw_garbage() {
     each_library(|mut target| {
         let before = target.holdings();
-        target.flood("sockets of garbage", 2_000, 8 << 10, |to, n| {
+        target.flood("sockets of garbage", 2_000, 4 << 10, |to, n| {
             let len = n / 4 % 257;
             let bytes = match n % 4 {
                 0 => noise(n, len),
@@ -255,7 +255,7 @@ fn a_thousand_half_sent_requests() {
     each_library(|mut target| {
         let (to, before) = (target.listener.address, target.holdings());
         let sockets: Vec<TcpStream> =
-            target.flood("half-sent requests", 1_000, 8 << 10, |to, _| send(to, &header(52)));
+            target.flood("half-sent requests", 1_000, 4 << 10, |to, _| send(to, &header(52)));
         sockets.into_iter().for_each(|socket| assert_eq!(reply(socket), b""));
         target.await_release(before);
         assert_eq!(request(to, &knock(4)[HEADER_LEN..]), Message::NoSession.encode());
@@ -268,7 +268,7 @@ fn a_thousand_half_sent_requests() {
 fn a_thousand_silent_sockets() {
     each_library(|mut target| {
         let before = target.holdings();
-        let sockets = target.flood("silent sockets", 1_000, 8 << 10, |to, _| send(to, &[]));
+        let sockets = target.flood("silent sockets", 1_000, 4 << 10, |to, _| send(to, &[]));
         eventually("the core has taken them", || target.growth(before).descriptors >= 1_000);
         println!("{}: the core holds {:?}", target.stack, target.growth(before));
         drop(sockets);

@@ -20,6 +20,7 @@ fn stress(job: &Job, arguments: &[&str], stack: Stack) -> String {
 }
 
 /// With small buffers in ofi_rxm, whose own make up nearly all the cost of opening an endpoint.
+/// Both ends of a connection must have the same.
 fn lean(job: Job) -> Job {
     job.env("FI_OFI_RXM_BUFFER_SIZE", "256")
         .env("FI_OFI_RXM_MSG_RX_SIZE", "16")
