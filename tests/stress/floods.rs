@@ -144,12 +144,11 @@ fn ten_thousand_bad_knocks() {
             }
         });
         target.await_release(before);
-        let denials = || target.job.records(Event::Deny);
-        eventually("every denial is counted", || {
-            denials().iter().map(|record| record.count).sum::<u64>() == 7_500
-        });
-        assert!(denials().len() < 2_000, "{}", denials().len());
+        // The agent writes its last count of denials as it ends.
         target.listener.finish();
+        let denials = target.job.records(Event::Deny);
+        assert_eq!(denials.iter().map(|record| record.count).sum::<u64>(), 7_500);
+        assert!(denials.len() < 300, "{}", denials.len());
     });
 }
 
