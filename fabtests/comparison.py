@@ -25,7 +25,9 @@ class Comparison:
         if method not in self.methods:
             return ""
         ours = self.methods[method]
-        if self.bare.result == "pass" and ours.result != "pass":
+        if ours.result == "unproved" or (
+            self.bare.result == "pass" and ours.result != "pass"
+        ):
             return ours.result
         missing = sorted(self.bare.parts - ours.parts - OF_LAYERED_NAMES)
         return f"lacks {len(missing)}: {', '.join(missing[:8])}" if missing else ""

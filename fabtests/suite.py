@@ -45,6 +45,8 @@ class Case:
     def bare_providers(self, core: str) -> list[str]:
         """The bare stacks to try, until one passes: the first offers only RDM."""
         layered = f"{core};ofi_rxm"
+        if layered in self.entry:
+            return [layered]
         if self.entry:
             return [layered, core] if self.is_rdm else [core]
         return [layered, core]

@@ -27,7 +27,7 @@ PARTS = (UNIT_TEST, UBERTEST_TEST, TABLE_ROW)
 
 @dataclass(frozen=True)
 class Outcome:
-    # pass, skip, timeout, fail; or unproved, for a pass that the audit trail doesn't bear out.
+    # pass, skip, timeout, fail; or unproved, for work that the audit trail doesn't bear out.
     result: str
     parts: frozenset[str] = frozenset()
     connections: int = 0
@@ -61,7 +61,8 @@ class Bench:
         records = [json.loads(line) for line in lines]
         connections = proved_connections(records, method)
         denied = any(record["event"] in ("deny", "cut") for record in records)
-        if outcome.result == "pass" and (denied or case.connects and not connections):
+        worked = outcome.result == "pass" or outcome.parts
+        if worked and (denied or case.connects and not connections):
             return Outcome("unproved", outcome.parts)
         return Outcome(outcome.result, outcome.parts, connections)
 
