@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2154,SC2034
 # The part of bench/run that measures starting up. It uses that script's functions and variables.
 
-readonly RANKS=32 STARTUP_ROUNDS=${BENCH_STARTUP_ROUNDS:-7}
+readonly RANKS=32 STARTUP_ROUNDS=${BENCH_STARTUP_ROUNDS:-5}
 
 # These append samples whose size is the round's number.
 time_connecting() {

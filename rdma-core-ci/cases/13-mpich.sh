@@ -3,7 +3,7 @@
 # lastsend matters most here.
 # time-limit: 120
 
-for program in alltoall onesided lastsend; do
+for program in $(sample lastsend alltoall onesided); do
     mpi_across "mpich-$program" "$AUTHKEY_DEPS/mpich/bin/mpiexec" -n 4 -hosts node1,node2 \
         -genvnone -genv MPIR_CVAR_ENABLE_HEAVY_YIELD 1 "target/test-programs/mpich/$program"
 done

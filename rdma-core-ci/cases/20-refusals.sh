@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Every intruder and forgery of the tcp suite, on verbs, with both versions of libfabric.
+# Every intruder and forgery of the tcp suite, on verbs.
 # time-limit: 600
 
 # The unenrolled TPM is made on the host, where that takes a second.
@@ -7,4 +7,5 @@ AUTHKEY_HOME=$SCRATCH/other target/release/authkey run --tpm software --allow-un
 OTHER_TPM=$(echo "$SCRATCH"/other/nodes/*/swtpm)
 export OTHER_TPM
 
+stacks 'rdm on V1_17' 'msg on V2_6'
 over_roce e2e_on_both intruders:: 'forgery:: denial::'

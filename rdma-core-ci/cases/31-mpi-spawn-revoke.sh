@@ -15,7 +15,7 @@ over_roce --node node1 on node1 "${job[@]}" "$AUTHKEY_DEPS/openmpi5/bin/mpirun" 
 grep -qx 'spawn ok ranks=2' "$SCRATCH/spawn.log"
 expect_records openmpi5-local '.event == "allow" and .method == "tpm"'
 
-for library in "${MPI_LIBRARIES[@]}"; do
+for library in $(sample openmpi4 openmpi5 mpich); do
     name=$library-revoked
     rounds=$SCRATCH/$name.rounds log=$SCRATCH/$name.log
     : >"$rounds"

@@ -44,7 +44,7 @@ start_sim() {
     await "$sim" grep -qs 'uses the TPM' "$SCRATCH/$library-sim.log"
 }
 
-for library in "${MPI_LIBRARIES[@]}"; do
+for library in $(sample mpich openmpi4 openmpi5); do
     # prte garbles what it passes between hosts for a connect, on the bare stack too.
     [[ $library == openmpi5 ]] && far=node1 || far=node2
     rounds=$SCRATCH/$library-join.rounds

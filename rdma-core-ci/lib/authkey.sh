@@ -34,8 +34,13 @@ mpi_across() {
     expect_proved "$1"
 }
 
+# stacks NODE1_STACKS NODE2_STACKS: narrows what each guest's e2e tests run on, unless FULL is set.
+stacks() { [[ ${FULL:-} ]] || export NODE1_STACKS=$1 NODE2_STACKS=$2; }
+
+# sample ONE OTHER...: prints ONE, and if FULL is set the others too.
+sample() { if [[ ${FULL:-} ]]; then echo "$@"; else echo "$1"; fi; }
+
 # e2e NODE ARG...: runs tests of tests/e2e in a guest, on verbs and the guest's TPM.
-# NODE1_STACKS and NODE2_STACKS may narrow the stacks that they run on.
 e2e() {
     local address=${1^^} stacks=${1^^}_STACKS log=$SCRATCH/e2e.$1.log
     on "$1" env AUTHKEY_TEST_CORE=verbs "AUTHKEY_TEST_ADDR=${!address}" AUTHKEY_TEST_TPM=/dev/tpmrm0 \

@@ -1,8 +1,6 @@
 # shellcheck shell=bash disable=SC2034,SC2154
 # What the cases share that watch MPI jobs while they run.
 
-MPI_LIBRARIES=(openmpi4 openmpi5 mpich)
-
 # mpi_launcher LIBRARY: sets `mpirun` to the words that start a job with a slot on each guest, less
 # the number of ranks.
 mpi_launcher() {

@@ -9,7 +9,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
-enum { SEND, RECEIVE, WRITE, READ, KINDS, HEADWAY = 8, SURVIVOR = 2 };
+enum { SEND, RECEIVE, WRITE, READ, KINDS, HEADWAY = 8, SURVIVOR = 2, SETTLING_ROUNDS = 100 };
 
 static const struct mode {
     const char *name;
@@ -121,6 +121,15 @@ static void *run(void *argument)
     return NULL;
 }
 
+/* On verbs, rxm crashes at closing an endpoint that has yet to read a message, with or without authkey. */
+static void settle(struct pump *pumps, unsigned count)
+{
+    for (unsigned round = 0; round < SETTLING_ROUNDS; round++, sleep_ms(2)) {
+        for (unsigned i = 0; i < count; i++)
+            drain(&pumps[i]);
+    }
+}
+
 static void flow_start(struct flow *flow, struct end *end, const struct end *other)
 {
     flow->end = end;
@@ -214,6 +223,7 @@ void case_cut(struct options options)
     stopping = true;
     for (unsigned i = 0; i < pump_count; i++)
         EXPECT(pthread_join(pumps[i].thread, NULL) == 0);
+    settle(pumps, pump_count);
     EXPECT(!counted || fi_cntr_readerr(hub.received) >= SURVIVOR);
     CLOSE(cuts);
     for (unsigned i = 0; i < TENANTS; i++) {
