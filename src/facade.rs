@@ -29,8 +29,8 @@ const NO_COLLECTIVES: &str = "FI_PROVIDER hides the provider that ofi_rxm needs 
 pub struct Context {
     /// While rxm opens an endpoint.
     pub sentry: Option<Arc<Sentry>>,
-    /// That endpoint takes no messages, only RMA and atomics.
-    pub is_one_sided: bool,
+    /// Whether that endpoint [`is_lean`].
+    pub is_lean: bool,
 }
 
 thread_local! {
@@ -68,6 +68,12 @@ pub fn stack() -> Result<&'static CStr> {
 
 const PLAIN_STACK: &CStr = c"authkey;ofi_rxm";
 
+/// Whether an endpoint does without the 64 MiB of shared receive buffers that rxm fills on tcp,
+/// because it takes no messages. Each rank of Open MPI opens such a one, and seldom uses it.
+pub fn is_lean(info: InfoRef<'_>) -> bool {
+    info.is_one_sided() && core::name() == Ok(c"tcp")
+}
+
 pub fn open_rxm(fabric_name: &CStr, api_version: u32) -> Result<Arc<lower::Fabric>> {
     call_rxm(Default::default(), || lower::Fabric::new(PLAIN_STACK, fabric_name, api_version))
 }
@@ -88,8 +94,9 @@ pub unsafe fn open_domain(
 
 /// A copy of `info` that rxm will take: addressed to it, and without keys, which it refuses.
 pub fn info_for_rxm(info: InfoRef<'_>) -> Result<Info> {
+    let name = if is_lean(info) { PLAIN_STACK } else { stack()? };
     let mut info = info.duplicate()?;
-    info.set_provider(Some(stack()?))?;
+    info.set_provider(Some(name))?;
     info.set_keys(None)?;
     Ok(info)
 }

@@ -6,9 +6,9 @@ use crate::abi::{CORE_ONLY, Errno, INCLUDE_HIDDEN, Info, InfoRef, Result, sys};
 use crate::gate::core;
 use crate::{facade, keys, provider};
 
-/// How many buffers rxm posts for an endpoint that takes no messages, where they serve only atomics.
-/// On tcp it would fill 64 MiB, in every rank of Open MPI, which opens one for one-sided calls.
-const ONE_SIDED_RECEIVES: usize = 256;
+/// How many buffers rxm posts for each connection of a [lean](facade::is_lean) endpoint. They serve
+/// only atomics, and tcp holds further ones back until a buffer is free.
+const LEAN_RECEIVES: usize = 4;
 
 /// The arguments of `fi_getinfo`.
 pub struct Query<'a> {
@@ -67,9 +67,9 @@ impl Query<'_> {
     fn connected(&self) -> Result<Vec<Info>> {
         let mut entries = self.ask(core::name()?, sys::FI_EP_MSG, CORE_ONLY | INCLUDE_HIDDEN)?;
         entries.retain(|entry| core::can_be_gated(entry.view()));
-        if facade::beneath().is_some_and(|context| context.is_one_sided) {
+        if facade::beneath().is_some_and(|context| context.is_lean) {
             for receive in entries.iter_mut().map(Info::rx_attr) {
-                receive.size = receive.size.min(ONE_SIDED_RECEIVES);
+                receive.size = receive.size.min(LEAN_RECEIVES);
             }
         }
         Ok(entries)

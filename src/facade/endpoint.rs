@@ -7,7 +7,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, OnceLock};
 
 use super::addresses::{self, Mirror};
-use super::{Context, call_rxm, info_for_rxm};
+use super::{Context, call_rxm, info_for_rxm, is_lean};
 use crate::abi::object::{Below, Id, Object, Patch};
 use crate::abi::{InfoRef, Result, sys};
 use crate::credentials::Credentials;
@@ -88,8 +88,7 @@ pub unsafe fn open(
     });
     let (_watch, info) = (watch.transpose()?, info_for_rxm(info)?);
     let compartment = domain.compartment(key)?;
-    let context =
-        Context { sentry: Some(sentry.clone()), is_one_sided: info.view().is_one_sided() };
+    let context = Context { sentry: Some(sentry.clone()), is_lean: is_lean(info.view()) };
     let object = call_rxm(context, || open_below(&compartment.lower, &info))?;
     // SAFETY: the new endpoint is ours alone until we return it, and closes through its sentry.
     unsafe {
