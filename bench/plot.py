@@ -1,8 +1,8 @@
-"""Draws ratios to the bare stack as SVG, one to a row."""
+"""Draws ratios to the bare stack as SVG, one to a row, on a logarithmic scale."""
 
 from dataclasses import dataclass
 from html import escape
-from math import ceil
+from math import ceil, floor, log2
 
 LEFT, WIDTH, TOP, ROW = 330, 440, 40, 28
 OURS, NATIVE, TARGET, GRID = "#1f5fa8", "#2e8b57", "#c0392b", "#ccc"
@@ -34,11 +34,14 @@ def text(x: float, y: float, words: str, anchor: str, colour: str = "black") -> 
 
 
 def plot(marks: list[Mark]) -> str:
-    most = ceil(max(max(it.spread[1], it.target, it.native or 0) for it in marks))
+    powers = [
+        log2(ratio) for it in marks for ratio in (*it.spread, it.target, it.native or 1)
+    ]
+    least, most = floor(min(powers)), ceil(max(powers))
     bottom = TOP + ROW * len(marks)
 
     def x(ratio: float) -> float:
-        return LEFT + WIDTH * ratio / most
+        return LEFT + WIDTH * (log2(ratio) - least) / (most - least)
 
     parts = [
         '<rect width="100%" height="100%" fill="white"/>',
@@ -47,11 +50,12 @@ def plot(marks: list[Mark]) -> str:
     ]
     if any(it.native for it in marks):
         parts.append(text(LEFT + 300, 16, "● native tcp", "start", NATIVE))
-    for tick in range(0, most + 1, ceil(most / 10)):
-        parts.append(line(x(tick), TOP, x(tick), bottom, GRID, 1))
-        parts.append(
-            text(x(tick), bottom + 14, "bare" if tick == 1 else f"{tick}x", "middle")
+    for tick in (2.0**power for power in range(least, most + 1)):
+        label = (
+            "bare" if tick == 1 else f"{tick:.0f}x" if tick > 1 else f"1/{1 / tick:.0f}"
         )
+        parts.append(line(x(tick), TOP, x(tick), bottom, GRID, 1))
+        parts.append(text(x(tick), bottom + 14, label, "middle"))
     for index, it in enumerate(marks):
         y = TOP + ROW * index + ROW // 2
         parts.append(
