@@ -50,6 +50,40 @@ fn a_users_own_job_has_only_the_nodes_allowed_to_them() {
 }
 
 #[test]
+fn a_running_job_of_a_users_own_loses_a_node_that_is_no_longer_allowed() {
+    let mut site = Site::running();
+    let [n1, _] = ["n1", "n2"].map(|name| site.enrol(name));
+    let job = hold(&n1, ALICE, "j", "n2").unwrap();
+    site.config.users.insert(ALICE.to_string(), "n1".to_owned().try_into().unwrap());
+    site.start().unwrap();
+    site.node("n1").grant(&job).unwrap();
+    assert_eq!(refusal(site.node("n2").grant(&job)), NotPermitted);
+}
+
+#[test]
+fn an_unknown_user_stops_only_the_rule_for_everyone() {
+    let mut site = Site::running();
+    site.enrol("n1");
+    for (name, is_for_everyone) in [("*", true), ("no-such-user", false)] {
+        site.config.users.insert(name.into(), "n1".to_owned().try_into().unwrap());
+        site.start().unwrap();
+        hold(&site.node("n1"), ALICE, "j", "n1").unwrap();
+        assert_eq!(hold(&site.node("n1"), BOB, "j", "n1").is_ok(), is_for_everyone);
+    }
+}
+
+#[test]
+fn a_token_outlasts_the_old_tpms_enrolments_and_its_new_tpm_inherits_no_job() {
+    let site = Site::running();
+    site.enrol("n1");
+    let job = site.scheduler().start(7, ALICE, "n1").unwrap();
+    let token = site.token("n1", true);
+    site.apply("n1", Chip::new("n1"), None).unwrap().grant(&job).unwrap();
+    let replaced = site.apply("n1", Chip::new("spare"), Some(&token)).unwrap();
+    assert_eq!(refusal(replaced.grant(&job)), NodeRevoked);
+}
+
+#[test]
 fn a_user_cannot_take_the_name_of_a_schedulers_job() {
     let site = Site::running();
     let [n1, n2] = ["n1", "n2"].map(|name| site.enrol(name));
