@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail, ensure};
 use authkey_cluster::config::{Address, Config, PORT};
 use authkey_cluster::{Dialler, Link, files};
-use authkey_io::site;
+use authkey_io::{SITE_AGENT, site};
 
 /// Longer than the authority waits for a node's quote.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -21,6 +21,11 @@ pub struct Site {
 }
 
 impl Site {
+    /// Where the node's agent would listen, even if the configuration is broken.
+    pub fn agent_socket(&self) -> PathBuf {
+        self.load().map_or(SITE_AGENT.into(), |config| config.agent.socket)
+    }
+
     pub fn load(&self) -> Result<Config> {
         if let Some(path) = &self.config {
             ensure!(path.exists(), "there is no {path:?}; name a file that exists");

@@ -92,7 +92,7 @@ pub fn site_agent() -> Option<PathBuf> {
 
 /// Where a node's agent would listen.
 pub fn site_socket() -> PathBuf {
-    Site::default().load().map_or(SITE_AGENT.into(), |config| config.agent.socket)
+    Site::default().agent_socket()
 }
 
 fn var(name: &str) -> Option<PathBuf> {

@@ -108,15 +108,19 @@ fn providers(listed: &str) -> String {
     ["authkey"].into_iter().chain(helpers).collect::<Vec<_>>().join(",")
 }
 
-/// `plugin` ahead of the folders `listed`, after the mark that asks libfabric to keep their order.
+/// Parts `FI_PROVIDER_PATH` into the mark that asks libfabric to keep its order, and its folders.
+pub fn split_mark(path: &[u8]) -> (&[u8], &[u8]) {
+    path.split_at(usize::from(matches!(path.first(), Some(b'@' | b'+'))))
+}
+
+/// `plugin` ahead of the folders `listed`, after their mark.
 fn provider_path(plugin: &Path, listed: OsString) -> Result<OsString> {
     let folder = plugin.as_os_str().as_bytes();
     ensure!(
         !folder.contains(&b':'),
         "libfabric can't load {plugin:?}; move it to a path with no ':'"
     );
-    let listed = listed.as_bytes();
-    let (mark, listed) = listed.split_at(usize::from(matches!(listed.first(), Some(b'@' | b'+'))));
+    let (mark, listed) = split_mark(listed.as_bytes());
     let others =
         listed.split(|byte| *byte == b':').filter(|other| !other.is_empty() && *other != folder);
     let folders = [folder].into_iter().chain(others).collect::<Vec<_>>().join(&b':');

@@ -12,7 +12,7 @@ use authkey_cluster::config::Config;
 use authkey_cluster::control::{self, Request};
 use authkey_cluster::wire::{Part, Response, SchedulerRequest, Slot};
 use authkey_cluster::{ask, files};
-use authkey_io::{KeyClient, SITE_AGENT};
+use authkey_io::KeyClient;
 
 use crate::admin::{self, Site};
 use crate::environment::{Environment, Secret};
@@ -58,7 +58,7 @@ pub fn run(Args { site, command }: &Args) -> Result<u8> {
         Command::TaskProlog => task_prolog(site)?,
         // Whatever the configuration says now, the job may have a grant.
         Command::Epilog => {
-            let socket = site.load().map_or(SITE_AGENT.into(), |config| config.agent.socket);
+            let socket = site.agent_socket();
             if socket.exists() {
                 control::ask(&socket, &Request::Finish(var("SLURM_JOB_ID")?))?;
             }

@@ -1,8 +1,8 @@
 //! libfabric, the plugin and the core, tried in a child process.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::bounded::Output;
 use super::setting::var;
 use super::{Bounds, Finding, Setting};
-use crate::environment::{Environment, Secret};
+use crate::environment::{Environment, Secret, split_mark};
 use crate::plugin::{self, FILE};
 use crate::print;
 
@@ -80,11 +80,7 @@ fn real(path: &Path) -> PathBuf {
 
 fn search(library: &Path) -> Result<PathBuf, Unloaded> {
     let folders: Vec<_> = match env::var_os("FI_PROVIDER_PATH") {
-        Some(list) => {
-            // A leading mark only sets the order.
-            let marked = usize::from(matches!(list.as_bytes().first(), Some(b'@' | b'+')));
-            env::split_paths(&OsString::from_vec(list.as_bytes()[marked..].to_vec())).collect()
-        }
+        Some(list) => env::split_paths(OsStr::from_bytes(split_mark(list.as_bytes()).1)).collect(),
         None => vec![real(library).with_file_name("libfabric")],
     };
     let found = folders.iter().map(|folder| folder.join(FILE)).find(|path| path.exists());
