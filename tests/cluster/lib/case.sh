@@ -3,7 +3,8 @@
 
 set -Eeuo pipefail
 shopt -s inherit_errexit
-trap 'echo "$(basename "${BASH_SOURCE[0]:-$0}"):$LINENO: status $? from: $BASH_COMMAND" >&2' ERR
+# A trap's own commands have no source file.
+trap 'echo "${BASH_SOURCE[0]:+${BASH_SOURCE[0]##*/}:}$LINENO: status $? from: $BASH_COMMAND" >&2' ERR
 
 source "$CHECKOUT/tests/cluster/lib/hosts.sh"
 source "$CHECKOUT/tests/cluster/lib/page.sh"
