@@ -49,7 +49,7 @@ on head systemctl restart authkey-slurm
 eventually audited n1 ".event == \"cut\" and .job == \"$job\" and .reason == \"not_in_grant\""
 on n3 systemctl kill -s CONT authkey-agent
 is_denied dropped stays
-as alice head "${SRUN[@]}" --jobid "$job" --overlap -N 2 -n 2 "$alltoall"
+exchange alice "$job"
 carried "$job" n1 n2
 
 echo 'a job that is requeued onto other nodes'
@@ -59,6 +59,6 @@ eventually job_is PENDING "$job"
 on head scontrol update JobId="$job" ExcNodeList=n1 StartTime=now
 as alice head scontrol release "$job"
 eventually job_is RUNNING "$job"
-as alice head "${SRUN[@]}" --jobid "$job" --overlap -N 2 -n 2 "$alltoall"
+exchange alice "$job"
 carried "$job" n2 n3
 says "not one of the job's" visit alice "$job" n1 "$PROGRAMS/peer"

@@ -26,10 +26,11 @@ until [[ $(authority old_key_trusted_until) == null ]]; do
     reaches "late$round" a1
     sleep 2
 done
-[[ $(authority key) != "$old" ]] && ((round > 2))
+[[ $(authority key) != "$old" ]]
+((round > 2))
 reaches a2 a1
 reaches b2 b1
-as bob head "${SRUN[@]}" --jobid "$unlimited" --overlap -N 2 -n 2 "$PROGRAMS/openmpi4/alltoall"
+exchange bob "$unlimited"
 prints '' records n1 ".event == \"cut\" and (.job | IN(\"$extended\", \"$unlimited\"))"
 
 echo 'a lost epilog'

@@ -59,7 +59,7 @@ says 'was revoked' step bob "${jobs[0]}" n2 "$PROGRAMS/peer"
 for started in "${jobs[@]:1}"; do
     eventually sh -c "on n2 authkey jobs | grep -q '^$started '"
 done
-as bob head "${SRUN[@]}" --jobid "${jobs[1]}" --overlap -N 2 -n 2 "$PROGRAMS/openmpi4/alltoall"
+exchange bob "${jobs[1]}"
 carried "${jobs[1]}" n1 n2
 
 start_peer three n2 step alice "$job" n2

@@ -24,7 +24,7 @@ carries_on() {
     local last
     last=$(records n1 true | jq -s '.[-1].seq')
     on n1 systemctl kill -s KILL authkey-agent
-    as alice head "${SRUN[@]}" --jobid "$job" --overlap -N 2 -n 2 "$PROGRAMS/openmpi4/alltoall"
+    exchange alice "$job"
     audited n1 ".seq > $last and .event == \"allow\" and .job == \"$job\" and .peer_node == \"n2\""
     reaches two one
 }
@@ -36,7 +36,7 @@ late=$(hold bob -w n1,n2)
 says "can't reach the authority" step bob "$late" n1 "$PROGRAMS/peer"
 on head systemctl start authkey-authority
 eventually sh -c "on n1 authkey jobs | grep -q '^$late '"
-as bob head "${SRUN[@]}" --jobid "$late" --overlap -N 2 -n 2 "$PROGRAMS/openmpi4/alltoall"
+exchange bob "$late"
 carried "$late" n1 n2
 
 echo 'an authority that hangs'

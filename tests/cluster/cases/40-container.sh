@@ -14,7 +14,7 @@ with_socket=(--ro-bind /run/authkey /run/authkey)
 container=("${image[@]}" "${with_plugin[@]}" "${with_socket[@]}")
 
 job=$(hold alice -w n1,n2)
-as alice head "${SRUN[@]}" --jobid "$job" --overlap -N 2 -n 2 "${container[@]}" "$PROGRAMS/openmpi4/alltoall"
+exchange alice "$job" "${container[@]}"
 carried "$job" n1 n2
 
 says 'no agent answers' step alice "$job" n1 "${image[@]}" "${with_plugin[@]}" "$PROGRAMS/peer"

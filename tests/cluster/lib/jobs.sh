@@ -16,6 +16,9 @@ hold() {
 # step USER JOB NODE CMD...: runs CMD as a step of that job.
 step() { as "$1" head srun --jobid "$2" --overlap --unbuffered -N 1 -n 1 -w "$3" "${@:4}"; }
 
+# exchange USER JOB [LAUNCHER...]: runs an MPI all-to-all on two nodes, as a step of that job.
+exchange() { as "$1" head "${SRUN[@]}" --jobid "$2" --overlap -N 2 -n 2 "${@:3}" "$PROGRAMS/openmpi4/alltoall"; }
+
 # gone JOB: it has left the queue, epilogs and all.
 gone() { ! on head squeue -h -o %A | grep -qx "$1"; }
 
