@@ -20,6 +20,9 @@ pub use self::event::{Event, Failure};
 pub use self::info::{Info, InfoRef, KeyField};
 pub use self::library::{CORE_ONLY, INCLUDE_HIDDEN};
 
+/// The first API with `auth_key`, with bits for memory registration, and with buffers for error data.
+pub const API_1_5: u32 = 1 << 16 | 5;
+
 /// A libfabric error number, positive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Errno(pub c_int);

@@ -3,11 +3,13 @@
 mod methods;
 
 use std::fmt::Display;
+use std::net::IpAddr;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock};
 use std::time::{Instant, SystemTime};
 
-use authkey_io::{AgentClient, AgentError, AuditLog, SITE_AGENT, host, key_file};
+use authkey_io::{AgentClient, AgentError, AuditLog, SITE_AGENT, host, key_file, listener_label};
 use authkey_proto::audit::{Event, Origin, Record};
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::shared::BadSharedKey;
@@ -28,6 +30,7 @@ pub struct Credentials {
     methods: Methods,
     key: Option<Secret>,
     keeper: Keeper,
+    _in_use: OwnedFd,
 }
 
 /// Who writes the audit trail.
@@ -74,7 +77,8 @@ impl Credentials {
             Err(why) => Err(BadSharedKey::to_string(&why)),
         }
         .map_err(|why| missing(format_args!("FI_AUTHKEY_DEFAULT_KEY: {why}")))?;
-        Ok(Self { default_key, methods, key, keeper })
+        let _in_use = listener_label::create(listener_label::IN_USE)?;
+        Ok(Self { default_key, methods, key, keeper, _in_use })
     }
 
     pub fn agent(&self) -> Option<&AgentClient> {
@@ -216,8 +220,7 @@ pub const CONFUSED: Refusal = Refusal::Denied(DenyReason::Version);
 
 impl Keeper {
     fn agent() -> Result<Self> {
-        let socket = settings::AGENT.get().map_or_else(|| SITE_AGENT.into(), PathBuf::from);
-        AgentClient::connect(&socket).map(Self::Agent).map_err(|error| match error {
+        AgentClient::connect(&agent_socket()).map(Self::Agent).map_err(|error| match error {
             AgentError::Refused(_) => missing(error),
             AgentError::Unreachable(..) => missing(format_args!(
                 "{error}; start the job with `authkey run -- COMMAND`, or set FI_AUTHKEY_KEY_FILE \
@@ -248,6 +251,16 @@ impl Keeper {
         };
         Ok(Self::File(log, origin, disguise))
     }
+}
+
+fn agent_socket() -> PathBuf {
+    let named = settings::HOST_AGENT.get().or_else(|| settings::AGENT.get());
+    named.map_or_else(|| SITE_AGENT.into(), PathBuf::from)
+}
+
+/// The addresses in this node's certificate, if an agent knows of one. Nothing is audited.
+pub fn certified_addresses() -> Option<Vec<IpAddr>> {
+    authkey_io::certified_addresses(&agent_socket()).ok().filter(|all| !all.is_empty())
 }
 
 fn missing(why: impl Display) -> Errno {

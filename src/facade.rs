@@ -9,14 +9,16 @@ mod collectives;
 pub mod endpoint;
 
 use std::cell::RefCell;
+use std::env;
 use std::ffi::{CStr, c_void};
 use std::net::SocketAddr;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 
 use crate::abi::{Info, InfoRef, Result, lower, sys};
 use crate::fabric::Fabric;
 use crate::gate::core;
+use crate::gate::queue::Queue;
 use crate::sentry::Sentry;
 
 /// What the facade tells the gate while rxm stands between them.
@@ -24,8 +26,8 @@ use crate::sentry::Sentry;
 pub struct Context {
     /// While rxm opens an endpoint.
     pub sentry: Option<Arc<Sentry>>,
-    /// Whether that endpoint [`is_lean`].
-    pub is_lean: bool,
+    /// Where the gate leaves the event queue that rxm opens for that endpoint's connections.
+    pub queue: Arc<OnceLock<Weak<Queue>>>,
 }
 
 thread_local! {
@@ -63,10 +65,10 @@ pub fn stack() -> Result<&'static CStr> {
 
 const PLAIN_STACK: &CStr = c"authkey;ofi_rxm";
 
-/// Whether an endpoint does without the 64 MiB of shared receive buffers that rxm fills on tcp,
-/// because it takes no messages. Each rank of Open MPI opens such a one, and seldom uses it.
-pub fn is_lean(info: InfoRef<'_>) -> bool {
-    info.is_one_sided() && core::name() == Ok(c"tcp")
+/// Whether endpoints do without the 64 MiB of shared receive buffers that rxm fills on tcp as soon as
+/// they open. They get a few for each connection instead, unless the user has chosen a number.
+pub fn is_lean() -> bool {
+    core::name() == Ok(c"tcp") && env::var_os("FI_OFI_RXM_MSG_RX_SIZE").is_none()
 }
 
 pub fn open_rxm(fabric_name: &CStr, api_version: u32) -> Result<Arc<lower::Fabric>> {
@@ -93,7 +95,7 @@ pub unsafe fn open_domain(
 
 /// A copy of `info` that rxm will take: addressed to it, and without keys, which it refuses.
 pub fn info_for_rxm(info: InfoRef<'_>) -> Result<Info> {
-    let name = if is_lean(info) { PLAIN_STACK } else { stack()? };
+    let name = if is_lean() { PLAIN_STACK } else { stack()? };
     let mut info = info.duplicate()?;
     info.set_provider(Some(name))?;
     info.set_keys(None)?;

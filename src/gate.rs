@@ -6,6 +6,7 @@
 mod connections;
 pub mod core;
 pub mod endpoint;
+pub mod flush;
 mod line;
 pub mod mailbox;
 pub mod passive;

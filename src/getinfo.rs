@@ -4,11 +4,11 @@ use std::ffi::CStr;
 
 use crate::abi::{CORE_ONLY, Errno, INCLUDE_HIDDEN, Info, InfoRef, Result, sys};
 use crate::gate::core;
-use crate::{facade, keys, provider};
+use crate::{facade, interfaces, keys, provider};
 
-/// How many buffers rxm posts for each connection of a [lean](facade::is_lean) endpoint. They serve
-/// only atomics, and tcp holds further ones back until a buffer is free.
-const LEAN_RECEIVES: usize = 4;
+/// How many buffers rxm posts for each connection on tcp, which holds further messages back until
+/// one is free. rxm replaces each as soon as it is filled.
+const TCP_RECEIVES: usize = 4;
 
 /// The arguments of `fi_getinfo`.
 pub struct Query<'a> {
@@ -30,14 +30,21 @@ impl Query<'_> {
         if !visible || self.hints.is_some_and(|hints| keys::of_endpoint(hints).is_err()) {
             return Err(Errno::NODATA);
         }
+        let ordered = |mut entries| {
+            if self.flags & CORE_ONLY == 0 {
+                interfaces::order(&mut entries);
+            }
+            entries
+        };
         let mut entries = match self.hints.map_or(sys::FI_EP_UNSPEC, InfoRef::endpoint_type) {
             sys::FI_EP_UNSPEC | sys::FI_EP_MSG if self.flags & CORE_ONLY != 0 => {
                 self.connected()?
             }
-            sys::FI_EP_MSG => self.connected()?,
-            sys::FI_EP_RDM => self.reliable()?,
+            sys::FI_EP_MSG => ordered(self.connected()?),
+            sys::FI_EP_RDM => ordered(self.reliable()?),
             sys::FI_EP_UNSPEC => {
-                [self.reliable(), self.connected()].into_iter().flatten().flatten().collect()
+                let kinds = [self.reliable(), self.connected()];
+                kinds.into_iter().flatten().flat_map(ordered).collect()
             }
             // Datagrams have no connection to authorize.
             _ => Vec::new(),
@@ -69,9 +76,9 @@ impl Query<'_> {
             .ask(core::name()?, sys::FI_EP_MSG, CORE_ONLY | INCLUDE_HIDDEN)
             .inspect_err(|_| core::report_if_older_than(self.version))?;
         entries.retain(|entry| core::can_be_gated(entry.view()));
-        if facade::beneath().is_some_and(|context| context.is_lean) {
+        if facade::beneath().is_some_and(|context| context.sentry.is_some()) && facade::is_lean() {
             for receive in entries.iter_mut().map(Info::rx_attr) {
-                receive.size = receive.size.min(LEAN_RECEIVES);
+                receive.size = receive.size.min(TCP_RECEIVES);
             }
         }
         Ok(entries)
@@ -90,7 +97,7 @@ impl Query<'_> {
     ) -> Result<Vec<Info>> {
         let mut hints = match self.hints {
             Some(hints) => hints.duplicate()?,
-            None => Info::accepting_anything()?,
+            None => Info::accepting_anything(self.version)?,
         };
         hints.set_provider(Some(provider))?;
         hints.set_keys(None)?;

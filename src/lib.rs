@@ -21,6 +21,7 @@ mod fabric;
 mod facade;
 mod gate;
 mod getinfo;
+mod interfaces;
 mod keys;
 mod provider;
 mod report;

@@ -121,6 +121,18 @@ impl Sentry {
         }
     }
 
+    /// Lets the lower provider do its work once, and takes nothing from the application's queues.
+    ///
+    /// # Safety
+    /// The caller is in one of the application's calls on the endpoint.
+    pub unsafe fn progress(&self) {
+        let taps = lock(&self.state).post.as_ref().map(|post| post.taps.clone());
+        for tap in taps.iter().flatten() {
+            // SAFETY: the caller's promise, and the one made to `bound`.
+            unsafe { tap.progress() };
+        }
+    }
+
     /// Call it once the endpoint is enabled. A provider may change its tables until then.
     pub fn arm(&self) {
         let mut state = lock(&self.state);

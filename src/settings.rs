@@ -38,6 +38,11 @@ pub const AGENT: Setting = Setting {
     help: c"Socket of the agent, for the tpm method; `authkey run` sets it \
             (default: /run/authkey/agent.sock)",
 };
+pub const HOST_AGENT: Setting = Setting {
+    name: c"host_agent",
+    help: c"Takes the place of FI_AUTHKEY_AGENT; `authkey run` sets it on a job's other hosts, to \
+            which launchers copy the first host's variables",
+};
 pub const AUDIT: Setting = Setting {
     name: c"audit",
     help: c"Audit file when there is no agent (default: audit/NODE.jsonl in AUTHKEY_HOME, or else \
@@ -49,7 +54,9 @@ pub const JOB: Setting = Setting {
 };
 
 pub fn define() {
-    for Setting { name, help } in [CORE, METHODS, KEY_FILE, DEFAULT_KEY, AGENT, AUDIT, JOB] {
+    for Setting { name, help } in
+        [CORE, METHODS, KEY_FILE, DEFAULT_KEY, AGENT, HOST_AGENT, AUDIT, JOB]
+    {
         // SAFETY: the strings are terminated, and the format takes one of them.
         unsafe {
             sys::fi_param_define(

@@ -8,7 +8,9 @@ mod fan;
 mod member;
 mod queue;
 
+use std::collections::BTreeSet;
 use std::ffi::{c_int, c_void};
+use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -18,8 +20,8 @@ use smallvec::SmallVec;
 use self::fan::{Fan, Sibling};
 pub use self::member::Attr;
 use self::member::Member;
-use crate::abi::object::{self, Below, Object, Patch};
-use crate::abi::table::Swap;
+use crate::abi::object::{self, Below, Id, Object, Patch};
+use crate::abi::table::{Swap, call};
 use crate::abi::{self, Errno, Result, lock, lower, sys};
 use crate::domain::{Compartment, Domain};
 use crate::gate::queue::Layer;
@@ -35,6 +37,10 @@ pub struct Tap {
     swap: Swap,
     /// Beneath rxm, the table that a queue has at other times: the core's, but for `readerr`.
     resting: Option<Swap>,
+    /// Beneath rxm, the table that a queue has until its first connection. See [`Tap::end_idle`].
+    idle: Option<Swap>,
+    /// Whether it is rxm's queue and holds `fi_cq_data_entry`s, of which some can be hidden.
+    can_hide: bool,
     /// The swap is engaged exactly while there is something here.
     pending: Mutex<Pending>,
     /// That is a fan and nothing else, which a poll can tell without the lock.
@@ -49,6 +55,10 @@ struct Pending {
     alarm: bool,
     chores: Vec<Chore>,
     fanned: bool,
+    /// No endpoint has been bound to it yet.
+    idle: bool,
+    /// The contexts of our own operations that have yet to complete.
+    hidden: BTreeSet<usize>,
 }
 
 /// What a call that came through the tap must do.
@@ -86,6 +96,66 @@ impl Tap {
         unsafe {
             self.change(|pending| pending.chores.push(chore));
             self.wake();
+        }
+    }
+
+    /// Notes that an endpoint is bound to it. Until then nothing can complete, and a read of rxm's
+    /// queue skips the system call that tcp would make. Ranks that use shared memory poll it too.
+    ///
+    /// # Safety
+    /// The object is open.
+    pub unsafe fn end_idle(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.change(|pending| pending.idle = false) };
+    }
+
+    /// Has `post` start an operation on `endpoint`, with a context whose completion rxm won't see.
+    ///
+    /// # Safety
+    /// The object is open.
+    pub unsafe fn hide_completion(
+        &self,
+        endpoint: Id,
+        post: impl FnOnce(*mut c_void) -> Result<()>,
+    ) -> Result<()> {
+        if !self.can_hide {
+            return Err(Errno::NOSYS);
+        }
+        let context = endpoint.as_fid().cast::<c_void>();
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.change(|pending| _ = pending.hidden.insert(context.addr()));
+            post(context).inspect_err(|_| _ = self.take_hidden(context))
+        }
+    }
+
+    pub fn is_hiding(&self, endpoint: Id) -> bool {
+        lock(&self.pending).hidden.contains(&endpoint.as_fid().addr())
+    }
+
+    /// Whether `context` is that of a hidden operation, which is then over.
+    ///
+    /// # Safety
+    /// The object is open.
+    unsafe fn take_hidden(&self, context: *mut c_void) -> bool {
+        let mut was_hidden = false;
+        // SAFETY: the caller's promise.
+        unsafe { self.change(|pending| was_hidden = pending.hidden.remove(&context.addr())) };
+        was_hidden
+    }
+
+    /// Lets the lower provider do its work once, by a read of no entries or of the counter.
+    ///
+    /// # Safety
+    /// As [`course`](Self::course).
+    pub unsafe fn progress(&self) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let Ok((ops, queue)) = self.home.queue() {
+                let _ = call!(ops.read, queue, ptr::null_mut(), 0);
+            } else if let Ok(counter) = self.home.counter() {
+                counter.read();
+            }
         }
     }
 
@@ -166,9 +236,10 @@ impl Tap {
     fn choose_table(&self, pending: &Pending) {
         let is_urgent = pending.alarm || !pending.chores.is_empty();
         self.only_fanned.store(pending.fanned && !is_urgent, Ordering::SeqCst);
-        match is_urgent || pending.fanned {
-            true => self.swap.engage(),
-            false => self.swap.release(),
+        match &self.idle {
+            _ if is_urgent || pending.fanned || !pending.hidden.is_empty() => self.swap.engage(),
+            Some(idle) if pending.idle => idle.engage(),
+            _ => self.swap.release(),
         }
     }
 
@@ -269,12 +340,15 @@ pub unsafe fn attach(object: *mut sys::fid, attr: Attr, domain: &Domain) {
     let fans = matches!(domain.layer, Layer::Core) && !domain.fabric.beneath_rxm;
     // SAFETY: the caller's promise.
     unsafe {
-        let (home, mut resting) = (Member::new(object, &attr), None);
+        let (home, mut resting, mut idle) = (Member::new(object, &attr), None, None);
+        let mut can_hide = false;
         let swap = match attr {
-            Attr::Queue(_) => {
+            Attr::Queue(attr) => {
                 let slot = &raw mut (*object.cast::<sys::fid_cq>()).ops;
                 if domain.fabric.beneath_rxm {
                     resting.insert(Swap::new(slot, queue::route_errors).0).engage();
+                    idle = Some(Swap::new(slot, queue::route_idle).0);
+                    can_hide = attr.format == sys::FI_CQ_FORMAT_DATA;
                 }
                 Swap::new(slot, queue::route).0
             }
@@ -286,11 +360,14 @@ pub unsafe fn attach(object: *mut sys::fid, attr: Attr, domain: &Domain) {
             home,
             swap,
             resting,
+            idle,
+            can_hide,
             pending: Mutex::default(),
             only_fanned: AtomicBool::new(false),
             fan: fans.then(|| Fan::new(attr, domain.fabric.core.fabric.clone())),
             layer: domain.layer,
         };
+        tap.change(|pending| pending.idle = true);
         Patch::default().apply(object, Handle(Arc::new(tap)));
     }
 }

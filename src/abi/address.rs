@@ -1,11 +1,13 @@
 //! Socket addresses, between C's form and Rust's.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
+use std::fs;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::os::fd::RawFd;
 
 use libc::{sockaddr_in, sockaddr_in6};
 
-use super::{Errno, Result};
+use super::{Errno, Result, Status};
 
 /// Reads an IP socket address. An IPv4 address in IPv6 clothing comes back as IPv4, so that both
 /// ends of a connection see the same one.
@@ -44,6 +46,20 @@ pub fn fetch(call: impl FnOnce(*mut c_void, &mut usize) -> Result<usize>) -> Res
     call(storage.as_mut_ptr().cast(), &mut len)?;
     // SAFETY: the length is held to the storage's.
     unsafe { read(storage.as_ptr().cast(), len.min(size_of_val(&storage))) }.ok_or(Errno::INVAL)
+}
+
+/// Each connected IP socket of this process, with our address and the peer's.
+pub fn connected_sockets() -> impl Iterator<Item = (RawFd, SocketAddr, SocketAddr)> {
+    type Call = unsafe extern "C" fn(RawFd, *mut libc::sockaddr, *mut libc::socklen_t) -> c_int;
+    let name = |socket: RawFd, call: Call| {
+        // SAFETY: `fetch` gives a buffer with its length. Asking disturbs no descriptor.
+        fetch(|out, len| unsafe { call(socket, out.cast(), &mut (*len as _)) }.into_result()).ok()
+    };
+    fs::read_dir("/proc/self/fd").into_iter().flatten().filter_map(move |entry| {
+        let socket = entry.ok()?.file_name().to_str()?.parse().ok()?;
+        let peer = name(socket, libc::getpeername)?;
+        Some((socket, name(socket, libc::getsockname)?, peer))
+    })
 }
 
 /// An address in C's form.

@@ -9,7 +9,7 @@ use std::ptr::{self, NonNull};
 use super::address::{self, Raw};
 use super::library::library;
 use super::object::Id;
-use super::{Errno, Result, Status, sys};
+use super::{API_1_5, Errno, Result, Status, sys};
 
 /// An `fi_info` that someone else owns. Any of its attributes may be missing.
 #[derive(Clone, Copy)]
@@ -64,11 +64,6 @@ impl<'a> InfoRef<'a> {
 
     pub fn endpoint_type(self) -> sys::fi_ep_type {
         attribute!(self, ep_attr.type_)
-    }
-
-    pub fn is_one_sided(self) -> bool {
-        let has = |caps: u32| self.fields().caps & u64::from(caps) != 0;
-        has(sys::FI_RMA | sys::FI_ATOMIC) && !has(sys::FI_MSG | sys::FI_TAGGED | sys::FI_COLLECTIVE)
     }
 
     pub fn has_collectives(self) -> bool {
@@ -172,9 +167,11 @@ impl Info {
     }
 
     /// Hints that rule nothing out. Empty hints would: they say that we can't register memory.
-    pub fn accepting_anything() -> Result<Self> {
+    pub fn accepting_anything(api: u32) -> Result<Self> {
         /// `FI_MR_BASIC` and `FI_MR_SCALABLE`, which exclude every other bit.
         const LEGACY_MR_MODES: i32 = 3;
+        /// `FI_LOCAL_MR`, which later headers deprecate.
+        const LOCAL_MR: u64 = 1 << 55;
         let mut hints = Self::empty()?;
         hints.fields().mode = sys::FI_CONTEXT
             | sys::FI_CONTEXT2
@@ -182,7 +179,12 @@ impl Info {
             | sys::FI_ASYNC_IOV
             | sys::FI_MSG_PREFIX;
         hints.domain_attr().mode = !0;
-        hints.domain_attr().mr_mode = !LEGACY_MR_MODES;
+        // Before 1.5 the modes are no set of bits, and zero takes either (`ofi_check_mr_mode`).
+        if api < API_1_5 {
+            hints.fields().mode |= LOCAL_MR;
+        } else {
+            hints.domain_attr().mr_mode = !LEGACY_MR_MODES;
+        }
         Ok(hints)
     }
 

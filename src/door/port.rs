@@ -1,7 +1,10 @@
 //! A listener of the core, shared by the application's passive endpoint and the door.
 
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, OnceLock};
+
+use authkey_io::listener_label;
 
 use crate::abi::object::Id;
 use crate::abi::{Errno, Result, lock, lower};
@@ -11,11 +14,17 @@ pub struct Port {
     /// Its own, since tcp keeps half-open sockets there that point to the listener: once that is
     /// closed, the queue must never be read again.
     queue: OnceLock<lower::EventQueue>,
+    /// Tells `authkey run` that the port is ours, and outlives the listener.
+    label: OnceLock<OwnedFd>,
 }
 
 impl Port {
     pub fn new(listener: lower::Passive) -> Self {
-        Self { listener: Mutex::new(Some(listener)), queue: OnceLock::new() }
+        Self {
+            listener: Mutex::new(Some(listener)),
+            queue: OnceLock::new(),
+            label: OnceLock::new(),
+        }
     }
 
     pub fn is_listening(&self) -> bool {
@@ -41,8 +50,20 @@ impl Port {
                 listener.bind(&queue, 0)?;
                 self.queue.get_or_init(|| queue);
             }
-            listener.listen()
+            // The label comes first, unless the core picks its port only as it starts to listen.
+            self.label(listener)?;
+            listener.listen()?;
+            self.label(listener)
         })
+    }
+
+    fn label(&self, listener: &lower::Passive) -> Result<()> {
+        let port = listener.name().map_or(0, |name| name.port());
+        if port != 0 && self.label.get().is_none() {
+            let label = listener_label::create(port)?;
+            self.label.get_or_init(|| label);
+        }
+        Ok(())
     }
 
     pub(super) fn queue(&self) -> Result<&lower::EventQueue> {

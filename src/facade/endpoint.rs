@@ -4,15 +4,18 @@
 //! tied to no protection domain.
 
 use std::ffi::{c_int, c_void};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
+
+use authkey_io::rank;
 
 use super::addresses::{self, Mirror};
-use super::{Context, call_rxm, info_for_rxm, is_lean};
+use super::{Context, call_rxm, info_for_rxm};
 use crate::abi::object::{Below, Id, Object, Patch};
 use crate::abi::{InfoRef, Result, sys};
 use crate::credentials::Credentials;
 use crate::domain::{Compartment, Domain, OpenBelow};
-use crate::gate::queue::{Bindings, Layer};
+use crate::gate::flush::flush;
+use crate::gate::queue::{Bindings, Layer, Queue};
 use crate::sentry::{Guarded, Loss, Sentry};
 use crate::warden::{Right, Watch};
 use crate::{keys, report};
@@ -24,6 +27,8 @@ struct Endpoint {
     mirror: OnceLock<Arc<Mirror>>,
     compartment: Arc<Compartment>,
     queues: Bindings,
+    /// The event queue of the core's endpoints below it, which closes with it.
+    connections: Weak<Queue>,
 }
 
 impl Guarded for Endpoint {
@@ -34,6 +39,12 @@ impl Guarded for Endpoint {
 
 impl Object for Endpoint {
     fn close(&self, close_below: &dyn Fn() -> Result<()>) -> Result<()> {
+        if rank::own().is_some()
+            && let Some(connections) = self.connections.upgrade()
+        {
+            // SAFETY: the application is closing the endpoint, so its queues are still open.
+            flush(&connections, &|| unsafe { self.sentry.progress() });
+        }
         self.sentry.close(close_below)
     }
 
@@ -88,16 +99,15 @@ pub unsafe fn open(
     });
     let (_watch, info) = (watch.transpose()?, info_for_rxm(info)?);
     let compartment = domain.compartment(key)?;
-    let context = Context { sentry: Some(sentry.clone()), is_lean: is_lean(info.view()) };
-    let object = call_rxm(context, || open_below(&compartment.lower, &info))?;
+    let context = Context { sentry: Some(sentry.clone()), queue: Arc::default() };
+    let object = call_rxm(context.clone(), || open_below(&compartment.lower, &info))?;
     // SAFETY: the new endpoint is ours alone until we return it, and closes through its sentry.
     unsafe {
         sentry.attach::<Endpoint>(domain, Id::of(object));
-        let queues = Bindings::default();
-        Patch::default().apply(
-            object,
-            Endpoint { sentry, _watch, mirror: OnceLock::new(), compartment, queues },
-        );
+        let (queues, mirror) = (Bindings::default(), OnceLock::new());
+        let connections = context.queue.get().cloned().unwrap_or_default();
+        Patch::default()
+            .apply(object, Endpoint { sentry, _watch, mirror, compartment, queues, connections });
     }
     Ok(object)
 }

@@ -99,6 +99,11 @@ impl Connections {
         }
     }
 
+    pub fn open_lines(&self) -> Vec<Arc<Line>> {
+        let open = self.endpoints.values().filter(|(.., phase)| matches!(phase, Phase::Open));
+        open.map(|(_, line, _)| line.clone()).collect()
+    }
+
     pub fn is_dialling(&self) -> bool {
         Arc::strong_count(&self.underway) > 1
     }

@@ -4,18 +4,17 @@ use std::ffi::{CStr, CString, c_int, c_void};
 use std::os::unix::ffi::OsStringExt;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use authkey_io::{adapters, rank};
 use authkey_proto::wire::MAX_PREFIX;
 
 use super::requests::Requests;
 use crate::abi::lower::{self, MAX_CM_DATA};
 use crate::abi::table::call;
-use crate::abi::{CORE_ONLY, Errno, INCLUDE_HIDDEN, Info, InfoRef, Result, lock, sys};
+use crate::abi::{API_1_5, CORE_ONLY, Errno, INCLUDE_HIDDEN, Info, InfoRef, Result, lock, sys};
 use crate::door::{Door, Manner};
 use crate::warden::Warden;
 use crate::{provider, report, settings};
 
-/// The first API with `auth_key`.
-const OLDEST_API: u32 = 1 << 16 | 5;
 const V1_18: u32 = 1 << 16 | 18;
 
 struct Choice {
@@ -32,6 +31,26 @@ fn choice() -> Result<&'static Choice> {
 /// The name of the core provider.
 pub fn name() -> Result<&'static CStr> {
     Ok(&choice()?.name)
+}
+
+/// Whether the core's connections are TCP sockets.
+pub fn uses_sockets() -> bool {
+    matches!(name().map(CStr::to_bytes), Ok(b"tcp" | b"net"))
+}
+
+/// Tells the job, through its first rank, if it runs on a slower network than it would without us.
+fn report_unused_adapter() {
+    if settings::CORE.get().is_none()
+        && rank::own().is_none_or(|rank| rank == 0)
+        && let Ok(core) = name()
+        && let Some(adapter) = adapters::unused(adapters::CLASSES.as_ref(), core == c"verbs")
+    {
+        let (core, remedy) = (core.to_string_lossy(), adapter.remedy());
+        report::once(format_args!(
+            "warning: {adapter}, so this job uses {core} and may be much slower; {remedy}, or set \
+             FI_AUTHKEY_CORE={core} to accept that"
+        ));
+    }
 }
 
 /// For when the core offers a program nothing: says so if that is for its age, as libfabric doesn't.
@@ -72,7 +91,7 @@ fn choose() -> Result<Choice> {
         .ok()
         .filter(|name| plain(name) && name.as_c_str() != provider::NAME)
         .and_then(|name| {
-            let api = [running, OLDEST_API].into_iter().find(|api| is_usable(&name, *api))?;
+            let api = [running, API_1_5].into_iter().find(|api| is_usable(&name, *api))?;
             Some(Choice { name, api })
         })
         .ok_or_else(|| {
@@ -87,7 +106,7 @@ fn choose() -> Result<Choice> {
 
 fn is_usable(core: &CStr, api: u32) -> bool {
     let offers = || {
-        let mut hints = Info::accepting_anything()?;
+        let mut hints = Info::accepting_anything(api)?;
         hints.set_provider(Some(core))?;
         hints.ep_attr().type_ = sys::FI_EP_MSG;
         hints.query(api, None, None, CORE_ONLY | INCLUDE_HIDDEN)
@@ -187,10 +206,8 @@ impl Core {
             return Ok(core);
         }
         let fabric = lower::Fabric::new(name()?, fabric_name, api_version)?;
-        let manner = match name()?.to_bytes() {
-            b"tcp" | b"net" => Manner::ByReject,
-            _ => Manner::ByAccept,
-        };
+        let manner = if uses_sockets() { Manner::ByReject } else { Manner::ByAccept };
+        report_unused_adapter();
         let core = Arc::new(Self {
             door: Door::new(&fabric, manner),
             warden: Warden::default(),

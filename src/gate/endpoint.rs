@@ -78,6 +78,22 @@ impl CoreEndpoint {
         // SAFETY: the endpoint is open, and `fetch` gives a buffer with its length.
         address::fetch(|out, len| unsafe { call!(self.cm.getname, self.id.as_fid(), out, len) })
     }
+
+    pub fn peer_name(&self) -> Result<SocketAddr> {
+        // SAFETY: as in `name`.
+        address::fetch(|out, len| unsafe { call!(self.cm.getpeer, self.as_ptr(), out, len) })
+    }
+
+    /// Writes no bytes, for which InfiniBand needs no key or address at the peer.
+    pub fn write_nothing(&self, context: *mut c_void) -> Result<()> {
+        let target = sys::fi_rma_iov { addr: 0, len: 0, key: 0 };
+        let message =
+            sys::fi_msg_rma { rma_iov: &target, rma_iov_count: 1, context, ..Default::default() };
+        let flags = u64::from(sys::FI_COMPLETION);
+        // SAFETY: the endpoint is open, and copies the message.
+        unsafe { call!(table::copy((*self.as_ptr()).rma).writemsg, self.as_ptr(), &message, flags) }
+            .map(drop)
+    }
 }
 
 struct Endpoint {

@@ -70,7 +70,36 @@ impl Line {
     /// # Safety
     /// The tap's object is open until `close`.
     pub unsafe fn driven_by(&self, tap: &Arc<Tap>) {
+        // SAFETY: the caller's promise.
+        unsafe { tap.end_idle() };
         lock(&self.0).iter_mut().for_each(|open| open.taps.push(tap.clone()));
+    }
+
+    /// Who is at the other end, until the connection ends or is cut.
+    pub fn live_peer(&self) -> Option<Arc<Peer>> {
+        lock(&self.0).as_ref()?.peer.clone().filter(|peer| !peer.has_left())
+    }
+
+    /// Our address and the peer's.
+    pub fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
+        let open = lock(&self.0);
+        let core = open.as_ref()?.core;
+        core.name().ok().zip(core.peer_name().ok())
+    }
+
+    /// Beneath rxm, posts an empty write. The adapter completes it after all that was sent before.
+    pub fn post_marker(&self) -> Result<()> {
+        let open = lock(&self.0);
+        let Open { core, taps, .. } = open.as_ref().ok_or(Errno::NOTCONN)?;
+        let tap = taps.first().ok_or(Errno::NOSYS)?;
+        // SAFETY: the promise made to `driven_by`.
+        unsafe { tap.hide_completion(core.id, |context| core.write_nothing(context)) }
+    }
+
+    /// Whether that write has yet to complete.
+    pub fn awaits_marker(&self) -> bool {
+        let open = lock(&self.0);
+        open.as_ref().is_some_and(|open| open.taps.iter().any(|tap| tap.is_hiding(open.core.id)))
     }
 
     /// Closes the endpoint with `close`, while no cut can be using it.

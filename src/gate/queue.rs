@@ -90,6 +90,11 @@ impl Queue {
         lock(&self.state).connections.dial(endpoint, domain, dial)
     }
 
+    /// The connections whose ends have both proved themselves.
+    pub fn open_lines(&self) -> Vec<Arc<Line>> {
+        lock(&self.state).connections.open_lines()
+    }
+
     pub fn expect_accepted(&self, endpoint: Id) {
         lock(&self.state).connections.expect_accepted(endpoint);
     }

@@ -29,6 +29,10 @@ impl Peer {
         Self { address, method: proved.attempt.method, identity, has_left: AtomicBool::new(false) }
     }
 
+    pub fn has_left(&self) -> bool {
+        self.has_left.load(Ordering::Relaxed)
+    }
+
     /// Notes that the connection is over.
     pub fn leave(&self) {
         self.has_left.store(true, Ordering::Relaxed);

@@ -38,6 +38,37 @@ pub fn route_errors(ops: &mut sys::fi_ops_cq) {
     ops.readerr = Some(readerr);
 }
 
+pub fn route_idle(ops: &mut sys::fi_ops_cq) {
+    ops.read = Some(read_nothing);
+}
+
+extern "C" fn read_nothing(_: *mut sys::fid_cq, _: *mut c_void, _: usize) -> isize {
+    -Errno::AGAIN.0 as isize
+}
+
+/// Removes the completions of our own operations from the `count` entries that were just read, and
+/// gives how many are left.
+///
+/// # Safety
+/// `buffer` holds that many entries of the tap's queue, which is open.
+unsafe fn without_hidden(tap: &Tap, buffer: *mut c_void, count: usize) -> Result<usize> {
+    if !tap.can_hide || count == 0 {
+        return Ok(count);
+    }
+    let (entries, mut kept) = (buffer.cast::<sys::fi_cq_data_entry>(), 0);
+    for index in 0..count {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let entry = entries.add(index).read();
+            if !tap.take_hidden(entry.op_context) {
+                entries.add(kept).write(entry);
+                kept += 1;
+            }
+        }
+    }
+    if kept == 0 { Err(Errno::AGAIN) } else { Ok(kept) }
+}
+
 /// Reads `count` entries with `read`. A read of none, as a poll set makes, only learns whether
 /// there is anything to read.
 ///
@@ -129,9 +160,11 @@ macro_rules! reads {
             }
             // SAFETY: the arguments pass unchanged to the lower provider's own call.
             guard_count(|| unsafe {
-                take(super::of(queue)?, count, |ops: &sys::fi_ops_cq, queue| {
+                let tap = super::of(queue)?;
+                let count = take(tap, count, |ops: &sys::fi_ops_cq, queue| {
                     call!(ops.$read, queue, buffer, count $(, $argument)?)
-                })
+                })?;
+                without_hidden(tap, buffer, count)
             })
         }
 
@@ -178,10 +211,11 @@ unsafe extern "C" fn readerr(
         }?;
         // A connection that ends flushes injected and incoming writes, which have no context, and
         // rxm would follow the null. Told that the read failed, it passes the error on.
-        match tap.resting.is_some() && (*entry).op_context.is_null() {
-            true => Err(Errno::CANCELED),
-            false => Ok(count),
+        let context = (*entry).op_context;
+        if tap.resting.is_some() && (context.is_null() || tap.take_hidden(context)) {
+            return Err(Errno::CANCELED);
         }
+        Ok(count)
     })
 }
 

@@ -72,6 +72,12 @@ impl Auditor {
         let _ = self.log.write(self.record(Event::Deny, subject).because(denial));
     }
 
+    /// Records what a process of the job says of its unprotected traffic.
+    pub(crate) fn unprotected(&self, detail: &str, subject: &Subject) -> Result<(), DenyReason> {
+        let record = self.record(Event::Unprotected, subject).detailed(detail);
+        self.log.write(record).map_err(|_| DenyReason::AuditFailed)
+    }
+
     /// Records a cut, which has happened whether or not it can be written.
     pub(crate) fn cut(&self, reason: DenyReason, subject: &Subject) {
         subject.attempt.inspect(|attempt| drop(self.take(subject.caller, attempt)));

@@ -26,6 +26,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use authkey_io::{AuditLog, frame, lock};
+use authkey_proto::rpc::{Request, Response};
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, SharedKey};
 use authkey_trust::{Clock, Grant, JobCredential, Root};
 
@@ -155,6 +156,9 @@ impl Host for OneJob {
     fn converse(&self, caller: Caller, stream: &UnixStream, signals: &Signals) -> io::Result<()> {
         let wake = || self.audit.deadline().into_iter().for_each(|_| signals.wake());
         let opening = frame::receive(stream)?;
+        if opening == Request::Addresses {
+            return frame::send(stream, &Response::Addresses(self.service.addresses()));
+        }
         let outcome = client::converse(&self.service, &caller, stream, &opening, wake);
         self.service.forget(&caller);
         outcome

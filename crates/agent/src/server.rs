@@ -11,8 +11,10 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
+use authkey_cluster::log;
 use authkey_io::AuditLog;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::io::Errno;
 
 use crate::client::{Caller, ClientId};
 use crate::lock;
@@ -80,6 +82,7 @@ impl Server {
             signals: signals.clone(),
             clients: HashMap::new(),
             next_id: 0,
+            is_failing: false,
         };
         let thread =
             thread::Builder::new().name("authkey-agent".into()).spawn(|| acceptor.run())?;
@@ -120,6 +123,7 @@ struct Acceptor {
     signals: Arc<Signals>,
     clients: HashMap<ClientId, Client>,
     next_id: ClientId,
+    is_failing: bool,
 }
 
 impl Acceptor {
@@ -132,12 +136,32 @@ impl Acceptor {
                 self.clients.remove(&id);
             }
             let _ = self.host.folding().map(AuditLog::flush_due);
-            if self.accept().is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
-                thread::sleep(BACK_OFF);
+            match self.accept() {
+                Ok(()) => self.is_failing = false,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) => {
+                    self.report(&error);
+                    thread::sleep(BACK_OFF);
+                }
             }
         }
         self.clients.clear();
         let _ = self.host.folding().map(AuditLog::flush);
+    }
+
+    /// A process that is left waiting sees only an agent that doesn't answer, so the cause is said here.
+    fn report(&mut self, error: &io::Error) {
+        if mem::replace(&mut self.is_failing, true) {
+            return;
+        }
+        let remedy = match Errno::from_io_error(error) {
+            Some(Errno::MFILE | Errno::NFILE) => {
+                "it needs three descriptors for each process; raise the hard limit, `ulimit -Hn`"
+            }
+            _ => "it needs two threads for each process; check `ulimit -u` and the free memory",
+        };
+        let clients = self.clients.len();
+        log(format_args!("the agent has {clients} clients and can't take more: {error}; {remedy}"));
     }
 
     /// Waits for a client, the alarm or the audit log's deadline. Waking early is harmless.

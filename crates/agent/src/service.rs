@@ -3,6 +3,7 @@
 mod handshaking;
 mod proofs;
 
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
 use authkey_io::AuditSink;
@@ -66,6 +67,11 @@ impl Service {
         Ok(())
     }
 
+    /// The addresses in the node's certificate.
+    pub(crate) fn addresses(&self) -> Vec<IpAddr> {
+        self.endpoint().credential().node().addresses().to_vec()
+    }
+
     pub(crate) fn bulletin(&self) -> &Bulletin {
         self.rights.ledger.bulletin()
     }
@@ -112,6 +118,8 @@ impl Service {
             | Request::Watch { .. }
             | Request::Manage { .. }
             | Request::Control { .. }
+            | Request::Addresses
+            | Request::Unprotected(_)
             | Request::Echo(..) => Err(DenyReason::Malformed),
             Request::Closed(attempt) => {
                 self.auditor.close(caller, &attempt);
@@ -161,10 +169,13 @@ impl Service {
         })
     }
 
-    /// Answers a later request of a process that came only to manage keys.
+    /// Answers a later request of a process that doesn't use the provider.
     pub(crate) fn answer_manager(&self, caller: &Caller, request: Request) -> Response {
-        self.audited(caller, |_| match request {
+        self.audited(caller, |subject| match request {
             Request::Keys(request) => self.manage(request),
+            Request::Unprotected(detail) if detail.chars().count() <= rpc::MAX_DETAIL => {
+                self.auditor.unprotected(&detail, subject).map(|()| Response::Done)
+            }
             _ => Err(DenyReason::Malformed),
         })
     }

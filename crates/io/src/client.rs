@@ -1,5 +1,6 @@
 //! A process's connection to its agent.
 
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Component, Path, PathBuf};
@@ -167,6 +168,27 @@ pub fn control(path: &Path, timeout: Duration) -> Result<UnixStream, AgentError>
     }
 }
 
+/// The addresses in the certificate of the node whose agent is at `path`. It asks only once.
+pub fn certified_addresses(path: &Path) -> Result<Vec<IpAddr>, AgentError> {
+    match open(path, &Request::Addresses, TIMEOUT)? {
+        (_, Response::Addresses(addresses)) => Ok(addresses),
+        _ => Err(AgentError::Refused(DenyReason::Version)),
+    }
+}
+
+/// Has the agent at `path` audit that traffic of `job` is unprotected, as `detail` says.
+pub fn report_unprotected(path: &Path, job: &JobId, detail: &str) -> Result<(), AgentError> {
+    let greeting = Request::Manage { version: rpc::VERSION };
+    let (stream, _) = patiently(path, || open_as(path, &greeting, TIMEOUT, Some(job.clone())))?;
+    let request = Request::Unprotected(detail.chars().take(rpc::MAX_DETAIL).collect());
+    match exchange(&stream, &request) {
+        Ok(Response::Done) => Ok(()),
+        Ok(Response::Refused(Refusal::Denied(reason))) => Err(AgentError::Refused(reason)),
+        Ok(_) => Err(AgentError::Refused(DenyReason::Version)),
+        Err(error) => Err(AgentError::Unreachable(path.to_owned(), error)),
+    }
+}
+
 /// Repeats `call` for a few seconds while a node's agent is away, since MPI aborts at one denial.
 /// That agent leaves its socket behind, and is started again; no other is.
 fn patiently<T>(
@@ -208,11 +230,21 @@ fn open(
     greeting: &Request,
     timeout: Duration,
 ) -> Result<(UnixStream, Response), AgentError> {
+    let job = env::var("FI_AUTHKEY_JOB").ok().and_then(|name| name.parse().ok());
+    open_as(path, greeting, timeout, job)
+}
+
+/// `job` is the one that this process claims to be in.
+fn open_as(
+    path: &Path,
+    greeting: &Request,
+    timeout: Duration,
+    job: Option<JobId>,
+) -> Result<(UnixStream, Response), AgentError> {
     let open = || {
         let stream = dial(path, timeout)?;
         let mut response = exchange(&stream, greeting)?;
         if let Response::Challenge(nonce) = response {
-            let job = env::var("FI_AUTHKEY_JOB").ok().and_then(|name| name.parse().ok());
             response = exchange(&stream, &Request::Echo(nonce, job))?;
         }
         Ok((stream, response))

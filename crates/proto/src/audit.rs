@@ -44,7 +44,7 @@ pub enum Event {
     JobStart,
     /// A job ended on a node, or on all of them.
     JobEnd,
-    /// A job of several nodes ended without having used the provider.
+    /// Traffic of a job went around the provider, or a job of several nodes never used it.
     Unprotected,
     /// A node proved its TPM, and was enrolled.
     Enrol,

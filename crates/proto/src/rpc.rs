@@ -22,6 +22,8 @@ use crate::{
 pub const VERSION: u32 = 1;
 /// The longest encoded request or response.
 pub const MAX_LEN: usize = 16 * 1024;
+/// The most characters of a text that a process gives for the audit trail.
+pub const MAX_DETAIL: usize = 500;
 
 /// Names a handshake within one connection to the agent. The provider picks it.
 pub type HandshakeId = u64;
@@ -78,7 +80,8 @@ pub enum Request {
     /// Manages shared keys as the job's user. Gives [`Response::Keys`].
     Keys(KeyRequest),
     /// Opens a conversation as [`Request::Hello`] does, for a process that will send only
-    /// [`Request::Keys`]. It gives no `open` record, since the provider is not in use.
+    /// [`Request::Keys`] or [`Request::Unprotected`]. It gives no `open` record, since the provider
+    /// is not in use.
     Manage {
         /// The program's [`VERSION`].
         version: u32,
@@ -100,6 +103,11 @@ pub enum Request {
     /// Gives [`Response::Wait`] while an offered handshake with this IP is under way, and
     /// [`Response::Done`] after it.
     AwaitHandshake(IpAddr),
+    /// A whole conversation, open to anyone. Gives [`Response::Addresses`].
+    Addresses,
+    /// After [`Request::Manage`], audits that traffic of the job is unprotected, as this text of at
+    /// most [`MAX_DETAIL`] characters says. Gives [`Response::Done`].
+    Unprotected(String),
 }
 
 /// What the agent answers.
@@ -134,6 +142,8 @@ pub enum Response {
     Visitor,
     /// Another handshake may make this one needless.
     Wait,
+    /// The addresses in the node's certificate: none if it has no certificate yet.
+    Addresses(Vec<IpAddr>),
 }
 
 impl From<DenyReason> for Response {

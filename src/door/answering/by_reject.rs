@@ -1,9 +1,6 @@
 //! Answers knocks in reject data, and accepts none: see [`Manner`](crate::door::Manner).
 
-use std::ffi::c_int;
-use std::fs;
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
 use std::time::Instant;
 
 use authkey_io::host;
@@ -14,7 +11,7 @@ use authkey_proto::wire::Piece;
 
 use super::Station;
 use super::lobby::{Guest, Lobby, Name};
-use crate::abi::{Errno, InfoRef, Result, Status, address};
+use crate::abi::{Errno, InfoRef, Result, address};
 use crate::credentials::Credentials;
 use crate::door::MAX_GUESTS;
 use crate::door::relay::{Relay, Turn};
@@ -104,20 +101,8 @@ impl Callers {
 /// The address of a wildcard listener that `caller` dialled. The core tells only an endpoint that
 /// takes the request, which could then no longer be rejected with data. So we ask its socket.
 fn dialled_by(caller: SocketAddr, port: u16) -> Result<SocketAddr> {
-    let name = |fd: RawFd,
-                call: unsafe extern "C" fn(
-        RawFd,
-        *mut libc::sockaddr,
-        *mut libc::socklen_t,
-    ) -> c_int| {
-        address::fetch(|out, len| {
-            // SAFETY: `fetch` gives a buffer with its length. Asking disturbs no descriptor.
-            unsafe { call(fd, out.cast(), &mut (*len as libc::socklen_t)) }.into_result()
-        })
-    };
-    fs::read_dir("/proc/self/fd")?
-        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-        .filter(|fd| name(*fd, libc::getpeername) == Ok(caller))
-        .find_map(|fd| name(fd, libc::getsockname).ok().filter(|local| local.port() == port))
+    address::connected_sockets()
+        .find(|(_, local, peer)| *peer == caller && local.port() == port)
+        .map(|(_, local, _)| local)
         .ok_or(Errno::CONNRESET)
 }

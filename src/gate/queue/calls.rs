@@ -8,14 +8,13 @@ use rustix::event::epoll;
 
 use super::{Layer, Queue, State};
 use crate::abi::object::{self, Below, Object};
-use crate::abi::{self, Deadline, Errno, Event, Result, guard, guard_count, lock, lower, sys};
+use crate::abi::{
+    self, API_1_5, Deadline, Errno, Event, Result, guard, guard_count, lock, lower, sys,
+};
 use crate::fabric::Fabric;
 use crate::facade;
 use crate::gate::connections::Connections;
 use crate::gate::mailbox::{Mailbox, Post};
-
-/// From this API version on, a reader may bring its own buffer for error data.
-const API_1_5: u32 = 1 << 16 | 5;
 
 struct Handle(Arc<Queue>);
 
@@ -94,8 +93,12 @@ pub unsafe fn open(
         fid: object::new_fid(sys::FI_CLASS_EQ, context),
         ops: (&raw const OPS).cast_mut(),
     };
+    let queue = Arc::new(queue);
+    if let Some(context) = facade::beneath() {
+        context.queue.get_or_init(|| Arc::downgrade(&queue));
+    }
     // SAFETY: the state holds the core's queue.
-    Ok(unsafe { object::wrap(object, queue.core.fid(), |_| Handle(Arc::new(queue))) })
+    Ok(unsafe { object::wrap(object, queue.core.fid(), |_| Handle(queue)) })
 }
 
 /// The queue behind `object`, if it is one of ours.

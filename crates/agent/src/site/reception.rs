@@ -53,6 +53,11 @@ impl Host for Reception {
             frame::send(stream, &Response::Done)?;
             return node.control(&caller, stream);
         }
+        if opening == Request::Addresses {
+            let certificate = node.state().certificate();
+            let addresses = certificate.map(|certificate| certificate.addresses().to_vec());
+            return frame::send(stream, &Response::Addresses(addresses.unwrap_or_default()));
+        }
         let (place, claim) = identify(node, &caller, stream)?;
         stream.set_write_timeout(None)?;
         caller.step = place.as_ref().and_then(|place| place.step.clone());
