@@ -82,7 +82,7 @@ pub fn home() -> Result<Home> {
 
 /// The agent that the environment names.
 pub fn named_agent() -> Option<PathBuf> {
-    var("FI_AUTHKEY_AGENT")
+    var("FI_AUTHKEY_HOST_AGENT").or_else(|| var("FI_AUTHKEY_AGENT"))
 }
 
 /// The node's agent, if this is a cluster's node and the user hasn't chosen a state folder.

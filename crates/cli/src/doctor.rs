@@ -8,6 +8,7 @@ mod fabric;
 mod finding;
 mod mpi;
 mod setting;
+mod trial;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use authkey_io::site;
+use tempfile::TempDir;
 
 use self::bounded::Bounds;
 use self::finding::{Finding, Level};
@@ -26,7 +28,8 @@ use crate::{parse, print};
 #[command(after_help = "Inside a job it judges the job's environment; outside, the one that \
                         `authkey run` would make. Exits with 1 if it finds a problem.")]
 pub struct Args {
-    /// An MPI launcher, or a program built with MPI or libfabric; it is not run [default: mpirun]
+    /// An MPI launcher, or a program built with MPI or libfabric; two ranks of its MPI are tried,
+    /// and the program itself is not run [default: mpirun]
     program: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
@@ -41,6 +44,8 @@ pub struct Args {
     probe_fabric: Vec<PathBuf>,
     #[arg(long, hide = true)]
     probe_tpm: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    probe_mpi: Option<PathBuf>,
 }
 
 fn time_limit(text: &str) -> Result<Duration, String> {
@@ -56,6 +61,9 @@ pub fn run(args: Args) -> Result<u8> {
     if let Some(folder) = &args.probe_tpm {
         return embedded::probe(folder).map(|()| 0);
     }
+    if let Some(library) = &args.probe_mpi {
+        return trial::run_rank(library).map(|()| 0);
+    }
     let (bounds, json) = (Bounds::new(args.time_limit)?, args.json);
     let findings = examine(args, &bounds);
     if let Some(signal) = bounds.signal() {
@@ -65,13 +73,23 @@ pub fn run(args: Args) -> Result<u8> {
     Ok(findings.iter().any(|finding| finding.level == Level::Problem).into())
 }
 
+/// Why libfabric can't load the plugin, if it can't. It skips such a one in silence.
+pub fn plugin_problem() -> Option<String> {
+    let findings =
+        fabric::examine(None, Setting::Shell, &Bounds::new(Duration::from_secs(5)).ok()?);
+    let is_problem =
+        |finding: &Finding| finding.check == "plugin" && finding.level == Level::Problem;
+    let Finding { detail, fix, .. } = findings.into_iter().find(is_problem)?;
+    Some(format!("libfabric can't load the plugin: {detail}; {}", fix?))
+}
+
 fn examine(Args { program, admin, .. }: Args, bounds: &Bounds) -> Vec<Finding> {
     let (setting, admin) = (Setting::here(), Arc::new(admin));
     // ldd twice, the MPI's own tool, ldd again, and libfabric.
     let software = bounds.start(5, move |bounds| {
-        let (mut findings, library) = mpi::examine(program.as_deref(), setting, bounds);
-        findings.splice(..0, fabric::examine(library.as_deref(), setting, bounds));
-        findings
+        let mut found = mpi::examine(program.as_deref(), setting, bounds);
+        found.findings.splice(..0, fabric::examine(found.libfabric.as_deref(), setting, bounds));
+        found
     });
     let loading = admin.clone();
     let loaded = bounds.start(1, move |_| {
@@ -90,8 +108,14 @@ fn examine(Args { program, admin, .. }: Args, bounds: &Bounds) -> Vec<Finding> {
         return vec![finding];
     }
     findings.insert(0, setting.describe(&config));
-    let rest = credentials::examine(setting, &config, admin, bounds);
-    findings.extend(software.wait().unwrap_or_else(|late| vec![Finding::late("plugin", late)]));
+    let (rest, home) = credentials::examine(setting, &config, admin, bounds);
+    let software = software.wait().unwrap_or_else(|late| Finding::late("plugin", late).into());
+    findings.extend(software.findings);
     findings.extend(rest);
+    // After another problem a trial would only repeat it.
+    if let Some(mpi) = software.mpi.filter(|_| findings.iter().all(|it| it.level != Level::Problem))
+    {
+        findings.push(trial::run(&mpi, setting, home.as_ref().map(TempDir::path), bounds));
+    }
     findings
 }

@@ -1,33 +1,47 @@
 //! The environment that puts a job's processes on the provider, and keeps them there.
 
-use std::collections::{BTreeMap, BTreeSet};
+pub mod mpi;
+pub mod open_mpi;
+pub mod providers;
+
+use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsString;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use authkey_cluster::plain;
 use authkey_proto::JobId;
 
-/// With only `FI_PROVIDER` set, MPI libraries quietly use shared memory, UCX or their own TCP.
-/// Each library ignores the others' variables. `docs/mpi.md` explains them.
-pub const MPI_PINS: &[(&str, &str)] = &[
-    // Open MPI 4 and 5
-    ("OMPI_MCA_pml", "cm"),
-    ("OMPI_MCA_mtl", "ofi"),
-    ("OMPI_MCA_btl", "self,ofi"),
-    ("OMPI_MCA_opal_common_ofi_provider_include", "authkey"),
-    ("OMPI_MCA_osc", "^ucx"),
-    // Lowered, not excluded: nothing else can serve MPI_Win_allocate_shared.
-    ("OMPI_MCA_osc_sm_priority", "1"),
-    ("OMPI_MCA_coll_hcoll_enable", "0"),
-    ("OMPI_MCA_coll_ucc_enable", "0"),
-    // MPICH
-    ("MPIR_CVAR_CH4_NETMOD", "ofi"),
-    ("MPIR_CVAR_NOLOCAL", "1"),
-];
+use self::providers::Allowed;
+
+const SHM: &str = "AUTHKEY_SHM";
+
+/// What a user may choose about a job's transports.
+#[derive(Clone)]
+pub struct Choices {
+    /// Whether ranks on one node talk through shared memory.
+    pub shm: bool,
+    pub allowed: Allowed,
+}
+
+impl Choices {
+    /// As this process's environment has them.
+    pub fn from_environment() -> Result<Self> {
+        let shm = match var(SHM).map(|value| value.trim().to_ascii_lowercase()).as_deref() {
+            None | Some("1" | "yes" | "true" | "on") => true,
+            Some("0" | "no" | "false" | "off") => false,
+            Some(other) => bail!("{SHM} is {other:?}; set it to 0 or 1"),
+        };
+        Ok(Self { shm, allowed: Allowed::from_environment()? })
+    }
+
+    /// Those under which the most goes through the provider.
+    pub fn strictest() -> Self {
+        Self { shm: false, allowed: Allowed::default() }
+    }
+}
 
 /// Where the job's processes get their proofs.
 pub enum Secret {
@@ -39,18 +53,25 @@ pub enum Secret {
 pub struct Environment(BTreeMap<&'static str, Option<OsString>>);
 
 impl Environment {
-    pub fn new(secret: &Secret) -> Self {
-        let mut all =
-            Self(MPI_PINS.iter().map(|(name, value)| (*name, Some(value.into()))).collect());
-        let [listed, offload] = ["FI_PROVIDER", "FI_OFFLOAD_COLL_PROVIDER"]
-            .map(|name| env::var(name).unwrap_or_default());
-        all.set("FI_PROVIDER", Some(providers(&listed, &offload)));
+    pub fn new(secret: &Secret, choices: &Choices) -> Self {
+        let mut all = Self(BTreeMap::new());
+        for (name, value) in mpi::pins(choices.shm) {
+            all.set(name, Some(value));
+        }
+        for (name, value) in mpi::defaults().filter(|(name, _)| var(name).is_none()) {
+            all.set(name, Some(value));
+        }
+        if !choices.shm {
+            all.set(SHM, Some("0"));
+        }
+        all.set("FI_PROVIDER", Some(providers::list(&choices.allowed)));
         let (method, agent, key_file) = match secret {
             Secret::Agent(socket) => ("tpm", Some(socket), None),
             Secret::KeyFile(file) => ("key", None, Some(file)),
         };
         all.set("FI_AUTHKEY_METHODS", Some(method));
         all.set("FI_AUTHKEY_AGENT", agent);
+        all.remove("FI_AUTHKEY_HOST_AGENT");
         all.set("FI_AUTHKEY_KEY_FILE", key_file);
         all
     }
@@ -59,14 +80,35 @@ impl Environment {
         self.0.insert(name, value.map(Into::into));
     }
 
+    pub fn remove(&mut self, name: &'static str) {
+        self.0.insert(name, None);
+    }
+
     pub fn name_job(&mut self, job: &JobId) {
         self.set("FI_AUTHKEY_JOB", Some(job.as_str()));
     }
 
     pub fn add_plugin(&mut self, folder: &Path) -> Result<()> {
-        let path = provider_path(folder, env::var_os("FI_PROVIDER_PATH").unwrap_or_default())?;
+        let path = providers::path(folder, &env::var_os("FI_PROVIDER_PATH").unwrap_or_default())?;
         self.set("FI_PROVIDER_PATH", Some(path));
         Ok(())
+    }
+
+    /// Names the user's own choices of transport that this replaces, if there are any.
+    pub fn overrides(&self) -> Option<String> {
+        let in_file = open_mpi::user_parameters();
+        let replaced = |(name, ours): (&&str, &Option<OsString>)| {
+            let is_choice = *name == "FI_PROVIDER" || mpi::pins(false).any(|(pin, _)| pin == *name);
+            let from_file = || in_file.get(name.strip_prefix("OMPI_MCA_")?).cloned();
+            let (theirs, ours) = (var(name).or_else(from_file)?, ours.as_ref()?.to_str()?);
+            // An outer job's settings are no choice of the user's.
+            let is_pin =
+                [true, false].into_iter().flat_map(mpi::pins).any(|it| it == (name, &theirs));
+            let is_ours = theirs == ours || theirs == "authkey" || is_pin;
+            (is_choice && !is_ours).then(|| format!("{name}={theirs} with {ours}"))
+        };
+        let all: Vec<_> = self.0.iter().filter_map(replaced).collect();
+        (!all.is_empty()).then(|| format!("to protect this job, replaced {}", all.join("; ")))
     }
 
     /// Has Open MPI pass libfabric's variables on over ssh, as MPICH does unasked.
@@ -102,62 +144,7 @@ impl Environment {
     }
 }
 
-/// Ours, and of those `listed` only the offload providers: rxm's helpers for collectives, which no
-/// application can pick in our place. The chosen `offload` is added, with the helper that rxm needs
-/// beside it, since the list would hide them.
-fn providers(listed: &str, offload: &str) -> String {
-    let listed = if listed.starts_with('^') { "" } else { listed };
-    let needed = if offload.is_empty() { "" } else { "off_coll" };
-    let names = [listed, needed, offload].into_iter().flat_map(|list| list.split(','));
-    let helpers: BTreeSet<_> = names.filter(|name| name.starts_with("off_")).collect();
-    ["authkey"].into_iter().chain(helpers).collect::<Vec<_>>().join(",")
-}
-
-/// Parts `FI_PROVIDER_PATH` into the mark that asks libfabric to keep its order, and its folders.
-pub fn split_mark(path: &[u8]) -> (&[u8], &[u8]) {
-    path.split_at(usize::from(matches!(path.first(), Some(b'@' | b'+'))))
-}
-
-/// `plugin` ahead of the folders `listed`, after their mark.
-fn provider_path(plugin: &Path, listed: OsString) -> Result<OsString> {
-    let folder = plugin.as_os_str().as_bytes();
-    ensure!(
-        !folder.contains(&b':'),
-        "libfabric can't load {plugin:?}; move it to a path with no ':'"
-    );
-    let (mark, listed) = split_mark(listed.as_bytes());
-    let others =
-        listed.split(|byte| *byte == b':').filter(|other| !other.is_empty() && *other != folder);
-    let folders = [folder].into_iter().chain(others).collect::<Vec<_>>().join(&b':');
-    Ok(OsString::from_vec([mark, &folders].concat()))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn no_other_data_path_stays_listed() {
-        assert_eq!(providers("", ""), "authkey");
-        assert_eq!(providers("tcp,verbs;ofi_rxm", ""), "authkey");
-        assert_eq!(providers("tcp,off_coll", ""), "authkey,off_coll");
-        assert_eq!(providers("^shm,off_coll", ""), "authkey");
-    }
-
-    #[test]
-    fn the_chosen_offload_is_not_hidden() {
-        for listed in ["", "tcp,off_x", "^shm"] {
-            assert_eq!(providers(listed, "off_x"), "authkey,off_coll,off_x");
-        }
-        assert_eq!(providers("", "off_x,tcp"), "authkey,off_coll,off_x");
-    }
-
-    #[test]
-    fn other_plugin_folders_are_kept() {
-        let path = |listed: &str| provider_path(Path::new("/ours"), listed.into()).unwrap();
-        assert_eq!(path(""), "/ours");
-        assert_eq!(path("/vendor:/ours"), "/ours:/vendor");
-        assert_eq!(path("@/vendor"), "@/ours:/vendor");
-        assert!(provider_path(Path::new("/a:b"), "".into()).is_err());
-    }
+/// An empty variable counts as none.
+pub fn var(name: &str) -> Option<String> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(|it| it.to_string_lossy().into_owned())
 }

@@ -21,6 +21,7 @@ mod service;
 mod slurm;
 mod status;
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -43,7 +44,13 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run a command and its children as one job, which nothing else can connect to
-    Run(run::Args),
+    Run(Box<run::Args>),
+    /// The process that serves a job of `authkey run`
+    #[command(hide = true)]
+    RunBackground,
+    /// What authkey-ssh runs
+    #[command(hide = true)]
+    Ssh { words: Vec<OsString> },
     /// Manage shared keys, with which separate jobs can connect to each other
     #[command(subcommand)]
     Key(keys::Command),
@@ -97,10 +104,16 @@ struct With<C: Subcommand> {
 
 fn main() -> ExitCode {
     let command = Cli::parse().command;
-    let failure = if matches!(command, Command::Run(_)) { run::FAILED } else { 1 };
+    let failure = match command {
+        Command::Run(_) => run::FAILED,
+        Command::Ssh { .. } => 255,
+        _ => 1,
+    };
     let done = |()| 0;
     let result = match command {
-        Command::Run(args) => run::run(args).map(run::Ending::follow),
+        Command::Run(args) => run::run(*args).map(run::Ending::follow),
+        Command::RunBackground => run::background::serve().map(done),
+        Command::Ssh { words } => run::ssh::run(words),
         Command::Key(command) => keys::run(command).map(done),
         Command::Jobs { json } => jobs::list(json).map(done),
         Command::Revoke(args) => jobs::revoke(args).map(done),

@@ -1,43 +1,46 @@
-//! `authkey run`: one job, from its credentials to the count of its connections.
+//! `authkey run`: one job, from its credentials to the verdict on its traffic.
 
+pub mod background;
 mod cluster;
+mod observer;
+pub mod ssh;
+mod standalone;
 mod supervisor;
 mod tally;
+mod verdict;
 
 use std::ffi::OsString;
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use std::{env, io};
 
 use anyhow::{Result, anyhow, ensure};
-use authkey_agent::embedded::{Embedded, Options, TpmChoice};
-use authkey_io::{AuditLog, host, key_file, site};
+use authkey_agent::embedded::TpmChoice;
+use authkey_io::{host, site};
 use authkey_proto::JobId;
 use authkey_proto::shared::SharedKey;
 use clap::ValueEnum;
 use tempfile::TempDir;
 
+use self::observer::Observer;
 pub use self::supervisor::Ending;
 use self::supervisor::Supervisor;
-use self::tally::Trail;
-use crate::desk::{home, site_agent};
-use crate::environment::{Environment, Secret};
+use self::verdict::HostReport;
+use crate::desk::site_agent;
+use crate::environment::{Choices, Environment, Secret};
 use crate::{parse, plugin, say};
 
-/// The command succeeded, but nothing in it used the provider.
-const UNPROTECTED: u8 = 123;
 /// The job could not be set up.
 pub const FAILED: u8 = 125;
 
 #[derive(clap::Args)]
 #[command(after_help = "Exits with COMMAND's status; 123 if it succeeded without using the \
-                        provider, 125 if the job could not be set up, 126 or 127 if COMMAND \
-                        could not be started.\n\nOn a cluster's node the node's agent serves the \
-                        job, unless AUTHKEY_HOME, --method key, --audit, --tpm or \
+                        provider, or moved data around it; 125 if the job could not be set up; 126 \
+                        or 127 if COMMAND could not be started.\n\nOn a cluster's node the node's \
+                        agent serves the job, unless AUTHKEY_HOME, --method key, --audit, --tpm or \
                         --grant-lifetime asks for an agent of its own.")]
 pub struct Args {
     /// How the job's processes prove themselves to each other
@@ -48,7 +51,11 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     core: Option<String>,
 
-    /// The file that the audit trail is appended to [default: a new one in AUTHKEY_HOME/audit]
+    /// Send everything through the provider, between ranks of one host too; so does AUTHKEY_SHM=0
+    #[arg(long)]
+    no_shm: bool,
+
+    /// The file that this host's audit trail is appended to [default: a new one in AUTHKEY_HOME/audit]
     #[arg(long, value_name = "FILE")]
     audit: Option<PathBuf>,
 
@@ -70,12 +77,20 @@ pub struct Args {
     grant_lifetime: Option<Duration>,
 
     /// auto, software, or the path of a device [default: /dev/tpmrm0 if it opens, else software]
-    #[arg(long, value_name = "WHICH", value_parser = parse_tpm)]
-    tpm: Option<TpmChoice>,
+    #[arg(long, value_name = "WHICH")]
+    tpm: Option<Tpm>,
 
     /// Don't fail if no process uses the provider
     #[arg(long)]
     allow_unused: bool,
+
+    /// Don't fail if data goes around the provider; that is still reported and audited
+    #[arg(long)]
+    allow_unprotected: bool,
+
+    /// This is a further host of a job, whose first host has this authority. See `ssh`.
+    #[arg(long, hide = true, requires = "job", value_name = "AUTHORITY")]
+    joining: Option<String>,
 
     /// The program to run, and its arguments
     #[arg(required = true, trailing_var_arg = true)]
@@ -99,13 +114,45 @@ impl From<Method> for authkey_proto::Methods {
     }
 }
 
-fn parse_tpm(which: &str) -> Result<TpmChoice, &'static str> {
-    match which {
-        "auto" => Ok(TpmChoice::Auto),
-        "software" => Ok(TpmChoice::Software),
-        path if path.starts_with('/') => Ok(TpmChoice::Device(path.into())),
-        _ => Err("say auto, software, or an absolute path such as /dev/tpmrm0"),
+/// A valid value of `--tpm`, as it was typed.
+#[derive(Clone, serde::Deserialize, serde::Serialize)]
+struct Tpm(String);
+
+impl std::str::FromStr for Tpm {
+    type Err = &'static str;
+
+    fn from_str(which: &str) -> Result<Self, Self::Err> {
+        if matches!(which, "auto" | "software") || which.starts_with('/') {
+            return Ok(Self(which.into()));
+        }
+        Err("say auto, software, or an absolute path such as /dev/tpmrm0")
     }
+}
+
+impl From<Tpm> for TpmChoice {
+    fn from(Tpm(which): Tpm) -> Self {
+        match which.as_str() {
+            "auto" => Self::Auto,
+            "software" => Self::Software,
+            _ => Self::Device(which.into()),
+        }
+    }
+}
+
+/// What a run has, whichever agent serves it.
+struct Run {
+    args: Args,
+    choices: Choices,
+    plugin: PathBuf,
+    /// For the job's socket or key, and the reports of its other hosts.
+    private: TempDir,
+    supervisor: Supervisor,
+}
+
+/// How a command ended, and what was seen of it on each host, this one first.
+struct Outcome {
+    ending: Ending,
+    hosts: Vec<HostReport>,
 }
 
 pub fn run(args: Args) -> Result<Ending> {
@@ -120,120 +167,77 @@ pub fn run(args: Args) -> Result<Ending> {
          or a grant; leave out --method"
     );
     site::Config::load()?.permitted(args.method.into())?;
-    let mut supervisor = Supervisor::new()?;
-    let plugin = plugin::folder()?;
-    let name = unique_name()?;
-    let job = args.job.clone().map_or_else(|| name.parse(), Ok)?;
+    let mut choices = Choices::from_environment()?;
+    choices.shm &= !args.no_shm;
     let is_private = args.method == Method::Key
         || args.tpm.is_some()
         || args.audit.is_some()
         || args.grant_lifetime.is_some();
-    if args.hosts.is_some() || (!is_private && site_agent().is_some()) {
-        return cluster::run(&args, job, &plugin, supervisor);
-    }
-    let (trail, log) = open_audit(args.audit.clone(), &name)?;
-    let private = private_folder()?;
-
-    let (method, folder, owned_job) = (args.method, private.path().to_owned(), job.clone());
-    let (tpm, grant_lifetime, key) = (args.tpm.clone(), args.grant_lifetime, args.key);
-    let prepare = move || match method {
-        Method::Tpm => {
-            let defaults = Options::new(owned_job, folder.join("agent.sock"), log);
-            start_agent(Options {
-                tpm: tpm.unwrap_or_default(),
-                grant_lifetime: grant_lifetime.unwrap_or(defaults.grant_lifetime),
-                key,
-                ..defaults
-            })
-        }
-        Method::Key => make_key(&owned_job, &folder),
+    let is_clusters = match &args.joining {
+        Some(authority) => authority == cluster::AUTHORITY,
+        None => args.hosts.is_some() || (!is_private && site_agent().is_some()),
     };
-    let (secret, agent) = match supervisor.unless_signalled(prepare) {
-        Ok(prepared) => prepared?,
-        Err(ending) => return Ok(ending),
-    };
-
-    let mut environment = args.environment(&job, &plugin, &secret)?;
-    environment.set("FI_AUTHKEY_AUDIT", Some(trail.path()));
-    let ending = match args.launch(&environment, &mut supervisor) {
-        Ok(ending) => ending,
-        Err(ending) => return Ok(ending),
-    };
-    // The agent writes its last records as it stops.
-    drop(agent);
-
-    Ok(verdict(ending, report(&job, &trail, args.allow_unused)))
+    let (supervisor, plugin) = (Supervisor::new()?, plugin::folder()?);
+    let run = Run { args, choices, plugin, private: private_folder()?, supervisor };
+    let name = unique_name()?;
+    let job = run.args.job.clone().map_or_else(|| name.parse(), Ok)?;
+    if is_clusters { cluster::run(run, job) } else { standalone::run(run, job, &name) }
 }
 
-impl Args {
-    fn environment(&self, job: &JobId, plugin: &Path, secret: &Secret) -> Result<Environment> {
-        let mut environment = Environment::new(secret);
+impl Run {
+    /// Whether this is the job's first host, which speaks to the user for all of them.
+    fn is_first(&self) -> bool {
+        self.args.joining.is_none()
+    }
+
+    fn environment(&self, job: &JobId, secret: &Secret) -> Result<Environment> {
+        let mut environment = Environment::new(secret, &self.choices);
         environment.name_job(job);
-        environment.add_plugin(plugin)?;
-        self.core.iter().for_each(|core| environment.set("FI_AUTHKEY_CORE", Some(core)));
+        environment.add_plugin(&self.plugin)?;
+        if let Some(core) = &self.args.core {
+            environment.set("FI_AUTHKEY_CORE", Some(core));
+        }
         // A key that an outer job was given must not open this one to other jobs unasked.
-        environment.set("FI_AUTHKEY_DEFAULT_KEY", self.key.map(|key| key.to_string()));
+        environment.set("FI_AUTHKEY_DEFAULT_KEY", self.args.key.map(|key| key.to_string()));
+        if self.is_first() {
+            environment.overrides().into_iter().for_each(say);
+        } else if let Secret::Agent(socket) = secret {
+            environment.set("FI_AUTHKEY_HOST_AGENT", Some(socket));
+        }
         Ok(environment)
     }
 
+    /// The options with which another host joins `job`, whose authority is `authority`.
+    fn joining_options(&self, job: &JobId, authority: &str) -> Vec<String> {
+        let Args { core, key, tpm, grant_lifetime, .. } = &self.args;
+        let values = [
+            ("joining", Some(authority.to_owned())),
+            ("job", Some(job.to_string())),
+            ("core", core.clone()),
+            ("key", key.map(|key| key.to_string())),
+            ("tpm", tpm.clone().map(|Tpm(which)| which)),
+            ("grant-lifetime", grant_lifetime.map(|time| format!("{}ms", time.as_millis()))),
+        ];
+        let options = values.into_iter().filter_map(|(name, it)| Some(format!("--{name}={}", it?)));
+        options.chain((!self.choices.shm).then(|| "--no-shm".into())).collect()
+    }
+
     /// Runs the command. If it can't be started, the error is how to end.
-    fn launch(
-        &self,
-        environment: &Environment,
-        supervisor: &mut Supervisor,
-    ) -> Result<Ending, Ending> {
-        let mut command = Command::new(&self.command[0]);
-        environment.apply(command.args(&self.command[1..]));
-        supervisor.run(&mut command).map_err(|error| {
-            say(format_args!("cannot run {:?}: {error}", self.command[0]));
+    fn launch(&mut self, environment: &Environment) -> Result<Outcome, Ending> {
+        let (program, arguments) = (&self.args.command[0], &self.args.command[1..]);
+        let mut command = Command::new(program);
+        environment.apply(command.args(arguments));
+        let observer = Observer::start();
+        let ending = self.supervisor.run(&mut command).map_err(|error| {
+            say(format_args!("cannot run {program:?}: {error}"));
             Ending::Status(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
-        })
+        })?;
+        ssh::await_reports(self.private.path(), ending);
+        let here = HostReport::here(observer.finish());
+        self.supervisor.end_descendants();
+        let hosts = [here].into_iter().chain(ssh::reports(self.private.path())).collect();
+        Ok(Outcome { ending, hosts })
     }
-}
-
-fn verdict(ending: Ending, protected: bool) -> Ending {
-    if ending == Ending::Status(0) && !protected { Ending::Status(UNPROTECTED) } else { ending }
-}
-
-fn warn_unused() {
-    say("WARNING: NO PROCESS OF THIS JOB USED AUTHKEY, so none of its traffic was protected. \
-         Check that its MPI was built with libfabric (OFI), and that no option picks another \
-         transport. If this is expected, pass --allow-unused.");
-}
-
-fn start_agent(options: Options) -> Result<(Secret, Option<Embedded>)> {
-    let job = options.job.clone();
-    let agent = Embedded::start(&home()?, options)?;
-    let enrolled = if agent.newly_enrolled() { ", enrolled just now" } else { "" };
-    say(format_args!("job {job} uses {}{enrolled}", agent.tpm()));
-    Ok((Secret::Agent(agent.socket().to_owned()), Some(agent)))
-}
-
-fn make_key(job: &JobId, folder: &Path) -> Result<(Secret, Option<Embedded>)> {
-    let path = folder.join("key");
-    key_file::create(&path)
-        .map_err(|error| anyhow!("cannot write the job's key: {error}; set TMPDIR"))?;
-    say(format_args!("job {job} uses a fresh key"));
-    Ok((Secret::KeyFile(path), None))
-}
-
-/// Says what the audit trail shows, and whether that is good enough.
-fn report(job: &JobId, trail: &Trail, allow_unused: bool) -> bool {
-    let tally = match trail.tally(job) {
-        Ok(tally) => tally,
-        Err(error) => {
-            say(format_args!(
-                "cannot read back {:?} to see if the job was protected: {error}",
-                trail.path()
-            ));
-            return allow_unused;
-        }
-    };
-    if !tally.used && !allow_unused {
-        warn_unused();
-    }
-    say(format_args!("job {job}: {tally}; audit trail in {}", trail.path().display()));
-    tally.used || allow_unused
 }
 
 /// A name that sorts by time, and that no other run has.
@@ -243,23 +247,7 @@ fn unique_name() -> Result<String> {
     Ok(format!("{time}-{}", hex::encode(host::random::<6>()?)))
 }
 
-fn open_audit(path: Option<PathBuf>, run: &str) -> Result<(Trail, Arc<AuditLog>)> {
-    let path = match path {
-        Some(path) => path,
-        None => home()?.audit_folder()?.join(format!("{run}.jsonl")),
-    };
-    // The job's processes may change folder.
-    let open = || {
-        let path = path::absolute(&path)?;
-        let log = AuditLog::open(&path)?;
-        io::Result::Ok((Trail::start(path)?, Arc::new(log)))
-    };
-    open().map_err(|error| {
-        anyhow!("cannot use the audit file {path:?}: {error}; name another with --audit")
-    })
-}
-
-/// A folder for the job's socket or key, which is removed when dropped.
+/// A folder that is removed when dropped.
 fn private_folder() -> Result<TempDir> {
     /// A socket's path has at most 107 bytes.
     const MAX_PARENT: usize = 64;

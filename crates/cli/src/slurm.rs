@@ -12,10 +12,10 @@ use authkey_cluster::config::Config;
 use authkey_cluster::control::{self, Request};
 use authkey_cluster::wire::{Part, Response, SchedulerRequest, Slot};
 use authkey_cluster::{ask, files};
-use authkey_io::KeyClient;
+use authkey_io::{KeyClient, report_unprotected};
 
 use crate::admin::{self, Site};
-use crate::environment::{Environment, Secret};
+use crate::environment::{Choices, Environment, Secret};
 use crate::{plugin, print, say, service};
 
 /// How long a job's start waits for the authority, at each step.
@@ -111,11 +111,23 @@ fn task_prolog(site: &Site) -> Result<()> {
     if !is_protected(&config) && !has_grant() {
         return Ok(());
     }
-    let mut environment = Environment::new(&Secret::Agent(socket.into()));
+    let choices =
+        Choices::from_environment().map_err(say).unwrap_or_else(|()| Choices::strictest());
+    let mut environment = Environment::new(&Secret::Agent(socket.into()), &choices);
     let job = var("SLURM_HET_JOB_ID").or_else(|_| var("SLURM_JOB_ID"));
-    let named = job.map(|job| environment.name_job(&job));
+    if let Ok(job) = &job {
+        environment.name_job(job);
+    }
+    // One task of each step speaks for all.
+    if var("SLURM_PROCID").is_ok_and(|task: u32| task == 0) {
+        environment.overrides().into_iter().for_each(say);
+        if let (Some(notice), Ok(job)) = (choices.allowed.notice(), &job) {
+            say(format_args!("warning: {notice}"));
+            report_unprotected(socket, job, &notice).unwrap_or_else(say);
+        }
+    }
     let found = plugin::folder().and_then(|folder| environment.add_plugin(&folder));
-    print(&environment.for_task_prolog()).and(named).and(found)
+    print(&environment.for_task_prolog()).and(job).and(found)
 }
 
 fn watch(site: Site) -> Result<()> {

@@ -1,7 +1,10 @@
-//! Loads a libfabric and the plugin at run time, and asks what they offer.
+//! Loads a libfabric and the plugin at run time, and asks what they offer; or an MPI library, to
+//! try it.
 //!
 //! This runs the libraries' code, which may crash or hang, so it belongs in a process of its own.
 //! Nothing is unloaded or freed. Only types come from the bindings: no libfabric is linked.
+
+mod mpi;
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::mem::{MaybeUninit, transmute};
@@ -10,6 +13,8 @@ use std::path::{Path, PathBuf};
 use std::{iter, ptr};
 
 use libfabric_sys as sys;
+
+pub use crate::mpi::run_rank;
 
 /// `FI_PROV_ATTR_ONLY`: list the providers, whatever they offer.
 const PROV_ATTR_ONLY: u64 = 1 << 54;
@@ -50,7 +55,7 @@ pub struct Offer {
 impl Libfabric {
     /// Loads a path or a name. The error is the loader's.
     pub fn load(library: &Path) -> Result<Self, String> {
-        let handle = open(library)?;
+        let handle = open(library, libc::RTLD_LOCAL)?;
         let (version, getinfo) = (symbol(handle, c"fi_version")?, symbol(handle, c"fi_getinfo")?);
         let mut found = MaybeUninit::<libc::Dl_info>::uninit();
         // SAFETY: these are the types of libfabric's functions, and `dladdr` fills `found` when it
@@ -67,7 +72,7 @@ impl Libfabric {
 
     /// Loads a plugin as libfabric would, but gives the error that libfabric keeps to itself.
     pub fn try_plugin(&self, plugin: &Path) -> Result<(), String> {
-        symbol(open(plugin)?, c"fi_prov_ini").map(drop)
+        symbol(open(plugin, libc::RTLD_LOCAL)?, c"fi_prov_ini").map(drop)
     }
 
     /// The version of the provider `name`, if libfabric has registered it.
@@ -114,10 +119,10 @@ fn split(version: u32) -> Version {
     (version >> 16, version & 0xffff)
 }
 
-fn open(library: &Path) -> Result<*mut c_void, String> {
+fn open(library: &Path, scope: c_int) -> Result<*mut c_void, String> {
     let name = CString::new(library.as_os_str().as_bytes()).map_err(|why| why.to_string())?;
     // SAFETY: the name is terminated. The library's constructors are what is being tried.
-    loaded(unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW) })
+    loaded(unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | scope) })
 }
 
 fn symbol(handle: *mut c_void, name: &CStr) -> Result<*mut c_void, String> {

@@ -6,18 +6,20 @@ use std::sync::Arc;
 use authkey_cluster::config::Config;
 use authkey_io::{AgentError, KeyClient, SITE_AGENT, host, key_file, site};
 use authkey_proto::{Method, Methods};
+use tempfile::TempDir;
 
 use super::setting::var;
 use super::{Bounds, Finding, Level, Setting, cluster, embedded};
 use crate::admin::Admin;
 use crate::desk::named_agent;
 
+/// Also gives a state folder for trials, if a job here would have an agent of its own.
 pub fn examine(
     setting: Setting,
     config: &Config,
     admin: Arc<Admin>,
     bounds: &Bounds,
-) -> Vec<Finding> {
+) -> (Vec<Finding>, Option<TempDir>) {
     let (ours, theirs) = (config.clone(), config.clone());
     let authority = bounds.start(1, move |_| cluster::authority(&admin, &theirs));
     let local = bounds.start(1, move |_| match setting {
@@ -26,16 +28,19 @@ pub fn examine(
     });
     let is_cluster = config.cluster.authority.is_some() || config.agent.socket.exists();
     let is_embedded = setting == Setting::Shell && (!is_cluster || var("AUTHKEY_HOME").is_some());
-    let private = is_embedded.then(|| {
-        [("state", bounds.start(1, |_| embedded::state())), ("tpm", bounds.start(1, embedded::tpm))]
-    });
+    let private = is_embedded
+        .then(|| (bounds.start(1, |_| embedded::state()), bounds.start(1, embedded::tpm)));
 
     let mut findings = local.wait().unwrap_or_else(|why| vec![Finding::late("agent", why)]);
-    for (check, pending) in private.into_iter().flatten() {
-        findings.push(pending.wait().unwrap_or_else(|why| Finding::late(check, why)));
+    let mut home = None;
+    if let Some((state, tpm)) = private {
+        findings.push(state.wait().unwrap_or_else(|why| Finding::late("state", why)));
+        let (finding, folder) = tpm.wait().unwrap_or_else(|why| (Finding::late("tpm", why), None));
+        findings.push(finding);
+        home = folder;
     }
     findings.extend(authority.wait().unwrap_or_else(|why| vec![Finding::late("authority", why)]));
-    findings
+    (findings, home)
 }
 
 fn outside(config: &Config) -> Vec<Finding> {

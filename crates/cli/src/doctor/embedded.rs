@@ -10,7 +10,9 @@ use anyhow::Result;
 use authkey_agent::embedded::{Home, Node, Store, TpmChoice, TpmKind};
 use authkey_io::host;
 use rustix::fs::{Access, access};
+use tempfile::TempDir;
 
+use super::bounded::Output;
 use super::{Bounds, Finding};
 use crate::print;
 
@@ -54,21 +56,25 @@ pub fn probe(folder: &Path) -> Result<()> {
     print(&node.tpm().to_string())
 }
 
-pub fn tpm(bounds: &Bounds) -> Finding {
+/// Also gives the state folder in which it was enrolled.
+pub fn tpm(bounds: &Bounds) -> (Finding, Option<TempDir>) {
     let trial = || -> io::Result<_> {
         let mut builder = tempfile::Builder::new();
         builder.prefix("authkey-doctor-").permissions(Permissions::from_mode(0o700));
         let folder = builder.tempdir().or_else(|_| builder.tempdir_in("/tmp"))?;
         let mut command = Command::new(env::current_exe()?);
-        Ok(bounds.run(command.args(["doctor", "--probe-tpm"]).arg(folder.path())))
+        Ok((bounds.run(command.args(["doctor", "--probe-tpm"]).arg(folder.path())), folder))
     };
-    let output = match trial() {
-        Ok(output) => output,
+    match trial() {
+        Ok((output, folder)) => (judge_tpm(&output), Some(folder)),
         Err(error) => {
             let detail = format!("cannot make a temporary folder: {error}");
-            return Finding::problem("tpm", detail, "set TMPDIR to a short, writable path");
+            (Finding::problem("tpm", detail, "set TMPDIR to a short, writable path"), None)
         }
-    };
+    }
+}
+
+fn judge_tpm(output: &Output) -> Finding {
     let fix = "install swtpm and swtpm-tools again, or use `authkey run --method key`";
     match (&output.ending, output.complaint()) {
         (Err(_), Some(complaint)) => Finding::from_error("tpm", complaint, fix),

@@ -1,20 +1,21 @@
 //! libfabric, the plugin and the core, tried in a child process.
 
 use std::collections::BTreeSet;
+use std::env;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::Result;
+use authkey_io::adapters;
 use authkey_probe::{Libfabric, OLDEST, Version};
 use serde::{Deserialize, Serialize};
 
 use super::bounded::Output;
-use super::setting::var;
+use super::setting::{planned, var};
 use super::{Bounds, Finding, Setting};
-use crate::environment::{Environment, Secret, split_mark};
+use crate::environment::providers::split_mark;
 use crate::plugin::{self, FILE};
 use crate::print;
 
@@ -105,7 +106,7 @@ fn command(library: &Path, setting: Setting) -> Result<Command> {
     command.args(["doctor", "--probe-fabric"]).arg(library);
     if setting == Setting::Shell {
         let folder = plugin::folder()?;
-        let mut environment = Environment::new(&Secret::Agent(PathBuf::new()));
+        let mut environment = planned();
         environment.add_plugin(&folder)?;
         environment.apply(command.arg(folder.join(FILE)));
     }
@@ -187,14 +188,13 @@ fn judge_core(core: &Core, complaint: Option<&str>) -> Finding {
     let named = var("FI_AUTHKEY_CORE");
     let name = named.as_deref().unwrap_or(if core.is_rdma { "verbs" } else { "tcp" });
     let found = format!("{name}, on {}", Vec::from_iter(core.domains.iter().cloned()).join(", "));
-    let has_adapter = || fs::read_dir("/sys/class/infiniband").is_ok_and(|it| it.count() > 0);
+    let unused = adapters::unused(adapters::CLASSES.as_ref(), core.is_rdma);
     if !core.has_rdm {
         let detail = format!("{found}, offers no FI_EP_RDM, which MPI needs");
         Finding::problem("core", detail, "use a libfabric that has ofi_rxm")
-    } else if named.is_none() && !core.is_rdma && has_adapter() {
-        let fix = "give the adapter an IP address, and use a libfabric that has verbs; or set \
-                   FI_AUTHKEY_CORE=tcp";
-        Finding::warning("core", format_args!("{found}, though there is an RDMA adapter"), fix)
+    } else if let Some(adapter) = unused.filter(|_| named.is_none()) {
+        let fix = format!("{}; or set FI_AUTHKEY_CORE={name}", adapter.remedy());
+        Finding::warning("core", format_args!("{found}, since {adapter}"), fix)
     } else {
         Finding::ok("core", found)
     }

@@ -1,5 +1,6 @@
 //! Whether an MPI library would bypass the provider, and which libfabric it loads.
 
+mod intel;
 mod mpich;
 mod open_mpi;
 
@@ -8,8 +9,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::bounded::Failure;
+use super::trial::Mpi;
 use super::{Bounds, Finding, Setting};
-use crate::environment::MPI_PINS;
 
 /// How to find out what can't be told without running a job.
 const TRY_IT: &str =
@@ -21,7 +22,9 @@ const OVERRIDDEN: &str = "remove what overrides the variable: a line in \
 #[derive(Clone, Copy)]
 enum Family {
     OpenMpi,
+    /// And MVAPICH.
     Mpich,
+    Intel,
 }
 
 /// What a library's own tool says of it.
@@ -31,6 +34,10 @@ struct Build {
     lack: Option<(String, &'static str)>,
     /// The file that calls libfabric.
     caller: PathBuf,
+    /// The libfabric that it loads by its path, if it is not linked with one.
+    libfabric: Option<PathBuf>,
+    /// The MPI library itself, if the caller doesn't lead to it.
+    library: Option<PathBuf>,
     /// The settings that would take traffic elsewhere.
     strays: Vec<Stray>,
 }
@@ -41,69 +48,114 @@ struct Stray {
     value: Option<String>,
 }
 
-/// The findings, and the libfabric that `program` or its MPI would load.
-pub fn examine(
-    program: Option<&Path>,
-    setting: Setting,
-    bounds: &Bounds,
-) -> (Vec<Finding>, Option<PathBuf>) {
+/// What was found out about a program or a launcher.
+pub struct Examined {
+    pub findings: Vec<Finding>,
+    /// The one that it or its MPI would load.
+    pub libfabric: Option<PathBuf>,
+    pub mpi: Option<Mpi>,
+}
+
+impl From<Finding> for Examined {
+    fn from(finding: Finding) -> Self {
+        Self { findings: vec![finding], libfabric: None, mpi: None }
+    }
+}
+
+pub fn examine(program: Option<&Path>, setting: Setting, bounds: &Bounds) -> Examined {
     let default = || ["mpirun", "mpiexec"].into_iter().find_map(|name| locate(name.as_ref()));
     let path = match (program, program.map_or_else(default, locate)) {
         (_, Some(path)) => path,
         (Some(program), None) => {
             let detail = format!("there is no program {program:?}");
-            return (vec![Finding::problem("mpi", detail, "name one by its path")], None);
+            return Finding::problem("mpi", detail, "name one by its path").into();
         }
         (None, None) => {
             let fix = "load your MPI's module, or run `authkey doctor PROGRAM`";
-            return (vec![Finding::warning("mpi", "there is no mpirun on PATH", fix)], None);
+            return Finding::warning("mpi", "there is no mpirun on PATH", fix).into();
         }
     };
     let libraries = match Libraries::of(&path, bounds) {
         Ok(libraries) => libraries,
-        Err(finding) => return (vec![finding], None),
+        Err(finding) => return finding.into(),
     };
     let own = libraries.find("libfabric.so");
     let Some((family, tool)) = identify(&path, &libraries) else {
         let finding = match own.is_some() && libraries.find("libmpi").is_none() {
             true => Finding::ok("mpi", format_args!("{} calls libfabric itself", path.display())),
             false => {
-                let detail = format!("{path:?} leads to neither ompi_info nor mpichversion");
+                let detail =
+                    format!("{path:?} leads to none of ompi_info, mpichversion and impi_info");
                 Finding::warning("mpi", detail, TRY_IT)
             }
         };
-        return (vec![finding], own);
+        return Examined { libfabric: own, ..finding.into() };
     };
     let build = match family {
         Family::OpenMpi => open_mpi::describe(&tool, setting, bounds),
         Family::Mpich => mpich::describe(&tool, setting, bounds),
+        Family::Intel => Ok(intel::describe(&tool, setting)),
     };
     match build {
-        Ok(build) => judge(build, own, setting, bounds),
-        Err(why) => (vec![Finding::warning("mpi", format_args!("{tool:?} {why}"), TRY_IT)], own),
+        Ok(build) => {
+            let mpi = runnable(family, &tool, &build, libraries.find("libmpi"), bounds);
+            let mut examined = judge(build, own, setting, bounds);
+            match mpi {
+                Ok(mpi) => examined.mpi = Some(mpi),
+                Err(finding) => examined.findings.push(finding),
+            }
+            examined
+        }
+        Err(why) => Examined {
+            libfabric: own,
+            ..Finding::warning("mpi", format_args!("{tool:?} {why}"), TRY_IT).into()
+        },
     }
 }
 
+/// The launcher beside `tool`, and the library: the one `linked` with the user's program, if any.
+fn runnable(
+    family: Family,
+    tool: &Path,
+    build: &Build,
+    linked: Option<PathBuf>,
+    bounds: &Bounds,
+) -> Result<Mpi, Finding> {
+    // On Debian, mpirun and mpiexec may be either family's.
+    let names: &[_] = match family {
+        Family::OpenMpi => &["mpirun.openmpi", "mpirun"],
+        Family::Mpich | Family::Intel => &["mpiexec.hydra", "mpiexec"],
+    };
+    let launcher = names.iter().map(|name| tool.with_file_name(name)).find(|it| it.is_file());
+    let of_tool = || Libraries::of(tool, bounds).ok()?.find("libmpi");
+    let library = linked.or(build.library.clone()).or_else(of_tool);
+    let (launcher, library) = launcher.zip(library).ok_or_else(|| {
+        let detail = format!("{} has no launcher or library beside {tool:?} to try", build.name);
+        Finding::warning("ranks", detail, TRY_IT)
+    })?;
+    Ok(Mpi { name: build.name.clone(), launcher, library })
+}
+
 fn judge(
-    Build { name, lack, caller, strays }: Build,
+    Build { name, lack, caller, libfabric, strays, .. }: Build,
     own: Option<PathBuf>,
     setting: Setting,
     bounds: &Bounds,
-) -> (Vec<Finding>, Option<PathBuf>) {
+) -> Examined {
     if let Some((lack, fix)) = lack {
         let detail = format!("{name} {lack}, so it can't use the provider");
-        return (vec![Finding::problem("mpi", detail, fix)], own);
+        return Examined { libfabric: own, ..Finding::problem("mpi", detail, fix).into() };
     }
     let linked = || Libraries::of(&caller, bounds).map(|libraries| libraries.find("libfabric.so"));
-    let library = match own.map_or_else(linked, |own| Ok(Some(own))) {
+    let library = match libfabric.or(own).map_or_else(linked, |own| Ok(Some(own))) {
         Ok(Some(library)) => library,
         Ok(None) => {
             let detail = format!("{name} has a libfabric built in, which can't use the plugin");
             let fix = "build it against a shared libfabric: --with-libfabric=DIR for MPICH, \
                        --with-ofi=DIR for Open MPI";
-            return (vec![Finding::problem("mpi", detail, fix)], None);
+            return Finding::problem("mpi", detail, fix).into();
         }
-        Err(finding) => return (vec![finding], None),
+        Err(finding) => return finding.into(),
     };
     let stray = |Stray { variable, pinned, value }| {
         let fix = match setting.var(variable).as_deref() == Some(pinned) {
@@ -111,19 +163,15 @@ fn judge(
             false => format!("export {variable}={pinned}, and find what changes it"),
         };
         let value = value.map_or("not set".into(), |value| format!("{value:?}"));
-        let detail = format!("{name} may bypass the provider, since {variable} is {value}");
+        let detail =
+            format!("{name} may bypass the provider or fail on it, since {variable} is {value}");
         Finding::problem("mpi", detail, fix)
     };
     let mut findings: Vec<_> = strays.into_iter().map(stray).collect();
     if findings.is_empty() {
         findings.push(Finding::ok("mpi", format_args!("{name} is held to the provider")));
     }
-    (findings, Some(library))
-}
-
-/// The variables that `authkey run` sets for one family, with their values.
-fn pins(prefix: &str) -> impl Iterator<Item = (&'static str, &'static str)> {
-    MPI_PINS.iter().copied().filter(move |(name, _)| name.starts_with(prefix))
+    Examined { findings, libfabric: Some(library), mpi: None }
 }
 
 /// The file that a shell would run, with every link followed.
@@ -144,9 +192,9 @@ fn identify(program: &Path, libraries: &Libraries) -> Option<(Family, PathBuf)> 
     let families: &[_] = if links(&["libopen-pal"]) {
         &[Family::OpenMpi]
     } else if links(&["libmpich", "libmpi.so.12"]) || name.starts_with("mpiexec.") {
-        &[Family::Mpich]
+        &[Family::Mpich, Family::Intel]
     } else if links(&["libmpi"]) || name == "mpirun" || name == "mpiexec" {
-        &[Family::OpenMpi, Family::Mpich]
+        &[Family::OpenMpi, Family::Mpich, Family::Intel]
     } else {
         return None;
     };
@@ -159,6 +207,7 @@ fn identify(program: &Path, libraries: &Libraries) -> Option<(Family, PathBuf)> 
         families.iter().map(|family| match family {
             Family::OpenMpi => (*family, folder.join("ompi_info")),
             Family::Mpich => (*family, folder.join("mpichversion")),
+            Family::Intel => (*family, folder.join("impi_info")),
         })
     });
     tools.into_iter().find(|(_, tool)| tool.is_file())

@@ -1,6 +1,5 @@
 //! Which environment is judged.
 
-use std::env;
 use std::ffi::OsStr;
 use std::process::Command;
 
@@ -8,7 +7,8 @@ use authkey_cluster::config::Config;
 use authkey_io::SITE_AGENT;
 
 use super::Finding;
-use crate::environment::{Environment, Secret};
+pub use crate::environment::var;
+use crate::environment::{Choices, Environment, Secret, mpi};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Setting {
@@ -28,7 +28,7 @@ impl Setting {
     pub fn command(self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         if self == Self::Shell {
-            Environment::new(&Secret::Agent(SITE_AGENT.into())).apply(&mut command);
+            planned().apply(&mut command);
         }
         command
     }
@@ -40,7 +40,19 @@ impl Setting {
         }
     }
 
+    /// The variables that `authkey run` sets for one family of MPI, with their values.
+    pub fn pins(self, prefix: &str) -> impl Iterator<Item = (&'static str, &'static str)> {
+        mpi::pins(choices().shm).filter(move |(name, _)| name.starts_with(prefix))
+    }
+
     pub fn describe(self, config: &Config) -> Finding {
+        match Choices::from_environment().map(|choices| choices.allowed.notice()) {
+            Err(error) => return Finding::from_error("settings", error, "mend it"),
+            Ok(Some(notice)) => {
+                return Finding::warning("settings", notice, "unset it, unless storage needs it");
+            }
+            Ok(None) => {}
+        }
         match self {
             Self::Job => selection(&listed()),
             Self::Shell => unpinned_task(config).unwrap_or_else(|| {
@@ -50,9 +62,13 @@ impl Setting {
     }
 }
 
-/// An empty variable counts as none.
-pub fn var(name: &str) -> Option<String> {
-    env::var_os(name).filter(|value| !value.is_empty()).map(|it| it.to_string_lossy().into_owned())
+/// The environment that `authkey run` would make. A bad choice has a finding of its own.
+pub fn planned() -> Environment {
+    Environment::new(&Secret::Agent(SITE_AGENT.into()), &choices())
+}
+
+fn choices() -> Choices {
+    Choices::from_environment().unwrap_or_else(|_| Choices::strictest())
 }
 
 /// The providers that `FI_PROVIDER` asks for.

@@ -1,86 +1,90 @@
 //! `authkey run` on a cluster's node, whose agent serves the job.
 
-use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
-use std::time::Duration;
+use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 use authkey_cluster::control::{self, Request, Response};
-use authkey_io::{KeyClient, host};
+use authkey_io::{KeyClient, host, report_unprotected};
 use authkey_proto::JobId;
 
-use super::{Args, Ending, Supervisor, verdict, warn_unused};
+use super::background::{Background, Hold, Task};
+use super::{Ending, Outcome, Run, ssh, verdict};
 use crate::desk::{named_agent, site_socket};
 use crate::environment::Secret;
-use crate::{say, status};
+use crate::say;
 
-const RETRY: Duration = Duration::from_secs(1);
+/// What a further host is told of the job's authority.
+pub const AUTHORITY: &str = "cluster";
 
-pub fn run(args: &Args, name: JobId, plugin: &Path, mut supervisor: Supervisor) -> Result<Ending> {
-    let socket = named_agent().filter(|_| args.hosts.is_some()).unwrap_or_else(site_socket);
-    let (secret, asked) = (Secret::Agent(socket.clone()), KeyClient::connect(&socket));
-    let agent = asked.map_err(|error| {
+pub fn run(mut run: Run, name: JobId) -> Result<Ending> {
+    let socket = named_agent().filter(|_| run.args.hosts.is_some()).unwrap_or_else(site_socket);
+    let agent = KeyClient::connect(&socket).map_err(|error| {
         anyhow!("{error}; see `authkey doctor`, or for a job of this host alone add `--tpm auto`")
     })?;
+    let slurm_job = agent.job().filter(|job| job.as_str().parse::<u32>().is_ok()).cloned();
+    drop(agent);
+    if !run.is_first() {
+        let outcome = launch(&mut run, &name, &socket, true)?;
+        return Ok(outcome.map_or_else(|ending| ending, |outcome| ssh::send_reports(&outcome)));
+    }
     // Whatever this job were called, its processes would be in the scheduler's.
-    if let Some(job) = agent.job().filter(|job| job.as_str().parse::<u32>().is_ok()).cloned() {
+    if let Some(job) = slurm_job {
         ensure!(
-            args.hosts.is_none() && args.job.is_none(),
+            run.args.hosts.is_none() && run.args.job.is_none(),
             "this is inside Slurm's job {job}, which has its name and nodes; leave out --hosts and --job"
         );
-        drop(agent);
-        let ending = args.launch(&args.environment(&job, plugin, &secret)?, &mut supervisor);
-        return Ok(ending.unwrap_or_else(|ending| ending));
+        // The authority says whether a job of Slurm's used the provider at all.
+        return Ok(match launch(&mut run, &job, &socket, false)? {
+            Ok(outcome) => verdict::judge(&run, &outcome, true, &auditor(&socket, &job)),
+            Err(ending) => ending,
+        });
     }
-    drop(agent);
 
     let (nodes, holder) =
-        (args.hosts.clone().unwrap_or_default(), u32::from_ne_bytes(host::random()?));
-    let hold = Hold { socket: socket.clone(), request: Request::Hold { name, holder, nodes } };
-    let (job, lease) = hold.renew()?;
+        (run.args.hosts.clone().unwrap_or_default(), u32::from_ne_bytes(host::random()?));
+    let task = Task::Hold(Hold { socket: socket.clone().into(), name, holder, nodes });
+    let renewal = match Background::start(&task, &mut run.supervisor)? {
+        Ok(renewal) => renewal,
+        Err(ending) => return Ok(ending),
+    };
+    let job: JobId = renewal.answer.parse()?;
     say(format_args!("job {job} uses this node's agent"));
-    let (stop, stopped) = mpsc::channel::<()>();
-    let renewing = thread::Builder::new().spawn(move || {
-        let mut pause = lease / 8;
-        while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
-            // If this keeps failing the grants run out, and the job is told.
-            pause = hold.renew().map_or(RETRY.min(pause), |(_, lease)| lease / 8);
-        }
-    })?;
-    let ending = args.environment(&job, plugin, &secret).map(|mut environment| {
-        environment.forward();
-        args.launch(&environment, &mut supervisor)
+    // The agent audits for a job only while that lasts.
+    let judged = launch(&mut run, &job, &socket, true).map(|launched| {
+        launched.map(|outcome| verdict::judge(&run, &outcome, true, &auditor(&socket, &job)))
     });
-    drop(stop);
-    let _ = renewing.join();
+    drop(renewal);
 
     let released = control::ask(&socket, &Request::Release(job.clone(), holder));
-    let ending = match ending? {
+    let ending = match judged? {
         Ok(ending) => ending,
         Err(ending) => return Ok(ending),
     };
     match released {
-        Ok(Response::Used(false)) if !args.allow_unused => {
-            warn_unused();
-            return Ok(verdict(ending, false));
-        }
+        Ok(Response::Used(false)) if !run.args.allow_unused => return Ok(verdict::unused(ending)),
         Ok(_) => say(format_args!("job {job} has ended; the nodes' agents have its audit trail")),
         Err(error) => say(format_args!("job {job} ends when its grants run out, since {error}")),
     }
     Ok(ending)
 }
 
-struct Hold {
-    socket: PathBuf,
-    request: Request,
+fn launch(
+    run: &mut Run,
+    job: &JobId,
+    socket: &Path,
+    uses_ssh: bool,
+) -> Result<Result<Outcome, Ending>> {
+    let mut environment = run.environment(job, &Secret::Agent(socket.into()))?;
+    if uses_ssh {
+        // For a launcher whose command line names an ssh of its own.
+        environment.forward();
+        let options = run.joining_options(job, AUTHORITY);
+        ssh::take_over(&mut environment, run.private.path(), None, options)?;
+    }
+    verdict::announce_allowed(run, &auditor(socket, job))?;
+    Ok(run.launch(&environment))
 }
 
-impl Hold {
-    fn renew(&self) -> Result<(JobId, Duration)> {
-        match control::ask(&self.socket, &self.request)? {
-            Response::Held(job, lease) => Ok((job, lease)),
-            _ => Err(status::confused()),
-        }
-    }
+fn auditor(socket: &Path, job: &JobId) -> impl Fn(&str) -> Result<()> {
+    move |detail| Ok(report_unprotected(socket, job, detail)?)
 }

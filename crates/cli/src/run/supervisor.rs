@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, io, panic, thread};
 
-use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions, WaitStatus};
+use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::{WithOrigin, origin::Origin};
@@ -42,7 +42,8 @@ impl Ending {
 
 pub struct Supervisor {
     signals: SignalsInfo<WithOrigin>,
-    /// Children that a shell left us by `exec`, such as the `tee` of `2> >(tee log)`.
+    /// Children that a shell left us by `exec`, such as the `tee` of `2> >(tee log)`, and those
+    /// that serve the job.
     bystanders: Vec<Pid>,
 }
 
@@ -73,17 +74,17 @@ impl Supervisor {
         }
     }
 
-    /// Tells how the command ended, once all its descendants are gone.
+    /// Notes that a child is no part of the job.
+    pub fn spare(&mut self, child: Pid) {
+        self.bystanders.push(child);
+    }
+
+    /// Tells how the command ended. Its descendants may still be running.
     pub fn run(&mut self, command: &mut Command) -> io::Result<Ending> {
         // Orphans become our children, even those in sessions of their own.
         process::set_child_subreaper(Some(process::getpid()))?;
         let child = Pid::from_child(&command.spawn()?);
-        // The agent takes a descriptor for each rank. The job keeps the limit that it was given.
-        let maximum = process::getrlimit(Resource::Nofile).maximum;
-        let _ = process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-
         let status = self.wait_for(child);
-        self.end_descendants();
         Ok(match (status.terminating_signal(), status.exit_status()) {
             (Some(signal), _) => Ending::Signal(signal),
             (None, status) => Ending::Status(status.unwrap_or(1) as u8),
@@ -111,7 +112,7 @@ impl Supervisor {
     }
 
     /// Ends the job's processes that are our children, and theirs as they become ours.
-    fn end_descendants(&mut self) {
+    pub fn end_descendants(&mut self) {
         let (start, mut asked) = (Instant::now(), Vec::new());
         loop {
             // Before reaping: a child that has just died has already left us its own.

@@ -1,14 +1,15 @@
 //! Counts a job's connections from its audit trail.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use authkey_io::host;
-use authkey_proto::JobId;
 use authkey_proto::audit::{Event, Record};
+use authkey_proto::{JobId, Role};
+use serde::{Deserialize, Serialize};
 
 /// An audit file, from where it ended when the job began.
 pub struct Trail {
@@ -16,13 +17,35 @@ pub struct Trail {
     file: File,
 }
 
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub struct Tally {
     /// Whether any process opened the provider.
     pub used: bool,
     allowed: u64,
     denied: u64,
     cut: u64,
+    /// Of those allowed, how many came from the same job on each other node, which counts them too.
+    accepted: BTreeMap<String, u64>,
+}
+
+impl Tally {
+    /// Adds up those of several nodes.
+    pub fn sum<'a>(all: impl Iterator<Item = (&'a str, &'a Self)> + Clone) -> Self {
+        let nodes: HashSet<_> = all.clone().map(|(node, _)| node).collect();
+        let mut sum = Self::default();
+        for (_, tally) in all {
+            let repeats = tally.accepted.iter().filter(|(node, _)| nodes.contains(node.as_str()));
+            sum.used |= tally.used;
+            sum.allowed += tally.allowed.saturating_sub(repeats.map(|(_, count)| count).sum());
+            sum.denied += tally.denied;
+            sum.cut += tally.cut;
+        }
+        sum
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.allowed == 0 && self.denied == 0
+    }
 }
 
 impl Trail {
@@ -56,7 +79,15 @@ impl Trail {
                 .is_some_and(|connection| !seen.insert((record.event, connection)));
             match record.event {
                 Event::Open => tally.used = true,
-                Event::Allow if !repeat => tally.allowed += record.count,
+                Event::Allow if !repeat => {
+                    tally.allowed += record.count;
+                    if record.role == Some(Role::Listener)
+                        && record.peer_job == record.job
+                        && let Some(peer) = record.peer_node.filter(|peer| *peer != node)
+                    {
+                        *tally.accepted.entry(peer).or_default() += record.count;
+                    }
+                }
                 Event::Deny if !repeat => tally.denied += record.count,
                 Event::Cut if !repeat => tally.cut += record.count,
                 _ => {}

@@ -1,8 +1,8 @@
-//! MPICH, as `mpichversion` describes it.
+//! MPICH or MVAPICH, as `mpichversion` describes it.
 
 use std::path::Path;
 
-use super::{Bounds, Build, Setting, Stray, pins};
+use super::{Bounds, Build, Setting, Stray};
 
 const REBUILD: &str = "use an MPICH that was built with --with-device=ch4:ofi --with-libfabric=DIR";
 
@@ -15,22 +15,25 @@ pub fn describe(tool: &Path, setting: Setting, bounds: &Bounds) -> Result<Build,
         value.ok_or(format!("prints no {name}"))
     };
     let (version, device) = (field("Version")?, field("Device")?);
+    let family = if output.stdout.starts_with("MVAPICH") { "MVAPICH" } else { "MPICH" };
     let mut modules = device.split([':', ',', ' ']);
     let has_ofi = modules.next() == Some("ch4") && modules.clone().any(|module| module == "ofi");
     let is_alone = modules.all(|module| module == "ofi");
-    let strays = pins("MPIR_CVAR_").filter_map(|(variable, pinned)| {
+    let strays = setting.pins("MPIR_CVAR_").filter_map(|(variable, pinned)| {
         let value = setting.var(variable);
         let holds = match (variable, value.as_deref().map(str::to_ascii_lowercase).as_deref()) {
             ("MPIR_CVAR_CH4_NETMOD", None) => is_alone,
-            ("MPIR_CVAR_NOLOCAL", Some("yes" | "true" | "on")) => true,
+            (_, Some("yes" | "true" | "on")) => pinned == "1",
             (_, value) => value == Some(pinned),
         };
         (!holds).then_some(Stray { variable, pinned, value })
     });
     Ok(Build {
-        name: format!("MPICH {version}"),
+        name: format!("{family} {version}"),
         lack: (!has_ofi).then(|| (format!("has the device {device}"), REBUILD)),
         caller: tool.into(),
+        libfabric: None,
+        library: None,
         strays: strays.collect(),
     })
 }

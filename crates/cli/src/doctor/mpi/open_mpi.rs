@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Bounds, Build, Setting, Stray, pins};
+use super::{Bounds, Build, Setting, Stray};
 
 const REBUILD: &str = "use an Open MPI that was built with --with-ofi=DIR";
 
@@ -14,12 +14,8 @@ pub fn describe(tool: &Path, setting: Setting, bounds: &Bounds) -> Result<Build,
     let has = |framework: &str, component: &str| {
         after(&format!("mca:{framework}:{component}:version:")).is_some()
     };
-    let strays = pins("OMPI_MCA_").filter_map(|(variable, pinned)| {
-        let name = match variable.strip_prefix("OMPI_MCA_")? {
-            // It is listed under this synonym.
-            "opal_common_ofi_provider_include" => "mtl_ofi_provider_include",
-            name => name,
-        };
+    let strays = setting.pins("OMPI_MCA_").filter_map(|(variable, pinned)| {
+        let name = variable.strip_prefix("OMPI_MCA_")?;
         // A parameter that isn't listed belongs to a component that wasn't built.
         let marker = format!(":param:{name}:value:");
         let value = output.stdout.lines().find_map(|line| Some(line.split_once(&marker)?.1))?;
@@ -28,13 +24,15 @@ pub fn describe(tool: &Path, setting: Setting, bounds: &Bounds) -> Result<Build,
         let holds = holds(pinned, value, name, |component| has(name, component));
         (!holds).then_some(Stray { variable, pinned, value: shown })
     });
-    let plugin = Path::new(field("path:pkglibdir")?).join("mca_mtl_ofi.so");
+    let plugin = Path::new(field("path:pkglibdir")?).join("mca_btl_ofi.so");
     let whole = Path::new(field("path:libdir")?).join("libmpi.so");
     Ok(Build {
         name: format!("Open MPI {}", field("ompi:version:full")?),
-        lack: (!has("mtl", "ofi")).then(|| ("has no mtl/ofi that loads".into(), REBUILD)),
+        lack: (!has("btl", "ofi")).then(|| ("has no btl/ofi that loads".into(), REBUILD)),
         // Without its development files there is only libmpi.so.N, which the tool links.
         caller: [plugin, whole].into_iter().find(|it| it.exists()).unwrap_or(tool.into()),
+        libfabric: None,
+        library: None,
         strays: strays.collect(),
     })
 }
@@ -47,8 +45,10 @@ fn holds(pinned: &str, value: &str, name: &str, is_built: impl Fn(&str) -> bool)
     };
     match pinned.strip_prefix('^') {
         Some(barred) => barred.split(',').all(|it| !is_built(it) || !admits(value, it)),
-        None if name.ends_with("_enable") => ["0", "false"].contains(&value),
-        None if name.ends_with("_priority") => value.parse::<i32>().is_ok_and(|it| it <= 1),
+        None if pinned == "0" => ["0", "false"].contains(&value),
+        None if name.ends_with("_priority") => {
+            matches!((value.parse::<i32>(), pinned.parse()), (Ok(it), Ok(most)) if it <= most)
+        }
         None => value.split(',').all(|component| admits(pinned, component)),
     }
 }

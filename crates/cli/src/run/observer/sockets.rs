@@ -1,0 +1,146 @@
+//! The host's TCP sockets, from the kernel's sock_diag. See `man 7 sock_diag`.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
+
+use authkey_io::host;
+use rustix::io::Errno;
+use rustix::net::netlink::{self, SocketAddrNetlink};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const NLMSG_ERROR: u16 = 2;
+const NLMSG_DONE: u16 = 3;
+/// `NLM_F_REQUEST | NLM_F_DUMP`.
+const DUMP: u16 = 0x301;
+const IPPROTO_TCP: u8 = 6;
+const LISTEN: u32 = 1 << 10;
+/// From `TCP_ESTABLISHED` to `TCP_CLOSING`, without those of a socket that is not yet connected.
+const CONNECTED: u32 = 1 << 1 | 1 << 4 | 1 << 5 | 1 << 6 | 1 << 8 | 1 << 9 | 1 << 11;
+/// `SKNLGRP_INET_TCP_DESTROY` and `SKNLGRP_INET6_TCP_DESTROY`.
+const DESTROY_GROUPS: u32 = 1 << 0 | 1 << 2;
+/// The sizes of `nlmsghdr` and `inet_diag_req_v2`.
+const HEADER_LEN: usize = 16;
+const REQUEST_LEN: usize = 56;
+/// The most announcements that are read at a time.
+const MAX_DESTROYED: usize = 1 << 16;
+
+pub struct Socket {
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+    uid: u32,
+    pub inode: u32,
+}
+
+impl Socket {
+    /// Reads an `inet_diag_msg`.
+    fn parse(message: &[u8]) -> Option<Self> {
+        let is_ipv4 = u16::from(*message.first()?) == AddressFamily::INET.as_raw();
+        let address = |port: usize, ip: usize| {
+            let ip = if is_ipv4 {
+                IpAddr::from(field::<4>(message, ip)?)
+            } else {
+                IpAddr::from(field::<16>(message, ip)?).to_canonical()
+            };
+            Some(SocketAddr::new(ip, u16::from_be_bytes(field(message, port)?)))
+        };
+        Some(Self {
+            local: address(4, 8)?,
+            peer: address(6, 24)?,
+            uid: u32::from_ne_bytes(field(message, 64)?),
+            inode: u32::from_ne_bytes(field(message, 68)?),
+        })
+    }
+
+    pub fn is_this_users(&self) -> bool {
+        self.uid == host::uid()
+    }
+
+    pub fn was_accepted_at(&self, listener: SocketAddr) -> bool {
+        self.local.port() == listener.port()
+            && (listener.ip().is_unspecified() || listener.ip() == self.local.ip())
+            && !self.peer.ip().is_unspecified()
+    }
+}
+
+pub fn listening() -> io::Result<Vec<Socket>> {
+    dump(LISTEN)
+}
+
+pub fn connected() -> io::Result<Vec<Socket>> {
+    dump(CONNECTED)
+}
+
+fn dump(states: u32) -> io::Result<Vec<Socket>> {
+    let (link, mut sockets, mut buffer) = (open()?, Vec::new(), vec![0; 1 << 15]);
+    for family in [AddressFamily::INET, AddressFamily::INET6] {
+        let mut request = [0; HEADER_LEN + REQUEST_LEN];
+        request[..4].copy_from_slice(&((HEADER_LEN + REQUEST_LEN) as u32).to_ne_bytes());
+        request[4..6].copy_from_slice(&SOCK_DIAG_BY_FAMILY.to_ne_bytes());
+        request[6..8].copy_from_slice(&DUMP.to_ne_bytes());
+        request[16..18].copy_from_slice(&[family.as_raw() as u8, IPPROTO_TCP]);
+        request[20..24].copy_from_slice(&states.to_ne_bytes());
+        net::send(&link, &request, SendFlags::empty())?;
+        while receive(&link, &mut buffer, RecvFlags::empty(), &mut sockets)? {}
+    }
+    Ok(sockets)
+}
+
+/// Hears of each TCP socket that the kernel destroys.
+pub struct Destroyed(OwnedFd);
+
+impl Destroyed {
+    pub fn subscribe() -> io::Result<Self> {
+        let link = open()?;
+        // The kernel holds this to what the system allows.
+        sockopt::set_socket_recv_buffer_size(&link, 8 << 20)?;
+        net::bind(&link, &SocketAddrNetlink::new(0, DESTROY_GROUPS))?;
+        Ok(Self(link))
+    }
+
+    /// Those since the last call. If there were too many, the kernel has dropped the later ones.
+    pub fn take(&self) -> Vec<Socket> {
+        let (mut sockets, mut buffer) = (Vec::new(), [0; 4096]);
+        for _ in 0..MAX_DESTROYED {
+            let outcome = receive(&self.0, &mut buffer, RecvFlags::DONTWAIT, &mut sockets);
+            if outcome.is_err_and(|errno| errno != Errno::NOBUFS) {
+                break;
+            }
+        }
+        sockets
+    }
+}
+
+fn open() -> io::Result<OwnedFd> {
+    let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
+    Ok(net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, protocol)?)
+}
+
+/// Adds the sockets of one datagram, and tells whether more will follow.
+fn receive(
+    link: &OwnedFd,
+    buffer: &mut [u8],
+    flags: RecvFlags,
+    sockets: &mut Vec<Socket>,
+) -> Result<bool, Errno> {
+    let (len, _) = rustix::io::retry_on_intr(|| net::recv(link, &mut *buffer, flags))?;
+    let mut rest = &buffer[..len];
+    while let (Some(len), Some(kind)) = (field(rest, 0), field(rest, 4)) {
+        let len = u32::from_ne_bytes(len) as usize;
+        let message = rest.get(HEADER_LEN..len).ok_or(Errno::BADMSG)?;
+        if matches!(u16::from_ne_bytes(kind), NLMSG_DONE | NLMSG_ERROR) {
+            return match field(message, 0).map(i32::from_ne_bytes) {
+                Some(status @ -4095..0) => Err(Errno::from_raw_os_error(-status)),
+                _ => Ok(false),
+            };
+        }
+        sockets.extend(Socket::parse(message));
+        rest = rest.get(len.next_multiple_of(4)..).unwrap_or_default();
+    }
+    Ok(true)
+}
+
+fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
+    bytes.get(offset..)?.first_chunk().copied()
+}
