@@ -1,6 +1,6 @@
 PREFIX ?= /usr/local
 
-.PHONY: build demo test test-programs test-stress test-verbs test-cluster test-fabtests test-enforcer check-aarch64 fuzz lint header bench install deb
+.PHONY: build demo test test-programs test-stress test-mpi4py test-verbs test-cluster test-fabtests test-enforcer check-aarch64 fuzz lint header bench install deb
 
 build:
 	cargo build --release --locked
@@ -9,7 +9,7 @@ demo:
 	scripts/setup demo
 	$(MAKE) build
 	$(MAKE) -s -C tests fabric openmpi4
-	scripts/isolate scripts/demo
+	scripts/two-hosts scripts/demo
 
 # The tests are built first, because crates can't be fetched from inside the namespace.
 # Many tests wait rather than compute, so more of them run at once than there are cores.
@@ -20,7 +20,7 @@ test:
 	scripts/isolate cargo test --release --locked -- --test-threads 4
 
 test-programs: build
-	$(MAKE) -s -C tests
+	$(MAKE) -s -j2 -C tests
 
 test-stress:
 	scripts/setup stress
@@ -28,6 +28,12 @@ test-stress:
 	$(MAKE) -s -C tests stress
 	cargo test --release --locked --test stress --no-run
 	scripts/isolate cargo test --release --locked --test stress -- --test-threads 3 --show-output
+
+# LIBRARIES names some, such as "openmpi4 mpich"; the default is all.
+test-mpi4py:
+	scripts/setup mpi4py
+	$(MAKE) build
+	scripts/two-hosts tests/mpi4py/compare.py $(LIBRARIES)
 
 test-verbs:
 	rdma-core-ci/run
@@ -60,7 +66,7 @@ header:
 	AUTHKEY_WRITE_HEADER=1 cargo test --release --locked --test e2e header::
 
 bench:
-	scripts/setup cluster
+	scripts/setup bench
 	$(MAKE) build
 	scripts/isolate bench/run
 

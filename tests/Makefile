@@ -3,7 +3,7 @@
 #   fabric                    peer, features and keyring, which use libfabric directly
 #   vendor                    stand-ins for a vendor's plugins
 #   frames                    the probes of tests/enforcer
-#   openmpi4 openmpi5 mpich   the MPI programs, once for each library
+#   openmpi4 openmpi5 mpich   the MPI programs, once for each library; also mpich4, mvapich and intel
 #   examples                  the programs of ../examples, by their own Makefile
 #   stress                    what only tests/stress needs
 #   bench                     the benchmark's programs; needs valgrind's headers
@@ -15,18 +15,19 @@ AUTHKEY_DEPS ?= $(XDG_CACHE_HOME)/authkey
 CFLAGS ?= -O2 -g
 STRICT := -std=c11 -D_POSIX_C_SOURCE=200809L -Wall -Wextra -Werror
 
-MPI_LIBRARIES := openmpi4 openmpi5 mpich
+MPI_LIBRARIES := openmpi4 openmpi5 mpich mpich4 mvapich intel
 MPI_PROGRAMS := $(basename $(notdir $(wildcard mpi/*.c)))
 COMMON := $(wildcard c/common/*.[ch] ../include/rdma/*.h)
 
 .PHONY: all fabric vendor frames examples stress bench clean $(MPI_LIBRARIES)
 .DELETE_ON_ERROR:
 
-all: fabric vendor frames examples $(MPI_LIBRARIES)
+all: fabric vendor frames examples $(MPI_LIBRARIES) $(OUT)/shmem-put $(OUT)/api-versions
 fabric: $(OUT)/peer $(OUT)/features $(OUT)/keyring
 vendor: $(OUT)/vendor/libcore-fi.so $(OUT)/vendor/libcollectives-fi.so
 frames: $(OUT)/frames
-bench: $(addprefix $(OUT)/bench-,connecting instructions polling start timing)
+bench: $(addprefix $(OUT)/bench-,connecting instructions polling start timing) \
+	$(foreach library,openmpi4 openmpi5 mpich,$(addprefix $(OUT)/$(library)/bench-,memory messages))
 stress: $(OUT)/stress $(OUT)/last-step.so
 
 examples:
@@ -62,6 +63,13 @@ $(OUT)/frames: c/frames.c $(wildcard c/common/util.[ch])
 	@mkdir -p $(@D)
 	$(CC) $(STRICT) $(CFLAGS) -Ic -ffunction-sections -Wl,--gc-sections -o $@ $(filter %.c,$^)
 
+$(OUT)/shmem-put: mpi/shmem/put.c
+	@mkdir -p $(@D)
+	oshcc $(CFLAGS) -Wall -Wextra -Werror -o $@ $<
+
+$(OUT)/api-versions: c/api-versions.c
+	$(link_fabric)
+
 $(OUT)/last-step.so: c/last-step.c
 	@mkdir -p $(@D)
 	$(CC) $(STRICT) $(CFLAGS) -shared -fPIC -o $@ $<
@@ -77,6 +85,11 @@ conda_mpicc = OMPI_CC=$(CC) MPICH_CC=$(CC) $(AUTHKEY_DEPS)/$1/bin/mpicc \
 MPICC_openmpi4 := mpicc.openmpi
 MPICC_openmpi5 := $(call conda_mpicc,openmpi5)
 MPICC_mpich := $(call conda_mpicc,mpich)
+MPICC_mpich4 := $(call conda_mpicc,mpich4)
+MPICC_mvapich := $(call conda_mpicc,mvapich)
+# The wrapper in Intel's package knows only the layout of Intel's own installer.
+MPICC_intel := $(CC) -isystem $(AUTHKEY_DEPS)/intel/include -L$(AUTHKEY_DEPS)/intel/lib \
+	-Wl,-rpath,$(AUTHKEY_DEPS)/intel/lib,--no-as-needed -lmpi
 
 $(OUT)/bench-start: ../bench/start.c mpi/job.h
 	@mkdir -p $(@D)
@@ -88,5 +101,9 @@ $1: $(MPI_PROGRAMS:%=$(OUT)/$1/%)
 $(OUT)/$1/%: mpi/%.c $(wildcard mpi/*.h)
 	@mkdir -p $$(@D)
 	$$(MPICC_$1) $$(STRICT) $$(CFLAGS) -o $$@ $$<
+
+$(OUT)/$1/bench-%: ../bench/mpi/%.c $(wildcard mpi/*.h)
+	@mkdir -p $$(@D)
+	$$(MPICC_$1) $$(STRICT) $$(CFLAGS) -Impi -o $$@ $$<
 endef
 $(foreach library,$(MPI_LIBRARIES),$(eval $(call mpi_rules,$(library))))

@@ -1,9 +1,9 @@
 # shellcheck shell=bash
 # MPICH across the guests, on libfabric 2.6. It skips its barrier in finalize under our name, so
-# lastsend matters most here.
+# the last sends matter most here.
 # time-limit: 120
 
-for program in $(sample lastsend alltoall onesided); do
+for program in $(sample lastburst lastsend alltoall onesided); do
     mpi_across "mpich-$program" "$AUTHKEY_DEPS/mpich/bin/mpiexec" -n 4 -hosts node1,node2 \
-        -genvnone -genv MPIR_CVAR_ENABLE_HEAVY_YIELD 1 "target/test-programs/mpich/$program"
+        -genv MPIR_CVAR_ENABLE_HEAVY_YIELD 1 "target/test-programs/mpich/$program"
 done

@@ -30,7 +30,7 @@ expect_proved() {
 # mpi_across NAME MPIRUN...: runs the launcher on node1 and its remote daemon on node2, as one job.
 mpi_across() {
     job_command "$1"
-    over_roce --packets 16 on node1 env GUEST_RSH_PREFIX="$(printf '%q ' "${job[@]}")" "${job[@]}" "${@:2}"
+    over_roce --packets 16 on node1 "${job[@]}" "${@:2}"
     expect_proved "$1"
 }
 

@@ -2,14 +2,14 @@
 # What the cases share that watch MPI jobs while they run.
 
 # mpi_launcher LIBRARY: sets `mpirun` to the words that start a job with a slot on each guest, less
-# the number of ranks.
+# the number of ranks. They name guest-rsh themselves, so node2 runs only what $GUEST_RSH_PREFIX says.
 mpi_launcher() {
     local open_mpi=(-host 'node1,node2' --bind-to none --mca mpi_yield_when_idle 1)
     case $1 in
-    openmpi4) mpirun=(mpirun.openmpi "${open_mpi[@]}") ;;
-    openmpi5) mpirun=("$AUTHKEY_DEPS/openmpi5/bin/mpirun" "${open_mpi[@]}") ;;
+    openmpi4) mpirun=(mpirun.openmpi --mca plm_rsh_agent guest-rsh "${open_mpi[@]}") ;;
+    openmpi5) mpirun=("$AUTHKEY_DEPS/openmpi5/bin/mpirun" --prtemca plm_ssh_agent guest-rsh "${open_mpi[@]}") ;;
     mpich) mpirun=("$AUTHKEY_DEPS/mpich/bin/mpiexec" -hosts 'node1,node2' -genvnone
-        -genv MPIR_CVAR_ENABLE_HEAVY_YIELD 1) ;;
+        -launcher-exec "$CHECKOUT/rdma-core-ci/bin/guest-rsh" -genv MPIR_CVAR_ENABLE_HEAVY_YIELD 1) ;;
     esac
 }
 

@@ -104,13 +104,14 @@ fn a_healthy_host_passes_and_is_left_as_it_was() {
     // `authkey run` would override the last two.
     let mut command = doctor(&Job::bare(), "mpirun.openmpi");
     command.current_dir(&scratch).env("HOME", &scratch).env("TMPDIR", &scratch);
-    command.env_remove("XDG_STATE_HOME").env("OMPI_MCA_pml", "ob1").env("FI_PROVIDER", "tcp");
+    command.env_remove("XDG_STATE_HOME").env("OMPI_MCA_pml", "ucx").env("FI_PROVIDER", "tcp");
     Report::of(command.env("FI_AUTHKEY_CORE", core()))
         .is_well()
         .has("ok", "libfabric", "version 1.17")
         .has("ok", "plugin", built("libauthkey_fi.so").to_str().unwrap())
         .has("ok", "core", &core())
         .has("ok", "mpi", "Open MPI 4")
+        .has("ok", "ranks", "two ranks of Open MPI 4")
         .has("ok", "state", "will create");
     assert!(is_empty(&scratch));
 }
@@ -220,26 +221,43 @@ fn an_agent_that_is_gone_or_silent_is_a_finding() {
 fn settings_that_lead_mpi_elsewhere_are_findings() {
     let site = Site::new();
     let cases = [
-        (PathBuf::from("mpirun.openmpi"), "1.17", "OMPI_MCA_pml=ucx", "export OMPI_MCA_pml=cm"),
-        (program("openmpi4/alltoall"), "1.17", "OMPI_MCA_btl=self,tcp", "OMPI_MCA_btl=self,ofi"),
+        (PathBuf::from("mpirun.openmpi"), "1.17", "OMPI_MCA_pml=ucx", "export OMPI_MCA_pml=ob1"),
+        (program("openmpi4/alltoall"), "1.17", "OMPI_MCA_btl=self,tcp", "OMPI_MCA_btl=^tcp,"),
         (dependency("openmpi5/bin/mpirun"), "2.6", "OMPI_MCA_osc=ucx", "OMPI_MCA_osc=^ucx"),
         (program("openmpi5/alltoall"), "2.6", "-uOMPI_MCA_pml", "OMPI_MCA_pml is not set"),
         (dependency("mpich/bin/mpiexec"), "2.6", "MPIR_CVAR_CH4_NETMOD=ucx", "NETMOD=ofi"),
-        (program("mpich/alltoall"), "2.6", "-uMPIR_CVAR_NOLOCAL", "MPIR_CVAR_NOLOCAL=1"),
+        (program("mpich/alltoall"), "2.6", "-uMPIR_CVAR_CH4_NETMOD", "NETMOD is not set"),
+        (dependency("mvapich/bin/mpiexec"), "2.", "MPIR_CVAR_CH4_NETMOD=ucx", "MVAPICH 4"),
+        (dependency("intel/bin/mpiexec"), "1.17", "I_MPI_OFI_PROVIDER=tcp", "Intel MPI may"),
     ];
     for (program, libfabric, change, fix) in cases {
         Report::of(&mut doctor(&in_job(&site, &[]), &program))
             .is_well()
             .has("ok", "mpi", "is held to the provider")
+            .has("ok", "ranks", "talked through the provider")
             .has("ok", "libfabric", &format!("version {libfabric}"));
         Report::of(&mut doctor(&in_job(&site, &[change]), &program)).only("mpi", fix);
     }
 
     // A site's file beats the environment.
     let etc = folder(&site);
-    fs::write(etc.join("openmpi-mca-params-override.conf"), "pml = ob1\n").unwrap();
+    fs::write(etc.join("openmpi-mca-params-override.conf"), "pml = cm\n").unwrap();
     let job = in_job(&site, &[]).env("OPAL_SYSCONFDIR", etc);
     Report::of(&mut doctor(&job, "mpirun.openmpi")).only("mpi", "params-override.conf");
+}
+
+#[test]
+fn a_fault_that_only_a_job_would_meet_is_a_finding() {
+    let (site, _turn) = (Site::new(), take_turn());
+    // MPICH refuses this value in MPI_Init, and nothing else looks at it.
+    let job = Job::bare().env("AUTHKEY_HOME", site.home());
+    let examine = |job: &Job| Report::of(&mut doctor(job, dependency("mpich4/bin/mpiexec")));
+    examine(&job).is_well().has("ok", "ranks", "two ranks of MPICH 4");
+    examine(&job.env("MPIR_CVAR_CH4_OFI_MINOR_VERSION", "x")).only("ranks", "a job of two ranks");
+
+    let node = site.home().join("nodes").join(authkey_io::host::node_name());
+    fs::write(node.join("enrolment"), "damaged").unwrap();
+    examine(&Job::bare().env("AUTHKEY_HOME", site.home())).only("ranks", "enrolment");
 }
 
 /// No such build is installed, so its tool is played by a small program.
@@ -249,7 +267,7 @@ fn an_mpi_that_cannot_load_the_plugin_is_a_finding() {
     let (job, launcher) = (in_job(&site, &[]), site.fresh("mpiexec"));
     script(&launcher, "exit 1");
     let examine = || Report::of(&mut doctor(&job, &launcher));
-    examine().is_well().has("warning", "mpi", "neither ompi_info nor mpichversion");
+    examine().is_well().has("warning", "mpi", "none of ompi_info, mpichversion");
 
     let mpich = |device: &str, options: &[&str]| {
         let text = format!(r"MPICH Version:\t4.0.2\nMPICH Device:\t{device}");
@@ -266,6 +284,6 @@ fn an_mpi_that_cannot_load_the_plugin_is_a_finding() {
     let ompi_info = launcher.with_file_name("ompi_info");
     script(&ompi_info, r#"ompi_info "$@""#);
     examine().is_well().has("ok", "mpi", "Open MPI 4");
-    script(&ompi_info, r#"ompi_info "$@" | grep -v ^mca:mtl:ofi:"#);
-    examine().only("mpi", "has no mtl/ofi");
+    script(&ompi_info, r#"ompi_info "$@" | grep -v ^mca:btl:ofi:"#);
+    examine().only("mpi", "has no btl/ofi");
 }

@@ -9,8 +9,6 @@ use authkey_proto::{DenyReason, Method, Role};
 
 use crate::support::*;
 
-const RANKS: usize = 12;
-
 /// Runs a test program, and gives how many connections were allowed at both ends.
 fn connections(job: &Job, library: &str, name: &str, ranks: usize) -> usize {
     let _turn = take_turn();
@@ -41,49 +39,83 @@ fn connections(job: &Job, library: &str, name: &str, ranks: usize) -> usize {
     by(Role::Caller).intersection(&by(Role::Listener)).count()
 }
 
-fn carries_everything(library: &str) {
-    let (site, pairs) = (Site::new(), RANKS * (RANKS - 1) / 2);
-    let job = site.run(&[]);
+/// Gives how many connections crossed between the hosts, and how many stayed on the first.
+fn on_two_hosts(site: &Site, library: &str, hosts: &str, name: &str) -> (usize, usize) {
+    // Small socket buffers leave more of a burst with the provider when its sender finalizes.
+    const SHRINK: &str = r#"ssh b 'echo 4096 16384 65536 >/proc/sys/net/ipv4/tcp_wmem' && exec "$@""#;
+    let job = site.run(&[]).inside(["sh", "-c", SHRINK, "sh"]);
+    let ran = run(across(&job, library, hosts, name).arg(site.fresh("file"))).succeeded();
+    assert_eq!(ran.stdout, format!("{name} ok ranks={}\n", hosts.split(',').count()));
+    assert!(!ran.stderr.contains("warning") && job.records(Event::Deny).is_empty(), "{ran:?}");
+    let allowed = job.records(Event::Allow);
+    assert_eq!(ran.stderr.contains("talk through shared memory"), allowed.is_empty(), "{ran:?}");
+    assert_eq!(job.records(Event::Open).len(), hosts.matches('a').count());
+    let local = allowed.iter().filter(|record| record.peer_node.as_deref() == Some("a"));
+    (site.connections_between_hosts(&job), local.count())
+}
+
+fn is_carried_between_hosts(library: &str) {
+    let (site, _turn) = (Site::with_two_hosts(), take_turn());
+    let (between, within) = on_two_hosts(&site, library, "a,a,b,b", "alltoall");
+    assert!(between >= 4 && within == 0, "{between} {within}");
+    assert_eq!(on_two_hosts(&site, library, "a,a", "alltoall"), (0, 0));
+    on_two_hosts(&site, library, "a,a", "answers");
+    for (hosts, name) in [
+        ("a,a,b", "answers"),
+        ("a,a,b", "onesided"),
+        ("a,b", "flushed"),
+        ("a,b,a", "lastsend"),
+        ("a,b", "lastburst"),
+    ] {
+        assert!(on_two_hosts(&site, library, hosts, name).0 >= 1, "{name}");
+    }
+}
+
+fn is_carried_without_shared_memory(library: &str, ranks: usize) {
+    let (site, pairs) = (Site::new(), ranks * (ranks - 1) / 2);
+    let job = site.run(&["--no-shm"]);
     // Every pair, though all share one node.
-    assert!(connections(&job, library, "alltoall", RANKS) >= pairs);
+    assert!(connections(&job, library, "alltoall", ranks) >= pairs);
     assert!(job.records(Event::Allow).iter().all(|record| record.method == Some(Method::Tpm)));
     // One rank shakes hands for all. A second may have crossed it.
     assert!(matches!(job.records(Event::Session).len(), 1 | 2));
-    // Open MPI's one-sided calls have endpoints of their own.
-    let one_sided = connections(&site.run(&[]), library, "onesided", RANKS);
-    assert!(one_sided >= if library == "mpich" { pairs } else { pairs + RANKS }, "{one_sided}");
-    assert!(connections(&site.run(&[]), library, "lastsend", RANKS) >= RANKS - 1);
-    assert!(connections(&site.run(&["--method", "key"]), library, "sharedwin", 3) >= 2);
+    let job = |options| site.run(options).env("AUTHKEY_SHM", "0");
+    assert!(connections(&job(&[]), library, "onesided", ranks) >= pairs);
+    assert!(connections(&job(&[]), library, "lastsend", ranks) >= ranks - 1);
+    assert!(connections(&job(&["--method", "key"]), library, "sharedwin", 3) >= 2);
 }
 
-#[test]
-fn open_mpi_4_is_carried() {
-    carries_everything("openmpi4");
+macro_rules! libraries {
+    ($($library:ident: $ranks:expr),*) => {$(
+        mod $library {
+            #[test]
+            fn is_carried_between_hosts() {
+                super::is_carried_between_hosts(stringify!($library));
+            }
+
+            #[test]
+            fn is_carried_without_shared_memory() {
+                super::is_carried_without_shared_memory(stringify!($library), $ranks);
+            }
+        }
+    )*};
 }
 
-#[test]
-fn open_mpi_5_is_carried() {
-    carries_everything("openmpi5");
-}
-
-#[test]
-fn mpich_is_carried() {
-    carries_everything("mpich");
-}
+libraries!(openmpi4: 12, openmpi5: 12, mpich: 12, mpich4: 3, mvapich: 3, intel: 3);
 
 #[test]
 fn hpcc_passes() {
-    let (site, _turn) = (Site::new(), take_turn());
+    let (site, _turn) = (Site::with_two_hosts(), take_turn());
     let (job, input) = (site.run(&[]), site.fresh("hpccinf.txt"));
     fs::copy("/usr/share/doc/hpcc/examples/_hpccinf.txt", &input).unwrap();
-    run(launcher(&job, "openmpi4").args(["-n", "4", "hpcc"]).current_dir(input.parent().unwrap()))
+    run(on_hosts(&job, "openmpi4", "a,a,b,b").arg("hpcc").current_dir(input.parent().unwrap()))
         .succeeded();
     let report = fs::read_to_string(input.with_file_name("hpccoutf.txt")).unwrap();
     assert!(
         report.contains("\nSuccess=1\n") && report.contains("PASSED") && !report.contains("FAILED"),
         "{report}"
     );
-    assert!(job.records(Event::Allow).len() >= 2 * 6);
+    assert!(site.connections_between_hosts(&job) >= 4);
 }
 
 #[test]
@@ -93,7 +125,7 @@ fn a_denied_rank_aborts_the_job() {
         for (name, second_key) in
             [("ialltoall", "ours"), ("ialltoall", "theirs"), ("alltoall", "theirs")]
         {
-            let (job, _turn) = (site.run(&["--method", "key"]), take_turn());
+            let (job, _turn) = (site.run(&["--method", "key", "--no-shm"]), take_turn());
             let stderr = site.fresh("stderr");
             let half = |key| {
                 let key = format!("FI_AUTHKEY_KEY_FILE={}", site.key_file(key).display());
@@ -145,7 +177,7 @@ fn the_tpm_signs_once_for_a_job_of_any_size() {
         .unwrap();
         fs::set_permissions(&wrapper, fs::Permissions::from_mode(0o700)).unwrap();
         let job =
-            site.run(&[]).env("PATH", format!("{}:{path}", wrapper.parent().unwrap().display()));
+            site.run(&["--no-shm"]).env("PATH", format!("{}:{path}", wrapper.parent().unwrap().display()));
 
         assert!(connections(&job, "mpich", "alltoall", ranks) >= ranks * (ranks - 1) / 2);
         assert_eq!(job.records(Event::TpmSign).len(), 1);

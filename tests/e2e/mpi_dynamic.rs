@@ -62,7 +62,8 @@ impl<'a> Host<'a> {
         self.mpi.start(job, "join", &["connect", &self.port, &self.rounds.path])
     }
 
-    /// Has `viewer` join, and checks that authkey carries every pair of ranks between the two.
+    /// Has `viewer` join, and checks that authkey carries every pair of ranks between the two, though
+    /// they share a host and each uses shared memory within itself.
     fn join(&mut self, site: &Site, key: SharedKey) -> (Job, Running) {
         let viewer = under(site, "viewer", key);
         let mut ranks = self.call_from(&viewer);
@@ -81,7 +82,7 @@ impl<'a> Host<'a> {
 #[test]
 fn spawned_ranks_belong_to_the_job() {
     each_mpi(|site, library| {
-        let job = site.job("job");
+        let job = site.job("job").env("AUTHKEY_SHM", "0");
         let rounds = Rounds::new(site);
         rounds.stop();
         assert_eq!(
@@ -158,7 +159,7 @@ fn a_revoked_job_aborts_and_another_runs_on_through_renewals() {
         let (mpi, lifetime) = (Mpi::alone(library), format!("{}s", LIFETIME.as_secs()));
         let [(revoked, mut doomed, its_rounds), (spared, mut ranks, rounds)] =
             ["revoked", "spared"].map(|name| {
-                let job = site.run(&["--job", name, "--grant-lifetime", &lifetime]);
+                let job = site.run(&["--no-shm", "--job", name, "--grant-lifetime", &lifetime]);
                 let rounds = Rounds::new(site);
                 let ranks = mpi.start(&job, "traffic", &[&rounds.path]);
                 (job, ranks, rounds)
@@ -179,6 +180,19 @@ fn a_revoked_job_aborts_and_another_runs_on_through_renewals() {
         assert!(connections.len() >= 2 && spared.records(Event::Allow) == connections);
         assert_eq!([spared.records(Event::Cut), spared.records(Event::Deny)], [[], []]);
     });
+}
+
+#[test]
+fn revoking_ends_a_job_that_uses_only_shared_memory() {
+    let (site, _turn) = (Site::new(), take_turn());
+    for library in MPI_LIBRARIES {
+        let (job, rounds) = (site.job(library), Rounds::new(&site));
+        let mut ranks = Mpi::alone(library).start(&job, "traffic", &[&rounds.path]);
+        rounds.await_more(&mut ranks);
+        assert_eq!(job.records(Event::Allow), []);
+        authkey(&site, &format!("revoke --job {library}"));
+        ranks.aborts_for(DenyReason::JobRevoked);
+    }
 }
 
 #[track_caller]

@@ -15,12 +15,15 @@ const PROMISED: Duration = Duration::from_secs(2);
 /// A little more than a connection is watched after it ends.
 const LINGER: Duration = Duration::from_millis(5500);
 
-/// A peer's `authkey run`, stopped: its provider hears of nothing, and its grant is not renewed.
+/// A peer's agent, stopped: its provider hears of nothing, and its grant is not renewed.
 struct Frozen(Pid);
 
 impl Frozen {
     fn agent_of(peer: &Peer) -> Self {
-        let agent = Pid::from_raw(peer.pid() as i32).unwrap();
+        // It is the first child of `authkey run`.
+        let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", peer.pid()));
+        let first = children.unwrap().split(' ').next().unwrap().parse().unwrap();
+        let agent = Pid::from_raw(first).unwrap();
         kill_process(agent, Signal::STOP).unwrap();
         Self(agent)
     }

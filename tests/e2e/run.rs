@@ -250,6 +250,7 @@ fn two_first_jobs_at_once_work_for_a_user_who_is_not_root() {
             "tcp",
             "--tpm",
             "software",
+            "--no-shm",
             "--",
             "mpirun.openmpi",
             "--oversubscribe",

@@ -47,7 +47,8 @@ fn a_plugin_carries_members_and_refuses_another_job() {
 fn a_plugin_carries_mpi() {
     let (site, _turn) = (Site::new(), take_turn());
     for library in ["openmpi4", "mpich"] {
-        let (job, alltoall) = (member(&site, library), program(&format!("{library}/alltoall")));
+        let job = member(&site, library).env("AUTHKEY_SHM", "0");
+        let alltoall = program(&format!("{library}/alltoall"));
         let ran = run(launcher(&job, library).args(["-n", "2"]).arg(alltoall)).succeeded();
         assert_eq!(ran.stdout, "alltoall ok ranks=2\n");
         assert!(ran.stderr.contains("vendor: endpoint"), "{ran:?}");

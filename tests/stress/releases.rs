@@ -79,7 +79,7 @@ fn each_release_carries_mpi_thread_multiple() {
     let site = Site::new();
     for release in RELEASES {
         for library in release.mpi {
-            let job = site.run(&[]);
+            let job = site.run(&["--no-shm"]);
             let mut command = launcher(&job, library);
             // Open MPI 5 brings the same release, among libraries that MPICH's must not replace.
             if *library != "openmpi5" {

@@ -19,6 +19,10 @@ carried "$own.five" n1 n2
 run mpich "$AUTHKEY_DEPS/mpich/bin/mpiexec" -hosts n1,n2 -n 2 "$PROGRAMS/mpich/alltoall"
 carried "$own.mpich" n1 n2
 expect_status 123 run idle true
+expect_status 123 run around mpirun.openmpi --host n1,n2 --bind-to none --mca btl self,tcp,ofi \
+    --mca btl_ofi_mode 0 "$PROGRAMS/openmpi4/alltoall"
+audited n1 ".event == \"unprotected\" and .job == \"$own.around\" and (.detail | contains(\"btl/tcp\"))"
+as alice n1 authkey doctor | grep -E '^ok +ranks'
 says 'in no job' as alice n2 env FI_PROVIDER=authkey FI_AUTHKEY_JOB="$own.four" "$PROGRAMS/peer"
 
 echo "bob's viewer attaches to alice's Slurm job, and is cut off"

@@ -20,15 +20,15 @@ finds() {
 
 online "${NODES[@]}"
 finds 0 'ok agent node n1' 'ok tpm EK' "ok enrolment ${ADDRESS[n1]}" 'ok clock [0-9]\.[0-9] s' \
-    'ok plugin /usr/lib' 'ok mpi Open MPI' -- as alice n1
+    'ok plugin /usr/lib' 'ok mpi Open MPI' 'warning ranks srun authkey doctor' -- as alice n1
 finds 0 'warning agent login node' -- as alice head
 finds 0 'ok authority nodes online' 'ok scheduler listed' -- on head
 
 echo "in a job"
 job=$(hold alice -w n2)
-finds 0 "ok job serves job $job;" 'ok methods tpm' 'ok mpi Open MPI' -- step alice "$job" n2
-finds 1 'problem mpi OMPI_MCA_pml=cm' -- step alice "$job" n2 env OMPI_MCA_pml=ucx
-prints '' records n2 ".event == \"open\" and .job == \"$job\""
+finds 0 "ok job serves job $job;" 'ok methods tpm' 'ok mpi Open MPI' 'ok ranks two ranks' -- step alice "$job" n2
+finds 1 'problem mpi OMPI_MCA_pml=ob1' -- step alice "$job" n2 env OMPI_MCA_pml=ucx
+audited n2 ".event == \"allow\" and .job == \"$job\""
 finds 1 'problem job no grant' -- as alice n2 env FI_PROVIDER=authkey FI_AUTHKEY_JOB="$job"
 finds 1 'problem settings partition plain' -- as alice head srun --partition=plain
 

@@ -4,7 +4,7 @@
 clone=$SHARED/clone prefix="$SHARED/a prefix"
 git clone --quiet "$CHECKOUT" "$clone"
 # The build is the one under test: compiling again would take minutes.
-install -D -t "$clone/target/release" "$CHECKOUT"/target/release/{authkey,libauthkey_fi.so}
+install -D -t "$clone/target/release" "$CHECKOUT"/target/release/{authkey,authkey-ssh,libauthkey_fi.so}
 make -s -C "$clone" --assume-old=build install PREFIX="$prefix"
 rm -rf "$clone"
 
@@ -16,7 +16,7 @@ installed() { as alice n6 env --chdir / AUTHKEY_HOME=/tmp/state "$prefix/bin/aut
 installed doctor --json |
     jq -e --arg plugin "$prefix/lib/libfabric/libauthkey_fi.so" \
         '.ok and any(.findings[]; .check == "plugin" and (.detail | endswith($plugin)))'
-installed run --job sim -- mpirun.openmpi -n 2 --oversubscribe "$PROGRAMS/openmpi4/alltoall"
+installed run --no-shm --job sim -- mpirun.openmpi -n 2 --oversubscribe "$PROGRAMS/openmpi4/alltoall"
 installed audit --json --outcome allow |
     jq -se 'map(select(.job == "sim" and .method == "tpm") | .role) | unique == ["caller", "listener"]'
 

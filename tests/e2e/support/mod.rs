@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
 pub use self::impostor::Impostor;
-pub use self::mpi::{KEEP_STDERR, launcher, limited, take_turn};
+pub use self::mpi::*;
 pub use self::peer::{Answer, Peer};
 pub use self::site::{Job, Site};
 

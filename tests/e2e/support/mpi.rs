@@ -3,10 +3,15 @@
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard};
 
-use super::{Job, dependency};
+use super::{Job, dependency, program};
 
 /// Takes a file and a rank's command, for a test of what that rank says as it aborts.
 pub const KEEP_STDERR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mpi/keep-stderr");
+
+pub const MPIRUN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/mpirun");
+pub const TWO_HOSTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/two-hosts");
+
+pub const MPI_LIBRARIES: [&str; 6] = ["openmpi4", "openmpi5", "mpich4", "mpich", "mvapich", "intel"];
 
 /// One MPI job at a time: each takes every core.
 pub fn take_turn() -> MutexGuard<'static, ()> {
@@ -17,11 +22,27 @@ pub fn take_turn() -> MutexGuard<'static, ()> {
 /// `library`'s launcher under `job`, with a time limit. Nothing here picks a transport.
 pub fn launcher(job: &Job, library: &str) -> Command {
     let mut command = limited(job);
+    let mpiexec = || dependency(&format!("{library}/bin/mpiexec"));
     match library {
         "openmpi4" => command.args(["mpirun.openmpi", "--oversubscribe"]),
         "openmpi5" => command.arg(dependency("openmpi5/bin/mpirun")).arg("--oversubscribe"),
-        _ => command.arg(dependency("mpich/bin/mpiexec")),
+        "intel" => command.env("I_MPI_ROOT", dependency(library)).arg(mpiexec()),
+        _ => command.env("MVP_ENABLE_AFFINITY", "0").arg(mpiexec()),
     };
+    command
+}
+
+/// The launcher on the first of two new hosts, with a rank for each entry of `hosts`, such as `a,a,b`.
+pub fn on_hosts(job: &Job, library: &str, hosts: &str) -> Command {
+    let mut command = limited(&job.clone().inside([TWO_HOSTS]));
+    command.args([MPIRUN, library, hosts]);
+    command
+}
+
+/// Likewise, of the test program `name`.
+pub fn across(job: &Job, library: &str, hosts: &str, name: &str) -> Command {
+    let mut command = on_hosts(job, library, hosts);
+    command.arg(program(&format!("{library}/{name}")));
     command
 }
 

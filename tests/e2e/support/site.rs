@@ -1,5 +1,6 @@
 //! One user's state folder, and the ways to start a process under some credential.
 
+use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -42,11 +43,34 @@ impl Site {
 
     fn with_software_tpm(state: &Path) -> Self {
         let site = Self { scratch: TempDir::new().unwrap(), tpm: TpmChoice::Software };
-        let node = site.home().join("nodes").join(host::node_name());
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&node).unwrap();
-        run(Command::new("cp").args(["-r", "--preserve=mode"]).arg(state).arg(node.join("swtpm")))
-            .succeeded();
+        site.add_tpm(&host::node_name(), state);
         site
+    }
+
+    /// A site whose state folder the hosts of `scripts/two-hosts` share too.
+    pub fn with_two_hosts() -> Self {
+        let site = Self::new();
+        site.add_tpm("a", &manufactured("members"));
+        site.add_tpm("b", &manufactured("others"));
+        site
+    }
+
+    fn add_tpm(&self, node: &str, state: &Path) {
+        let node = self.home().join("nodes").join(node);
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&node).unwrap();
+        run(Command::new("cp").args(["-rT", "--preserve=mode"]).arg(state).arg(node.join("swtpm")))
+            .succeeded();
+    }
+
+    /// How many of `job`'s connections the hosts `a` and `b` both allowed, each with the other proved.
+    pub fn connections_between_hosts(&self, job: &Job) -> usize {
+        let with = |peer: &str, records: Vec<Record>| -> HashSet<_> {
+            let proved = records.into_iter().filter(|it| it.peer_node.as_deref() == Some(peer));
+            proved.map(|record| record.connection).collect()
+        };
+        let files = fs::read_dir(self.home().join("audit")).into_iter().flatten();
+        let on_b = files.flat_map(|file| Job::new(file.unwrap().path()).records(Event::Allow));
+        with("b", job.records(Event::Allow)).intersection(&with("a", on_b.collect())).count()
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -205,6 +229,7 @@ impl Job {
         command.args(words);
         for (name, _) in env::vars()
             .filter(|(name, _)| name.starts_with("FI_PROVIDER") || name.contains("AUTHKEY"))
+            .filter(|(name, _)| name != "AUTHKEY_DEPS")
         {
             command.env_remove(name);
         }

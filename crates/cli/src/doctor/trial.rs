@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, anyhow};
-use authkey_io::{listener_label, rank};
+use authkey_io::{host, listener_label, rank};
 
 use super::bounded::Output;
 use super::{Bounds, Finding, Setting};
@@ -45,7 +45,7 @@ pub fn run_rank(library: &Path) -> Result<()> {
     Ok(())
 }
 
-/// `home` is a state folder to use in place of the user's, unless a node's agent is to serve the job.
+/// `home` is a temporary state folder, unless a node's agent is to serve the job.
 pub fn run(mpi: &Mpi, setting: Setting, home: Option<&Path>, bounds: &Bounds) -> Finding {
     match command(mpi, setting, home) {
         Ok(mut command) => judge(&mpi.name, &bounds.run(&mut command)),
@@ -59,8 +59,16 @@ fn command(mpi: &Mpi, setting: Setting, home: Option<&Path>) -> Result<Command> 
         Setting::Job => Command::new(&mpi.launcher),
         Setting::Shell => {
             let mut command = Command::new(&authkey);
-            command.args(["run", "--"]).arg(&mpi.launcher);
-            command.envs(home.map(|home| ("AUTHKEY_HOME", home)));
+            command.arg("run");
+            if let Some(home) = home {
+                command.arg("--audit").arg(home.join("trial.jsonl"));
+                // The user's own folder is tried if jobs have used it here, and is never created.
+                let nodes = host::state_folder()?.join("nodes");
+                if !nodes.join(host::node_name()).exists() {
+                    command.env("AUTHKEY_HOME", home);
+                }
+            }
+            command.arg("--").arg(&mpi.launcher);
             command
         }
     };

@@ -6,21 +6,11 @@ use std::{fmt, fs, io};
 use authkey_io::{listener_label, rank};
 use serde::{Deserialize, Serialize};
 
-/// How the names of launchers and their daemons start. Their own channels don't count.
-const LAUNCHERS: [&str; 12] = [
-    "authkey",
-    "hydra_",
-    "mpiexec",
-    "mpirun",
-    "mpispawn",
-    "ompi-server",
-    "orte-server",
-    "orted",
-    "orterun",
-    "prte",
-    "prun",
-    "srun",
-];
+/// The programs of launchers and their daemons, whose own channels don't count. Ours has the sockets
+/// that the job merely inherited.
+const LAUNCHERS: &str = "authkey hydra_bstrap_proxy hydra_nameserver hydra_pmi_proxy mpiexec \
+                         mpiexec.gforker mpiexec.hydra mpirun mpirun_rsh mpispawn ompi-server \
+                         orte-server orted orterun prte prted prterun prun srun";
 /// The devices through which a process reaches a fast fabric.
 const DEVICES: [&str; 4] = ["/dev/infiniband/uverbs", "/dev/hfi1", "/dev/ipath", "/dev/cxi"];
 
@@ -110,12 +100,13 @@ pub struct Process {
 
 impl Process {
     pub fn read(pid: u32) -> Option<Self> {
-        let name = link(format!("/proc/{pid}/exe")).rsplit_once('/')?.1.to_owned();
+        let program = link(format!("/proc/{pid}/exe"));
+        let name = program.trim_end_matches(" (deleted)").rsplit_once('/')?.1.to_owned();
         Some(Self { pid, name, environment: text(format!("/proc/{pid}/environ")) })
     }
 
     pub fn is_launcher(&self) -> bool {
-        LAUNCHERS.iter().any(|launcher| self.name.starts_with(launcher))
+        LAUNCHERS.split(' ').any(|launcher| launcher == self.name)
     }
 
     /// What a port of this process is likely to serve, if it is not the provider's.
