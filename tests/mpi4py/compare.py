@@ -1,0 +1,123 @@
+#!/usr/bin/python3
+"""Runs mpi4py's test suite with each library's defaults and under authkey: compare.py [LIBRARY...]
+
+It needs the hosts of scripts/two-hosts. It fails if a test does worse under authkey, unless
+known.txt lists that test with the evidence.
+"""
+
+import fnmatch
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent.parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+DEPS = Path(os.environ.get("AUTHKEY_DEPS", CACHE / "authkey"))
+LIBRARIES = ["openmpi4", "openmpi5", "mpich4", "mpich", "mvapich", "intel"]
+# From the best to the worst. A test that only started has hung or crashed.
+OUTCOMES = ["passed", "skipped", "failed", "started"]
+MAX_RESTARTS = 30
+MIN_PASSED = 1000
+
+Results = dict[str, str]
+
+
+def rank_command(library: str, logs: Path) -> list[str | Path]:
+    libmpi = "libmpi.so.40" if library == "openmpi4" else DEPS / library / "lib/libmpi.so"
+    python = [DEPS / "mpi4py/bin/python", "-B", HERE / "record.py"]
+    return ["env", f"MPI4PY_LIBMPI={libmpi}", *python, DEPS / "mpi4py/test", logs]
+
+
+def read_logs(logs: Path) -> Results:
+    """Each test's worst outcome on any rank."""
+    worst: Results = {}
+    for log in logs.glob("rank-*"):
+        last = dict(line.split() for line in log.read_text().splitlines())
+        for test, outcome in last.items():
+            worst[test] = max(outcome, worst.get(test, outcome), key=OUTCOMES.index)
+        log.unlink()
+    return worst
+
+
+def run_suite(prefix: list[str | Path], library: str, hosts: str, logs: Path) -> Results:
+    """Runs every test, and starts again behind any that ends the job."""
+    logs.mkdir()
+    results: Results = {}
+    command = [*prefix, ROOT / "scripts/mpirun", library, hosts, *rank_command(library, logs)]
+    for _ in range(MAX_RESTARTS):
+        (logs / "done").write_text("".join(f"{test}\n" for test in results))
+        with open(logs / "output", "a") as output:
+            limited = ["timeout", "-k", "5", "900", *command]
+            status = subprocess.call(limited, cwd=logs, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        new = read_logs(logs)
+        results |= new
+        if "started" not in new.values():
+            ended_well = status == 0 or "failed" in new.values()
+            return results | {"the job's end": "passed" if ended_well else "failed"}
+    sys.exit(f"the suite keeps ending early; see {logs}/output")
+
+
+def was_carried(home: Path, hosts: str) -> bool:
+    """Whether each host opened the provider, and any two connected through it."""
+    lines = [line for file in home.glob("audit/*") for line in file.read_text().splitlines()]
+    records = [json.loads(line) for line in lines]
+    opened = {record["node"] for record in records if record["event"] == "open"}
+    crossed = any(it["event"] == "allow" and it["peer_node"] != it["node"] for it in records)
+    for file in home.glob("audit/*"):
+        file.unlink()
+    return opened == set(hosts.split(",")) and crossed == (len(opened) > 1)
+
+
+def is_known(library: str, test: str) -> bool:
+    lines = (HERE / "known.txt").read_text().splitlines()
+    entries = (line.split() for line in lines if line and not line.startswith("#"))
+    return any(fnmatch.fnmatch(library, name) and fnmatch.fnmatch(test, pattern) for name, pattern in entries)
+
+
+def compare(library: str, hosts: str, work: Path) -> bool:
+    # The suite's tests of MPI_Comm_join connect their ranks by a socket of their own.
+    authkey: list[str | Path] = [ROOT / "target/release/authkey", "run", "--allow-unprotected", "--"]
+    both = []
+    for name, prefix in (("defaults", []), ("authkey", authkey)):
+        began = time.monotonic()
+        both.append(run_suite(prefix, library, hosts, work / f"{library}-{hosts}-{name}"))
+        counts = Counter(both[-1].values())
+        summary = ", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES).replace("started", "hung or crashed")
+        print(f"{library} on {hosts}, {name}: {summary} in {time.monotonic() - began:.0f} s", flush=True)
+    defaults, protected = both
+    is_good = was_carried(work / "home", hosts) and Counter(protected.values())["passed"] >= MIN_PASSED
+    if not is_good:
+        print("  authkey did not carry the suite")
+    for test in sorted(defaults | protected):
+        before, after = defaults.get(test, "passed"), protected.get(test, "started")
+        if OUTCOMES.index(after) > OUTCOMES.index(before):
+            is_listed = is_known(library, test)
+            print(f"  {'known' if is_listed else 'WORSE'}: {test}: {before}, but under authkey {after}")
+            is_good &= is_listed
+    return is_good
+
+
+def main() -> int:
+    libraries = sys.argv[1:] or LIBRARIES
+    if not set(libraries) <= set(LIBRARIES):
+        sys.exit(f"the libraries are: {' '.join(LIBRARIES)}")
+    work = Path(tempfile.mkdtemp(prefix="authkey-mpi4py."))
+    # Spawned processes outnumber the cores.
+    os.environ |= {"OMPI_MCA_mpi_yield_when_idle": "1", "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}
+    os.environ["AUTHKEY_HOME"] = str(work / "home")
+    verdicts = [compare(library, hosts, work) for library in libraries for hosts in ("a,a", "a,b")]
+    if all(verdicts):
+        subprocess.check_call(["rm", "-r", work])
+    else:
+        print(f"the suite's output is in {work}")
+    print(f"{verdicts.count(True)} passed, {verdicts.count(False)} failed")
+    return int(not all(verdicts))
+
+
+sys.exit(main())

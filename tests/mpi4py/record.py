@@ -1,0 +1,48 @@
+"""One rank of mpi4py's own test suite, which logs how each test ends: record.py SUITE LOGS
+
+It leaves out the tests that LOGS/done names. A test that hangs ends the job.
+"""
+
+import faulthandler
+import importlib
+import sys
+import unittest
+from pathlib import Path
+from typing import Any
+
+TIME_LIMIT = 60
+
+suite, logs = sys.argv[1], Path(sys.argv[2])
+
+
+def log(test: unittest.TestCase, outcome: str) -> None:
+    rank = importlib.import_module("mpi4py.MPI").COMM_WORLD.Get_rank()
+    # A subtest's id has its parameters after a space.
+    with open(logs / f"rank-{rank}", "a") as file:
+        print(test.id().split()[0], outcome, file=file)
+
+
+class Result(unittest.TextTestResult):
+    def startTest(self, test: unittest.TestCase) -> None:
+        faulthandler.dump_traceback_later(TIME_LIMIT, exit=True)
+        log(test, "started")
+        self.before = self.counts()
+        super().startTest(test)
+
+    def stopTest(self, test: unittest.TestCase) -> None:
+        super().stopTest(test)
+        failures, skips = (now > then for now, then in zip(self.counts(), self.before))
+        log(test, "failed" if failures else "skipped" if skips else "passed")
+
+    def counts(self) -> tuple[int, int]:
+        failed: list[Any] = [*self.failures, *self.errors, *self.unexpectedSuccesses]
+        return len(failed), len(self.skipped)
+
+
+class Runner(unittest.TextTestRunner):
+    resultclass = Result
+
+
+sys.path.insert(0, suite)
+arguments = ["main.py", "discover", "--xfile", str(logs / "done"), *sys.argv[3:]]
+importlib.import_module("main").main(module=None, argv=arguments, testRunner=Runner)
