@@ -108,6 +108,20 @@ static double processor_us(pid_t process)
     return time.tv_sec * 1e6 + time.tv_nsec / 1e3;
 }
 
+/* That of the launcher and of its first child, which under `authkey run` is the agent. */
+static double launcher_us(pid_t launcher)
+{
+    char path[64];
+    int child;
+
+    snprintf(path, sizeof(path), "/proc/%d/task/%d/children", launcher, launcher);
+    FILE *file = fopen(path, "r");
+
+    EXPECT(file && fscanf(file, "%d", &child) == 1);
+    fclose(file);
+    return processor_us(launcher) + processor_us(child);
+}
+
 /* Microseconds a second that this process's other threads, and its launcher, run while it sleeps. */
 static void report_idling(pid_t launcher)
 {
@@ -115,7 +129,7 @@ static void report_idling(pid_t launcher)
     double ours, theirs;
 
     sleep_ms(SETTLE_MS);
-    theirs = processor_us(launcher);
+    theirs = launcher_us(launcher);
     clock_gettime(CLOCK_THREAD_CPUTIME_ID, &own[0]);
     ours = processor_us(0);
     sleep_ms(IDLE_MS);
@@ -123,7 +137,7 @@ static void report_idling(pid_t launcher)
     clock_gettime(CLOCK_THREAD_CPUTIME_ID, &own[1]);
     ours -= (own[1].tv_sec - own[0].tv_sec) * 1e6 + (own[1].tv_nsec - own[0].tv_nsec) / 1e3;
     printf("idle %f\nidle_launcher %f\n", (ours > 0 ? ours : 0) * 1000 / IDLE_MS,
-           (processor_us(launcher) - theirs) * 1000 / IDLE_MS);
+           (launcher_us(launcher) - theirs) * 1000 / IDLE_MS);
 }
 
 /* Sleeps until one more connection is up, accepting if asked to. */

@@ -9,11 +9,12 @@ time_connecting() {
         awk -v stack="$1" -v type="$2" -v round="$3" '{ print $1, type, round, stack, $2 }' >>"$scratch/samples"
 }
 
-# mpi_command PROVIDER: sets `command`. The MPI is the one that links the libfabric under test.
+# mpi_command PROVIDER: sets `command`. The MPI is the one that links the libfabric under test. Open MPI
+# uses pml/cm, its only route that takes the bare stack too.
 mpi_command() {
     # shellcheck disable=SC2054 # the comma is Open MPI's
     command=(env OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_mpi_yield_when_idle=1
-        OMPI_MCA_pml=cm OMPI_MCA_mtl=ofi OMPI_MCA_btl=self,ofi OMPI_MCA_osc=^ucx
+        OMPI_MCA_pml=cm OMPI_MCA_mtl=ofi OMPI_MCA_btl=self OMPI_MCA_osc=^ucx
         "OMPI_MCA_opal_common_ofi_provider_include=$1" "FI_PROVIDER=$1"
         MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_ENABLE_HEAVY_YIELD=1)
     if [[ -x $libdir/../bin/mpiexec.hydra ]]; then
