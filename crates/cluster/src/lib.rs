@@ -4,6 +4,7 @@
 //! program --control--> agent --wire--> authority <--wire-- administrator, scheduler, enforcer
 //! ```
 
+mod clock;
 pub mod config;
 pub mod control;
 pub mod files;
@@ -16,6 +17,7 @@ pub mod wire;
 use std::fmt::Display;
 use std::io::{self, Write};
 
+pub use crate::clock::SteadyClock;
 pub use crate::hosts::{BadHosts, Hosts};
 pub use crate::link::{CallError, Dialler, Link};
 

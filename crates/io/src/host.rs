@@ -4,6 +4,9 @@ use std::env;
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::time::Duration;
+
+use nix::time::ClockId;
 
 /// The effective user.
 pub fn uid() -> u32 {
@@ -39,6 +42,11 @@ pub fn peer(stream: &UnixStream) -> io::Result<(u32, u32)> {
     // rustix's type has no room for that 0.
     let peer = nix::sys::socket::getsockopt(stream, nix::sys::socket::sockopt::PeerCredentials)?;
     Ok((peer.uid(), peer.pid().unsigned_abs()))
+}
+
+/// The time since this host booted. It runs on while the host is suspended, and can't be set.
+pub fn uptime() -> Duration {
+    ClockId::CLOCK_BOOTTIME.now().expect("Linux has had CLOCK_BOOTTIME since 2.6.39").into()
 }
 
 /// Bytes from the kernel's random number generator.

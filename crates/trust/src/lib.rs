@@ -28,7 +28,7 @@ pub mod link;
 pub use authkey_proto::{BadNodeName, Identity, NodeName};
 pub use authority::Authority;
 pub use certificate::{NodeCertificate, Root, Roots};
-pub use clock::{CLOCK_SKEW, Clock, SystemClock};
+pub use clock::{CLOCK_JITTER, CLOCK_SKEW, Clock, SystemClock};
 pub use credential::{CredentialError, JobCredential, NodeSigner};
 pub use error::Error;
 pub use format::{Format, FormatError};
