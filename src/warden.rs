@@ -4,6 +4,7 @@
 //! the agent says that one may have been cut short.
 
 mod book;
+mod clocks;
 mod rounds;
 
 use std::sync::{Arc, Mutex};
@@ -13,6 +14,7 @@ use authkey_proto::{Attempt, DenyReason, Lease};
 
 pub use self::book::Right;
 use self::book::{Book, WardId};
+use self::clocks::Clocks;
 use self::rounds::Rounds;
 use crate::abi::{Result, lock};
 use crate::worker::Worker;
@@ -39,7 +41,10 @@ impl Warden {
         verdict: impl FnOnce(Option<DenyReason>) + Send + 'static,
     ) -> Result<Watch> {
         let shared = self.started()?;
-        let (ward, is_first) = lock(&shared.book).add(right, lease, connection, Box::new(verdict));
+        let now = Clocks::read();
+        let lease = (now.uptime_at(lease.until), lease.epoch);
+        let (ward, is_first) =
+            lock(&shared.book).add(right, lease, now.uptime, connection, Box::new(verdict));
         if is_first {
             shared.worker.ring();
         }

@@ -1,11 +1,13 @@
 //! The rights that a warden watches, and when each must be asked about. It does no I/O.
+//!
+//! Leases are counted in the host's uptime, which runs on in a suspend and is never set.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use authkey_proto::rpc::Request;
-use authkey_proto::{Attempt, DenyReason, Epoch, Identity, Key, Lease};
+use authkey_proto::{Attempt, DenyReason, Epoch, Identity, Key};
 
 use super::Verdict;
 
@@ -41,8 +43,8 @@ pub struct Ended {
 }
 
 struct Page {
-    until: SystemTime,
-    due: SystemTime,
+    until: Duration,
+    due: Duration,
     /// What the agent knew at least, when it last said yes.
     epoch: Option<Epoch>,
     /// Boxed, because up to half of a map's places are empty.
@@ -59,20 +61,22 @@ pub struct Book {
 }
 
 impl Book {
-    /// Also tells whether the right is a new one.
+    /// Adds a ward, with the end and the epoch of its lease. Also tells whether the right is new.
     pub fn add(
         &mut self,
         right: Right,
-        lease: Lease,
+        (until, epoch): (Duration, Epoch),
+        now: Duration,
         connection: Option<Attempt>,
         verdict: Verdict,
     ) -> (WardId, bool) {
         let known = self.pages.get_key_value(&right).map(|(known, _)| known.clone());
         let (is_new, right) = (known.is_none(), known.unwrap_or_else(|| Arc::new(right)));
         let page = self.pages.entry(right.clone()).or_insert_with(|| Page {
-            until: lease.until,
-            due: half_way(SystemTime::now(), lease.until),
-            epoch: Some(lease.epoch),
+            until,
+            // The wall clock may have been set since the agent gave this lease, so it is confirmed.
+            due: until.min(now + RETRY),
+            epoch: Some(epoch),
             wards: HashMap::new(),
         });
         self.serial += 1;
@@ -111,7 +115,7 @@ impl Book {
 
     /// The rights to ask about, given the agent's `epoch` if it can be heard. The job's own come
     /// first, so that an endpoint is reported before its connections.
-    pub fn due(&self, now: SystemTime, epoch: Option<Epoch>) -> Vec<Arc<Right>> {
+    pub fn due(&self, now: Duration, epoch: Option<Epoch>) -> Vec<Arc<Right>> {
         let is_due = |page: &Page| page.due <= now || page.epoch != epoch;
         let pages = self.pages.iter().filter(|(_, page)| is_due(page));
         let mut rights: Vec<_> = pages.map(|(right, _)| right.clone()).collect();
@@ -119,24 +123,24 @@ impl Book {
         rights
     }
 
-    pub fn next_due(&self) -> Option<SystemTime> {
+    pub fn next_due(&self) -> Option<Duration> {
         self.pages.values().map(|page| page.due).min()
     }
 
     /// `epoch` is what had been heard before the agent was asked.
-    pub fn renewed(&mut self, right: &Right, lease: Lease, now: SystemTime, epoch: Option<Epoch>) {
+    pub fn renewed(&mut self, right: &Right, until: Duration, now: Duration, epoch: Option<Epoch>) {
         if let Some(page) = self.pages.get_mut(right) {
             // An agent that can't tell us of changes is asked often, but none without pause.
-            let due = match epoch.is_none() || lease.until <= now {
+            let due = match epoch.is_none() || until <= now {
                 true => now + RETRY,
-                false => half_way(now, lease.until),
+                false => half_way(now, until),
             };
-            (page.until, page.due, page.epoch) = (lease.until, due, epoch);
+            (page.until, page.due, page.epoch) = (until, due, epoch);
         }
     }
 
     /// Notes that the agent gave no answer, and tells whether the lease still stands.
-    pub fn unanswered(&mut self, right: &Right, now: SystemTime, epoch: Option<Epoch>) -> bool {
+    pub fn unanswered(&mut self, right: &Right, now: Duration, epoch: Option<Epoch>) -> bool {
         self.pages.get_mut(right).is_none_or(|page| {
             (page.due, page.epoch) = (page.until.min(now + RETRY), epoch);
             now < page.until
@@ -157,8 +161,8 @@ impl Book {
     }
 }
 
-fn half_way(now: SystemTime, until: SystemTime) -> SystemTime {
-    match until.duration_since(now).unwrap_or_default() / 2 {
+fn half_way(now: Duration, until: Duration) -> Duration {
+    match until.saturating_sub(now) / 2 {
         half if half < SHORTEST_WAIT => until,
         half => now + half,
     }
@@ -169,40 +173,43 @@ mod tests {
     use super::*;
 
     const RIGHT: Right = Right { key: Key::Default, peer: None };
+    const NOW: Duration = Duration::from_secs(100);
     const HOUR: Duration = Duration::from_secs(3600);
 
-    fn book_with(until: SystemTime) -> (Book, WardId) {
+    fn book_with(until: Duration) -> (Book, WardId) {
         let mut book = Book::default();
-        let (ward, _) = book.add(RIGHT, Lease { until, epoch: 7 }, None, Box::new(drop));
+        let (ward, _) = book.add(RIGHT, (until, 7), NOW, None, Box::new(drop));
         (book, ward)
     }
 
     #[test]
-    fn a_right_is_due_at_half_its_lease_or_at_a_new_epoch() {
-        let now = SystemTime::now();
+    fn a_right_is_confirmed_and_then_due_at_half_its_lease_or_at_a_new_epoch() {
+        let now = NOW;
         let (mut book, _ward) = book_with(now + 4 * HOUR);
+        assert_eq!(book.next_due(), Some(now + RETRY));
+        book.renewed(&RIGHT, now + 4 * HOUR, now, Some(7));
         assert!(book.due(now + HOUR, Some(7)).is_empty());
         assert_eq!(book.due(now + 3 * HOUR, Some(7)).len(), 1);
         assert_eq!(book.due(now, Some(8)).len(), 1);
 
         // The answer is newer than anything heard: hearing of it must not be taken as handled.
-        book.renewed(&RIGHT, Lease { until: now + 8 * HOUR, epoch: 9 }, now, Some(8));
+        book.renewed(&RIGHT, now + 8 * HOUR, now, Some(8));
         assert_eq!(book.next_due(), Some(now + 4 * HOUR));
         assert_eq!([8, 9].map(|epoch| book.due(now, Some(epoch)).len()), [0, 1]);
     }
 
     #[test]
     fn an_agent_that_cannot_be_heard_is_asked_again_and_again() {
-        let (now, until) = (SystemTime::now(), SystemTime::now() + HOUR);
+        let (now, until) = (NOW, NOW + HOUR);
         let (mut book, _ward) = book_with(until);
         assert_eq!(book.due(now, None).len(), 1);
-        book.renewed(&RIGHT, Lease { until, epoch: 7 }, now, None);
+        book.renewed(&RIGHT, until, now, None);
         assert_eq!([now, now + RETRY].map(|time| book.due(time, None).len()), [0, 1]);
     }
 
     #[test]
     fn a_silent_agent_ends_a_right_only_with_its_lease() {
-        let until = SystemTime::now() + HOUR;
+        let until = NOW + HOUR;
         let (mut book, _ward) = book_with(until);
         assert!(book.unanswered(&RIGHT, until - RETRY / 2, None));
         assert_eq!(book.next_due(), Some(until));
@@ -212,7 +219,7 @@ mod tests {
     #[test]
     fn an_ended_connection_hears_of_a_revocation_for_a_while() {
         let heard = |after: Duration, reason| {
-            let ((mut book, ward), now) = (book_with(SystemTime::now() + HOUR), Instant::now());
+            let ((mut book, ward), now) = (book_with(NOW + HOUR), Instant::now());
             book.linger(ward, now);
             let swept = book.sweep(now + after).into_iter().map(|_| None);
             swept

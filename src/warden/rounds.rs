@@ -3,15 +3,16 @@
 use std::mem;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
-use authkey_io::Tidings;
+use authkey_io::{Tidings, host};
 use authkey_proto::rpc::{Request, Response};
-use authkey_proto::{DenyReason, Lease, Refusal};
+use authkey_proto::{DenyReason, Refusal};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use super::Shared;
 use super::book::{Ended, RETRY, Right};
+use super::clocks::Clocks;
 use crate::abi::{Result, lock};
 use crate::credentials::Credentials;
 use crate::worker::{Rest, Work};
@@ -21,7 +22,8 @@ const AUDIT_FIRST: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy)]
 enum Answer {
-    Yes(Lease),
+    /// The lease ends at this uptime.
+    Yes(Duration),
     No(DenyReason),
     /// Something is out of order. The lease stands until it ends.
     Unknown(DenyReason),
@@ -33,7 +35,7 @@ pub struct Rounds {
     tidings: Option<Tidings>,
     /// When next to try for `tidings`.
     redial: Instant,
-    /// Leases end by the wall clock, which may be set, and runs on while the machine is suspended.
+    /// Unlike `poll`'s timeout, it runs on while the machine is suspended.
     timer: OwnedFd,
 }
 
@@ -44,7 +46,7 @@ impl Rounds {
             credentials: Credentials::get()?,
             tidings: None,
             redial: Instant::now(),
-            timer: rustix::time::timerfd_create(TimerfdClockId::Realtime, TimerfdFlags::CLOEXEC)?,
+            timer: rustix::time::timerfd_create(TimerfdClockId::Boottime, TimerfdFlags::CLOEXEC)?,
         })
     }
 
@@ -60,8 +62,13 @@ impl Rounds {
 
     fn ask(&self, right: &Right) -> Answer {
         use DenyReason::{AuditFailed, NoAgent, NoAuthority, NoLedger, NoTpm};
+        let asked = Clocks::read();
         match self.credentials.ask(&Request::Renew(right.key, right.peer.clone())) {
-            Ok(Response::Lease(lease)) => Answer::Yes(lease),
+            // If the wall clock was set meanwhile, the agent may have read it before or after that.
+            // The earlier end is safe, since the agent is asked again before anything is cut.
+            Ok(Response::Lease(lease)) => {
+                Answer::Yes(asked.uptime_at(lease.until).min(Clocks::read().uptime_at(lease.until)))
+            }
             Err(Refusal::Denied(
                 why @ (NoAgent | NoLedger | NoAuthority | NoTpm | AuditFailed),
             )) => Answer::Unknown(why),
@@ -81,12 +88,12 @@ impl Rounds {
         written.for_each(drop);
     }
 
-    fn set_timer(&self, due: Option<SystemTime>) -> Result<()> {
+    fn set_timer(&self, due: Option<Duration>) -> Result<()> {
         // Zero stops it.
-        let since_1970 = due.map(|due| due.duration_since(UNIX_EPOCH).unwrap_or(RETRY));
-        let it_value = since_1970.and_then(|time| time.try_into().ok()).unwrap_or_default();
+        let wait = due.map(|due| due.saturating_sub(host::uptime()).max(Duration::from_nanos(1)));
+        let it_value = wait.and_then(|time| time.try_into().ok()).unwrap_or_default();
         let setting = Itimerspec { it_interval: Default::default(), it_value };
-        rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::ABSTIME, &setting)?;
+        rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting)?;
         Ok(())
     }
 }
@@ -95,7 +102,7 @@ impl Work for Rounds {
     fn turn(&mut self) -> Result<Option<Rest>> {
         self.listen();
         let (book, epoch) = (&self.shared.book, self.tidings.as_ref().map(Tidings::epoch));
-        let (due, began) = (lock(book).due(SystemTime::now(), epoch), Instant::now());
+        let (due, began) = (lock(book).due(host::uptime(), epoch), Instant::now());
 
         let (mut last, mut ended) = (None, Vec::new());
         for right in due {
@@ -104,9 +111,9 @@ impl Work for Rounds {
                 Some(unknown @ Answer::Unknown(_)) => unknown,
                 _ => *last.insert(self.ask(&right)),
             };
-            let (mut book, now) = (lock(book), SystemTime::now());
+            let (mut book, now) = (lock(book), host::uptime());
             match answer {
-                Answer::Yes(lease) => book.renewed(&right, lease, now, epoch),
+                Answer::Yes(until) => book.renewed(&right, until, now, epoch),
                 Answer::Unknown(_) if book.unanswered(&right, now, epoch) => {}
                 Answer::Unknown(why) | Answer::No(why) => ended.extend(book.end(&right, why)),
             }

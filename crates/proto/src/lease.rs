@@ -14,7 +14,8 @@ pub type Epoch = u64;
 /// whenever the epoch changes, or else cut what it allowed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lease {
-    /// The earliest expiry among the grants, the key and the list entries behind it.
+    /// The earliest expiry among the grants, the key and the list entries behind it, by this
+    /// host's wall clock as it was set when the agent answered.
     pub until: SystemTime,
     /// What the agent knew when it decided.
     pub epoch: Epoch,
