@@ -105,7 +105,7 @@ impl Auditor {
     }
 
     fn record(&self, event: Event, subject: &Subject) -> Record {
-        let mut record = Record::new(self.clock.now(), event, &self.origin);
+        let mut record = Record::new(self.clock.wall(), event, &self.origin);
         (record.pid, record.step) = (Some(subject.caller.pid), subject.caller.step.clone());
         if subject.caller.uid != self.origin.uid {
             record = record.detailed(format_args!("asked by uid {}", subject.caller.uid));

@@ -84,7 +84,7 @@ impl Rights {
         let (epoch, ledger) = self.ledger.bulletin().read();
         let us = (grant.identity(), grant.expires());
         let until = ledger.ok_or(NoLedger)?.judge(us, key, peer, self.clock.now())?;
-        Ok(Lease { until, epoch })
+        Ok(Lease { until: self.clock.to_wall(until), epoch })
     }
 
     /// A job that was started or allowed a moment ago must not be turned away.

@@ -17,6 +17,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use authkey_cluster::SteadyClock;
 use authkey_cluster::config::Config;
 use authkey_cluster::files::{self, FileError};
 use authkey_cluster::wire::{Demand, News, NodeRequest, QUIET, Refusal, Request, Response, Role};
@@ -40,7 +41,7 @@ use crate::lobby::Party;
 
 pub(crate) struct Desk {
     config: Config,
-    clock: Arc<dyn Clock>,
+    clock: SteadyClock,
     books: Mutex<Books>,
     /// The books' own, for whoever must not wait on a disk.
     tls: Mutex<Arc<ServerConfig>>,
@@ -125,6 +126,7 @@ impl Desk {
         let _lock = files::lock(state)?.ok_or_else(|| Error::Running(state.clone()))?;
         let origin = Origin { job: None, uid: host::uid(), node: host::node_name() };
         let trail = Trail::open(audit, origin.clone(), config.audit.settings());
+        let clock = SteadyClock::open(clock, state.join("clock"), None);
         let books = Books::open(&config, clock.now())?;
         let desk = Self {
             trail: trail.map_err(FileError::at(audit))?,
@@ -283,7 +285,7 @@ impl Desk {
     }
 
     fn record(&self, event: Event) -> Record {
-        Record::new(self.clock.now(), event, &self.origin)
+        Record::new(self.clock.wall(), event, &self.origin)
     }
 
     fn record_of(&self, event: Event, visit: &Visit) -> Record {

@@ -32,6 +32,7 @@ pub struct Service {
 
 impl Service {
     /// Opens the state that `config` names, creating it if there is none, and starts to serve.
+    /// `clock` is the host's.
     pub fn start(config: Config, clock: Arc<dyn Clock>) -> Result<Self, Error> {
         let (listen, metrics) = (config.authority.listen, config.authority.metrics);
         let desk = Arc::new(Desk::open(config, clock)?);

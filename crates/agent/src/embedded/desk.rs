@@ -7,6 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use authkey_io::{AuditLog, host};
 use authkey_proto::audit::{Origin, Record};
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, SharedKey};
+use authkey_trust::Clock;
 
 use super::store::LOCK_PATIENCE;
 use super::{Error, Store};
@@ -27,8 +28,18 @@ pub struct Desk {
 }
 
 impl Desk {
-    /// Answers `request`. A change is on disk when this returns.
-    pub fn ask(&self, request: KeyRequest, now: SystemTime) -> Result<KeyResponse, KeyError> {
+    /// Answers `request`, which was made when the wall clock showed `wall`. A change is on disk
+    /// when this returns.
+    pub fn ask(&self, request: KeyRequest, wall: SystemTime) -> Result<KeyResponse, KeyError> {
+        self.ask_at(request, self.store.home.clock().at_wall(wall))
+    }
+
+    /// The same for a caller that has the folder's time.
+    pub(super) fn ask_at(
+        &self,
+        request: KeyRequest,
+        now: SystemTime,
+    ) -> Result<KeyResponse, KeyError> {
         self.answer(request, now).map_err(|error| match error {
             Error::Key(error) => error,
             other => KeyError::Unavailable(other.to_string()),
@@ -36,9 +47,10 @@ impl Desk {
     }
 
     fn answer(&self, request: KeyRequest, now: SystemTime) -> Result<KeyResponse, Error> {
+        let clock = &**self.store.home.clock();
         let patience = match request {
             KeyRequest::Next(after) => {
-                return Ok(KeyResponse::Next(self.store.read()?.next(self.origin.uid, after, now)));
+                return Ok(self.store.read()?.list(self.origin.uid, after, clock));
             }
             KeyRequest::Create(_) | KeyRequest::Allow(..) => LOCK_PATIENCE,
             KeyRequest::Revoke(..) | KeyRequest::RevokeJob(..) => REVOCATION_PATIENCE,
@@ -48,7 +60,7 @@ impl Desk {
         let change = self.store.update(patience, now, |ledger| {
             // The wait for the lock could use up a short revocation.
             let now = if patience == REVOCATION_PATIENCE { now + asked.elapsed() } else { now };
-            let mut change = ledger.change(&self.origin, request, fresh, now)?;
+            let mut change = ledger.change(&self.origin, request, fresh, now, clock)?;
             if change.gives {
                 change.records.drain(..).try_for_each(|it| self.write(it)).map_err(Error::Audit)?;
             }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use authkey_trust::ledger::Ledger;
 use authkey_trust::{Clock, Grant};
 
+use super::jump::Jumps;
 use super::vigil::{Bell, INTERVAL, Vigil};
 use super::{Error, Store};
 use crate::{Bulletin, lock};
@@ -50,6 +51,7 @@ impl Follower {
         let mut reader = Reader {
             store,
             bulletin: bulletin.clone(),
+            jumps: Jumps::new(grant.identity().clone(), clock.now(), Instant::now()),
             clock,
             trust: grant.lifetime().max(LEAST_TRUST),
             last: Default::default(),
@@ -96,6 +98,7 @@ struct Reader {
     store: Store,
     bulletin: Arc<Bulletin>,
     clock: Arc<dyn Clock>,
+    jumps: Jumps,
     trust: Duration,
     /// The last good contents, if there was a file, and what they say.
     last: (Option<Vec<u8>>, Arc<Ledger>),
@@ -140,11 +143,15 @@ impl Reader {
     }
 
     fn post(&mut self, bytes: Option<Vec<u8>>) -> Result<(), Error> {
+        let older = self.last.1.clone();
         if bytes != self.last.0 {
-            let ledger = self.store.decode(bytes.as_deref())?;
+            let (ledger, home) = (self.store.decode(bytes.as_deref())?, &self.store.home);
+            home.clock().catch_up(&home.shared_clock());
             self.last = (bytes, Arc::new(ledger));
         }
-        self.bulletin.post(self.last.1.clone(), self.trust, self.clock.now());
+        let now = self.clock.now();
+        self.jumps.observe(older, now, Instant::now());
+        self.bulletin.post(self.jumps.allow_for(&self.last.1, now), self.trust, now);
         Ok(())
     }
 }
@@ -160,9 +167,12 @@ mod tests {
     use super::*;
     use crate::embedded::Home;
 
+    fn us() -> Identity {
+        Identity { job: "j".parse().unwrap(), uid: 1, node: "n".parse().unwrap() }
+    }
+
     fn bulletin() -> Arc<Bulletin> {
-        let us = Identity { job: "j".parse().unwrap(), uid: 1, node: "n".parse().unwrap() };
-        Arc::new(Bulletin::new(us).unwrap())
+        Arc::new(Bulletin::new(us()).unwrap())
     }
 
     #[test]
@@ -174,6 +184,7 @@ mod tests {
             store: Store::new(&Home::open(&scratch.path().join("home")).unwrap()),
             bulletin: bulletin(),
             clock: Arc::new(SystemClock),
+            jumps: Jumps::new(us(), SystemTime::now(), Instant::now()),
             trust: hour,
             last: Default::default(),
             failing_since: None,

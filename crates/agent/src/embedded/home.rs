@@ -4,9 +4,11 @@ use std::fs::{self, DirBuilder, File, Metadata, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
+use authkey_cluster::SteadyClock;
 use authkey_io::host;
 use authkey_trust::{Authority, FormatError, NodeName};
 use rustix::fs::{FlockOperation, OFlags, flock};
@@ -24,13 +26,15 @@ const LOCK_RETRY: Duration = Duration::from_millis(10);
 #[derive(Clone, Debug)]
 pub struct Home {
     path: PathBuf,
+    /// Opened at its first use.
+    pub(super) clock: Arc<OnceLock<Arc<SteadyClock>>>,
 }
 
 impl Home {
     /// Opens the folder at `path`, creating it for this user alone.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let path = std::path::absolute(path).map_err(Error::at(path))?;
-        private_folder(path).map(|path| Self { path })
+        private_folder(path).map(|path| Self { path, clock: Arc::default() })
     }
 
     /// The folder.

@@ -3,11 +3,13 @@
 //! [`Embedded::start`] does everything. [`Home`], [`Node`], [`HomeLedger`] and [`host_addresses`]
 //! are its parts. A [`Desk`] manages keys with no job and no TPM.
 
+mod clock;
 mod desk;
 mod error;
 mod follower;
 mod heartbeat;
 mod home;
+mod jump;
 mod node;
 mod renewal;
 mod source;
@@ -25,7 +27,7 @@ use authkey_io::{AuditLog, host};
 use authkey_proto::audit::{Event, Record};
 use authkey_proto::shared::SharedKey;
 use authkey_proto::{Denial, JobId};
-use authkey_trust::{Authority, Identity, JobCredential, NodeCertificate, SystemClock};
+use authkey_trust::{Authority, Clock, Identity, JobCredential, NodeCertificate};
 
 pub use self::desk::Desk;
 pub use self::error::Error;
@@ -86,10 +88,10 @@ impl Embedded {
         }
         let identity = Identity { job, uid: host::uid(), node: host::node_name().parse()? };
         check_rights(home, &identity, key, &audit)?;
-        let authority = home.authority()?;
+        let (authority, clock) = (home.authority()?, home.clock().clone());
 
         let mut node = Node::open(home, identity.node.clone(), &tpm)?;
-        let made = make_credential(&mut node, &authority, &identity);
+        let made = make_credential(&mut node, &authority, &identity, clock.now());
         for _ in 0..node.signatures() {
             let record =
                 Record::new(SystemTime::now(), Event::TpmSign, &auditor::origin(&identity));
@@ -100,8 +102,9 @@ impl Embedded {
         drop(node);
 
         let root = authority.root().clone();
-        let grants = Renewing::new(authority, enrolled.record().clone(), identity, grant_lifetime)?;
-        let (grants, clock) = (Arc::new(grants), Arc::new(SystemClock));
+        let node = enrolled.record().clone();
+        let grants =
+            Arc::new(Renewing::new(authority, node, identity, clock.now(), grant_lifetime)?);
         let ledger =
             Arc::new(HomeLedger::start(home, grants.clone(), clock.clone(), audit.clone())?);
         let agent =
@@ -132,10 +135,10 @@ fn check_rights(
     key: Option<SharedKey>,
     audit: &AuditLog,
 ) -> Result<(), Error> {
-    let (ledger, now) = (Store::new(home).read()?, SystemTime::now());
+    let (ledger, now) = (Store::new(home).read()?, home.clock().now());
     let listed = || key.map_or(Ok(()), |key| ledger.listed_until(&key, us, now).map(drop));
     ledger.check_unrevoked(us, now).and_then(|()| listed()).map_err(|reason| {
-        let record = Record::new(now, Event::Deny, &auditor::origin(us));
+        let record = Record::new(SystemTime::now(), Event::Deny, &auditor::origin(us));
         let record = Record { key_id: key.map(|key| key.id()), ..record };
         // The denial stands even if it can't be written.
         let _ = audit.write(record.because(Denial::ours(reason)));
@@ -147,9 +150,10 @@ fn make_credential(
     node: &mut Node,
     authority: &Authority,
     identity: &Identity,
+    now: SystemTime,
 ) -> Result<(Enrolled, JobCredential), Error> {
     let enrolled = node.enrol()?;
-    let (addresses, now) = (host_addresses()?, SystemTime::now());
+    let addresses = host_addresses()?;
     let certificate =
         authority.certify(enrolled.record(), &addresses, now, CERTIFICATE_LIFETIME)?;
     let credential =

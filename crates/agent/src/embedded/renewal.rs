@@ -10,7 +10,7 @@ use crate::{GrantSource, lock};
 
 /// Replaces the grant at its first use after half its life.
 ///
-/// A timer would do worse: after a suspend or a step of the clock, a request could get in first.
+/// A timer would do worse: after a suspend, a request could get in first.
 #[derive(Debug)]
 pub(super) struct Renewing {
     authority: Authority,
@@ -23,9 +23,10 @@ impl Renewing {
         authority: Authority,
         node: Enrolment,
         Identity { job, uid, .. }: Identity,
+        now: SystemTime,
         lifetime: Duration,
     ) -> Result<Self, Error> {
-        let grant = authority.grant(&node, job, uid, SystemTime::now(), lifetime)?.into();
+        let grant = authority.grant(&node, job, uid, now, lifetime)?.into();
         Ok(Self { authority, node, grant })
     }
 }

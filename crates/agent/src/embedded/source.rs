@@ -61,10 +61,10 @@ impl LedgerSource for HomeLedger {
 
     fn manage(&self, request: KeyRequest) -> Result<KeyResponse, KeyError> {
         if matches!(request, KeyRequest::Next(_)) {
-            return self.desk.ask(request, self.clock.now());
+            return self.desk.ask_at(request, self.clock.now());
         }
         let wait = take_turn(&mut lock(&self.next_change), PACE, Instant::now());
         thread::sleep(wait);
-        self.desk.ask(request, self.clock.now()).inspect(|_| self.catch_up())
+        self.desk.ask_at(request, self.clock.now()).inspect(|_| self.catch_up())
     }
 }

@@ -15,17 +15,18 @@ pub(super) const LOCK_PATIENCE: Duration = Duration::from_secs(3);
 /// The ledger of one state folder. Readers take no lock, since the file is replaced whole.
 #[derive(Clone, Debug)]
 pub struct Store {
+    pub(super) home: Home,
     path: PathBuf,
 }
 
 impl Store {
     /// The ledger in `home`, which is empty until its first change.
     pub fn new(home: &Home) -> Self {
-        Self { path: home.path().join("ledger") }
+        Self { home: home.clone(), path: home.path().join("ledger") }
     }
 
     pub(super) fn folder(&self) -> &Path {
-        self.path.parent().unwrap_or(&self.path)
+        self.home.path()
     }
 
     /// The ledger as it is now.
@@ -61,6 +62,8 @@ impl Store {
         let mut ledger = self.read_or_create()?;
         ledger.prune(now);
         let outcome = change(&mut ledger)?;
+        // Published first, so that whoever sees the change finds the time by which it was made.
+        self.home.clock().publish(&self.home.shared_clock());
         home::replace(&self.path, &encode(&ledger)?)?;
         Ok(outcome)
     }

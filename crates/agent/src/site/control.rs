@@ -3,7 +3,6 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
-use std::time::SystemTime;
 
 use authkey_cluster::control::{ENROL_TIMEOUT, JobStatus, MAX_REQUEST, Request, Response, Status};
 use authkey_cluster::wire::{self, NodeRequest, Refusal};
@@ -12,6 +11,7 @@ use authkey_io::host;
 use authkey_monitor::gauge;
 use authkey_proto::DenyReason::{NoAuthority, NoGrant, NoTpm, NotPermitted};
 use authkey_proto::audit::{Event, Record};
+use authkey_trust::Clock;
 
 use super::node::Node;
 use crate::GrantSource;
@@ -92,7 +92,7 @@ impl Node {
             uid: job.posting.uid,
             standing: match &job.service {
                 Some((service, held)) => {
-                    let expires = held.current(SystemTime::now()).expires();
+                    let expires = self.clock.to_wall(held.current(self.clock.now()).expires());
                     service.standing().map(|()| expires).map_err(Into::into)
                 }
                 None => {
@@ -107,7 +107,9 @@ impl Node {
             tpm_failure: state.tpm_failure.clone(),
             cut_off: state.cut_off.clone(),
             skew: state.skew,
-            certificate: state.certificate().map(|it| (it.expires(), it.addresses().to_vec())),
+            certificate: state
+                .certificate()
+                .map(|it| (self.clock.to_wall(it.expires()), it.addresses().to_vec())),
             boot_failure: state.boot_failure.clone(),
             audit_failure,
             jobs: jobs.collect(),

@@ -13,7 +13,7 @@ use authkey_proto::audit::{Event, Record};
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, SharedKey};
 use authkey_proto::{DenyReason, Identity};
 use authkey_trust::ledger::{Excerpt, MAX_KEYS, Manager};
-use authkey_trust::{Grant, JobCredential, Roots, SystemClock};
+use authkey_trust::{Clock, Grant, JobCredential, Roots};
 
 use super::node::{Node, State};
 use crate::rights::Rights;
@@ -54,6 +54,7 @@ impl GrantSource for Held {
 pub(super) struct Sources {
     pub(super) us: Identity,
     node: Weak<Node>,
+    clock: Arc<dyn Clock>,
     bulletin: Bulletin,
     used: AtomicBool,
     /// The shared keys that it has used, and whether the authority has heard of each.
@@ -64,8 +65,8 @@ impl Job {
     fn new(node: &Arc<Node>, posting: Posting) -> io::Result<Self> {
         let us = Identity { job: posting.job.clone(), uid: posting.uid, node: node.name.clone() };
         let bulletin = Bulletin::new(us.clone())?;
-        let (node, keys) = (Arc::downgrade(node), Mutex::default());
-        let sources = Sources { us, node, bulletin, used: false.into(), keys };
+        let (clock, node, keys) = (node.clock.clone(), Arc::downgrade(node), Mutex::default());
+        let sources = Sources { us, node, clock, bulletin, used: false.into(), keys };
         sources.post(posting.excerpt.clone());
         Ok(Self {
             posting,
@@ -87,7 +88,7 @@ impl Job {
         roots: Roots,
     ) -> Result<(), crate::Error> {
         let held = Arc::new(Held(grant.into()));
-        let rights = Rights::new(held.clone(), self.sources.clone(), Arc::new(SystemClock));
+        let rights = Rights::new(held.clone(), self.sources.clone(), self.sources.clock.clone());
         self.service =
             Some((Service::new(credential, rights, roots, self.sources.clone())?.into(), held));
         Ok(())
@@ -100,7 +101,7 @@ impl Sources {
     }
 
     fn post(&self, excerpt: Excerpt) {
-        self.bulletin.post(Arc::new(excerpt.into()), FOR_EVER, SystemTime::now());
+        self.bulletin.post(Arc::new(excerpt.into()), FOR_EVER, self.clock.now());
     }
 }
 

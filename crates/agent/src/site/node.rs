@@ -10,13 +10,13 @@ use std::time::{Duration, Instant, SystemTime};
 use authkey_cluster::config::{Address, Config};
 use authkey_cluster::files::{self, FileError};
 use authkey_cluster::wire::{News, NodeRequest, Refusal, Response, Stamp, Token};
-use authkey_cluster::{CallError, Dialler, Link, ask, log};
+use authkey_cluster::{CallError, Dialler, Link, SteadyClock, ask, log};
 use authkey_io::{AuditSink, host};
 use authkey_monitor::Trail;
 use authkey_proto::audit::{Event, Origin, Record};
 use authkey_proto::{Denial, DenyReason, JobId, NodeName};
 use authkey_trust::link::Credential;
-use authkey_trust::{Fingerprint, NodeCertificate};
+use authkey_trust::{Clock, Fingerprint, NodeCertificate, SystemClock};
 
 use super::Error;
 use super::job::Job;
@@ -41,6 +41,8 @@ pub(super) struct Node {
     pub(super) name: NodeName,
     pub(super) authority: Address,
     pub(super) trail: Trail,
+    /// The authority's time, as this node counts it between answers.
+    pub(super) clock: Arc<SteadyClock>,
     origin: Origin,
     state: Mutex<State>,
     changed: Condvar,
@@ -104,6 +106,8 @@ impl Node {
         };
         Ok(Self {
             trail: trail.map_err(FileError::at(audit))?,
+            clock: SteadyClock::open(Arc::new(SystemClock), config.agent.state.join("clock"), None)
+                .into(),
             state: state.into(),
             changed: Condvar::new(),
             fetches: (Instant::now(), Instant::now()).into(),
@@ -177,8 +181,10 @@ impl Node {
 
     /// Waits on `link` for news, and acts on it.
     pub(super) fn listen(self: &Arc<Self>, link: &mut Link) -> Result<(), CallError> {
+        let asked = self.clock.uptime();
         let (news, theirs) =
             ask!(link, NodeRequest::Listen, Response::News(news, time) => (news, time))?;
+        self.clock.follow(theirs, asked);
         let skew = match theirs.duration_since(SystemTime::now()) {
             Ok(ahead) => ahead.as_millis() as i64,
             Err(behind) => -(behind.duration().as_millis() as i64),

@@ -60,7 +60,10 @@ fn a_peer_that_stops_renewing_runs_out_with_its_grant() {
     let _stuck = HomeLedger::start(&site.home, Arc::new(grant.clone()), clock, audit).unwrap();
     let renew = || rank.ask(Request::Renew(key, Some(grant.identity().clone())));
     eventually(|| matches!(renew(), Response::Lease(lease) if lease.until == grant.expires()));
+    // To the agent this is a suspend, after which the peer has a few seconds to renew.
     parts.clock.advance(GRANT_LIFETIME * 3 / 4);
+    assert!(matches!(renew(), Response::Lease(_)));
+    parts.clock.advance(GRANT_LIFETIME / 8);
     assert_eq!(renew(), GrantExpired.into());
     assert!(matches!(rank.ask(Request::Use(key)), Response::Lease(_)));
 }

@@ -8,6 +8,7 @@ use authkey_cluster::wire::{AdminRequest, BootState, Demand, IdentityInfo, Respo
 use authkey_io::{host, lock};
 use authkey_proto::audit::{Event, Record};
 use authkey_proto::{JobId, NodeName};
+use authkey_trust::Clock;
 use authkey_trust::boot::{Selection, State};
 use authkey_trust::link::Badge;
 use tokio::sync::oneshot;

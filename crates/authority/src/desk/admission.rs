@@ -8,6 +8,7 @@ use authkey_cluster::wire::{Admission, Response, Token};
 use authkey_io::host;
 use authkey_proto::NodeName;
 use authkey_proto::audit::Event;
+use authkey_trust::Clock;
 
 use super::admin::{Admin, about};
 use crate::Error;

@@ -9,6 +9,7 @@ use authkey_cluster::wire::{
 use authkey_filter::Interface;
 use authkey_proto::audit::Event;
 use authkey_proto::{JobId, NodeName};
+use authkey_trust::Clock;
 
 use super::admin::{Admin, about};
 use super::{Desk, Reply, Visit, Wait, enrolment, status};

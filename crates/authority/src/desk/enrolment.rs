@@ -9,8 +9,8 @@ use authkey_cluster::files::{self, FileError};
 use authkey_cluster::wire::{Application, Refusal, Response};
 use authkey_proto::DenyReason::{self, Malformed, NodeRevoked, NotAdmitted, WrongTpm};
 use authkey_proto::audit::Event;
-use authkey_trust::Fingerprint;
 use authkey_trust::enrol::{self, EkPolicy, EnrolError, Pending};
+use authkey_trust::{Clock, Fingerprint};
 
 use super::{Desk, Visit};
 use crate::Error;
@@ -43,7 +43,7 @@ impl Desk {
         let Enrolling(pending, application) = visit.enrolling.take().ok_or(Malformed)?;
         let enrolment = pending.finish(response).map_err(|why| Refusal::new(WrongTpm, why))?;
         let (name, ek) = (enrolment.name(), enrolment.ek());
-        let certified = self.manufacturers.check(&application.request, self.clock.now());
+        let certified = self.manufacturers.check(&application.request, self.clock.wall());
 
         let mut books = self.books();
         let mut node = books.node_or_new(name);

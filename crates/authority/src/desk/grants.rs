@@ -8,6 +8,7 @@ use authkey_cluster::wire::{Demand, Evidence, Refusal, Response};
 use authkey_io::host;
 use authkey_proto::DenyReason::{GrantExpired, Malformed, NoGrant, PcrMismatch};
 use authkey_proto::{Identity, JobId};
+use authkey_trust::Clock;
 use authkey_trust::boot::{Policy, Quote, State};
 use authkey_trust::enrol::Enrolment;
 

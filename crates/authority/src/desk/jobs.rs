@@ -9,6 +9,7 @@ use authkey_cluster::wire::{Part, Report, Response, SchedulerRequest, Slot};
 use authkey_proto::DenyReason::{Malformed, NoGrant};
 use authkey_proto::audit::{Event, Record};
 use authkey_proto::{JobId, NodeName};
+use authkey_trust::Clock;
 
 use super::{Desk, Visit};
 use crate::Error;

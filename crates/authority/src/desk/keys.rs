@@ -7,8 +7,9 @@ use authkey_cluster::wire::Response;
 use authkey_io::{host, lock};
 use authkey_proto::DenyReason::{JobRevoked, NoGrant, NotPermitted};
 use authkey_proto::audit::{Event, Origin, Record};
-use authkey_proto::shared::{KeyRequest, KeyResponse, Member, SharedKey};
+use authkey_proto::shared::{KeyRequest, Member, SharedKey};
 use authkey_proto::{Identity, JobId, NodeName};
+use authkey_trust::Clock;
 use authkey_trust::ledger::Manager;
 
 use super::admin::Admin;
@@ -40,9 +41,7 @@ impl Desk {
             None => books.users.check(by.uid, node)?,
         }
         if let KeyRequest::Next(after) = request {
-            return Ok(Response::Keys(Ok(KeyResponse::Next(
-                books.ledger.next(by.uid, after, now),
-            ))));
+            return Ok(Response::Keys(Ok(books.ledger.list(by.uid, after, &self.clock))));
         }
 
         // The users whose running jobs bear on the answer.
@@ -57,7 +56,7 @@ impl Desk {
         }
         let origin = Origin { job: by.job, uid: by.uid, node: self.origin.node.clone() };
         let (before, fresh) = (ledger.holdings(by.uid, now), SharedKey::new(host::random()?));
-        let change = ledger.change(&origin, request, fresh, now).and_then(|change| {
+        let change = ledger.change(&origin, request, fresh, now, &self.clock).and_then(|change| {
             quota::check(before, ledger.holdings(by.uid, now), change.gives)?;
             lock(&self.debts).charge(by.uid, change.gives, now).map(|()| change)
         });

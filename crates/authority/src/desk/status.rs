@@ -6,6 +6,7 @@ use std::time::UNIX_EPOCH;
 use authkey_cluster::wire::{JobInfo, NodeInfo, NodeState, Overview};
 use authkey_monitor::{counter, gauge};
 use authkey_proto::NodeName;
+use authkey_trust::Clock;
 
 use super::Desk;
 use crate::books::Books;
@@ -13,17 +14,18 @@ use crate::books::Books;
 impl Desk {
     pub(super) fn overview(&self) -> Overview {
         let books = self.books();
+        let to_wall = |time| self.clock.to_wall(time);
         let enrolled = books.nodes.iter().filter(|(_, node)| node.enrolment.is_some());
         Overview {
             key: books.keyring.signer.root().fingerprint(),
             key_in_tpm: books.keyring.is_in_tpm(),
-            rotation: books.keyring.rotation(),
+            rotation: books.keyring.rotation().map(|(signs, ends)| (to_wall(signs), to_wall(ends))),
             lease: self.lease(),
             enrolled: enrolled.clone().count() as u64,
             online: enrolled.filter(|(name, _)| books.newsroom.is_listening(name)).count() as u64,
             applicants: books.applicants.recent(self.clock.now()).count() as u64,
             jobs: books.jobs.all.values().filter(|job| job.runs()).count() as u64,
-            surveyed: books.surveyed,
+            surveyed: books.surveyed.map(to_wall),
             audit_failure: self.trail.health().failing,
         }
     }
@@ -80,7 +82,7 @@ impl Desk {
             job: name.clone(),
             uid: job.facts.uid,
             nodes: job.nodes().cloned().collect(),
-            until: job.facts.until,
+            until: self.clock.to_wall(job.facts.until),
             used: job.facts.used,
         });
         info.collect()

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use authkey_io::lock;
 use authkey_proto::audit::Event;
+use authkey_trust::{CLOCK_JITTER, Clock};
 
 use super::Desk;
 use crate::Error;
-use crate::books::jobs::{Change, Changes, Facts};
+use crate::books::jobs::{Change, Changes, Facts, Job};
 use crate::store::Batch;
 
 /// How long the nodes of a job that has ended may still report that it used the provider.
@@ -16,7 +17,20 @@ const LAST_WORD: Duration = Duration::from_secs(60);
 
 impl Desk {
     pub(crate) fn sweep(&self) -> Result<(), Error> {
+        self.sweep_clock();
         self.sweep_jobs().and(self.sweep_keys())
+    }
+
+    /// A forward step of the wall clock may make up for time that the kernel didn't count, as in a
+    /// paused virtual machine. It is taken over once that can end no job.
+    fn sweep_clock(&self) {
+        self.clock.checkpoint();
+        if self.clock.now() + CLOCK_JITTER < self.clock.wall() {
+            let books = self.books();
+            if !books.jobs.all.values().any(Job::runs) {
+                self.clock.advance_to(self.clock.wall());
+            }
+        }
     }
 
     fn sweep_jobs(&self) -> Result<(), Error> {

@@ -23,11 +23,18 @@ pub const BOB: u32 = 1001;
 const EPOCH: Duration = Duration::from_secs(1_800_000_000);
 
 #[derive(Debug)]
-struct TestClock(Mutex<SystemTime>);
+struct TestClock {
+    wall: Mutex<SystemTime>,
+    uptime: Mutex<Duration>,
+}
 
 impl Clock for TestClock {
     fn now(&self) -> SystemTime {
-        *self.0.lock().unwrap()
+        *self.wall.lock().unwrap()
+    }
+
+    fn uptime(&self) -> Duration {
+        *self.uptime.lock().unwrap()
     }
 }
 
@@ -48,7 +55,10 @@ impl Site {
         config.authority.audit = scratch.path().join("audit");
         config.authority.manufacturers = scratch.path().join("manufacturers");
         config.users.insert(ALICE.to_string(), "n[1-2]".to_owned().try_into().unwrap());
-        let clock = Arc::new(TestClock(Mutex::new(SystemTime::UNIX_EPOCH + EPOCH)));
+        let clock = Arc::new(TestClock {
+            wall: Mutex::new(SystemTime::UNIX_EPOCH + EPOCH),
+            uptime: Mutex::default(),
+        });
         Self { service: None, config, clock, scratch }
     }
 
@@ -78,7 +88,14 @@ impl Site {
     }
 
     pub fn advance(&self, by: Duration) {
-        *self.clock.0.lock().unwrap() += by;
+        // Uptime comes first, or the authority could see a forward step in between.
+        *self.clock.uptime.lock().unwrap() += by;
+        *self.clock.wall.lock().unwrap() += by;
+    }
+
+    /// Sets the wall clock, with no time passing.
+    pub fn step_to(&self, wall: SystemTime) {
+        *self.clock.wall.lock().unwrap() = wall;
     }
 
     pub fn admin(&self) -> Office {

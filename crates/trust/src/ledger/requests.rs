@@ -7,6 +7,7 @@ use authkey_proto::audit::{Event, Origin, Record};
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, Member, SharedKey};
 
 use super::{Ledger, Manager};
+use crate::Clock;
 
 /// What a request did.
 #[derive(Debug)]
@@ -21,31 +22,46 @@ pub struct Change {
 }
 
 impl Ledger {
+    /// Answers [`KeyRequest::Next`] of `owner`, with times by the wall clock.
+    pub fn list(&self, owner: u32, after: Option<SharedKey>, clock: &dyn Clock) -> KeyResponse {
+        let mut next = self.next(owner, after, clock.now());
+        if let Some(listing) = &mut next {
+            listing.expires = clock.to_wall(listing.expires);
+            for (_, until) in &mut listing.members {
+                *until = clock.to_wall(*until);
+            }
+        }
+        KeyResponse::Next(next)
+    }
+
     /// Carries out a `request` of `origin`'s. A new key is `fresh`, which must be random. After an
-    /// error the ledger must be discarded.
+    /// error the ledger must be discarded. `clock` dates the records by the wall clock.
     pub fn change(
         &mut self,
         origin: &Origin,
         request: KeyRequest,
         fresh: SharedKey,
         now: SystemTime,
+        clock: &dyn Clock,
     ) -> Result<Change, KeyError> {
         let by = &Manager { uid: origin.uid, job: origin.job.clone() };
         let gives = matches!(request, KeyRequest::Create(_) | KeyRequest::Allow(..));
         let record = |event, key: &SharedKey| Record {
             key_id: Some(key.id()),
-            ..Record::new(now, event, origin)
+            ..Record::new(clock.wall(), event, origin)
         };
         let allow = |ledger: &mut Self, key: &SharedKey, member: Member, lifetime| {
             let until = ledger.allow(by, key, member.clone(), lifetime, now)?;
-            Ok::<_, KeyError>(record(Event::KeyAllow, key).with_member(&member).until(until))
+            Ok::<_, KeyError>(
+                record(Event::KeyAllow, key).with_member(&member).until(clock.to_wall(until)),
+            )
         };
         let (mut response, mut records) = (KeyResponse::Done, Vec::new());
         match request {
-            KeyRequest::Next(after) => response = KeyResponse::Next(self.next(by.uid, after, now)),
+            KeyRequest::Next(after) => response = self.list(by.uid, after, clock),
             KeyRequest::Create(lifetime) => {
                 let ends = self.create(by, fresh, lifetime, now)?;
-                records.push(record(Event::KeyCreate, &fresh).until(ends));
+                records.push(record(Event::KeyCreate, &fresh).until(clock.to_wall(ends)));
                 if let Some(job) = by.job.clone() {
                     records.push(allow(self, &fresh, Member::Job(job), None)?);
                 }
@@ -75,8 +91,8 @@ impl Ledger {
                     response = KeyResponse::NotRunning;
                 }
                 let until = self.revoke_job(by.uid, job.clone(), lifetime, now)?;
-                let record = Record::new(now, Event::JobRevoke, origin);
-                records.push(record.with_member(&Member::Job(job)).until(until));
+                let record = Record::new(clock.wall(), Event::JobRevoke, origin);
+                records.push(record.with_member(&Member::Job(job)).until(clock.to_wall(until)));
             }
         }
         Ok(Change { response, records, gives })

@@ -52,6 +52,26 @@ impl Ledger {
         }
     }
 
+    /// Lets the runs of others than `us` that were running in `older` at the time `before` stand
+    /// at least until `until`, unless they have ended since.
+    pub fn extend_runs(
+        &mut self,
+        older: &Self,
+        us: &Identity,
+        before: SystemTime,
+        until: SystemTime,
+    ) {
+        for (name, old) in &older.runs {
+            if old.is_running(before) && name.0 != *us {
+                // The record may have been pruned as too old.
+                let run = self.runs.entry(name.clone()).or_insert(*old);
+                if !run.ended {
+                    run.until = run.until.max(until);
+                }
+            }
+        }
+    }
+
     /// The jobs that have neither ended nor let their grant run out, once for each node.
     pub fn running(&self, now: SystemTime) -> impl Iterator<Item = &Identity> {
         let runs = self.runs.iter().filter(|(_, run)| run.is_running(now));

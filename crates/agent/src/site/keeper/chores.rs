@@ -1,8 +1,9 @@
 //! What an enrolled node must keep doing: its certificate, its jobs' grants and keys, its reports.
 
 use std::fmt::Display;
+use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use authkey_cluster::wire::{Demand, Evidence, NodeRequest, Refusal, Response};
 use authkey_cluster::{CallError, Link, log};
@@ -11,7 +12,7 @@ use authkey_proto::DenyReason::{NoAuthority, NoTpm, PcrMismatch};
 use authkey_proto::audit::Event;
 use authkey_tpm::Resident;
 use authkey_trust::boot::Quote;
-use authkey_trust::{Grant, JobCredential, NodeCertificate};
+use authkey_trust::{Clock, Grant, JobCredential, NodeCertificate};
 
 use super::back_off;
 use crate::lock;
@@ -37,7 +38,9 @@ pub(super) struct Chores {
     /// Until when the authority is left alone, and how many calls in a row have failed.
     resume: Instant,
     failures: u32,
-    certificate_due: Instant,
+    /// From when until when the certificate needs no renewal. It goes by the authority's time,
+    /// which may jump, or turn out to differ from what this node took it to be.
+    certificate_fresh: Range<SystemTime>,
     head_due: Instant,
     reported: Option<Head>,
     attested: Option<Demand>,
@@ -53,7 +56,7 @@ impl Chores {
             link: None,
             resume: now,
             failures: 0,
-            certificate_due: now,
+            certificate_fresh: UNIX_EPOCH..UNIX_EPOCH,
             head_due: now,
             reported: None,
             attested: None,
@@ -86,7 +89,9 @@ impl Chores {
             return self.resume;
         }
         let renewals = self.node.state().jobs.values().map(|job| job.due).min();
-        renewals.into_iter().fold(self.certificate_due.min(self.head_due), Instant::min)
+        let wait =
+            self.certificate_fresh.end.duration_since(self.node.clock.now()).unwrap_or_default();
+        renewals.into_iter().fold(self.head_due.min(Instant::now() + wait), Instant::min)
     }
 
     fn deal(&mut self) -> Result<(), Refusal> {
@@ -114,15 +119,16 @@ impl Chores {
             let wanted = memory.news.as_ref().map(|news| news.certificate);
             memory.certificate.as_ref().is_some_and(|(_, tag)| wanted.is_none_or(|it| it == *tag))
         };
-        if is_current && Instant::now() < self.certificate_due {
+        if is_current && self.certificate_fresh.contains(&self.node.clock.now()) {
             return Ok(());
         }
         let Response::Certificate(der, tag) = self.call(NodeRequest::Certify)? else {
             return confused();
         };
         let Ok(certificate) = NodeCertificate::from_der(&der) else { return confused() };
-        let lifetime = certificate.expires().duration_since(SystemTime::now());
-        self.certificate_due = next_renewal(lifetime.unwrap_or(4 * REFUSED_PAUSE));
+        let now = self.node.clock.now();
+        let lifetime = certificate.expires().duration_since(now);
+        self.certificate_fresh = now..now + renewal_wait(lifetime.unwrap_or(4 * REFUSED_PAUSE));
         let is_ahead = self.node.change(|state| {
             state.memory.certificate = Some((der, tag));
             state.memory.news.as_ref().is_some_and(|news| news.certificate != tag)
@@ -163,7 +169,7 @@ impl Chores {
             match outcome {
                 Ok(grant) => {
                     (job.due, job.failures, job.refusal) =
-                        (next_renewal(grant.lifetime()), 0, None);
+                        (Instant::now() + renewal_wait(grant.lifetime()), 0, None);
                     let since = job.posting.since;
                     if state.memory.grants.insert(name.clone(), (since, grant)).is_none() {
                         node.note(sources.record(node, Event::JobStart));
@@ -191,7 +197,7 @@ impl Chores {
             Some((granted.next()?.sources.clone(), state.certificate()?))
         };
         while let Some((sources, certificate)) = { next(&node.state()) } {
-            let (us, now) = (&sources.us, SystemTime::now());
+            let (us, now) = (&sources.us, node.clock.now());
             let sign =
                 |tpm: &mut _| JobCredential::new(certificate, tpm, us.job.clone(), us.uid, now);
             let Ok(credential) = self.with_tpm(sign) else { return };
@@ -291,8 +297,8 @@ fn same<'a>(state: &'a mut State, sources: &Arc<Sources>) -> Option<&'a mut Job>
 }
 
 /// After a quarter of its life, so that an outage of the other three breaks nothing.
-fn next_renewal(lifetime: Duration) -> Instant {
-    Instant::now() + (lifetime / 4).max(SHORTEST_RENEWAL)
+fn renewal_wait(lifetime: Duration) -> Duration {
+    (lifetime / 4).max(SHORTEST_RENEWAL)
 }
 
 fn confused() -> Result<(), Refusal> {
