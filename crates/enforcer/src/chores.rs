@@ -66,10 +66,10 @@ pub fn heads(config: &Config) -> Result<Vec<Head>, site::Error> {
 
 fn peek(config: &Config) -> Result<(Policy, Lag), site::Error> {
     let hear = |mut link: Link| -> Result<_, CallError> {
-        let request = EnforcerRequest::Peek;
+        let (request, asked) = (EnforcerRequest::Peek, Instant::now());
         let (orders, crews, time) = ask!(link, request, Response::Orders(a, b, c) => (a, b, c))?;
         let mut lag = Lag::default();
-        lag.observe(Reading(time, Instant::now()), SystemTime::now());
+        lag.observe(Reading(time, asked), SystemTime::now());
         Ok((Policy::new(orders, crews, None)?, lag))
     };
     Ok(hear(dial(config)?).map_err(Refusal::from)?)

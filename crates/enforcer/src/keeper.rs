@@ -18,8 +18,6 @@ use crate::settings;
 use crate::station::Station;
 
 const ROUND: Duration = Duration::from_secs(1);
-/// A clock that is further ahead of the authority's is reported, in seconds.
-const MAX_LEAD: f64 = 30.0;
 
 #[derive(Debug)]
 pub(crate) enum Message {
@@ -205,11 +203,8 @@ impl Keeper {
         let full = self.guard.is_full().then(|| {
             format!("its ports need more than {MAX_PATHS} paths; share them among more enforcers")
         });
-        let early = (self.station.state().skew < -MAX_LEAD).then(|| {
-            "its clock is ahead of the authority's, so that paths end early; set it right".into()
-        });
         let failure = self.failure.as_ref().map(Error::to_string);
         let shut_out = self.guard.filter.trouble().as_ref().map(Error::to_string);
-        failure.or(shut_out).or(unguarded).or(unrecorded).or(full).or(early)
+        failure.or(shut_out).or(unguarded).or(unrecorded).or(full)
     }
 }

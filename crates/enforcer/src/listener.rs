@@ -7,13 +7,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use authkey_agent::site;
 use authkey_cluster::wire::{EnforcerRequest, NodeRequest, QUIET, Refusal, Report, Response};
-use authkey_cluster::{CallError, Dialler, Link, log};
+use authkey_cluster::{CallError, Dialler, Link, SteadyClock, log};
 use authkey_io::host;
 use authkey_monitor::Head;
 use authkey_proto::audit::{Event, Record};
 use authkey_proto::{Denial, DenyReason};
-use authkey_trust::Roots;
 use authkey_trust::link::Credential;
+use authkey_trust::{Clock, Roots, SystemClock};
 
 use crate::keeper::Message;
 use crate::lag::Reading;
@@ -33,6 +33,8 @@ const HEAD_INTERVAL: Duration = Duration::from_secs(10);
 pub(crate) struct Listener {
     station: Arc<Station>,
     keeper: Sender<Message>,
+    /// The authority's time, as this machine counts it between answers.
+    clock: SteadyClock,
     roots: Roots,
     credential: Option<Credential>,
     /// Whether the stored enrolment is known to be void.
@@ -51,7 +53,9 @@ struct Told {
 
 impl Listener {
     pub(crate) fn new(station: Arc<Station>, roots: Roots, keeper: Sender<Message>) -> Self {
+        let path = station.config.agent.state.join("clock");
         Self {
+            clock: SteadyClock::open(Arc::new(SystemClock), path, None),
             station,
             keeper,
             roots,
@@ -102,6 +106,7 @@ impl Listener {
         let (mut link, mut last) = (dialler.dial(PATIENCE)?, None);
         let mut told = Told { trouble: None, head: None, head_due: Instant::now() };
         while !self.is_stopping() {
+            let asked = self.clock.uptime();
             let (policy, theirs) = match link.call(EnforcerRequest::Listen)? {
                 Response::Orders(orders, crews, time) => {
                     self.roots = orders.roots.clone();
@@ -111,7 +116,7 @@ impl Listener {
                 Response::News(None, time) if last.is_some() => (None, time),
                 _ => return Err(CallError::Confused),
             };
-            let reading = self.read_clock(theirs);
+            let reading = self.read_clock(theirs, asked);
             let (done, wait) = mpsc::channel();
             let _ = self.keeper.send(Message::Heard(policy, reading, done));
             let _ = wait.recv();
@@ -126,12 +131,13 @@ impl Listener {
         Ok(())
     }
 
-    fn read_clock(&self, theirs: SystemTime) -> Reading {
+    fn read_clock(&self, theirs: SystemTime, asked: Duration) -> Reading {
         self.station.state().skew = match theirs.duration_since(SystemTime::now()) {
             Ok(ahead) => ahead.as_secs_f64(),
             Err(behind) => -behind.duration().as_secs_f64(),
         };
-        Reading(theirs, Instant::now())
+        self.clock.follow(theirs, asked);
+        Reading(self.clock.now(), Instant::now())
     }
 
     fn report(&self, link: &mut Link, told: &mut Told) -> Result<(), CallError> {

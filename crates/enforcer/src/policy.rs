@@ -44,7 +44,7 @@ impl Policy {
     pub(crate) fn post(&self, port: &Interface, lag: Lag, now: SystemTime) -> Option<Post> {
         let duty = self.orders.ports.get(port)?;
         let leaves = duty.reach.iter().filter_map(|(job, reach)| {
-            let end = reach.until.checked_sub(lag.0).filter(|end| *end > now)?;
+            let end = lag.to_wall(reach.until).filter(|end| *end > now)?;
             let (key_id, crew) = (reach.key_id.clone(), self.crews.get(job)?.clone());
             Some((job.clone(), Leave { uid: reach.uid, key_id, end, crew }))
         });

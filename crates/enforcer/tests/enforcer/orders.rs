@@ -95,6 +95,17 @@ fn a_slow_clock_does_not_lengthen_a_path() {
 }
 
 #[test]
+fn a_fast_clock_does_not_shorten_a_path() {
+    let site = Site::guarded(LONG);
+    *site.clock.1.lock().unwrap() = 10 * LONG;
+    site.run(7, "n[1,3]");
+    site.opens("p1>3");
+    let end = *site.kernel.state().paths.values().next().unwrap();
+    let left = end.duration_since(SystemTime::now()).unwrap();
+    assert!(left.abs_diff(LONG) < LONG / 10, "{left:?}");
+}
+
+#[test]
 fn a_revoked_enforcer_closes_every_path_and_enrols_again_when_admitted() {
     let site = Site::guarded(LONG);
     site.run(7, "n[1-2]");

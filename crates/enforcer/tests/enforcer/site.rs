@@ -26,13 +26,13 @@ use crate::kernel::Kernel;
 pub const UID: u32 = 1000;
 pub const LONG: Duration = Duration::from_secs(600);
 
-/// The authority's clock, which is this far ahead of the enforcer's.
+/// The authority's clock: the enforcer's, plus the first and less the second.
 #[derive(Debug, Default)]
-pub struct Ahead(pub Mutex<Duration>);
+pub struct Skewed(pub Mutex<Duration>, pub Mutex<Duration>);
 
-impl Clock for Ahead {
+impl Clock for Skewed {
     fn now(&self) -> SystemTime {
-        SystemTime::now() + *self.0.lock().unwrap()
+        SystemTime::now() + *self.0.lock().unwrap() - *self.1.lock().unwrap()
     }
 }
 
@@ -43,7 +43,7 @@ pub struct Site {
     pub config: Config,
     pub admin: Office,
     pub scheduler: Office,
-    pub clock: Arc<Ahead>,
+    pub clock: Arc<Skewed>,
     _tpm: Swtpm,
     _scratch: TempDir,
 }
@@ -66,7 +66,7 @@ impl Site {
         config.enforcer.ports = vec!["p1".parse().unwrap(), "p2".parse().unwrap()];
         config.enforcer.networks = vec!["192.0.2.0/24".parse().unwrap()];
 
-        let clock = Arc::new(Ahead::default());
+        let clock = Arc::new(Skewed::default());
         let authority = Service::start(config.clone(), clock.clone()).unwrap();
         config.authority.listen = Some(authority.address());
         config.cluster.authority = Some(authority.address().into());
