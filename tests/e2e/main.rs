@@ -1,6 +1,7 @@
 //! Black-box tests: real processes, through libfabric's public API. `make test` builds what they
 //! need and runs them on tcp; `rdma-core-ci` runs the same program on verbs.
 
+mod clock;
 mod denial;
 mod doctor;
 mod examples;

@@ -1,0 +1,377 @@
+//! A step of a host's wall clock ends no job, and revives no right.
+//!
+//! No real clock is set: each host's processes preload `tests/c/shifted-clock.c`.
+
+use std::fs::{self, DirBuilder, File};
+use std::net::TcpListener;
+use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::thread;
+use std::time::{Duration, SystemTime};
+
+use authkey_io::host;
+use authkey_proto::DenyReason;
+use authkey_proto::audit::Event;
+use authkey_tpm::{Swtpm, SwtpmState};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::support::*;
+
+const DAY: i64 = 24 * 60 * 60;
+/// Longer than a key lasts, and than the ledger then remembers it.
+const STEPS: [i64; 2] = [3 * DAY, -3 * DAY];
+/// A grant's life and a cluster's lease, where a test waits for renewals.
+const LIFETIME: Duration = Duration::from_secs(6);
+
+/// One host's clocks.
+struct Clocks(PathBuf);
+
+impl Clocks {
+    fn new(site: &Site) -> Self {
+        let path = site.fresh("shifts");
+        fs::write(&path, [0; 16]).unwrap();
+        Self(path)
+    }
+
+    /// Puts the wall clock and the uptime this many seconds ahead of the real ones.
+    fn shift(&self, wall: i64, uptime: i64) {
+        let bytes = [wall.to_ne_bytes(), uptime.to_ne_bytes()].concat();
+        File::options().write(true).open(&self.0).unwrap().write_all_at(&bytes, 0).unwrap();
+    }
+
+    fn step(&self, seconds: i64) {
+        self.shift(seconds, 0);
+    }
+
+    fn job(&self, job: Job) -> Job {
+        job.env("LD_PRELOAD", program("shifted-clock.so")).env("SHIFTED_CLOCK", &self.0)
+    }
+
+    fn authkey(&self, site: &Site, arguments: &[&str]) -> Command {
+        let mut command = site.authkey(arguments);
+        command.env("LD_PRELOAD", program("shifted-clock.so")).env("SHIFTED_CLOCK", &self.0);
+        command
+    }
+}
+
+/// A run of the job `name` whose default key is `key`, with short grants.
+fn sharing(site: &Site, name: &str, key: &str) -> Job {
+    let lifetime = format!("{}s", LIFETIME.as_secs());
+    site.run(&["--job", name, "--key", key, "--grant-lifetime", &lifetime])
+}
+
+/// A command that runs its arguments on a host called `name`, which has a boot of its own.
+fn another_host(site: &Site, name: &str) -> Vec<String> {
+    let nodes = site.home().join("nodes");
+    let tpm = nodes.join(host::node_name()).join("swtpm");
+    if tpm.exists() {
+        DirBuilder::new().mode(0o700).create(nodes.join(name)).unwrap();
+        let mut copy = Command::new("cp");
+        run(copy.args(["-r", "--preserve=mode"]).arg(tpm).arg(nodes.join(name))).succeeded();
+    }
+    let boot_id = site.fresh("boot_id");
+    fs::write(&boot_id, name).unwrap();
+    let mut words = vec!["unshare", "--uts", "--mount", "--propagation=private"];
+    if host::uid() != 0 {
+        words.extend(["--map-current-user", "--keep-caps"]);
+    }
+    let script = r#"hostname "$0" && mount -n --bind "$1" /proc/sys/kernel/random/boot_id &&
+        shift && exec "$@""#;
+    words.extend(["sh", "-c", script, name, boot_id.to_str().unwrap()]);
+    words.into_iter().map(String::from).collect()
+}
+
+#[track_caller]
+fn assert_uncut(peer: &mut Peer) {
+    let cuts = peer.ask("cuts");
+    assert_eq!([&cuts["count"], &peer.ask("status")["cq_errors"]], ["0", "0"], "{cuts:?}");
+}
+
+#[track_caller]
+fn await_cut(peer: &mut Peer, reason: DenyReason) {
+    eventually("a cut", || &peer.ask("cuts")["count"] != "0");
+    assert_eq!(peer.ask("cuts")["reason"], *reason.name());
+}
+
+/// Whether `time`, in RFC 3339, is within an hour of `ahead` seconds from the real present.
+fn is_about(time: &str, ahead: i64) -> bool {
+    let seconds = |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs();
+    let expected = seconds(SystemTime::now()).saturating_add_signed(ahead);
+    seconds(humantime::parse_rfc3339(time).unwrap()).abs_diff(expected) < 3600
+}
+
+#[test]
+fn jobs_on_one_host_outlive_a_step_and_can_still_be_revoked() {
+    at_once(STEPS, |step| {
+        let site = Site::new();
+        let (clocks, key) = (Clocks::new(&site), site.shared_key(&["a", "b"]));
+        let job = |name| clocks.job(sharing(&site, name, &key));
+        let first_job = job("a");
+        let mut first = first_job.peer(Stack::RDM);
+        let [mut colleague, mut guest] = ["a", "b"].map(|name| job(name).peer(Stack::RDM));
+        colleague.assert_reaches(&mut first);
+        guest.assert_reaches(&mut first);
+
+        clocks.step(step);
+        thread::sleep(LIFETIME);
+        colleague.assert_reaches(&mut first);
+        guest.assert_reaches(&mut first);
+        guest.assert_reaches(&mut colleague);
+        job("a").peer(Stack::RDM).assert_reaches(&mut first);
+        for peer in [&mut first, &mut colleague, &mut guest] {
+            assert_uncut(peer);
+        }
+
+        // People get their times by the wall clock.
+        assert!(is_about(&first_job.records(Event::Allow).last().unwrap().time, step));
+        let list = run(&mut clocks.authkey(&site, &["key", "list", "--json"])).succeeded();
+        let list: serde_json::Value = serde_json::from_str(&list.stdout).unwrap();
+        assert!(is_about(list[0]["expires"].as_str().unwrap(), step + DAY), "{list}");
+
+        run(&mut clocks.authkey(&site, &["revoke", "--job", "b", "--expires", "1h"])).succeeded();
+        await_cut(&mut first, DenyReason::JobRevoked);
+    });
+}
+
+#[test]
+fn hosts_that_share_a_folder_outlive_a_step_of_some() {
+    at_once(STEPS, |step| {
+        let site = Site::new();
+        let (clocks, key) = (Clocks::new(&site), site.shared_key(&["a", "b"]));
+        let [other, late] = ["other", "late"].map(|name| another_host(&site, name));
+        let here = |name| sharing(&site, name, &key).peer(Stack::RDM);
+        let there = |name| clocks.job(sharing(&site, name, &key)).inside(&other).peer(Stack::RDM);
+
+        // The late host has enrolled in an earlier boot.
+        sharing(&site, "a", &key).inside(&late).peer(Stack::RDM).finish();
+        fs::remove_file(site.home().join("nodes/late/clock")).unwrap();
+
+        clocks.shift(0, DAY);
+        let (mut first, mut colleague, mut guest) = (here("a"), there("a"), there("b"));
+        colleague.assert_reaches(&mut first);
+        first.assert_reaches(&mut guest);
+
+        clocks.shift(step, DAY);
+        let mut newcomer = clocks.job(sharing(&site, "a", &key)).inside(&late).peer(Stack::RDM);
+        thread::sleep(LIFETIME);
+        there("a").assert_reaches(&mut first);
+        here("a").assert_reaches(&mut colleague);
+        newcomer.assert_reaches(&mut guest);
+        colleague.assert_reaches(&mut first);
+        first.assert_reaches(&mut guest);
+        for peer in [&mut first, &mut colleague, &mut guest] {
+            assert_uncut(peer);
+        }
+
+        run(&mut site.authkey(&["key", "revoke", &key, "--job", "b"])).succeeded();
+        await_cut(&mut guest, DenyReason::KeyRevoked);
+    });
+}
+
+#[test]
+fn a_suspend_cuts_no_job_and_counts_towards_an_expiry() {
+    let site = Site::new();
+    let clocks = Clocks::new(&site);
+    let create = ["key", "create", "--expires", "7d", "--job", "a", "--job", "b"];
+    let key = run(&mut site.authkey(&create)).succeeded().stdout.trim_end().to_owned();
+    let start = |name| clocks.job(site.sharing(name, &key)).peer(Stack::RDM);
+    let [mut first, mut colleague, mut guest] = ["a", "a", "b"].map(start);
+    guest.assert_reaches(&mut first);
+    thread::sleep(Duration::from_secs(1));
+
+    // No timer notices a shifted uptime, but a new connection wakes its process's warden.
+    clocks.shift(3 * DAY, 3 * DAY);
+    colleague.assert_reaches(&mut first);
+    guest.assert_reaches(&mut colleague);
+    guest.assert_reaches(&mut first);
+    for peer in [&mut first, &mut colleague, &mut guest] {
+        assert_uncut(peer);
+    }
+
+    clocks.shift(8 * DAY, 8 * DAY);
+    let late = run(&mut clocks.job(site.sharing("a", &key)).command("true"));
+    assert_eq!(late.code, Some(125), "{}", late.stderr);
+}
+
+#[test]
+fn a_step_back_neither_delays_an_expiry_nor_revives_a_right() {
+    let site = Site::new();
+    let (clocks, key) = (Clocks::new(&site), site.shared_key(&["a", "b"]));
+    let job = |name| clocks.job(site.sharing(name, &key));
+    let [mut first, mut guest] = ["a", "b"].map(|name| job(name).peer(Stack::RDM));
+    guest.assert_reaches(&mut first);
+    let allow = ["key", "allow", &key, "--job", "b", "--expires", "2s"];
+    run(&mut clocks.authkey(&site, &allow)).succeeded();
+
+    clocks.step(-DAY);
+    await_cut(&mut first, DenyReason::KeyExpired);
+    drop([first, guest]);
+    let refused = run(&mut job("b").command("true"));
+    assert_eq!(refused.code, Some(125), "{}", refused.stderr);
+    job("a").peer(Stack::RDM).finish();
+}
+
+#[test]
+fn a_lease_that_is_not_renewed_runs_out_after_a_step_back() {
+    let site = Site::new();
+    let (clocks, key) = (Clocks::new(&site), site.shared_key(&["a", "b"]));
+    let start = |name| clocks.job(sharing(&site, name, &key)).peer(Stack::RDM);
+    let [mut first, mut guest] = ["a", "b"].map(start);
+    guest.assert_reaches(&mut first);
+    thread::sleep(Duration::from_secs(1));
+
+    clocks.step(-DAY);
+    let _stopped = Stopped::agent_of(&guest);
+    await_cut(&mut first, DenyReason::GrantExpired);
+    await_cut(&mut guest, DenyReason::NoAgent);
+}
+
+/// A peer's `authkey run`, which renews nothing until this is dropped.
+struct Stopped(Pid);
+
+impl Stopped {
+    fn agent_of(peer: &Peer) -> Self {
+        let agent = Pid::from_raw(peer.pid() as i32).unwrap();
+        kill_process(agent, Signal::STOP).unwrap();
+        Self(agent)
+    }
+}
+
+impl Drop for Stopped {
+    fn drop(&mut self) {
+        kill_process(self.0, Signal::CONT).unwrap();
+    }
+}
+
+/// A service, which is killed when dropped.
+struct Service(Child);
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// One host of a cluster on loopback.
+struct Host<'a> {
+    site: &'a Site,
+    name: &'static str,
+    clocks: Clocks,
+    config: PathBuf,
+    socket: PathBuf,
+    _tpm: Option<Swtpm>,
+}
+
+impl<'a> Host<'a> {
+    fn new(site: &'a Site, name: &'static str, port: u16, tpm: Option<Swtpm>) -> Self {
+        let path = |what: &str| site.path(&format!("{name}.{what}"));
+        let (config, socket, state, audit) =
+            (path("toml"), path("sock"), path("state"), path("audit"));
+        let device = tpm.as_ref().map_or(path("no-tpm"), |tpm| tpm.device().into());
+        let (root, none, lease) = (site.path("root.pem"), path("none"), LIFETIME.as_secs());
+        let text = format!(
+            r#"
+            cluster = {{ authority = "127.0.0.1:{port}", root = {root:?} }}
+            users = {{ "*" = "*" }}
+            [agent]
+            name = "{name}"
+            tpm = {device:?}
+            socket = {socket:?}
+            state = {state:?}
+            audit = {audit:?}
+            [authority]
+            listen = "127.0.0.1:{port}"
+            lease = "{lease}s"
+            manufacturers = {none:?}
+            state = {state:?}
+            audit = {audit:?}
+            "#
+        );
+        fs::write(&config, text).unwrap();
+        Self { site, name, clocks: Clocks::new(site), config, socket, _tpm: tpm }
+    }
+
+    fn authkey(&self, arguments: &[&str]) -> Command {
+        let mut command = self.clocks.authkey(self.site, arguments);
+        command.arg("--config").arg(&self.config);
+        command
+    }
+
+    /// The output of a command that must succeed once a service is up.
+    fn await_output(&self, arguments: &[&str]) -> String {
+        let mut ran = None;
+        eventually(&arguments.join(" "), || {
+            ran.insert(run(&mut self.authkey(arguments))).code == Some(0)
+        });
+        ran.unwrap().stdout
+    }
+
+    fn serve(&self, arguments: &[&str]) -> Service {
+        Service(self.authkey(arguments).stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
+    }
+
+    /// A process of the user's own job on both nodes.
+    fn peer(&self) -> Peer {
+        let authkey = built("authkey").into_os_string().into_string().unwrap();
+        let job = Job::bare().option("--provider", "authkey");
+        let run = [&authkey, "run", "--core", &core(), "--hosts", "n[1-2]", "--job", "j", "--"];
+        self.clocks.job(job.through(run).env("FI_AUTHKEY_AGENT", &self.socket)).peer(Stack::RDM)
+    }
+}
+
+/// Runs a job on two nodes while the wall clock of the host called `stepped` is set.
+fn cluster_outlives_steps_of(stepped: &str) {
+    // Two nodes can share no address but loopback, which verbs can't use.
+    if address() != "127.0.0.1" {
+        return;
+    }
+    let site = Site::new();
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let head = Host::new(&site, "head", port, None);
+    let authority = head.serve(&["authority", "serve"]);
+    fs::write(site.path("root.pem"), head.await_output(&["authority", "root"])).unwrap();
+    let nodes = ["n1", "n2"].map(|name| {
+        let tpm = Swtpm::start(&SwtpmState::open(&site.fresh("tpm")).unwrap()).unwrap();
+        Host::new(&site, name, port, Some(tpm))
+    });
+    let _agents = nodes.each_ref().map(|node| {
+        let shown = run(&mut node.authkey(&["enroll", "--show"])).succeeded().stdout;
+        let ek = shown.split_whitespace().nth(1).unwrap();
+        let address = format!("192.0.2.{}", &node.name[1..]);
+        let admit = ["node", "admit", node.name, "--ek", ek, "--address", &address];
+        run(&mut head.authkey(&admit)).succeeded();
+        node.serve(&["agent"])
+    });
+    eventually("both nodes", || {
+        head.await_output(&["node", "list"]).matches("online").count() == 2
+    });
+    let [mut first, mut second] = nodes.each_ref().map(Host::peer);
+    first.assert_reaches(&mut second);
+
+    let stepped = [&head, &nodes[0]].into_iter().find(|host| host.name == stepped).unwrap();
+    for step in STEPS {
+        stepped.clocks.step(step);
+        thread::sleep(LIFETIME);
+        nodes[0].peer().assert_reaches(&mut second);
+        nodes[1].peer().assert_reaches(&mut first);
+        first.assert_reaches(&mut second);
+        assert_uncut(&mut first);
+        assert_uncut(&mut second);
+    }
+
+    // Without the authority the grants run out, whatever the wall clock shows.
+    drop(authority);
+    await_cut(&mut first, DenyReason::GrantExpired);
+}
+
+#[test]
+fn a_cluster_outlives_steps_of_a_node() {
+    cluster_outlives_steps_of("n1");
+}
+
+#[test]
+fn a_cluster_outlives_steps_of_its_authority() {
+    cluster_outlives_steps_of("head");
+}
