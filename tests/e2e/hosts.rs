@@ -57,7 +57,10 @@ fn a_container_bridge_is_offered_last_and_no_rank_uses_it() {
     };
     assert_ne!(domains(Job::bare().env("FI_PROVIDER", "tcp;ofi_rxm"))[0], "eth0");
     let ours = domains(site.provider());
-    assert!(ours.starts_with(&["eth0".into(), "lo".into()]) && ours.contains(&"backend".into()), "{ours:?}");
+    assert!(
+        ours.starts_with(&["eth0".into(), "lo".into()]) && ours.contains(&"backend".into()),
+        "{ours:?}"
+    );
 
     for library in ["openmpi4", "openmpi5", "mpich"] {
         let job = after(DOCKER, site.run(&["--no-shm"]));
@@ -85,7 +88,8 @@ fn a_job_is_told_once_of_a_fast_fabric_that_it_cannot_use() {
 #[test]
 fn a_host_with_another_state_folder_is_named() {
     let (site, _turn) = (Site::with_two_hosts(), take_turn());
-    let hide = format!("ssh b mount -t tmpfs -o mode=700 none {} </dev/null", site.home().display());
+    let hide =
+        format!("ssh b mount -t tmpfs -o mode=700 none {} </dev/null", site.home().display());
     let ran = run(&mut across(&after(&hide, site.run(&[])), "openmpi4", "a,b", "mesh"));
     assert!(!matches!(ran.code, Some(0 | 124)), "{ran:?}");
     assert!(ran.stderr.contains("authkey: b doesn't share the state folder"), "{ran:?}");
@@ -135,7 +139,10 @@ fn a_job_outlives_ctrl_z_for_longer_than_its_grant() {
         eventually("it flows again", || count() >= wanted || child.try_wait().unwrap().is_some());
         fs::remove_file(&rounds).unwrap();
         let ran = Ran::from(child.wait_with_output().unwrap()).succeeded();
-        assert_eq!((ran.stdout.as_str(), job.records(Event::Cut)), ("traffic ok ranks=2\n", vec![]));
+        assert_eq!(
+            (ran.stdout.as_str(), job.records(Event::Cut)),
+            ("traffic ok ranks=2\n", vec![])
+        );
         assert_ne!(job.records(Event::Allow), []);
     });
 }
@@ -165,7 +172,8 @@ fn a_library_that_the_plugin_lacks_is_named() {
     run(Command::new("cp").arg(built("authkey")).arg(&authkey)).succeeded();
     let with_plugin = |edit: &str| {
         let mut sed = Command::new("sed");
-        let plugin = sed.env("LC_ALL", "C").arg(edit).arg(built("libauthkey_fi.so")).output().unwrap();
+        let plugin =
+            sed.env("LC_ALL", "C").arg(edit).arg(built("libauthkey_fi.so")).output().unwrap();
         fs::write(authkey.with_file_name("libauthkey_fi.so"), plugin.stdout).unwrap();
         let mut command = Job::bare().env("AUTHKEY_HOME", site.home()).command(&authkey);
         run(command.args("run --method key -- fi_info -p authkey".split(' '))).stderr

@@ -42,7 +42,8 @@ fn connections(job: &Job, library: &str, name: &str, ranks: usize) -> usize {
 /// Gives how many connections crossed between the hosts, and how many stayed on the first.
 fn on_two_hosts(site: &Site, library: &str, hosts: &str, name: &str) -> (usize, usize) {
     // Small socket buffers leave more of a burst with the provider when its sender finalizes.
-    const SHRINK: &str = r#"ssh b 'echo 4096 16384 65536 >/proc/sys/net/ipv4/tcp_wmem' && exec "$@""#;
+    const SHRINK: &str =
+        r#"ssh b 'echo 4096 16384 65536 >/proc/sys/net/ipv4/tcp_wmem' && exec "$@""#;
     let job = site.run(&[]).inside(["sh", "-c", SHRINK, "sh"]);
     let ran = run(across(&job, library, hosts, name).arg(site.fresh("file"))).succeeded();
     assert_eq!(ran.stdout, format!("{name} ok ranks={}\n", hosts.split(',').count()));
@@ -176,8 +177,9 @@ fn the_tpm_signs_once_for_a_job_of_any_size() {
         )
         .unwrap();
         fs::set_permissions(&wrapper, fs::Permissions::from_mode(0o700)).unwrap();
-        let job =
-            site.run(&["--no-shm"]).env("PATH", format!("{}:{path}", wrapper.parent().unwrap().display()));
+        let job = site
+            .run(&["--no-shm"])
+            .env("PATH", format!("{}:{path}", wrapper.parent().unwrap().display()));
 
         assert!(connections(&job, "mpich", "alltoall", ranks) >= ranks * (ranks - 1) / 2);
         assert_eq!(job.records(Event::TpmSign).len(), 1);

@@ -23,11 +23,13 @@ fn parameter_files_are_overridden_and_the_users_is_named_once() {
     let (home, etc) = (site.path("user"), site.path("etc"));
     fs::create_dir_all(home.join(".openmpi")).unwrap();
     fs::create_dir(&etc).unwrap();
-    let sites = "mtl_ofi_provider_exclude = tcp\nbtl_ofi_provider_include = psm2\nmtl = ofi\npml = cm\n";
+    let sites =
+        "mtl_ofi_provider_exclude = tcp\nbtl_ofi_provider_include = psm2\nmtl = ofi\npml = cm\n";
     fs::write(etc.join("openmpi-mca-params.conf"), sites).unwrap();
     for library in ["openmpi4", "openmpi5"] {
         let job = || site.run(&[]).env("HOME", &home).env("OPAL_SYSCONFDIR", &etc);
-        fs::write(home.join(".openmpi/mca-params.conf"), "# btl = tcp\nbtl_tcp_links = 2\n").unwrap();
+        fs::write(home.join(".openmpi/mca-params.conf"), "# btl = tcp\nbtl_tcp_links = 2\n")
+            .unwrap();
         assert!(!carried(&site, &job(), library).contains(REPLACED));
 
         fs::write(home.join(".openmpi/mca-params.conf"), "btl = self,tcp\r\n").unwrap();
@@ -52,7 +54,9 @@ fn variables_are_overridden_and_named_once() {
             .env("FI_PROVIDER_PATH", &preferred);
         let stderr = carried(&site, &job, library);
         assert_eq!(stderr.matches(REPLACED).count(), 1, "{stderr}");
-        for choice in ["FI_PROVIDER=tcp with authkey", "OMPI_MCA_pml=ucx with ob1", "NETMOD=ucx with ofi"] {
+        for choice in
+            ["FI_PROVIDER=tcp with authkey", "OMPI_MCA_pml=ucx with ob1", "NETMOD=ucx with ofi"]
+        {
             assert!(stderr.contains(choice), "{stderr}");
         }
     }
@@ -69,7 +73,9 @@ fn intel_mpi_runs_with_the_settings_of_its_own_scripts() {
 #[test]
 fn a_mistyped_choice_starts_nothing() {
     let site = Site::new();
-    for (name, good, bad) in [("AUTHKEY_SHM", "off", "2"), ("AUTHKEY_ALLOW_PROVIDERS", "tcp", "^shm")] {
+    for (name, good, bad) in
+        [("AUTHKEY_SHM", "off", "2"), ("AUTHKEY_ALLOW_PROVIDERS", "tcp", "^shm")]
+    {
         let job = |value| site.run(&["--allow-unused", "--method", "key"]).env(name, value);
         run(&mut job(good).command("true")).succeeded();
         let ran = run(&mut job(bad).command("true"));

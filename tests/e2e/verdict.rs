@@ -33,7 +33,9 @@ fn open_mpis_other_transports_are_named() {
     // In the last case every rank opens the provider too.
     let beside = "--mca btl self,tcp,ofi --mca btl_ofi_mode 0";
     for library in ["openmpi4", "openmpi5"] {
-        for (options, transport) in [(ucx, "UCX"), ("--mca btl self,tcp", "btl/tcp"), (beside, "btl/tcp")] {
+        for (options, transport) in
+            [(ucx, "UCX"), ("--mca btl self,tcp", "btl/tcp"), (beside, "btl/tcp")]
+        {
             let job = site.run(&["--allow-unused"]);
             assert_unprotected(&job, &mut with_options(&job, library, options), "mesh", transport);
             assert!(options != beside || !job.records(Event::Open).is_empty());
@@ -59,10 +61,15 @@ fn a_second_launch_in_a_script_is_judged_too() {
         command.args([program("mpich/mesh"), program("mpich/alltoall")]).arg(setting);
         command
     };
-    for (setting, transport) in [("MPIR_CVAR_CH4_NETMOD=ucx", "UCX"), ("FI_PROVIDER=tcp", "FI_PROVIDER=tcp")] {
+    for (setting, transport) in
+        [("MPIR_CVAR_CH4_NETMOD=ucx", "UCX"), ("FI_PROVIDER=tcp", "FI_PROVIDER=tcp")]
+    {
         let job = site.run(&[]);
         let ran = assert_unprotected(&job, &mut script(&job, setting), "alltoall", transport);
-        assert!(site.connections_between_hosts(&job) >= 1 && !ran.stderr.contains("mesh ("), "{ran:?}");
+        assert!(
+            site.connections_between_hosts(&job) >= 1 && !ran.stderr.contains("mesh ("),
+            "{ran:?}"
+        );
     }
     let _turn = take_turn();
     let control = run(&mut script(&site.run(&[]), "A=1")).succeeded();
@@ -108,7 +115,12 @@ else:
         command
     };
     let job = site.run(&["--allow-unused"]);
-    assert_unprotected(&job, &mut command(&job, "a,b"), "", "TCP sockets of its own, with 192.0.2.2");
+    assert_unprotected(
+        &job,
+        &mut command(&job, "a,b"),
+        "",
+        "TCP sockets of its own, with 192.0.2.2",
+    );
     let control = run(&mut command(&site.run(&["--allow-unused"]), "a,a")).succeeded();
     assert_eq!(control.stdout, "served ok\n");
 }

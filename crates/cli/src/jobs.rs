@@ -1,11 +1,12 @@
 //! `authkey jobs` and `authkey revoke`.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::Result;
 use authkey_agent::embedded::Store;
 use authkey_proto::shared::{KeyRequest, KeyResponse};
 use authkey_proto::{DenyReason, JobId};
+use authkey_trust::Clock;
 use serde_json::json;
 
 use crate::desk::{Authority, Purpose, home, site_agent};
@@ -52,7 +53,8 @@ pub fn list(as_json: bool) -> Result<()> {
             status.jobs.into_iter().map(run).collect()
         }
         None => {
-            let (ledger, now) = (Store::new(&home()?).read()?, SystemTime::now());
+            let home = home()?;
+            let (ledger, now) = (Store::new(&home).read()?, home.clock().now());
             let state =
                 |run| if ledger.check_unrevoked(run, now).is_ok() { "running" } else { "revoked" };
             ledger.running(now).map(|run| (run.job.clone(), run.node.clone(), state(run))).collect()

@@ -11,7 +11,8 @@ pub const KEEP_STDERR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mpi/ke
 pub const MPIRUN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/mpirun");
 pub const TWO_HOSTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/two-hosts");
 
-pub const MPI_LIBRARIES: [&str; 6] = ["openmpi4", "openmpi5", "mpich4", "mpich", "mvapich", "intel"];
+pub const MPI_LIBRARIES: [&str; 6] =
+    ["openmpi4", "openmpi5", "mpich4", "mpich", "mvapich", "intel"];
 
 /// One MPI job at a time: each takes every core.
 pub fn take_turn() -> MutexGuard<'static, ()> {

@@ -7,7 +7,6 @@ use authkey_cluster::config::Config;
 use authkey_cluster::control::Status;
 use authkey_cluster::wire::Overview;
 use authkey_filter::Interface;
-use authkey_trust::CLOCK_SKEW;
 use nix::net::if_::if_nametoindex;
 
 use super::Finding;
@@ -15,7 +14,7 @@ use crate::admin::Admin;
 use crate::output::time;
 use crate::status;
 
-/// Far more than a network's delay, and far less than what stops jobs.
+/// Far more than a network's delay. Jobs don't depend on the wall clock, but audit records do.
 const NOTABLE_SKEW: Duration = Duration::from_secs(30);
 const RESTART: &str = "as root, run `systemctl restart authkey-agent`, and read `journalctl -u \
                        authkey-agent`";
@@ -98,10 +97,10 @@ fn clock(skew: Option<i64>, is_heard: bool) -> Finding {
         if skew > 0 { "behind" } else { "ahead of" },
         if is_heard { "" } else { ", when that was last heard" },
     );
-    match size {
-        _ if size > CLOCK_SKEW => Finding::problem("clock", detail, SET_CLOCK),
-        _ if size > NOTABLE_SKEW => Finding::warning("clock", detail, SET_CLOCK),
-        _ => Finding::ok("clock", detail),
+    if size > NOTABLE_SKEW {
+        Finding::warning("clock", detail, SET_CLOCK)
+    } else {
+        Finding::ok("clock", detail)
     }
 }
 
@@ -173,9 +172,7 @@ mod tests {
             (0, Level::Ok),
             (30_000, Level::Ok),
             (30_001, Level::Warning),
-            (300_000, Level::Warning),
-            (300_001, Level::Problem),
-            (i64::MAX, Level::Problem),
+            (i64::MAX, Level::Warning),
         ];
         for (skew, level) in cases {
             assert_eq!([skew, -skew].map(|it| clock(Some(it), true).level), [level; 2], "{skew}");
