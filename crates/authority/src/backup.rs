@@ -6,17 +6,23 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use authkey_cluster::files::{self, FileError};
+use rusqlite::OptionalExtension;
 use rusqlite::backup::Backup;
 
-use crate::Error;
 use crate::error::ensure;
 use crate::store::{self, Store};
+use crate::{CLOCK_FILE, Error};
 
 /// Writes all the state in `folder` to the new file `to`. The authority may be running.
 pub fn backup(folder: &Path, to: &Path) -> Result<(), Error> {
     ensure!(!to.exists(), "{to:?} exists; name a new file");
     let draft = files::draft(to, Some(authkey_io::host::uid())).map_err(FileError::at(to))?;
     copy(&Store::path(folder), draft.path())?;
+    // The database's dates are by this clock, which may differ from the wall clock.
+    if let Ok(clock) = fs::read(folder.join(CLOCK_FILE)) {
+        let insert = "INSERT OR REPLACE INTO records VALUES ('clock', '', ?)";
+        store::connect(draft.path())?.execute(insert, [clock])?;
+    }
     Ok(files::publish(draft, to, false).map_err(FileError::at(to))?)
 }
 
@@ -32,11 +38,22 @@ pub fn restore(folder: &Path, from: &Path, replaced: bool) -> Result<Option<Path
     );
     let draft = files::draft(&path, None).map_err(FileError::at(&path))?;
     copy(from, draft.path())?;
+    restore_clock(draft.path(), &folder.join(CLOCK_FILE))?;
     // So that it is whole without its log, if this is cut short. It may be too damaged for that.
     let _ = store::connect(&path).map(|old| old.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)"));
     let kept = set_aside(&path).map_err(FileError::at(&path))?;
     files::publish(draft, &path, true).map_err(FileError::at(&path))?;
     Ok(kept)
+}
+
+/// A clock that is there already has run on since the backup, and stays.
+fn restore_clock(database: &Path, to: &Path) -> Result<(), Error> {
+    let take = "DELETE FROM records WHERE shelf = 'clock' RETURNING record";
+    let clock = store::connect(database)?.query_row(take, [], |row| row.get::<_, Vec<u8>>(0));
+    if let Some(clock) = clock.optional()?.filter(|_| !to.exists()) {
+        files::replace(to, &clock)?;
+    }
+    Ok(())
 }
 
 fn copy(from: &Path, to: &Path) -> Result<(), Error> {

@@ -34,10 +34,10 @@ use tokio_rustls::rustls::ServerConfig;
 
 use self::enforcers::Told;
 use self::enrolment::Enrolling;
-use crate::Error;
 use crate::books::Books;
 use crate::keyring::Keyring;
 use crate::lobby::Party;
+use crate::{CLOCK_FILE, Error};
 
 pub(crate) struct Desk {
     config: Config,
@@ -126,7 +126,7 @@ impl Desk {
         let _lock = files::lock(state)?.ok_or_else(|| Error::Running(state.clone()))?;
         let origin = Origin { job: None, uid: host::uid(), node: host::node_name() };
         let trail = Trail::open(audit, origin.clone(), config.audit.settings());
-        let clock = SteadyClock::open(clock, state.join("clock"), None);
+        let clock = SteadyClock::open(clock, state.join(CLOCK_FILE), None);
         let books = Books::open(&config, clock.now())?;
         let desk = Self {
             trail: trail.map_err(FileError::at(audit))?,

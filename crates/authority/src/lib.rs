@@ -24,6 +24,9 @@ use crate::desk::Desk;
 pub use crate::error::Error;
 use crate::server::Server;
 
+/// The steady clock's file in the state folder.
+const CLOCK_FILE: &str = "clock";
+
 /// A running authority. It stops when dropped.
 pub struct Service {
     server: Server,

@@ -52,10 +52,9 @@ impl SteadyClock {
         let time = match newest {
             Some(reading) if reading.boot == boot => reading.time_at(uptime),
             Some(reading) => {
-                // A host whose wall clock is ahead must not take the others with it.
-                let time = reading.time_in_another_boot(wall);
-                let bound = shared.and_then(time_by_file_system).unwrap_or(time);
-                time.min(bound).max(reading.time)
+                // A host whose wall clock is wrong must not take the others with it.
+                let published = shared.and_then(time_by_file_system);
+                published.unwrap_or_else(|| reading.time_in_another_boot(wall)).max(reading.time)
             }
             None => wall,
         };
@@ -64,33 +63,42 @@ impl SteadyClock {
         Self { host, path, boot, base: base.into() }
     }
 
-    /// Moves forward to `time`, if it is behind that.
-    pub fn advance_to(&self, time: SystemTime) {
-        self.adjust(|now| now.max(time));
+    /// Moves forward to the wall clock's time. Other processes learn of that only when it is next
+    /// published or checkpointed, so a command that changes nothing moves nobody else.
+    pub fn take_over_step(&self) {
+        let mut base = lock(&self.base);
+        let Reading { time, wall, .. } = self.read(&base);
+        if wall < UNIX_EPOCH + LATEST {
+            base.time += wall.duration_since(time).unwrap_or_default();
+        }
     }
 
     /// Follows a clock that read `time` in answer to a question sent at the uptime `asked`.
     ///
     /// That clock now reads at least `time`, and at most the round trip more. This one moves only
-    /// as far as it must to be in that range, so whoever delays an answer can't set it back.
-    pub fn follow(&self, time: SystemTime, asked: Duration) {
+    /// as far as it must to be in that range, so whoever delays an answer can't set it back. It
+    /// returns how far it moved.
+    pub fn follow(&self, time: SystemTime, asked: Duration) -> Duration {
         self.adjust(|now| {
             let round_trip = self.host.uptime().saturating_sub(asked);
             now.clamp(time, time.checked_add(round_trip).unwrap_or(time))
-        });
+        })
     }
 
     /// Moves forward to the time that was last published at `shared`, if it is behind that.
     pub fn catch_up(&self, shared: &Path) {
         if let Some(reading) = Reading::load(shared) {
-            self.advance_to(reading.time);
+            self.adjust(|now| now.max(reading.time));
         }
     }
 
     /// Writes its time to `shared`. The caller holds a lock that keeps other writers out.
     pub fn publish(&self, shared: &Path) {
         self.catch_up(shared);
-        self.read(&lock(&self.base)).store(shared);
+        let reading = self.read(&lock(&self.base));
+        reading.store(&self.path);
+        // Its age is told by the file system's clock. The file's own date would not survive a copy.
+        Reading { wall: file_system_time(shared).unwrap_or(reading.wall), ..reading }.store(shared);
     }
 
     /// Stores its time every few seconds, so that after a reboot it doesn't start much earlier.
@@ -100,11 +108,12 @@ impl SteadyClock {
         if reading.uptime.saturating_sub(base.uptime) >= CHECKPOINT_INTERVAL {
             *base = reading.clone();
             drop(base);
-            reading.store(&self.path);
+            // Unlike `store`, this must outlast a power cut. A full disk is reported elsewhere.
+            let _ = FORMAT.encode(&reading).map(|bytes| files::replace(&self.path, &bytes));
         }
     }
 
-    fn adjust(&self, change: impl FnOnce(SystemTime) -> SystemTime) {
+    fn adjust(&self, change: impl FnOnce(SystemTime) -> SystemTime) -> Duration {
         let mut base = lock(&self.base);
         let reading = self.read(&base);
         let time = change(reading.time);
@@ -116,6 +125,7 @@ impl SteadyClock {
             drop(base);
             moved.store(&self.path);
         }
+        distance
     }
 
     fn read(&self, base: &Reading) -> Reading {
@@ -169,12 +179,17 @@ impl Reading {
     }
 }
 
-/// The time that is published at `shared`, plus that file's age. Where hosts share a file system,
-/// its server dates the files, so the age doesn't depend on this host's wall clock.
+/// The time that is published at `shared`, plus the time since then.
 fn time_by_file_system(shared: &Path) -> Option<SystemTime> {
-    let published = fs::metadata(shared).ok()?.modified().ok()?;
-    let present = files::draft(shared, None).ok()?.as_file().metadata().ok()?.modified().ok()?;
-    Reading::load(shared)?.time.checked_add(present.duration_since(published).unwrap_or_default())
+    let published = Reading::load(shared)?;
+    let age = file_system_time(shared)?.duration_since(published.wall).unwrap_or_default();
+    published.time.checked_add(age)
+}
+
+/// The date of a new file beside `path`. Where hosts share a file system its server dates the files,
+/// so this doesn't depend on any host's wall clock.
+fn file_system_time(path: &Path) -> Option<SystemTime> {
+    files::draft(path, None).ok()?.as_file().metadata().ok()?.modified().ok()
 }
 
 /// Names what the uptime counts from: this boot, as this process's time namespace sees it.

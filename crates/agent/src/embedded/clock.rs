@@ -38,7 +38,7 @@ impl Home {
         let is_idle =
             || Store::new(self).read().is_ok_and(|ledger| ledger.running(clock.now()).count() == 0);
         if is_behind && is_idle() {
-            clock.advance_to(clock.wall());
+            clock.take_over_step();
         }
         clock
     }

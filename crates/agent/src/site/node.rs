@@ -34,6 +34,8 @@ const PACE: Duration = Duration::from_millis(20);
 
 /// An administrator's order to enrol, and where to send how it went.
 pub(super) type Order = (Option<Token>, SyncSender<Result<Vec<IpAddr>, Refusal>>);
+/// A smaller correction of the clock leaves the grants' renewals as they are.
+const LEAST_JUMP: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub(super) struct Node {
@@ -184,13 +186,17 @@ impl Node {
         let asked = self.clock.uptime();
         let (news, theirs) =
             ask!(link, NodeRequest::Listen, Response::News(news, time) => (news, time))?;
-        self.clock.follow(theirs, asked);
+        let has_jumped = self.clock.follow(theirs, asked) > LEAST_JUMP;
         let skew = match theirs.duration_since(SystemTime::now()) {
             Ok(ahead) => ahead.as_millis() as i64,
             Err(behind) => -(behind.duration().as_millis() as i64),
         };
         self.change(|state| {
             state.skew = Some(skew);
+            // The grants are dated by the time before the jump.
+            if has_jumped {
+                state.jobs.values_mut().for_each(|job| job.due = Instant::now());
+            }
             news.into_iter().for_each(|(stamp, news)| state.hear(stamp, news));
         });
         Ok(())

@@ -3,14 +3,15 @@
 use std::mem;
 use std::time::Duration;
 
+use authkey_cluster::log;
 use authkey_io::lock;
 use authkey_proto::audit::Event;
-use authkey_trust::{CLOCK_JITTER, Clock};
+use authkey_trust::{CLOCK_JITTER, CLOCK_SKEW, Clock};
 
 use super::Desk;
-use crate::Error;
-use crate::books::jobs::{Change, Changes, Facts, Job};
+use crate::books::jobs::{Change, Changes, Facts};
 use crate::store::Batch;
+use crate::{CLOCK_FILE, Error};
 
 /// How long the nodes of a job that has ended may still report that it used the provider.
 const LAST_WORD: Duration = Duration::from_secs(60);
@@ -22,13 +23,23 @@ impl Desk {
     }
 
     /// A forward step of the wall clock may make up for time that the kernel didn't count, as in a
-    /// paused virtual machine. It is taken over once that can end no job.
+    /// paused virtual machine. It is taken over once that can end no job, or at once if the clock
+    /// started so far behind that a running job has yet to begin.
     fn sweep_clock(&self) {
         self.clock.checkpoint();
-        if self.clock.now() + CLOCK_JITTER < self.clock.wall() {
+        let now = self.clock.now();
+        let step = self.clock.wall().duration_since(now).unwrap_or_default();
+        if step > CLOCK_JITTER {
             let books = self.books();
-            if !books.jobs.all.values().any(Job::runs) {
-                self.clock.advance_to(self.clock.wall());
+            let mut running = books.jobs.all.values().filter(|job| job.runs()).peekable();
+            if running.peek().is_none() || running.any(|job| job.facts.since > now + CLOCK_SKEW) {
+                self.clock.take_over_step();
+                log(format_args!(
+                    "the cluster's time moved {:.1} s forward, to this host's wall clock. If that \
+                     clock is wrong: set it, stop the authority while no job runs, and remove {:?}",
+                    step.as_secs_f64(),
+                    self.config.authority.state.join(CLOCK_FILE),
+                ));
             }
         }
     }

@@ -1,7 +1,9 @@
 //! A step of the authority's wall clock.
 
+use std::fs;
 use std::time::Duration;
 
+use authkey_authority::{backup, restore};
 use authkey_cluster::ask;
 use authkey_cluster::wire::{AdminRequest, Response};
 
@@ -37,4 +39,31 @@ fn a_forward_step_is_taken_over_once_no_job_runs() {
     let (n1, start) = (site.enrol("n1"), site.now());
     site.step_to(start + DAY);
     eventually(|| n1.certificate().unwrap().expires() > start + DAY);
+}
+
+#[test]
+fn a_clock_that_started_before_a_running_job_did_is_corrected_at_once() {
+    let mut site = Site::running();
+    site.enrol("n1");
+    let (start, job) = (site.now(), site.scheduler().start(7, ALICE, "n1").unwrap());
+    site.stop();
+    fs::remove_file(site.config.authority.state.join("clock")).unwrap();
+    site.step_to(start - DAY);
+    site.start().unwrap();
+    site.step_to(start);
+    eventually(|| site.node("n1").grant(&job).is_ok_and(|grant| grant.issued() == start));
+}
+
+#[test]
+fn a_backup_brings_its_clock_to_a_new_host() {
+    let (site, mut other) = (Site::running(), Site::stopped());
+    site.enrol("n1");
+    site.scheduler().start(7, ALICE, "n1").unwrap();
+    backup(&site.config.authority.state, &site.path("backup")).unwrap();
+    restore(&other.config.authority.state, &site.path("backup"), false).unwrap();
+    let wall = site.now() + DAY;
+    other.step_to(wall);
+    other.start().unwrap();
+    let shown = ask!(other.admin(), AdminRequest::Jobs, Response::Jobs(it) => it).unwrap();
+    assert_eq!(shown[0].until, wall + LEASE);
 }

@@ -18,7 +18,8 @@ use crate::status;
 const NOTABLE_SKEW: Duration = Duration::from_secs(30);
 const RESTART: &str = "as root, run `systemctl restart authkey-agent`, and read `journalctl -u \
                        authkey-agent`";
-const SET_CLOCK: &str = "run NTP here and on the authority's host, and check it with `timedatectl`";
+const SET_CLOCK: &str = "run NTP here and on the authority's host, and check it with `timedatectl`; if \
+                         both are right, see \"Its clock\" in docs/authority.md";
 
 /// The agent's own finding comes first. There is none on a host that belongs to no cluster.
 pub fn node(config: &Config) -> Vec<Finding> {

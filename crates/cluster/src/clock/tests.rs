@@ -106,17 +106,32 @@ fn a_host_that_is_behind_catches_up_and_takes_nobody_back() {
 }
 
 #[test]
-fn a_new_host_is_no_further_ahead_than_the_shared_file_is_old() {
-    for (age, expected) in [(0, START), (2 * DAY, START + DAY)] {
+fn a_new_host_adds_the_published_times_age_whatever_any_wall_clock_says() {
+    let walls = [START - DAY, START, START + 9 * DAY];
+    for (publishers, own) in walls.into_iter().flat_map(|first| walls.map(|own| (first, own))) {
         let (old, new) = (Host::new(), Host::new());
         let shared = old.scratch.path().join("shared");
-        old.open("a", None).publish(&shared);
-        let published = SystemTime::now() - Duration::from_secs(age);
-        fs::File::open(&shared).unwrap().set_modified(published).unwrap();
-        new.set(START + DAY, 7);
+        let clock = old.open("a", None);
+        old.set(publishers, 100);
+        clock.publish(&shared);
+        // Two days later the folder is copied, which dates the file anew.
+        let published = Reading::load(&shared).unwrap();
+        Reading { wall: published.wall - Duration::from_secs(2 * DAY), ..published }.store(&shared);
+        new.set(own, 7);
         let time = new.open("b", Some(&shared)).now();
-        assert!((at(expected)..at(expected + 3600)).contains(&time), "{age}");
+        assert!((at(START + 2 * DAY)..at(START + 3 * DAY)).contains(&time), "{publishers} {own}");
     }
+}
+
+#[test]
+fn a_step_that_was_taken_over_moves_other_processes_only_once_it_is_published() {
+    let host = Host::new();
+    let clock = host.open("first", None);
+    host.set(START + DAY, 100);
+    clock.take_over_step();
+    assert_eq!([clock.now(), host.open("first", None).now()], [at(START + DAY), at(START)]);
+    clock.publish(&host.scratch.path().join("shared"));
+    assert_eq!(host.open("first", None).now(), at(START + DAY));
 }
 
 #[test]
