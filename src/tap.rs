@@ -109,23 +109,15 @@ impl Tap {
         unsafe { self.change(|pending| pending.idle = false) };
     }
 
-    /// Has `post` start an operation on `endpoint`, with a context whose completion rxm won't see.
+    /// Keeps from rxm the next completion whose context is `endpoint`, once every read that is under
+    /// way has returned.
     ///
     /// # Safety
     /// The object is open.
-    pub unsafe fn hide_completion(
-        &self,
-        endpoint: Id,
-        post: impl FnOnce(*mut c_void) -> Result<()>,
-    ) -> Result<()> {
-        if !self.can_hide {
-            return Err(Errno::NOSYS);
-        }
-        let context = endpoint.as_fid().cast::<c_void>();
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.change(|pending| _ = pending.hidden.insert(context.addr()));
-            post(context).inspect_err(|_| _ = self.take_hidden(context))
+    pub unsafe fn hide_completion(&self, endpoint: Id) {
+        if self.can_hide {
+            // SAFETY: the caller's promise.
+            unsafe { self.change(|pending| _ = pending.hidden.insert(endpoint.as_fid().addr())) };
         }
     }
 
@@ -137,7 +129,7 @@ impl Tap {
     ///
     /// # Safety
     /// The object is open.
-    unsafe fn take_hidden(&self, context: *mut c_void) -> bool {
+    pub unsafe fn take_hidden(&self, context: *mut c_void) -> bool {
         let mut was_hidden = false;
         // SAFETY: the caller's promise.
         unsafe { self.change(|pending| was_hidden = pending.hidden.remove(&context.addr())) };

@@ -20,7 +20,7 @@ use crate::abi::{Errno, address};
 use crate::settings;
 
 /// How long another job's peer can hold up the close. The job's own ranks are waited for as in a
-/// barrier: until they receive, exit or are cut off.
+/// barrier: until they receive, exit or are cut off. With a key file, every holder counts as one.
 const OTHER_JOB_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
@@ -53,7 +53,11 @@ pub fn flush(queue: &Queue, progress: &dyn Fn()) {
             }
         }),
         Ok(b"verbs") => {
-            for line in awaited() {
+            let lines: Vec<_> = awaited().collect();
+            lines.iter().for_each(|line| line.expect_marker());
+            // This takes rxm's lock, and so waits for a read by its progress thread to return.
+            progress();
+            for line in lines {
                 wait_while(&mut || is_awaited(&line) && line.post_marker() == Err(Errno::AGAIN));
             }
             progress();

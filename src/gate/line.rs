@@ -87,13 +87,30 @@ impl Line {
         core.name().ok().zip(core.peer_name().ok())
     }
 
-    /// Beneath rxm, posts an empty write. The adapter completes it after all that was sent before.
+    /// Beneath rxm, prepares for [`post_marker`](Self::post_marker).
+    pub fn expect_marker(&self) {
+        if let Some(Open { core, taps, .. }) = lock(&self.0).as_ref()
+            && let Some(tap) = taps.first()
+        {
+            // SAFETY: the promise made to `driven_by`.
+            unsafe { tap.hide_completion(core.id) }
+        }
+    }
+
+    /// Posts an empty write. The adapter completes it after all that was sent before.
     pub fn post_marker(&self) -> Result<()> {
         let open = lock(&self.0);
         let Open { core, taps, .. } = open.as_ref().ok_or(Errno::NOTCONN)?;
-        let tap = taps.first().ok_or(Errno::NOSYS)?;
-        // SAFETY: the promise made to `driven_by`.
-        unsafe { tap.hide_completion(core.id, |context| core.write_nothing(context)) }
+        let tap = taps.first().filter(|tap| tap.is_hiding(core.id)).ok_or(Errno::NOSYS)?;
+        let context = core.id.as_fid().cast();
+        // SAFETY: the endpoint and, by the promise made to `driven_by`, the tap's object are open.
+        unsafe {
+            let posted = core.write_nothing(context);
+            if posted.is_err_and(|errno| errno != Errno::AGAIN) {
+                tap.take_hidden(context);
+            }
+            posted
+        }
     }
 
     /// Whether that write has yet to complete.

@@ -204,3 +204,36 @@ fn an_unusable_state_folder_is_named_with_its_cause() {
         assert!(ran.code == Some(125) && says(cause) && says("AUTHKEY_HOME"), "{script}: {ran:?}");
     }
 }
+
+#[test]
+fn a_shells_startup_file_does_not_undo_the_jobs_settings() {
+    let (site, _turn) = (Site::with_two_hosts(), take_turn());
+    let home = site.path("user");
+    fs::create_dir(&home).unwrap();
+    fs::write(home.join(".bashrc"), "export FI_PROVIDER=tcp\n").unwrap();
+    // bash reads that file for a command that came by ssh.
+    let job = site.run(&["--allow-unused"]).env("HOME", &home);
+    let mut command = limited(&job.inside([TWO_HOSTS]));
+    let script = r#""$HYDRA_LAUNCHER_EXEC" b printenv FI_PROVIDER"#;
+    let ssh = r#"#!/bin/sh
+shift; exec ssh b "SSH_CLIENT=x SHELL=/bin/bash HOME=$HOME SHLVL=0; export SSH_CLIENT SHELL HOME SHLVL; $*"
+"#;
+    fs::write(home.join("ssh"), ssh).unwrap();
+    command.env("AUTHKEY_SSH", format!("sh {}/ssh", home.display())).args(["sh", "-c", script]);
+    assert_eq!(run(&mut command).succeeded().stdout, "authkey\n");
+}
+
+#[test]
+fn our_ssh_follows_no_plan_that_another_user_could_have_written() {
+    let site = Site::new();
+    let plan = r#"{"prefix": [], "open_mpi_agent": null, "hydra_agent": "echo"}"#;
+    let folder = site.fresh("ssh.json").parent().unwrap().to_owned();
+    fs::write(folder.join("ssh.json"), plan).unwrap();
+    let output = |mode, named: &std::path::Path| {
+        fs::set_permissions(&folder, fs::Permissions::from_mode(mode)).unwrap();
+        let mut ssh = Command::new(built("authkey-ssh"));
+        run(ssh.arg("b").current_dir(&folder).env("AUTHKEY_RUN_FOLDER", named)).stdout
+    };
+    assert_eq!(output(0o700, &folder), "b\n");
+    assert_eq!([output(0o777, &folder), output(0o700, "".as_ref())], ["", ""]);
+}

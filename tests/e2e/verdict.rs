@@ -124,3 +124,12 @@ else:
     let control = run(&mut command(&site.run(&["--allow-unused"]), "a,a")).succeeded();
     assert_eq!(control.stdout, "served ok\n");
 }
+
+#[test]
+fn a_launcher_that_reaches_its_hosts_without_our_ssh_is_judged_by_its_first_host() {
+    let site = Site::with_two_hosts();
+    let job = site.run(&["--allow-unused"]);
+    let mut command = on_hosts(&job, "mpich", "b,a,b");
+    command.args("-launcher-exec ssh -genv FI_PROVIDER tcp".split(' ')).arg(program("mpich/mesh"));
+    assert_unprotected(&job, &mut command, "mesh", "FI_PROVIDER=tcp, with 192.0.2.2");
+}

@@ -155,7 +155,7 @@ struct Outcome {
     hosts: Vec<HostReport>,
 }
 
-pub fn run(args: Args) -> Result<Ending> {
+pub fn run(mut args: Args) -> Result<Ending> {
     ensure!(
         args.method == Method::Tpm || (args.job.is_none() && args.tpm.is_none()),
         "--job and --tpm need --method tpm; to share a key between runs, make one with \
@@ -177,6 +177,9 @@ pub fn run(args: Args) -> Result<Ending> {
         Some(authority) => authority == cluster::AUTHORITY,
         None => args.hosts.is_some() || (!is_private && site_agent().is_some()),
     };
+    if args.joining.is_some() {
+        ssh::skip_startup_file(&mut args.command);
+    }
     let (supervisor, plugin) = (Supervisor::new()?, plugin::folder()?);
     let run = Run { args, choices, plugin, private: private_folder()?, supervisor };
     let name = unique_name()?;

@@ -10,7 +10,7 @@ use authkey_proto::JobId;
 use super::background::{Background, Hold, Task};
 use super::{Ending, Outcome, Run, ssh, verdict};
 use crate::desk::{named_agent, site_socket};
-use crate::environment::Secret;
+use crate::environment::{Secret, var};
 use crate::say;
 
 /// What a further host is told of the job's authority.
@@ -33,6 +33,9 @@ pub fn run(mut run: Run, name: JobId) -> Result<Ending> {
             run.args.hosts.is_none() && run.args.job.is_none(),
             "this is inside Slurm's job {job}, which has its name and nodes; leave out --hosts and --job"
         );
+        if var("SLURM_JOB_NUM_NODES").is_some_and(|nodes| nodes != "1") {
+            say("inside a Slurm job, only what this command starts on this node is watched");
+        }
         // The authority says whether a job of Slurm's used the provider at all.
         return Ok(match launch(&mut run, &job, &socket, false)? {
             Ok(outcome) => verdict::judge(&run, &outcome, true, &auditor(&socket, &job)),
@@ -63,7 +66,9 @@ pub fn run(mut run: Run, name: JobId) -> Result<Ending> {
     match released {
         Ok(Response::Used(false)) if !run.args.allow_unused => return Ok(verdict::unused(ending)),
         Ok(_) => say(format_args!("job {job} has ended; the nodes' agents have its audit trail")),
-        Err(error) => say(format_args!("job {job} ends when its grants run out, since {error}")),
+        Err(error) => say(format_args!(
+            "job {job} ends when its grants run out, and may not have used the provider: {error}"
+        )),
     }
     Ok(ending)
 }

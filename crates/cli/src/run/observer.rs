@@ -33,6 +33,8 @@ const PAUSE_FACTOR: u32 = 20;
 /// How long a rank's threads must stay the same for it to count as initialized. Until then a library
 /// may merely be trying a device.
 const SETTLING_TIME: Duration = Duration::from_secs(1);
+/// A rank whose threads keep changing counts as initialized after this long.
+const MAX_SETTLING_TIME: Duration = Duration::from_secs(5);
 /// How long after a port has closed the ends of its connections may still be announced.
 const CLOSING_TIME: Duration = Duration::from_secs(2);
 /// Of findings on one host, and of peers in one finding.
@@ -48,6 +50,7 @@ pub struct Finding {
     pub port: Option<u16>,
     /// Those that connected to the port.
     pub peers: BTreeSet<IpAddr>,
+    pub has_remote_ranks: bool,
 }
 
 /// Watches this process's descendants, from a thread.
@@ -84,8 +87,8 @@ struct Scanner {
     /// The job's processes, parents first.
     pids: Vec<u32>,
     threads: BTreeMap<u32, Vec<u32>>,
-    /// When each process's threads last changed, until it has been looked at as settled.
-    unsettled: BTreeMap<u32, Instant>,
+    /// When each process's threads first and last changed, until it has been looked at as settled.
+    unsettled: BTreeMap<u32, (Instant, Instant)>,
     /// The inodes of all listening sockets at the last scan.
     listening: BTreeSet<u32>,
     ports: Vec<Port>,
@@ -111,13 +114,13 @@ impl Scanner {
         loop {
             let began = processor_time();
             let newest = newest_pid();
-            if newest != last_pid && self.update_processes()? {
+            // A look that fails, as for want of descriptors, is made up for by the next.
+            if newest != last_pid && self.update_processes().unwrap_or(false) {
                 changed = Instant::now();
             }
             last_pid = newest;
             let interval = (changed.elapsed() / 16).clamp(MIN_INTERVAL, MAX_INTERVAL);
-            if scanned.elapsed() >= interval {
-                self.scan()?;
+            if scanned.elapsed() >= interval && self.scan().is_ok() {
                 scanned = Instant::now();
             }
             let pause = interval.min(START_INTERVAL).max((processor_time() - began) * PAUSE_FACTOR);
@@ -129,8 +132,12 @@ impl Scanner {
             // The kernel announces from a work queue.
             thread::sleep(START_INTERVAL);
         }
-        self.scan()?;
-        let with_port: BTreeSet<_> = self.ports.iter().map(|port| port.pid).collect();
+        let last_look = self.update_processes().and_then(|_| self.scan());
+        if self.ports.is_empty() && self.devices.is_empty() {
+            last_look?;
+        }
+        let ucx_ports = self.ports.iter().filter(|port| port.finding.transport == Transport::Ucx);
+        let with_port: BTreeSet<_> = ucx_ports.map(|port| port.pid).collect();
         self.devices.retain(|pid, it| it.transport != Transport::Ucx || !with_port.contains(pid));
         let ports = self.ports.into_iter().map(|port| port.finding);
         Ok(ports.chain(self.devices.into_values()).collect())
@@ -144,7 +151,8 @@ impl Scanner {
                 continue;
             }
             has_changed = true;
-            self.unsettled.insert(*pid, Instant::now());
+            let now = Instant::now();
+            self.unsettled.entry(*pid).or_insert((now, now)).1 = now;
             // A slow start looks like another transport until the provider is open.
             let is_device = |finding: &Finding| finding.transport != Transport::Ucx;
             if self.devices.get(pid).is_some_and(is_device) && Descriptors::of(*pid).uses_provider()
@@ -222,7 +230,9 @@ impl Scanner {
     }
 
     fn examine_settled(&mut self) {
-        let is_settled = |since: &Instant| since.elapsed() >= SETTLING_TIME;
+        let is_settled = |(first, last): &(Instant, Instant)| {
+            last.elapsed() >= SETTLING_TIME || first.elapsed() >= MAX_SETTLING_TIME
+        };
         let settled: Vec<_> =
             self.unsettled.iter().filter(|(_, since)| is_settled(since)).map(|it| *it.0).collect();
         for pid in settled {
@@ -238,7 +248,14 @@ impl Scanner {
 }
 
 fn finding(process: &Process, transport: Transport, port: Option<u16>) -> Finding {
-    Finding { process: process.to_string(), transport, port, peers: BTreeSet::new() }
+    let has_remote_ranks = process.has_remote_ranks();
+    Finding {
+        process: process.to_string(),
+        transport,
+        port,
+        peers: BTreeSet::new(),
+        has_remote_ranks,
+    }
 }
 
 /// The id of the last process or thread that started on this host.

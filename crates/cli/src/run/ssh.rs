@@ -8,6 +8,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::{CommandExt, parent_id};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow};
+use authkey_io::host;
 use rustix::fs::{FlockOperation, flock};
 use serde::{Deserialize, Serialize};
 
@@ -109,9 +111,14 @@ fn is_passed_on(name: &str) -> bool {
 
 /// `authkey ssh`: takes ssh's arguments, and gives its status.
 pub fn run(words: Vec<OsString>) -> Result<u8> {
-    let folder = env::var_os(FOLDER).map(PathBuf::from).unwrap_or_default();
-    let plan = fs::read(folder.join("ssh.json"))
-        .context("only a launcher under `authkey run` can use authkey-ssh")?;
+    // Hydra copies the variable to other hosts, where anyone may have made a folder of that name.
+    let is_ours = |folder: &PathBuf| {
+        fs::symlink_metadata(folder)
+            .is_ok_and(|it| it.is_dir() && it.uid() == host::uid() && it.mode() & 0o077 == 0)
+    };
+    let outside = "only a launcher under `authkey run` can use authkey-ssh";
+    let folder = env::var_os(FOLDER).map(PathBuf::from).filter(is_ours).context(outside)?;
+    let plan = fs::read(folder.join("ssh.json")).context(outside)?;
     let plan: Plan = serde_json::from_slice(&plan)?;
     let program = program(&plan);
     let mut ssh = Command::new(&program[0]);
@@ -182,6 +189,16 @@ fn remote_command(prefix: &[OsString], words: &[OsString]) -> OsString {
     let mut parts: Vec<_> = prefix.iter().map(|word| quote(word.as_bytes())).collect();
     parts.extend([br#"-- "$SHELL" -c"#.to_vec(), quote(&command)]);
     OsString::from_vec(parts.join(&b' '))
+}
+
+/// Keeps that inner shell from reading its start-up file again, which could undo the job's settings.
+pub fn skip_startup_file(command: &mut Vec<OsString>) {
+    let option = match Path::new(&command[0]).file_name().and_then(|name| name.to_str()) {
+        Some("bash") => "--norc",
+        Some("zsh" | "csh" | "tcsh") => "-f",
+        _ => return,
+    };
+    command.insert(1, option.into());
 }
 
 /// One word, for sh and csh alike. csh expands `!` even between quotes.

@@ -73,7 +73,14 @@ pub fn announce_allowed(run: &Run, audit: Audit<'_>) -> Result<()> {
 /// Reports what went around the provider, and gives how to end. `is_used` is whether any process
 /// opened the provider.
 pub fn judge(run: &Run, outcome: &Outcome, is_used: bool, audit: Audit<'_>) -> Ending {
-    let Judgement { unprotected, warnings } = examine(outcome);
+    let Judgement { unprotected, unseen, warnings } = examine(outcome);
+    let audit = |line: &str| {
+        audit(line).unwrap_or_else(|error| say(format_args!("cannot audit that: {error}")))
+    };
+    for line in shorten(unseen) {
+        say(format_args!("warning: {line}"));
+        audit(&line);
+    }
     for warning in shorten(warnings) {
         say(format_args!("warning: {warning}"));
     }
@@ -81,7 +88,7 @@ pub fn judge(run: &Run, outcome: &Outcome, is_used: bool, audit: Audit<'_>) -> E
     if !unprotected.is_empty() {
         for line in shorten(unprotected) {
             say(format_args!("UNPROTECTED: {line}"));
-            audit(&line).unwrap_or_else(|error| say(format_args!("cannot audit that: {error}")));
+            audit(&line);
         }
         if !run.args.allow_unprotected {
             say("remove the option that picks that transport, or if this is expected, pass \
@@ -90,6 +97,7 @@ pub fn judge(run: &Run, outcome: &Outcome, is_used: bool, audit: Audit<'_>) -> E
         }
     } else if !is_used && !run.args.allow_unused {
         ending = unused(ending);
+        audit("no process of the job opened the provider");
     }
     ending
 }
@@ -110,6 +118,8 @@ fn failed(ending: Ending) -> Ending {
 #[derive(Default)]
 struct Judgement {
     unprotected: Vec<String>,
+    /// The hosts that could not be watched.
+    unseen: Vec<String>,
     warnings: Vec<String>,
 }
 
@@ -120,7 +130,7 @@ fn examine(Outcome { ending, hosts }: &Outcome) -> Judgement {
         let findings = match findings {
             Findings::Seen(findings) => findings,
             Findings::Unavailable(why) => {
-                judgement.warnings.push(format!(
+                judgement.unseen.push(format!(
                     "data may have gone around authkey on {node}, whose kernel doesn't show it: {why}"
                 ));
                 continue;
@@ -132,11 +142,16 @@ fn examine(Outcome { ending, hosts }: &Outcome) -> Judgement {
                 continue;
             }
         };
-        for Finding { process, transport, port, peers } in findings {
-            let is_jobs = |peer: &&IpAddr| all.contains(peer) && !addresses.contains(peer);
+        for Finding { process, transport, port, peers, has_remote_ranks } in findings {
+            let is_remote = |peer: &&IpAddr| !peer.is_loopback() && !addresses.contains(peer);
+            // Where the launcher didn't use authkey-ssh, any other host may be one of the job's.
+            let are_hosts_unknown = *has_remote_ranks && hosts.len() == 1;
+            let is_jobs =
+                |peer: &&IpAddr| is_remote(peer) && (are_hosts_unknown || all.contains(peer));
             // A program's own port may serve anyone: a browser, or a helper on the same host.
             let peer = match transport {
                 Transport::Sockets | Transport::Provider(_) => peers.iter().find(is_jobs),
+                Transport::BtlTcp { is_named: false } => peers.iter().find(is_remote),
                 _ => peers.first(),
             };
             let used = format!("{process} on {node} used {transport}");
@@ -146,9 +161,9 @@ fn examine(Outcome { ending, hosts }: &Outcome) -> Judgement {
                 (None, Transport::Ucx | Transport::Device(_), _) => {
                     judgement.unprotected.push(used)
                 }
-                (None, Transport::BtlTcp, Some(port)) => judgement.warnings.push(format!(
+                (None, Transport::BtlTcp { .. }, Some(port)) => judgement.warnings.push(format!(
                     "{process} on {node} had port {port} open to anyone for {transport}, though \
-                     nothing came by it; leave btl out of mpirun's options"
+                     no other host came by it; leave btl out of mpirun's options"
                 )),
                 _ => {}
             }
@@ -172,7 +187,13 @@ mod tests {
     /// How many lines and warnings there are if a process on `a` has this finding, in a job with `b`.
     fn judged(transport: Transport, peer: Option<&str>) -> (usize, usize) {
         let peers = peer.iter().map(|peer| peer.parse().unwrap()).collect();
-        let finding = Finding { process: "sim".into(), transport, port: Some(1024), peers };
+        let finding = Finding {
+            process: "sim".into(),
+            transport,
+            port: Some(1024),
+            peers,
+            has_remote_ranks: true,
+        };
         let host = |node, address: &str, findings| HostReport {
             addresses: vec![address.parse().unwrap()],
             findings: Findings::Seen(findings),
@@ -193,8 +214,12 @@ mod tests {
 
     #[test]
     fn a_transport_of_mpis_counts_with_any_peer() {
-        assert_eq!(judged(Transport::BtlTcp, Some("127.0.0.1")), (1, 0));
-        assert_eq!(judged(Transport::BtlTcp, None), (0, 1));
+        let btl = |is_named| Transport::BtlTcp { is_named };
+        assert_eq!(judged(btl(true), Some("127.0.0.1")), (1, 0));
+        assert_eq!(judged(btl(true), None), (0, 1));
+        // It may be the program's own port.
+        assert_eq!(judged(btl(false), Some("127.0.0.1")), (0, 1));
+        assert_eq!(judged(btl(false), Some("192.0.2.9")), (1, 0));
         assert_eq!(judged(Transport::Ucx, None), (1, 0));
         assert_eq!(judged(Transport::Device("/dev/infiniband/uverbs0".into()), None), (1, 0));
     }

@@ -18,7 +18,10 @@ const DEVICES: [&str; 4] = ["/dev/infiniband/uverbs", "/dev/hfi1", "/dev/ipath",
 #[derive(Debug, Deserialize, PartialEq, Serialize)]
 pub enum Transport {
     Ucx,
-    BtlTcp,
+    /// `is_named` if the list of btls names it, and doesn't merely leave it in.
+    BtlTcp {
+        is_named: bool,
+    },
     /// One of those that `FI_PROVIDER` names.
     Provider(String),
     Sockets,
@@ -29,7 +32,7 @@ impl fmt::Display for Transport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Ucx => write!(f, "UCX"),
-            Self::BtlTcp => write!(f, "Open MPI's btl/tcp"),
+            Self::BtlTcp { .. } => write!(f, "Open MPI's btl/tcp"),
             Self::Provider(list) => write!(f, "TCP sockets under FI_PROVIDER={list}"),
             Self::Sockets => write!(f, "TCP sockets of its own"),
             Self::Device(path) => write!(f, "the adapter {path}"),
@@ -115,11 +118,11 @@ impl Process {
             return Transport::Ucx;
         }
         let names_tcp = |list: &str| list.split(',').any(|name| name == "tcp");
-        let admits_tcp = self.var("OMPI_MCA_btl").is_none_or(|list| {
-            list.strip_prefix('^').map_or(names_tcp(list), |excluded| !names_tcp(excluded))
-        });
+        let btls = self.var("OMPI_MCA_btl").unwrap_or("^");
+        let excluded = btls.strip_prefix('^');
+        let admits_tcp = excluded.map_or(names_tcp(btls), |excluded| !names_tcp(excluded));
         if admits_tcp && self.has_loaded("/libopen-pal.") {
-            return Transport::BtlTcp;
+            return Transport::BtlTcp { is_named: excluded.is_none() };
         }
         match self.var("FI_PROVIDER").unwrap_or_default() {
             list if list != "authkey" && self.has_loaded("/libfabric.") => {
@@ -138,6 +141,18 @@ impl Process {
         // libfabric opens every adapter, whichever the provider then uses.
         let descriptors = Descriptors::of(self.pid);
         descriptors.device.clone().filter(|_| !descriptors.uses_provider()).map(Transport::Device)
+    }
+
+    /// Whether it is a rank whose launcher says that there are ranks on other hosts.
+    pub fn has_remote_ranks(&self) -> bool {
+        let number = |name| self.var(name)?.parse::<u32>().ok();
+        let sizes = [
+            ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+            ("PMI_SIZE", "MPI_LOCALNRANKS"),
+        ];
+        sizes
+            .into_iter()
+            .any(|(all, here)| number(all).zip(number(here)).is_some_and(|(all, here)| all > here))
     }
 
     /// A library may be linked with UCX and never use it. One that does has UCX's thread.
