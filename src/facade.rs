@@ -7,6 +7,7 @@
 pub mod addresses;
 mod collectives;
 pub mod endpoint;
+mod injected_writes;
 
 use std::cell::RefCell;
 use std::env;

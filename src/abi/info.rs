@@ -66,6 +66,10 @@ impl<'a> InfoRef<'a> {
         attribute!(self, ep_attr.type_)
     }
 
+    pub fn completes_on_delivery(self) -> bool {
+        attribute!(self, tx_attr.op_flags) & u64::from(sys::FI_DELIVERY_COMPLETE) != 0
+    }
+
     pub fn has_collectives(self) -> bool {
         self.fields().caps & u64::from(sys::FI_COLLECTIVE) != 0
     }

@@ -70,6 +70,10 @@ pub struct Below {
 }
 
 impl Below {
+    pub fn fid(&self) -> *mut sys::fid {
+        self.fid
+    }
+
     /// # Safety
     /// As [`Object::bind`].
     pub unsafe fn bind(&self, other: *mut sys::fid, flags: u64) -> Result<()> {

@@ -4,16 +4,18 @@
 //! tied to no protection domain.
 
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use authkey_io::rank;
 
 use super::addresses::{self, Mirror};
-use super::{Context, call_rxm, info_for_rxm};
+use super::{Context, call_rxm, info_for_rxm, injected_writes};
 use crate::abi::object::{Below, Id, Object, Patch};
 use crate::abi::{InfoRef, Result, sys};
 use crate::credentials::Credentials;
 use crate::domain::{Compartment, Domain, OpenBelow};
+use crate::gate::core;
 use crate::gate::flush::flush;
 use crate::gate::queue::{Bindings, Layer, Queue};
 use crate::sentry::{Guarded, Loss, Sentry};
@@ -29,6 +31,8 @@ struct Endpoint {
     queues: Bindings,
     /// The event queue of the core's endpoints below it, which closes with it.
     connections: Weak<Queue>,
+    /// Whether enabling it is to change its [`injected_writes`].
+    changes_injected_writes: AtomicBool,
 }
 
 impl Guarded for Endpoint {
@@ -61,6 +65,13 @@ impl Object for Endpoint {
                 None => self.queues.bind(Layer::Rxm, below, other, flags)?,
             }
             self.sentry.bound(other);
+            // There `fi_writemsg` would leave an entry, which an injected write must not.
+            if (*other).fclass == sys::FI_CLASS_CQ as usize
+                && flags & u64::from(sys::FI_TRANSMIT) != 0
+                && flags & sys::FI_SELECTIVE_COMPLETION == 0
+            {
+                self.changes_injected_writes.store(false, Ordering::Relaxed);
+            }
         }
         Ok(())
     }
@@ -74,6 +85,10 @@ impl Object for Endpoint {
         // SAFETY: the caller's promise.
         let status = unsafe { below.control(command, argument) }?;
         if command == sys::FI_ENABLE as c_int {
+            if self.changes_injected_writes.swap(false, Ordering::Relaxed) {
+                // SAFETY: it is only now ready for use, and `bind` has checked its queue.
+                unsafe { injected_writes::complete_on_delivery(below.fid().cast()) };
+            }
             self.sentry.arm();
         }
         Ok(status)
@@ -106,8 +121,21 @@ pub unsafe fn open(
         sentry.attach::<Endpoint>(domain, Id::of(object));
         let (queues, mirror) = (Bindings::default(), OnceLock::new());
         let connections = context.queue.get().cloned().unwrap_or_default();
-        Patch::default()
-            .apply(object, Endpoint { sentry, _watch, mirror, compartment, queues, connections });
+        // An RDMA adapter completes a write only when its peer has acknowledged it.
+        let changes_injected_writes =
+            (info.view().completes_on_delivery() && core::name() != Ok(c"verbs")).into();
+        Patch::default().apply(
+            object,
+            Endpoint {
+                sentry,
+                _watch,
+                mirror,
+                compartment,
+                queues,
+                connections,
+                changes_injected_writes,
+            },
+        );
     }
     Ok(object)
 }

@@ -14,7 +14,6 @@ use authkey_io::host;
 use authkey_proto::DenyReason;
 use authkey_proto::audit::Event;
 use authkey_tpm::{Swtpm, SwtpmState};
-use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::*;
 
@@ -222,26 +221,9 @@ fn a_lease_that_is_not_renewed_runs_out_after_a_step_back() {
     thread::sleep(Duration::from_secs(1));
 
     clocks.step(-DAY);
-    let _stopped = Stopped::agent_of(&guest);
+    let _stopped = Frozen::agent_of(&guest);
     await_cut(&mut first, DenyReason::GrantExpired);
     await_cut(&mut guest, DenyReason::NoAgent);
-}
-
-/// A peer's `authkey run`, which renews nothing until this is dropped.
-struct Stopped(Pid);
-
-impl Stopped {
-    fn agent_of(peer: &Peer) -> Self {
-        let agent = Pid::from_raw(peer.pid() as i32).unwrap();
-        kill_process(agent, Signal::STOP).unwrap();
-        Self(agent)
-    }
-}
-
-impl Drop for Stopped {
-    fn drop(&mut self) {
-        kill_process(self.0, Signal::CONT).unwrap();
-    }
 }
 
 /// A service, which is killed when dropped.

@@ -255,8 +255,9 @@ fn a_fault_that_only_a_job_would_meet_is_a_finding() {
     examine(&job).is_well().has("ok", "ranks", "two ranks of MPICH 4");
     examine(&job.env("MPIR_CVAR_CH4_OFI_MINOR_VERSION", "x")).only("ranks", "a job of two ranks");
 
+    run(&mut site.run(&["--allow-unused"]).command("true")).succeeded();
     let node = site.home().join("nodes").join(authkey_io::host::node_name());
-    fs::write(node.join("enrolment"), "damaged").unwrap();
+    fs::write(node.join("software.enrolment"), "damaged").unwrap();
     examine(&Job::bare().env("AUTHKEY_HOME", site.home())).only("ranks", "enrolment");
 }
 

@@ -57,10 +57,8 @@ fn a_container_bridge_is_offered_last_and_no_rank_uses_it() {
     };
     assert_ne!(domains(Job::bare().env("FI_PROVIDER", "tcp;ofi_rxm"))[0], "eth0");
     let ours = domains(site.provider());
-    assert!(
-        ours.starts_with(&["eth0".into(), "lo".into()]) && ours.contains(&"backend".into()),
-        "{ours:?}"
-    );
+    let place = |name| ours.iter().position(|domain| domain == name).unwrap();
+    assert!(place("eth0") == 0 && place("lo") < place("backend").min(place("docker0")), "{ours:?}");
 
     for library in ["openmpi4", "openmpi5", "mpich"] {
         let job = after(DOCKER, site.run(&["--no-shm"]));
@@ -74,7 +72,7 @@ fn a_container_bridge_is_offered_last_and_no_rank_uses_it() {
 /// There is no such adapter here, so its entry in sysfs is made up.
 #[test]
 fn a_job_is_told_once_of_a_fast_fabric_that_it_cannot_use() {
-    const SLINGSHOT: &str = "cp -a /sys/class /dev/shm; mkdir -p /dev/shm/class/cxi/cxi0; \
+    const SLINGSHOT: &str = "mkdir -p /dev/shm/class/cxi/cxi0; cp -a /sys/class/net /dev/shm/class; \
                              mount --bind /dev/shm/class /sys/class";
     let (site, _turn) = (Site::with_two_hosts(), take_turn());
     let told = |script: &str, core: &str| {

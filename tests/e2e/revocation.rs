@@ -5,7 +5,6 @@ use std::{fs, thread};
 
 use authkey_proto::audit::Event;
 use authkey_proto::{DenyReason, Method};
-use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::*;
 
@@ -14,26 +13,6 @@ const PROMISED: Duration = Duration::from_secs(2);
 
 /// A little more than a connection is watched after it ends.
 const LINGER: Duration = Duration::from_millis(5500);
-
-/// A peer's agent, stopped: its provider hears of nothing, and its grant is not renewed.
-struct Frozen(Pid);
-
-impl Frozen {
-    fn agent_of(peer: &Peer) -> Self {
-        // It is the first child of `authkey run`.
-        let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", peer.pid()));
-        let first = children.unwrap().split(' ').next().unwrap().parse().unwrap();
-        let agent = Pid::from_raw(first).unwrap();
-        kill_process(agent, Signal::STOP).unwrap();
-        Self(agent)
-    }
-}
-
-impl Drop for Frozen {
-    fn drop(&mut self) {
-        kill_process(self.0, Signal::CONT).unwrap();
-    }
-}
 
 /// Waits for the event, and checks that the completion queue has reported it too.
 #[track_caller]

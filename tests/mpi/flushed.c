@@ -2,6 +2,7 @@
  * flushed FILE: a put that has been flushed is in the target's memory, with no further MPI call there.
  * Rank 0 puts and then creates FILE. The last rank calls MPI only until it sees that.
  */
+#define _DEFAULT_SOURCE
 #include "job.h"
 
 #include <unistd.h>
@@ -30,7 +31,8 @@ int main(int argc, char **argv)
             MPI_Win_flush(last, window);
             fclose(fopen(argv[1], "w"));
         } else if (job.rank == last) {
-            while (unlink(argv[1]))
+            /* The pause lets a flush that returns too early do so before anything is received. */
+            while (usleep(5000), unlink(argv[1]))
                 MPI_Iprobe(MPI_ANY_SOURCE, 1, job.comm, &ignored, MPI_STATUS_IGNORE);
             block_check(&job, "a flushed put", exposed, count, 0, round);
         }

@@ -1,6 +1,7 @@
 #!/usr/bin/python3
-"""Runs mpi4py's test suite with each library's defaults and under authkey: compare.py [LIBRARY...]
+"""Runs mpi4py's test suite under authkey, and with each library's defaults: compare.py [LIBRARY...]
 
+Only the tests that didn't pass under authkey are run with the defaults.
 It needs the hosts of scripts/two-hosts. It fails if a test does worse under authkey, unless
 known.txt lists that test with the evidence.
 """
@@ -45,13 +46,13 @@ def read_logs(logs: Path) -> Results:
     return worst
 
 
-def run_suite(prefix: list[str | Path], library: str, hosts: str, logs: Path) -> Results:
-    """Runs every test, and starts again behind any that ends the job."""
+def run_suite(prefix: list[str | Path], library: str, hosts: str, logs: Path, omitted: list[str]) -> Results:
+    """Runs every other test, and starts again behind any that ends the job."""
     logs.mkdir()
     results: Results = {}
     command = [*prefix, ROOT / "scripts/mpirun", library, hosts, *rank_command(library, logs)]
     for _ in range(MAX_RESTARTS):
-        (logs / "done").write_text("".join(f"{test}\n" for test in results))
+        (logs / "done").write_text("".join(f"{test}\n" for test in [*omitted, *results]))
         with open(logs / "output", "a") as output:
             limited = ["timeout", "-k", "5", "900", *command]
             status = subprocess.call(limited, cwd=logs, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
@@ -83,14 +84,15 @@ def is_known(library: str, test: str) -> bool:
 def compare(library: str, hosts: str, work: Path) -> bool:
     # The suite's tests of MPI_Comm_join connect their ranks by a socket of their own.
     authkey: list[str | Path] = [ROOT / "target/release/authkey", "run", "--allow-unprotected", "--"]
-    both = []
-    for name, prefix in (("defaults", []), ("authkey", authkey)):
-        began = time.monotonic()
-        both.append(run_suite(prefix, library, hosts, work / f"{library}-{hosts}-{name}"))
+    both: list[Results] = []
+    for name, prefix in (("authkey", authkey), ("the rest with defaults", [])):
+        began, logs = time.monotonic(), work / f"{library}-{hosts}-{len(both)}"
+        passed = [test for results in both for test, outcome in results.items() if outcome == "passed"]
+        both.append(run_suite(prefix, library, hosts, logs, passed))
         counts = Counter(both[-1].values())
         summary = ", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES).replace("started", "hung or crashed")
         print(f"{library} on {hosts}, {name}: {summary} in {time.monotonic() - began:.0f} s", flush=True)
-    defaults, protected = both
+    protected, defaults = both
     is_good = was_carried(work / "home", hosts) and Counter(protected.values())["passed"] >= MIN_PASSED
     if not is_good:
         print("  authkey did not carry the suite")

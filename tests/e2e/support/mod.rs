@@ -8,6 +8,7 @@
 //! | `AUTHKEY_TEST_TPM` | the members' TPM device | a software TPM |
 //! | `AUTHKEY_TEST_SWTPM` | a software TPM's state to copy, where making one is slow | a new one |
 
+mod frozen;
 mod impostor;
 mod mpi;
 mod peer;
@@ -19,6 +20,7 @@ use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
+pub use self::frozen::Frozen;
 pub use self::impostor::Impostor;
 pub use self::mpi::*;
 pub use self::peer::{Answer, Peer};

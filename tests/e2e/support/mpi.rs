@@ -59,6 +59,7 @@ pub fn limited(job: &Job) -> Command {
     ] {
         command.env(name, "1");
     }
-    command.env_remove("LD_LIBRARY_PATH");
+    // A test may give the job another home.
+    command.env("AUTHKEY_DEPS", dependency("")).env_remove("LD_LIBRARY_PATH");
     command
 }

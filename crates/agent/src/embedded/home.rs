@@ -152,7 +152,12 @@ pub(super) fn check_secret_folder(path: &Path) -> Result<(), Error> {
 }
 
 fn private_folder(path: PathBuf) -> Result<PathBuf, Error> {
-    DirBuilder::new().recursive(true).mode(0o700).create(&path).map_err(Error::at(&path))?;
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(&path);
+    let plain = |error: io::Error| match error.kind() {
+        io::ErrorKind::AlreadyExists => io::Error::other("it is not a folder"),
+        _ => error,
+    };
+    created.map_err(plain).map_err(Error::at(&path))?;
     check_access(&path, &fs::metadata(&path).map_err(Error::at(&path))?, 0o022)?;
     Ok(path)
 }

@@ -117,8 +117,9 @@ fn todays_version_has_a_fixture_with_every_kind_of_record() {
         fs::write(&path, dump(&today, &contents)).unwrap();
     }
     let (stored, _) = load(version(&today), &site.path("stored"));
-    for query in ["SELECT sql FROM sqlite_schema", "SELECT DISTINCT shelf FROM records ORDER BY 1"]
-    {
+    // A backup also carries the clock's file, which has a format of its own.
+    let shelves = "SELECT DISTINCT shelf FROM records WHERE shelf != 'clock' ORDER BY 1";
+    for query in ["SELECT sql FROM sqlite_schema", shelves] {
         assert_eq!(column(&today, query), column(&stored, query));
     }
 }

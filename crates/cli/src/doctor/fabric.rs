@@ -104,6 +104,12 @@ pub fn examine(library: Option<&Path>, setting: Setting, bounds: &Bounds) -> Vec
 fn command(library: &Path, setting: Setting) -> Result<Command> {
     let mut command = Command::new(env::current_exe()?);
     command.args(["doctor", "--probe-fabric"]).arg(library);
+    // As in a rank, its own OpenSSL must come first, and not the one that this program is linked with.
+    if let Some(folder) = library.parent().filter(|folder| folder.is_absolute()) {
+        let others = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        let others = env::split_paths(&others).filter(|other| !other.as_os_str().is_empty());
+        command.env("LD_LIBRARY_PATH", env::join_paths(others.chain([folder.into()]))?);
+    }
     if setting == Setting::Shell {
         let folder = plugin::folder()?;
         let mut environment = planned();

@@ -25,10 +25,8 @@ const PINS: &[Variable] = &[
     ("OMPI_MCA_coll_ucc_enable", "0"),
     // MPICH and MVAPICH.
     ("MPIR_CVAR_CH4_NETMOD", "ofi"),
-    // MPICH turns atomics off for a provider named ofi_rxm (ofi_capability_sets.h), and warns that an
-    // injected write there may outlast its window's synchronization (ofi_rma.h).
+    // MPICH turns atomics off for a provider named ofi_rxm (ofi_capability_sets.h).
     ("MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS", "0"),
-    ("MPIR_CVAR_CH4_OFI_DISABLE_INJECT_WRITE", "1"),
     ("I_MPI_OFI_PROVIDER", "authkey"),
 ];
 
