@@ -110,6 +110,16 @@ fn a_job_on_a_shared_keys_list_joins_and_no_other() {
         unlisted.await_denial(DenyReason::NotListed);
         assert_eq!(unlisted.records(Event::Allow), []);
 
+        // Open MPI's launchers pair two jobs before any rank dials, so that accept is spent.
+        let renewed = |host: Host<'_>| {
+            assert_eq!(host.rounds.count(), 0);
+            drop(host);
+            Host::start(site, &mpi, key)
+        };
+        if library != "mpich" {
+            host = renewed(host);
+        }
+
         // Being listed opens nothing to a job that doesn't use the key.
         let keyless = site.job("viewer");
         host.call_from(&keyless).aborts_for(DenyReason::OtherJob);
@@ -119,10 +129,8 @@ fn a_job_on_a_shared_keys_list_joins_and_no_other() {
         assert_eq!(host.rounds.count(), 0);
         assert!(host.ranks.is_running());
 
-        // Open MPI's launchers had paired the two before any rank dialled, so that accept is spent.
         if library != "mpich" {
-            drop(host);
-            host = Host::start(site, &mpi, key);
+            host = renewed(host);
         }
         let (viewer, guests) = host.join(site, key);
         host.rounds.stop();

@@ -32,7 +32,10 @@ Results = dict[str, str]
 def rank_command(library: str, logs: Path) -> list[str | Path]:
     libmpi = "libmpi.so.40" if library == "openmpi4" else DEPS / library / "lib/libmpi.so"
     python = [DEPS / "mpi4py/bin/python", "-B", HERE / "record.py"]
-    return ["env", f"MPI4PY_LIBMPI={libmpi}", *python, DEPS / "mpi4py/test", logs]
+    # Spawned processes need it too, and get only what the launcher has.
+    os.environ["MPI4PY_LIBMPI"] = str(libmpi)
+    forward = ["-x", "MPI4PY_LIBMPI"] if library.startswith("openmpi") else []
+    return [*forward, *python, DEPS / "mpi4py/test", logs]
 
 
 def read_logs(logs: Path) -> Results:

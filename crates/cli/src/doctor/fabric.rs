@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::env;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -101,15 +101,19 @@ pub fn examine(library: Option<&Path>, setting: Setting, bounds: &Bounds) -> Vec
     }
 }
 
+/// The `LD_LIBRARY_PATH` for a child that loads `library`. As in a rank, the OpenSSL beside that must
+/// come first, and not the one that this program is linked with.
+pub fn library_path(library: &Path) -> Option<OsString> {
+    let folder = library.parent().filter(|folder| folder.is_absolute())?;
+    let others = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let others = env::split_paths(&others).filter(|other| !other.as_os_str().is_empty());
+    env::join_paths(others.chain([folder.into()])).ok()
+}
+
 fn command(library: &Path, setting: Setting) -> Result<Command> {
     let mut command = Command::new(env::current_exe()?);
     command.args(["doctor", "--probe-fabric"]).arg(library);
-    // As in a rank, its own OpenSSL must come first, and not the one that this program is linked with.
-    if let Some(folder) = library.parent().filter(|folder| folder.is_absolute()) {
-        let others = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-        let others = env::split_paths(&others).filter(|other| !other.as_os_str().is_empty());
-        command.env("LD_LIBRARY_PATH", env::join_paths(others.chain([folder.into()]))?);
-    }
+    command.envs(library_path(library).map(|path| ("LD_LIBRARY_PATH", path)));
     if setting == Setting::Shell {
         let folder = plugin::folder()?;
         let mut environment = planned();

@@ -1,6 +1,7 @@
 //! A real job of two ranks, which talk through the provider.
 
 use std::env;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -8,6 +9,7 @@ use anyhow::{Result, anyhow};
 use authkey_io::{host, listener_label, rank};
 
 use super::bounded::Output;
+use super::fabric::library_path;
 use super::{Bounds, Finding, Setting};
 use crate::environment::mpi::pins;
 use crate::print;
@@ -72,7 +74,11 @@ fn command(mpi: &Mpi, setting: Setting, home: Option<&Path>) -> Result<Command> 
             command
         }
     };
-    command.args(["-n", "2"]).arg(authkey).args(["doctor", "--probe-mpi"]).arg(&mpi.library);
+    command.args(["-n", "2"]);
+    if let Some(path) = library_path(&mpi.library) {
+        command.arg("env").arg(OsString::from_iter(["LD_LIBRARY_PATH=".into(), path]));
+    }
+    command.arg(authkey).args(["doctor", "--probe-mpi"]).arg(&mpi.library);
     for (name, _) in env::vars_os() {
         if RANK_PREFIXES.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
         {
