@@ -100,6 +100,10 @@ fn another_provider_is_refused_unless_it_is_let_through_and_then_it_is_reported(
     let [record] = &job.records(Event::Unprotected)[..] else { panic!("not one record") };
     assert!(record.detail.as_ref().unwrap().contains(&notice));
 
-    // Open MPI's own traffic stays on the provider.
-    carried(&site, &allowing(&[]), "openmpi4");
+    // Their own traffic stays on the provider. MPICH's doesn't, which fails the job.
+    for library in ["openmpi4", "intel"] {
+        carried(&site, &allowing(&[]), library);
+    }
+    let _turn = take_turn();
+    assert_eq!(run(&mut across(&allowing(&[]), "mpich", "a,b", "mesh")).code, Some(123));
 }

@@ -39,10 +39,18 @@ class Result(unittest.TextTestResult):
         return len(failed), len(self.skipped)
 
 
+def cases(test: Any) -> list[unittest.TestCase]:
+    return [case for part in test for case in cases(part)] if isinstance(test, unittest.TestSuite) else [test]
+
+
 class Runner(unittest.TextTestRunner):
     resultclass = Result
 
+    def run(self, test: Any) -> Any:
+        done = set((logs / "done").read_text().split())
+        return super().run(unittest.TestSuite(case for case in cases(test) if case.id() not in done))
+
 
 sys.path.insert(0, suite)
-arguments = ["main.py", "discover", "--xfile", str(logs / "done"), *sys.argv[3:]]
+arguments = ["main.py", "discover", *sys.argv[3:]]
 importlib.import_module("main").main(module=None, argv=arguments, testRunner=Runner)

@@ -34,8 +34,12 @@ impl Allowed {
     /// What the user and the audit trail are told, if any is let through.
     pub fn notice(&self) -> Option<String> {
         let names = self.0.join(",");
-        (!names.is_empty())
-            .then(|| format!("{ALLOW} lets {names} through, and traffic on that is unprotected"))
+        (!names.is_empty()).then(|| {
+            format!(
+                "{ALLOW} lets {names} through, and traffic on that is unprotected; MPICH and \
+                 MVAPICH take it for their own traffic too"
+            )
+        })
     }
 }
 
