@@ -52,10 +52,14 @@ pub const JOB: Setting = Setting {
     name: c"job",
     help: c"The job's name; `authkey run` and the Slurm hooks set it, and it authorizes nothing",
 };
+pub const NOTICE: Setting = Setting {
+    name: c"notice",
+    help: c"A line for the first rank to print; Slurm's hook sets it, since it has no stderr",
+};
 
 pub fn define() {
     for Setting { name, help } in
-        [CORE, METHODS, KEY_FILE, DEFAULT_KEY, AGENT, HOST_AGENT, AUDIT, JOB]
+        [CORE, METHODS, KEY_FILE, DEFAULT_KEY, AGENT, HOST_AGENT, AUDIT, JOB, NOTICE]
     {
         // SAFETY: the strings are terminated, and the format takes one of them.
         unsafe {

@@ -38,10 +38,9 @@ pub fn uses_sockets() -> bool {
     matches!(name().map(CStr::to_bytes), Ok(b"tcp" | b"net"))
 }
 
-/// Tells the job, through its first rank, if it runs on a slower network than it would without us.
+/// Tells the job if it runs on a slower network than it would without us.
 fn report_unused_adapter() {
     if settings::CORE.get().is_none()
-        && rank::own().is_none_or(|rank| rank == 0)
         && let Ok(core) = name()
         && let Some(adapter) = adapters::unused(adapters::CLASSES.as_ref(), core == c"verbs")
     {
@@ -207,7 +206,13 @@ impl Core {
         }
         let fabric = lower::Fabric::new(name()?, fabric_name, api_version)?;
         let manner = if uses_sockets() { Manner::ByReject } else { Manner::ByAccept };
-        report_unused_adapter();
+        if rank::own().is_none_or(|rank| rank == 0) {
+            settings::NOTICE
+                .get()
+                .into_iter()
+                .for_each(|notice| report::once(notice.to_string_lossy()));
+            report_unused_adapter();
+        }
         let core = Arc::new(Self {
             door: Door::new(&fabric, manner),
             warden: Warden::default(),

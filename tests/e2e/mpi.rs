@@ -105,6 +105,18 @@ macro_rules! libraries {
 libraries!(openmpi4: 12, openmpi5: 12, mpich: 12, mpich4: 3, mvapich: 3, intel: 3);
 
 #[test]
+fn mpich_uses_no_atomics_of_rxms() {
+    let (site, _turn) = (Site::new(), take_turn());
+    for library in ["mpich4", "mpich", "mvapich"] {
+        let job = site.run(&[]).env("MPIR_CVAR_DEBUG_SUMMARY", "2");
+        let mesh = program(&format!("{library}/mesh"));
+        let ran = run(launcher(&job, library).args(["-n", "1"]).arg(mesh)).succeeded();
+        assert!(ran.stdout.contains("MPIDI_OFI_ENABLE_ATOMICS: 0"), "{ran:?}");
+        assert_eq!(job.records(Event::Open).len(), 1);
+    }
+}
+
+#[test]
 fn hpcc_passes() {
     let (site, _turn) = (Site::with_two_hosts(), take_turn());
     let (job, input) = (site.run(&[]), site.fresh("hpccinf.txt"));

@@ -65,6 +65,19 @@ static void atomics(struct job *job, MPI_Comm comm, int target)
     MPI_Win_free(&window);
 }
 
+/* Intel MPI gets this wrong where it registers all memory for such a window. */
+static void dynamic_window(struct job *job)
+{
+    MPI_Aint *size;
+    MPI_Win window;
+    int is_set;
+
+    MPI_Win_create_dynamic(MPI_INFO_NULL, job->comm, &window);
+    MPI_Win_get_attr(window, MPI_WIN_SIZE, &size, &is_set);
+    job_expect(job, "a dynamic window's size", is_set ? *size : 1, 0);
+    MPI_Win_free(&window);
+}
+
 int main(void)
 {
     struct job job = job_start("answers");
@@ -74,5 +87,6 @@ int main(void)
     polled_status(&job, next, previous);
     atomics(&job, job.comm, next);
     atomics(&job, MPI_COMM_SELF, 0);
+    dynamic_window(&job);
     return job_finish(&job);
 }

@@ -34,18 +34,26 @@ def rank_command(library: str, logs: Path) -> list[str | Path]:
     python = [DEPS / "mpi4py/bin/python", "-B", HERE / "record.py"]
     # Spawned processes need it too, and get only what the launcher has.
     os.environ["MPI4PY_LIBMPI"] = str(libmpi)
+    # As these libraries' own set-up scripts do.
+    for name, libraries in (("LD_LIBRARY_PATH", ["intel", "mvapich"]), ("FI_PROVIDER_PATH", ["intel"])):
+        os.environ.pop(name, None)
+        if library in libraries:
+            os.environ[name] = str(DEPS / library / "lib")
     forward = ["-x", "MPI4PY_LIBMPI"] if library.startswith("openmpi") else []
     return [*forward, *python, DEPS / "mpi4py/test", logs]
 
 
 def read_logs(logs: Path) -> Results:
-    """Each test's worst outcome on any rank."""
-    worst: Results = {}
-    for log in logs.glob("rank-*"):
-        last = dict(line.split() for line in log.read_text().splitlines())
-        for test, outcome in last.items():
-            worst[test] = max(outcome, worst.get(test, outcome), key=OUTCOMES.index)
+    """Each test's worst outcome on any rank, up to the first that one of them didn't finish."""
+    ranks = []
+    for log in list(logs.glob("rank-*")):
+        ranks.append(dict(line.split() for line in log.read_text().splitlines()))
         log.unlink()
+    worst: Results = {}
+    for test in max(ranks, key=len, default={}):
+        worst[test] = max((rank.get(test, "started") for rank in ranks), key=OUTCOMES.index)
+        if worst[test] == "started":
+            break
     return worst
 
 

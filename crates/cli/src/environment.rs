@@ -88,6 +88,19 @@ impl Environment {
         self.set("FI_AUTHKEY_JOB", Some(job.as_str()));
     }
 
+    /// Has the job's first rank print these lines, for a hook whose stderr Slurm closes. Those that
+    /// a batch script's own hook left are kept.
+    pub fn add_notices(&mut self, mut notices: Vec<String>) {
+        const NAME: &str = "FI_AUTHKEY_NOTICE";
+        if let Some(inherited) = var(NAME) {
+            notices.retain(|notice| !inherited.contains(notice));
+            notices.insert(0, inherited);
+        }
+        if !notices.is_empty() {
+            self.set(NAME, Some(notices.join(". Also, ")));
+        }
+    }
+
     pub fn add_plugin(&mut self, folder: &Path) -> Result<()> {
         let path = providers::path(folder, &env::var_os("FI_PROVIDER_PATH").unwrap_or_default())?;
         self.set("FI_PROVIDER_PATH", Some(path));

@@ -111,8 +111,11 @@ fn task_prolog(site: &Site) -> Result<()> {
     if !is_protected(&config) && !has_grant() {
         return Ok(());
     }
-    let choices =
-        Choices::from_environment().map_err(say).unwrap_or_else(|()| Choices::strictest());
+    let mut notices = Vec::new();
+    let choices = Choices::from_environment().unwrap_or_else(|error| {
+        notices.push(error.to_string());
+        Choices::strictest()
+    });
     let mut environment = Environment::new(&Secret::Agent(socket.into()), &choices);
     let job = var("SLURM_HET_JOB_ID").or_else(|_| var("SLURM_JOB_ID"));
     if let Ok(job) = &job {
@@ -120,11 +123,12 @@ fn task_prolog(site: &Site) -> Result<()> {
     }
     // One task of each step speaks for all.
     if var("SLURM_PROCID").is_ok_and(|task: u32| task == 0) {
-        environment.overrides().into_iter().for_each(say);
+        notices.extend(environment.overrides());
         if let (Some(notice), Ok(job)) = (choices.allowed.notice(), &job) {
-            say(format_args!("warning: {notice}"));
+            notices.push(format!("warning: {notice}"));
             report_unprotected(socket, job, &notice).unwrap_or_else(say);
         }
+        environment.add_notices(notices);
     }
     let found = plugin::folder().and_then(|folder| environment.add_plugin(&folder));
     print(&environment.for_task_prolog()).and(job).and(found)

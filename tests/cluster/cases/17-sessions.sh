@@ -3,7 +3,7 @@
 source "$CHECKOUT/tests/cluster/lib/authkey.sh"
 
 job=$(hold alice -w n1,n2,n3 --ntasks-per-node 4)
-as alice head "${SRUN[@]}" --jobid "$job" --overlap -n 12 "$PROGRAMS/openmpi4/mesh"
+as alice head env AUTHKEY_SHM=0 "${SRUN[@]}" --jobid "$job" --overlap -n 12 "$PROGRAMS/openmpi4/mesh"
 for node in "${NODES[@]}"; do
     records "$node" ".job == \"$job\"" | jq -se '
         def count($event): map(select(.event == $event)) | group_by(.peer_node) | map(length);

@@ -25,8 +25,6 @@ const PINS: &[Variable] = &[
     ("OMPI_MCA_coll_ucc_enable", "0"),
     // MPICH and MVAPICH.
     ("MPIR_CVAR_CH4_NETMOD", "ofi"),
-    // MPICH turns atomics off for a provider named ofi_rxm (ofi_capability_sets.h).
-    ("MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS", "0"),
     ("I_MPI_OFI_PROVIDER", "authkey"),
 ];
 
