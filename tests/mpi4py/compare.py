@@ -32,13 +32,18 @@ Results = dict[str, str]
 def rank_command(library: str, logs: Path) -> list[str | Path]:
     libmpi = "libmpi.so.40" if library == "openmpi4" else DEPS / library / "lib/libmpi.so"
     python = [DEPS / "mpi4py/bin/python", "-B", HERE / "record.py"]
-    # Spawned processes need it too, and get only what the launcher has.
-    os.environ["MPI4PY_LIBMPI"] = str(libmpi)
-    # As these libraries' own set-up scripts do.
-    for name, libraries in (("LD_LIBRARY_PATH", ["intel", "mvapich"]), ("FI_PROVIDER_PATH", ["intel"])):
+    # Spawned processes need these too, and get only what the launcher has.
+    for name in ("LD_LIBRARY_PATH", "FI_PROVIDER_PATH"):
         os.environ.pop(name, None)
-        if library in libraries:
-            os.environ[name] = str(DEPS / library / "lib")
+    os.environ["MPI4PY_LIBMPI"] = str(libmpi)
+    if library == "intel":
+        # As its vars.sh does. Left to choose on one host, it crashes in MPI_Open_port.
+        folder = str(DEPS / "intel/lib")
+        os.environ |= {"LD_LIBRARY_PATH": folder, "FI_PROVIDER_PATH": folder, "I_MPI_FABRICS": "shm:ofi"}
+    elif library == "mvapich":
+        # It has MPICH's ABI, but not the name that the wheel asks for.
+        (logs / "libmpi.so.12").symlink_to(libmpi)
+        os.environ["LD_LIBRARY_PATH"] = f"{logs}:{DEPS}/mvapich/lib"
     forward = ["-x", "MPI4PY_LIBMPI"] if library.startswith("openmpi") else []
     return [*forward, *python, DEPS / "mpi4py/test", logs]
 
@@ -86,10 +91,10 @@ def was_carried(home: Path, hosts: str) -> bool:
     return opened == set(hosts.split(",")) and crossed == (len(opened) > 1)
 
 
-def is_known(library: str, test: str) -> bool:
+def is_known(library: str, hosts: str, test: str) -> bool:
     lines = (HERE / "known.txt").read_text().splitlines()
     entries = (line.split() for line in lines if line and not line.startswith("#"))
-    return any(fnmatch.fnmatch(library, name) and fnmatch.fnmatch(test, pattern) for name, pattern in entries)
+    return any(where == [library, hosts] and fnmatch.fnmatch(test, pattern) for *where, pattern in entries)
 
 
 def compare(library: str, hosts: str, work: Path) -> bool:
@@ -110,7 +115,7 @@ def compare(library: str, hosts: str, work: Path) -> bool:
     for test in sorted(defaults | protected):
         before, after = defaults.get(test, "passed"), protected.get(test, "started")
         if OUTCOMES.index(after) > OUTCOMES.index(before):
-            is_listed = is_known(library, test)
+            is_listed = is_known(library, hosts, test)
             print(f"  {'known' if is_listed else 'WORSE'}: {test}: {before}, but under authkey {after}")
             is_good &= is_listed
     return is_good

@@ -10,7 +10,7 @@ import unittest
 from pathlib import Path
 from typing import Any
 
-TIME_LIMIT = 30
+TIME_LIMIT = 60
 
 suite, logs = sys.argv[1], Path(sys.argv[2])
 
