@@ -29,11 +29,12 @@ test-stress:
 	cargo test --release --locked --test stress --no-run
 	scripts/isolate cargo test --release --locked --test stress -- --test-threads 3 --show-output
 
-# LIBRARIES names some, such as "openmpi4 mpich"; the default is all.
+# The suite waits much, so two libraries run at once.
+test-mpi4py: LIBRARIES ?= openmpi4 openmpi5 mpich4 mpich mvapich intel
 test-mpi4py:
 	scripts/setup mpi4py
 	$(MAKE) build
-	scripts/two-hosts tests/mpi4py/compare.py $(LIBRARIES)
+	echo $(LIBRARIES) | xargs -n 1 -P 2 scripts/two-hosts tests/mpi4py/compare.py
 
 test-verbs:
 	rdma-core-ci/run

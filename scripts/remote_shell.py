@@ -28,14 +28,25 @@ def serve(path: str, owner: int) -> None:
 
 def run(client: socket.socket) -> None:
     command, streams, _, _ = socket.recv_fds(client, MAX_COMMAND, 3)
-    environment = {name: os.environ[name] for name in ("HOME", "PATH")} | {"SHELL": "/bin/bash"}
-    actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
+    environment = {name: os.environ[name] for name in ("HOME", "PATH")} | {
+        "SHELL": "/bin/bash"
+    }
+    actions = [
+        (os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)
+    ]
     for stream in streams:
         os.set_inheritable(stream, False)
     os.chdir(environment["HOME"])
     words = [b"bash", b"--norc", b"-c", command]
     # Python ignores SIGPIPE, which is signal 13.
-    shell = os.posix_spawn("/bin/bash", words, environment, file_actions=actions, setsid=True, setsigdef=[13])
+    shell = os.posix_spawn(
+        "/bin/bash",
+        words,
+        environment,
+        file_actions=actions,
+        setsid=True,
+        setsigdef=[13],
+    )
     for stream in streams:
         os.close(stream)
     status = os.waitstatus_to_exitcode(os.waitpid(shell, 0)[1])

@@ -1,5 +1,5 @@
 #!/usr/bin/python3
-"""Runs mpi4py's test suite under authkey, and with each library's defaults: compare.py [LIBRARY...]
+"""Runs mpi4py's test suite under authkey, and with each library's defaults: compare.py LIBRARY
 
 Only the tests that didn't pass under authkey are run with the defaults.
 It needs the hosts of scripts/two-hosts. It fails if a test does worse under authkey, unless
@@ -30,16 +30,20 @@ Results = dict[str, str]
 
 
 def rank_command(library: str, logs: Path) -> list[str | Path]:
-    libmpi = "libmpi.so.40" if library == "openmpi4" else DEPS / library / "lib/libmpi.so"
+    libmpi = (
+        "libmpi.so.40" if library == "openmpi4" else DEPS / library / "lib/libmpi.so"
+    )
     python = [DEPS / "mpi4py/bin/python", "-B", HERE / "record.py"]
     # Spawned processes need these too, and get only what the launcher has.
-    for name in ("LD_LIBRARY_PATH", "FI_PROVIDER_PATH"):
-        os.environ.pop(name, None)
     os.environ["MPI4PY_LIBMPI"] = str(libmpi)
     if library == "intel":
         # As its vars.sh does. Left to choose on one host, it crashes in MPI_Open_port.
         folder = str(DEPS / "intel/lib")
-        os.environ |= {"LD_LIBRARY_PATH": folder, "FI_PROVIDER_PATH": folder, "I_MPI_FABRICS": "shm:ofi"}
+        os.environ |= {
+            "LD_LIBRARY_PATH": folder,
+            "FI_PROVIDER_PATH": folder,
+            "I_MPI_FABRICS": "shm:ofi",
+        }
     elif library == "mvapich":
         # It has MPICH's ABI, but not the name that the wheel asks for.
         (logs / "libmpi.so.12").symlink_to(libmpi)
@@ -56,22 +60,40 @@ def read_logs(logs: Path) -> Results:
         log.unlink()
     worst: Results = {}
     for test in max(ranks, key=len, default={}):
-        worst[test] = max((rank.get(test, "started") for rank in ranks), key=OUTCOMES.index)
+        worst[test] = max(
+            (rank.get(test, "started") for rank in ranks), key=OUTCOMES.index
+        )
         if worst[test] == "started":
             break
     return worst
 
 
-def run_suite(prefix: list[str | Path], library: str, hosts: str, logs: Path, omitted: list[str]) -> Results:
+def run_suite(
+    prefix: list[str | Path], library: str, hosts: str, logs: Path, omitted: list[str]
+) -> Results:
     """Runs every other test, and starts again behind any that ends the job."""
     logs.mkdir()
     results: Results = {}
-    command = [*prefix, ROOT / "scripts/mpirun", library, hosts, *rank_command(library, logs)]
+    command = [
+        *prefix,
+        ROOT / "scripts/mpirun",
+        library,
+        hosts,
+        *rank_command(library, logs),
+    ]
     for _ in range(MAX_RESTARTS):
-        (logs / "done").write_text("".join(f"{test}\n" for test in [*omitted, *results]))
+        (logs / "done").write_text(
+            "".join(f"{test}\n" for test in [*omitted, *results])
+        )
         with open(logs / "output", "a") as output:
             limited = ["timeout", "-k", "5", "900", *command]
-            status = subprocess.call(limited, cwd=logs, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+            status = subprocess.call(
+                limited,
+                cwd=logs,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
         new = read_logs(logs)
         results |= new
         if "started" not in new.values():
@@ -82,10 +104,14 @@ def run_suite(prefix: list[str | Path], library: str, hosts: str, logs: Path, om
 
 def was_carried(home: Path, hosts: str) -> bool:
     """Whether each host opened the provider, and any two connected through it."""
-    lines = [line for file in home.glob("audit/*") for line in file.read_text().splitlines()]
+    lines = [
+        line for file in home.glob("audit/*") for line in file.read_text().splitlines()
+    ]
     records = [json.loads(line) for line in lines]
     opened = {record["node"] for record in records if record["event"] == "open"}
-    crossed = any(it["event"] == "allow" and it["peer_node"] != it["node"] for it in records)
+    crossed = any(
+        it["event"] == "allow" and it["peer_node"] != it["node"] for it in records
+    )
     for file in home.glob("audit/*"):
         file.unlink()
     return opened == set(hosts.split(",")) and crossed == (len(opened) > 1)
@@ -94,47 +120,73 @@ def was_carried(home: Path, hosts: str) -> bool:
 def is_known(library: str, hosts: str, test: str) -> bool:
     lines = (HERE / "known.txt").read_text().splitlines()
     entries = (line.split() for line in lines if line and not line.startswith("#"))
-    return any(where == [library, hosts] and fnmatch.fnmatch(test, pattern) for *where, pattern in entries)
+    return any(
+        where == [library, hosts] and fnmatch.fnmatch(test, pattern)
+        for *where, pattern in entries
+    )
 
 
 def compare(library: str, hosts: str, work: Path) -> bool:
     # The suite's tests of MPI_Comm_join connect their ranks by a socket of their own.
-    authkey: list[str | Path] = [ROOT / "target/release/authkey", "run", "--allow-unprotected", "--"]
+    authkey: list[str | Path] = [
+        ROOT / "target/release/authkey",
+        "run",
+        "--allow-unprotected",
+        "--",
+    ]
     both: list[Results] = []
     for name, prefix in (("authkey", authkey), ("the rest with defaults", [])):
         began, logs = time.monotonic(), work / f"{library}-{hosts}-{len(both)}"
-        passed = [test for results in both for test, outcome in results.items() if outcome == "passed"]
+        passed = [
+            test
+            for results in both
+            for test, outcome in results.items()
+            if outcome == "passed"
+        ]
         both.append(run_suite(prefix, library, hosts, logs, passed))
         counts = Counter(both[-1].values())
-        summary = ", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES).replace("started", "hung or crashed")
-        print(f"{library} on {hosts}, {name}: {summary} in {time.monotonic() - began:.0f} s", flush=True)
+        summary = ", ".join(
+            f"{counts[outcome]} {outcome}" for outcome in OUTCOMES
+        ).replace("started", "hung or crashed")
+        print(
+            f"{library} on {hosts}, {name}: {summary} in {time.monotonic() - began:.0f} s",
+            flush=True,
+        )
     protected, defaults = both
-    is_good = was_carried(work / "home", hosts) and Counter(protected.values())["passed"] >= MIN_PASSED
+    is_good = (
+        was_carried(work / "home", hosts)
+        and Counter(protected.values())["passed"] >= MIN_PASSED
+    )
     if not is_good:
         print("  authkey did not carry the suite")
     for test in sorted(defaults | protected):
         before, after = defaults.get(test, "passed"), protected.get(test, "started")
         if OUTCOMES.index(after) > OUTCOMES.index(before):
             is_listed = is_known(library, hosts, test)
-            print(f"  {'known' if is_listed else 'WORSE'}: {test}: {before}, but under authkey {after}")
+            print(
+                f"  {'known' if is_listed else 'WORSE'}: {test}: {before}, but under authkey {after}"
+            )
             is_good &= is_listed
     return is_good
 
 
 def main() -> int:
-    libraries = sys.argv[1:] or LIBRARIES
-    if not set(libraries) <= set(LIBRARIES):
-        sys.exit(f"the libraries are: {' '.join(LIBRARIES)}")
+    if len(sys.argv) != 2 or sys.argv[1] not in LIBRARIES:
+        sys.exit(f"name one of: {' '.join(LIBRARIES)}")
+    library = sys.argv[1]
     work = Path(tempfile.mkdtemp(prefix="authkey-mpi4py."))
     # Spawned processes outnumber the cores.
-    os.environ |= {"OMPI_MCA_mpi_yield_when_idle": "1", "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}
+    os.environ |= {
+        "OMPI_MCA_mpi_yield_when_idle": "1",
+        "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
+    }
     os.environ["AUTHKEY_HOME"] = str(work / "home")
-    verdicts = [compare(library, hosts, work) for library in libraries for hosts in ("a,a", "a,b")]
+    verdicts = [compare(library, hosts, work) for hosts in ("a,a", "a,b")]
     if all(verdicts):
         subprocess.check_call(["rm", "-r", work])
     else:
         print(f"the suite's output is in {work}")
-    print(f"{verdicts.count(True)} passed, {verdicts.count(False)} failed")
+    print(f"{library}: {verdicts.count(True)} passed, {verdicts.count(False)} failed")
     return int(not all(verdicts))
 
 

@@ -40,7 +40,11 @@ class Result(unittest.TextTestResult):
 
 
 def cases(test: Any) -> list[unittest.TestCase]:
-    return [case for part in test for case in cases(part)] if isinstance(test, unittest.TestSuite) else [test]
+    return (
+        [case for part in test for case in cases(part)]
+        if isinstance(test, unittest.TestSuite)
+        else [test]
+    )
 
 
 class Runner(unittest.TextTestRunner):
@@ -48,7 +52,9 @@ class Runner(unittest.TextTestRunner):
 
     def run(self, test: Any) -> Any:
         done = set((logs / "done").read_text().split())
-        return super().run(unittest.TestSuite(case for case in cases(test) if case.id() not in done))
+        return super().run(
+            unittest.TestSuite(case for case in cases(test) if case.id() not in done)
+        )
 
 
 sys.path.insert(0, suite)
