@@ -33,7 +33,7 @@ def rank_command(library: str, logs: Path) -> list[str | Path]:
     libmpi = (
         "libmpi.so.40" if library == "openmpi4" else DEPS / library / "lib/libmpi.so"
     )
-    python = [DEPS / "mpi4py/bin/python", "-B", HERE / "record.py"]
+    python: list[str | Path] = [DEPS / "mpi4py/bin/python", "-B", HERE / "record.py"]
     # Spawned processes need these too, and get only what the launcher has.
     os.environ["MPI4PY_LIBMPI"] = str(libmpi)
     if library == "intel":

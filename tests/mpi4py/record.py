@@ -48,7 +48,7 @@ def cases(test: Any) -> list[unittest.TestCase]:
 
 
 class Runner(unittest.TextTestRunner):
-    resultclass = Result
+    resultclass: Any = Result
 
     def run(self, test: Any) -> Any:
         done = set((logs / "done").read_text().split())
