@@ -8,7 +8,7 @@
 use std::ffi::c_void;
 
 use crate::abi::table::{self, call};
-use crate::abi::{guard_count, sys};
+use crate::abi::{Result, guard_count, sys};
 
 /// Turns the endpoint's injected writes into `fi_writemsg`, which passes the flag on.
 ///
@@ -35,7 +35,9 @@ unsafe extern "C" fn inject(
     key: u64,
 ) -> isize {
     // SAFETY: the arguments are those of `fi_inject_write`.
-    unsafe { write(endpoint, buffer, peer, sys::fi_rma_iov { addr, len, key }, None) }
+    guard_count(|| unsafe {
+        write(endpoint, buffer, peer, sys::fi_rma_iov { addr, len, key }, None)
+    })
 }
 
 unsafe extern "C" fn inject_with_data(
@@ -48,7 +50,9 @@ unsafe extern "C" fn inject_with_data(
     key: u64,
 ) -> isize {
     // SAFETY: the arguments are those of `fi_inject_writedata`.
-    unsafe { write(endpoint, buffer, peer, sys::fi_rma_iov { addr, len, key }, Some(data)) }
+    guard_count(|| unsafe {
+        write(endpoint, buffer, peer, sys::fi_rma_iov { addr, len, key }, Some(data))
+    })
 }
 
 /// # Safety
@@ -59,7 +63,7 @@ unsafe fn write(
     peer: sys::fi_addr_t,
     target: sys::fi_rma_iov,
     data: Option<u64>,
-) -> isize {
+) -> Result<usize> {
     let source = sys::iovec { iov_base: buffer.cast_mut(), iov_len: target.len };
     let message = sys::fi_msg_rma {
         msg_iov: &source,
@@ -73,7 +77,5 @@ unsafe fn write(
     let with_data = if data.is_some() { sys::FI_REMOTE_CQ_DATA } else { 0 };
     let flags = u64::from(sys::FI_INJECT | sys::FI_DELIVERY_COMPLETE | with_data);
     // SAFETY: the caller's promise. With `FI_INJECT` the message is copied.
-    guard_count(|| unsafe {
-        call!(table::copy((*endpoint).rma).writemsg, endpoint, &message, flags)
-    })
+    unsafe { call!(table::copy((*endpoint).rma).writemsg, endpoint, &message, flags) }
 }

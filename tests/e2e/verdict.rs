@@ -11,7 +11,7 @@ use crate::support::*;
 fn assert_unprotected(job: &Job, command: &mut Command, program: &str, transport: &str) -> Ran {
     let _turn = take_turn();
     let ran = run(command);
-    assert!(ran.code == Some(123) && ran.stdout.contains(" ok"), "{ran:?}");
+    assert!(ran.code == Some(123) && ran.stdout.contains(" ok"), "{command:?}: {ran:?}");
     let is_it = |text: &str| text.contains(&format!("{program} (")) && text.contains(transport);
     let mut lines = ran.stderr.lines().filter(|line| line.starts_with("authkey: UNPROTECTED: "));
     assert!(lines.any(is_it), "{ran:?}");

@@ -4,11 +4,12 @@ use std::fs;
 use std::path::Path;
 
 /// The functions that don't begin with the guard, and what they have before it or in its place.
-const EXCEPTIONS: [(&str, &str); 5] = [
+const EXCEPTIONS: [(&str, &str); 6] = [
     ("domain", "unsafe { domain2("),
     ("endpoint", "unsafe { endpoint2("),
     ("insertsvc", "unsafe { insertsym("),
     ("no_scalable_endpoint", "-Errno::NOSYS.0"),
+    ("read_nothing", "-Errno::AGAIN.0"),
     // A queue's, where it only hands a lower provider's call back to that provider.
     ("$read", "if let Some(Ok((ops, home))) = unsafe { INSIDE.get()"),
 ];

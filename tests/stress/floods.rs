@@ -24,7 +24,7 @@ const DOOR_LIMIT: usize = 256;
 const AGENT_LIMIT: usize = 128;
 const ANOTHER_HOST: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 77);
 
-/// A listener under `authkey run`, whose process is its agent.
+/// A listener under `authkey run`, whose child is its agent.
 struct Target {
     site: Site,
     job: Job,
@@ -44,7 +44,10 @@ impl Target {
         setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
         let site = Site::new();
         let job = site.member("tpm");
-        Self { listener: job.peer(stack), site, job, stack }
+        let mut listener = job.peer(stack);
+        // rxm fills its pools at the first connection, which is no growth for the strangers.
+        site.member("tpm").peer(stack).assert_reaches(&mut listener);
+        Self { listener, site, job, stack }
     }
 
     /// What the agent and the listener hold, together.

@@ -28,8 +28,10 @@ const MIN_INTERVAL: Duration = Duration::from_millis(5);
 const MAX_INTERVAL: Duration = Duration::from_secs(1);
 /// The longest pause between two looks at whether anything on the host has started.
 const START_INTERVAL: Duration = Duration::from_millis(25);
-/// Each pause is at least this many times the processor time that the work before it took.
+/// Over time, the pauses are at least this many times the processor time that the work takes.
 const PAUSE_FACTOR: u32 = 20;
+/// The processor time that may be used ahead of that, so that a short job is watched closely.
+const BURST: Duration = Duration::from_millis(250);
 /// How long a rank's threads must stay the same for it to count as initialized. Until then a library
 /// may merely be trying a device.
 const SETTLING_TIME: Duration = Duration::from_secs(1);
@@ -111,6 +113,7 @@ impl Scanner {
 
     fn run(mut self, stopped: &Receiver<()>) -> io::Result<Vec<Finding>> {
         let (mut last_pid, mut changed, mut scanned) = (None, Instant::now(), Instant::now());
+        let mut owed = Duration::ZERO;
         loop {
             let began = processor_time();
             let newest = newest_pid();
@@ -123,7 +126,9 @@ impl Scanner {
             if scanned.elapsed() >= interval && self.scan().is_ok() {
                 scanned = Instant::now();
             }
-            let pause = interval.min(START_INTERVAL).max((processor_time() - began) * PAUSE_FACTOR);
+            owed += (processor_time() - began) * PAUSE_FACTOR;
+            let pause = interval.min(START_INTERVAL).max(owed.saturating_sub(BURST * PAUSE_FACTOR));
+            owed = owed.saturating_sub(pause);
             if stopped.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
                 break;
             }
