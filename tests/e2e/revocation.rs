@@ -155,18 +155,19 @@ fn an_address_can_be_used_again_after_a_cut_or_a_departure() {
 
 #[test]
 fn grants_renew_without_a_break_until_an_agent_stops() {
-    const LIFETIME: Duration = Duration::from_secs(4);
+    // A grant must outlast a handshake, which takes up to 7 s in the emulated guests.
+    let lifetime = Duration::from_secs(if core() == "verbs" { 16 } else { 4 });
     let stacks = [Stack::RDM, Stack { library: Library::V2_6, kind: "msg" }];
     at_once(stacks, |stack| {
         let site = Site::new();
         let key = site.shared_key(&["a", "b"]);
-        let lifetime = format!("{}s", LIFETIME.as_secs());
-        let start = |job| site.run(&["--job", job, "--key", &key, "--grant-lifetime", &lifetime]);
+        let seconds = format!("{}s", lifetime.as_secs());
+        let start = |job| site.run(&["--job", job, "--key", &key, "--grant-lifetime", &seconds]);
         let [mut first, mut colleague, mut guest] =
             ["a", "a", "b"].map(|job| start(job).peer(stack));
 
         let began = Instant::now();
-        while began.elapsed() < 2 * LIFETIME {
+        while began.elapsed() < 2 * lifetime {
             colleague.assert_reaches(&mut first);
             guest.assert_reaches(&mut first);
             thread::sleep(Duration::from_millis(200));

@@ -209,6 +209,9 @@ impl Drop for Peer {
             let _ = self.child.kill();
         }
         let _ = self.child.wait();
+        if std::thread::panicking() {
+            eprintln!("the peer at {} said: {}", self.address, self.stderr());
+        }
     }
 }
 

@@ -74,7 +74,8 @@ pub fn run(mut run: Run, job: JobId, name: &str) -> Result<Ending> {
     }
     let tally = outcome.total();
     let ending = verdict::judge(&run, &outcome, tally.used, &audit);
-    if tally.used && tally.is_empty() && run.choices.shm && outcome.hosts.len() == 1 {
+    let is_local = run.choices.shm && outcome.hosts.len() == 1;
+    if ending == Ending::Status(0) && tally.used && tally.is_empty() && is_local {
         say("there was no connection to protect: ranks on one host talk through shared memory, \
              unless you pass --no-shm");
     }
