@@ -2,11 +2,10 @@
 """Runs mpi4py's test suite under authkey, and with each library's defaults: compare.py LIBRARY
 
 Only the tests that didn't pass under authkey are run with the defaults.
-It needs the hosts of scripts/two-hosts. It fails if a test does worse under authkey, unless
-known.txt lists that test with the evidence.
+It needs the hosts of scripts/two-hosts. It fails if a test does worse under authkey. It leaves
+out those that known.txt lists with their evidence.
 """
 
-import fnmatch
 import json
 import os
 import subprocess
@@ -117,13 +116,14 @@ def was_carried(home: Path, hosts: str) -> bool:
     return opened == set(hosts.split(",")) and crossed == (len(opened) > 1)
 
 
-def is_known(library: str, hosts: str, test: str) -> bool:
+def known_failures(library: str, hosts: str) -> list[str]:
     lines = (HERE / "known.txt").read_text().splitlines()
     entries = (line.split() for line in lines if line and not line.startswith("#"))
-    return any(
-        where == [library, hosts] and fnmatch.fnmatch(test, pattern)
-        for *where, pattern in entries
-    )
+    return [
+        pattern
+        for name, where, pattern in entries
+        if name == library and where in (hosts, "*")
+    ]
 
 
 def compare(library: str, hosts: str, work: Path) -> bool:
@@ -143,7 +143,11 @@ def compare(library: str, hosts: str, work: Path) -> bool:
             for test, outcome in results.items()
             if outcome == "passed"
         ]
-        both.append(run_suite(prefix, library, hosts, logs, passed))
+        both.append(
+            run_suite(
+                prefix, library, hosts, logs, known_failures(library, hosts) + passed
+            )
+        )
         counts = Counter(both[-1].values())
         summary = ", ".join(
             f"{counts[outcome]} {outcome}" for outcome in OUTCOMES
@@ -162,11 +166,8 @@ def compare(library: str, hosts: str, work: Path) -> bool:
     for test in sorted(defaults | protected):
         before, after = defaults.get(test, "passed"), protected.get(test, "started")
         if OUTCOMES.index(after) > OUTCOMES.index(before):
-            is_listed = is_known(library, hosts, test)
-            print(
-                f"  {'known' if is_listed else 'WORSE'}: {test}: {before}, but under authkey {after}"
-            )
-            is_good &= is_listed
+            print(f"  WORSE: {test}: {before}, but under authkey {after}")
+            is_good = False
     return is_good
 
 

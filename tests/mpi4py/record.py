@@ -1,9 +1,10 @@
 """One rank of mpi4py's own test suite, which logs how each test ends: record.py SUITE LOGS
 
-It leaves out the tests that LOGS/done names. A test that hangs ends the job.
+It leaves out the tests that LOGS/done names or matches. A test that hangs ends the job.
 """
 
 import faulthandler
+import fnmatch
 import importlib
 import sys
 import unittest
@@ -52,6 +53,9 @@ class Runner(unittest.TextTestRunner):
 
     def run(self, test: Any) -> Any:
         done = set((logs / "done").read_text().split())
+        names = [case.id() for case in cases(test)]
+        for pattern in [name for name in done if "*" in name]:
+            done.update(fnmatch.filter(names, pattern))
         return super().run(
             unittest.TestSuite(case for case in cases(test) if case.id() not in done)
         )
