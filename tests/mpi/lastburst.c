@@ -6,8 +6,8 @@
 
 #include <unistd.h>
 
-/* Small enough to be complete as soon as the provider has a copy. */
-enum { BLOCK = 1000, MESSAGES = 100 };
+/* Small enough to be complete as soon as the provider has a copy. Plain tcp;ofi_rxm loses the last. */
+enum { BLOCK = 8, MESSAGES = 5000 };
 
 int main(void)
 {

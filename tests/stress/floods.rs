@@ -44,9 +44,12 @@ impl Target {
         setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
         let site = Site::new();
         let job = site.member("tpm");
-        let mut listener = job.peer(stack);
+        let listener = job.peer(stack);
         // rxm fills its pools at the first connection, which is no growth for the strangers.
-        site.member("tpm").peer(stack).assert_reaches(&mut listener);
+        if stack.kind == "rdm" {
+            let read = format!("read {} {} 1 60000", listener.address, listener.region);
+            site.member("tpm").peer(stack).ask(&read).is("ok");
+        }
         Self { listener, site, job, stack }
     }
 
