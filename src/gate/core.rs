@@ -207,10 +207,9 @@ impl Core {
         let fabric = lower::Fabric::new(name()?, fabric_name, api_version)?;
         let manner = if uses_sockets() { Manner::ByReject } else { Manner::ByAccept };
         if rank::own().is_none_or(|rank| rank == 0) {
-            settings::NOTICE
-                .get()
-                .into_iter()
-                .for_each(|notice| report::once(notice.to_string_lossy()));
+            if let Some(notice) = settings::NOTICE.get() {
+                report::once(notice.to_string_lossy());
+            }
             report_unused_adapter();
         }
         let core = Arc::new(Self {

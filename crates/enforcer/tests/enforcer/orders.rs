@@ -82,15 +82,21 @@ fn renewed_paths_outlast_their_lease_unbroken() {
     assert_eq!(site.records(Event::PathOpen).len(), 2);
 }
 
-#[test]
-fn a_slow_clock_does_not_lengthen_a_path() {
-    let site = Site::guarded(LONG);
-    *site.clock.0.lock().unwrap() = 10 * LONG;
+/// Starts a job, and checks that its path has one lease left by this machine's clock.
+#[track_caller]
+fn assert_path_lasts_one_lease(site: &Site) {
     site.run(7, "n[1,3]");
     site.opens("p1>3");
     let end = *site.kernel.state().paths.values().next().unwrap();
     let left = end.duration_since(SystemTime::now()).unwrap();
     assert!(left.abs_diff(LONG) < LONG / 10, "{left:?}");
+}
+
+#[test]
+fn a_slow_clock_does_not_lengthen_a_path() {
+    let site = Site::guarded(LONG);
+    *site.clock.0.lock().unwrap() = 10 * LONG;
+    assert_path_lasts_one_lease(&site);
     assert!(site.metric("authkey_clock_skew_seconds") > 9.0 * LONG.as_secs_f64());
 }
 
@@ -98,11 +104,7 @@ fn a_slow_clock_does_not_lengthen_a_path() {
 fn a_fast_clock_does_not_shorten_a_path() {
     let site = Site::guarded(LONG);
     *site.clock.1.lock().unwrap() = 10 * LONG;
-    site.run(7, "n[1,3]");
-    site.opens("p1>3");
-    let end = *site.kernel.state().paths.values().next().unwrap();
-    let left = end.duration_since(SystemTime::now()).unwrap();
-    assert!(left.abs_diff(LONG) < LONG / 10, "{left:?}");
+    assert_path_lasts_one_lease(&site);
 }
 
 #[test]
