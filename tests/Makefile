@@ -1,6 +1,6 @@
 # Builds the programs that the tests and the benchmark drive.
 #
-#   fabric                    peer, features and keyring, which use libfabric directly; a shifted clock
+#   fabric                    peer, features and keyring, which use libfabric directly; preloads
 #   vendor                    stand-ins for a vendor's plugins
 #   frames                    the probes of tests/enforcer
 #   openmpi4 openmpi5 mpich   the MPI programs, once for each library; also mpich4, mvapich and intel
@@ -23,7 +23,7 @@ COMMON := $(wildcard c/common/*.[ch] ../include/rdma/*.h)
 .DELETE_ON_ERROR:
 
 all: fabric vendor frames examples $(MPI_LIBRARIES) $(OUT)/shmem-put $(OUT)/api-versions
-fabric: $(OUT)/peer $(OUT)/features $(OUT)/keyring $(OUT)/shifted-clock.so
+fabric: $(OUT)/peer $(OUT)/features $(OUT)/keyring $(OUT)/shifted-clock.so $(OUT)/slow-ioctl.so
 vendor: $(OUT)/vendor/libcore-fi.so $(OUT)/vendor/libcollectives-fi.so
 frames: $(OUT)/frames
 bench: $(addprefix $(OUT)/bench-,connecting instructions polling start timing) \
@@ -70,7 +70,7 @@ $(OUT)/shmem-put: mpi/shmem/put.c
 $(OUT)/api-versions: c/api-versions.c
 	$(link_fabric)
 
-$(OUT)/last-step.so $(OUT)/shifted-clock.so: $(OUT)/%.so: c/%.c
+$(OUT)/last-step.so $(OUT)/shifted-clock.so $(OUT)/slow-ioctl.so: $(OUT)/%.so: c/%.c
 	@mkdir -p $(@D)
 	$(CC) $(STRICT) $(CFLAGS) -shared -fPIC -o $@ $<
 

@@ -44,13 +44,12 @@ pub fn flush(queue: &Queue, progress: &dyn Fn()) {
     match core::name().map(|name| name.to_bytes()) {
         _ if core::uses_sockets() => wait_while(&mut || {
             // The core moves what it holds into a socket whenever there is room. So it holds nothing
-            // if the sockets are empty both before and after it has had its turn.
-            let has_unsent =
-                || has_unsent(&awaited().filter_map(|line| line.addresses()).collect());
-            has_unsent() || {
-                progress();
-                has_unsent()
-            }
+            // if the sockets are empty and its turn adds no byte. Being empty afterwards is not
+            // enough, since the peer may take a whole buffer between the turn and the look.
+            let sent = || bytes_sent(&awaited().filter_map(|line| line.addresses()).collect());
+            let Some(before) = sent() else { return true };
+            progress();
+            sent() != Some(before)
         }),
         Ok(b"verbs") => {
             let lines: Vec<_> = awaited().collect();
@@ -68,15 +67,32 @@ pub fn flush(queue: &Queue, progress: &dyn Fn()) {
     }
 }
 
-/// Whether the kernel still holds bytes for any of these connections: pairs of our address and the
-/// peer's. A connection that was reset has no peer any more, and so doesn't count.
-fn has_unsent(connections: &HashSet<(SocketAddr, SocketAddr)>) -> bool {
-    let is_unsent = |socket: RawFd| {
-        let mut bytes: c_int = 0;
-        // SAFETY: the request stores one `int`, and disturbs no descriptor.
-        unsafe { libc::ioctl(socket, libc::TIOCOUTQ, &raw mut bytes) == 0 && bytes > 0 }
+/// How many bytes the peers have acknowledged on these connections, which are pairs of our address and
+/// the peer's. It is `None` while the kernel holds more. A connection that was reset doesn't count.
+fn bytes_sent(connections: &HashSet<(SocketAddr, SocketAddr)>) -> Option<u64> {
+    // The place of `tcpi_bytes_acked` in the kernel's `struct tcp_info`, which libc's copy lacks.
+    const BYTES_ACKED: usize = 15;
+    let acknowledged = |socket: RawFd| {
+        let (mut unsent, mut info): (c_int, _) = (0, [0u64; BYTES_ACKED + 1]);
+        let mut len = size_of_val(&info) as libc::socklen_t;
+        // SAFETY: the requests store one `int` and at most `len` bytes, and disturb no descriptor.
+        unsafe {
+            libc::ioctl(socket, libc::TIOCOUTQ, &raw mut unsent);
+            libc::getsockopt(
+                socket,
+                libc::SOL_TCP,
+                libc::TCP_INFO,
+                (&raw mut info).cast(),
+                &mut len,
+            );
+        }
+        (unsent == 0).then_some(info[BYTES_ACKED])
     };
-    !connections.is_empty()
-        && address::connected_sockets()
-            .any(|(socket, local, peer)| connections.contains(&(local, peer)) && is_unsent(socket))
+    if connections.is_empty() {
+        return Some(0);
+    }
+    address::connected_sockets()
+        .filter(|(_, local, peer)| connections.contains(&(*local, *peer)))
+        .map(|(socket, ..)| acknowledged(socket))
+        .sum()
 }

@@ -9,6 +9,9 @@ use authkey_proto::{DenyReason, Method, Role};
 
 use crate::support::*;
 
+/// Small socket buffers leave more of a burst with the provider when its sender finalizes.
+const SHRINK: &str = r#"ssh b 'echo 4096 16384 65536 >/proc/sys/net/ipv4/tcp_wmem' && exec "$@""#;
+
 /// Runs a test program, and gives how many connections were allowed at both ends.
 fn connections(job: &Job, library: &str, name: &str, ranks: usize) -> usize {
     let _turn = take_turn();
@@ -41,9 +44,6 @@ fn connections(job: &Job, library: &str, name: &str, ranks: usize) -> usize {
 
 /// Gives how many connections crossed between the hosts, and how many stayed on the first.
 fn on_two_hosts(site: &Site, library: &str, hosts: &str, name: &str) -> (usize, usize) {
-    // Small socket buffers leave more of a burst with the provider when its sender finalizes.
-    const SHRINK: &str =
-        r#"ssh b 'echo 4096 16384 65536 >/proc/sys/net/ipv4/tcp_wmem' && exec "$@""#;
     let job = site.run(&[]).inside(["sh", "-c", SHRINK, "sh"]);
     let ran = run(across(&job, library, hosts, name).arg(site.fresh("file"))).succeeded();
     assert_eq!(ran.stdout, format!("{name} ok ranks={}\n", hosts.split(',').count()));
@@ -103,6 +103,17 @@ macro_rules! libraries {
 }
 
 libraries!(openmpi4: 12, openmpi5: 12, mpich: 12, mpich4: 3, mvapich: 3, intel: 3);
+
+#[test]
+fn a_last_burst_arrives_though_its_sender_is_slow_to_close() {
+    let (site, _turn) = (Site::with_two_hosts(), take_turn());
+    let job = site.run(&[]).inside(["sh", "-c", SHRINK, "sh"]);
+    let preload = format!("LD_PRELOAD={}", program("slow-ioctl.so").display());
+    let mut command = on_hosts(&job, "mpich4", "a,b");
+    let ran = run(command.args(["env", &preload]).arg(program("mpich4/lastburst"))).succeeded();
+    assert_eq!(ran.stdout, "lastburst ok ranks=2\n");
+    assert_eq!(site.connections_between_hosts(&job), 1);
+}
 
 #[test]
 fn mpich_uses_no_atomics_of_rxms() {
