@@ -9,12 +9,12 @@ use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock};
 use std::time::{Instant, SystemTime};
 
-use authkey_io::{AgentClient, AgentError, AuditLog, SITE_AGENT, host, key_file, listener_label};
-use authkey_proto::audit::{Event, Origin, Record};
+use authkey_audit::{AuditFile, Event, Origin, Record};
+use authkey_io::{AgentClient, AgentError, SITE_AGENT, host, key_file, listener_label};
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::shared::BadSharedKey;
 use authkey_proto::{
-    Attempt, Denial, DenyReason, Identity, Key, Lease, Mac, Method, Methods, Prover, Refusal,
+    Attempt, Denial, DenyReason, Identity, Key, Lease, Mac, Method, Methods, Prover, ProverError,
     Secret, SessionId, Statement,
 };
 
@@ -38,7 +38,7 @@ enum Keeper {
     /// Whenever `tpm` is listed.
     Agent(AgentClient),
     /// The secret only disguises the names of keys.
-    File(AuditLog, Origin, Secret),
+    File(AuditFile, Origin, Secret),
 }
 
 impl Credentials {
@@ -99,8 +99,8 @@ impl Credentials {
         }
         let reason = match self.ask(&Request::Use(key)) {
             Ok(Response::Lease(lease)) => return Ok(Some(lease)),
-            Err(Refusal::Denied(reason)) => reason,
-            Ok(_) | Err(Refusal::NoSession) => DenyReason::Version,
+            Err(ProverError::Denied(reason)) => reason,
+            Ok(_) | Err(ProverError::NoSession) => DenyReason::Version,
         };
         Err(missing(format_args!("this job can't use the key: {reason}; {}", reason.remedy())))
     }
@@ -112,17 +112,17 @@ impl Credentials {
     }
 
     /// Asks the agent. Its silence is a denial, and the one decision that can't be audited.
-    pub fn ask(&self, request: &Request) -> std::result::Result<Response, Refusal> {
-        match self.agent().ok_or(Refusal::Denied(DenyReason::NoAgent))?.call(request) {
+    pub fn ask(&self, request: &Request) -> std::result::Result<Response, ProverError> {
+        match self.agent().ok_or(ProverError::Denied(DenyReason::NoAgent))?.call(request) {
             Ok(Response::Refused(refusal)) => Err(refusal),
             Ok(response) => Ok(response),
-            Err(AgentError::Refused(reason)) => Err(Refusal::Denied(reason)),
+            Err(AgentError::Refused(reason)) => Err(ProverError::Denied(reason)),
             Err(error) => {
                 report::once(format_args!(
                     "{error}, so new connections are denied; {}",
                     DenyReason::NoAgent.remedy()
                 ));
-                Err(Refusal::Denied(DenyReason::NoAgent))
+                Err(ProverError::Denied(DenyReason::NoAgent))
             }
         }
     }
@@ -143,7 +143,11 @@ impl Credentials {
         }
     }
 
-    fn audit(&self, attempt: &Attempt, denial: Option<Denial>) -> std::result::Result<(), Refusal> {
+    fn audit(
+        &self,
+        attempt: &Attempt,
+        denial: Option<Denial>,
+    ) -> std::result::Result<(), ProverError> {
         match (&self.keeper, denial) {
             (Keeper::Agent(_), Some(denial)) => {
                 self.ask(&Request::Denied(*attempt, denial)).map(drop)
@@ -169,14 +173,14 @@ impl Prover for Credentials {
         self.methods
     }
 
-    fn find_session(&self, attempt: &Attempt) -> std::result::Result<SessionId, Refusal> {
+    fn find_session(&self, attempt: &Attempt) -> std::result::Result<SessionId, ProverError> {
         match self.ask(&Request::FindSession(*attempt))? {
             Response::Session(session) => Ok(session),
             _ => Err(CONFUSED),
         }
     }
 
-    fn prove(&self, statement: &Statement) -> std::result::Result<Mac, Refusal> {
+    fn prove(&self, statement: &Statement) -> std::result::Result<Mac, ProverError> {
         if let Some(secret) = self.secret(&statement.attempt) {
             return Ok(secret.prove(statement));
         }
@@ -190,7 +194,7 @@ impl Prover for Credentials {
         &self,
         statement: &Statement,
         mac: &Mac,
-    ) -> std::result::Result<Option<(Identity, Lease)>, Refusal> {
+    ) -> std::result::Result<Option<(Identity, Lease)>, ProverError> {
         let Some(secret) = self.secret(&statement.attempt) else {
             return match self.ask(&Request::Verify(statement.clone(), *mac))? {
                 Response::Verified(peer, lease) => Ok(Some((peer, lease))),
@@ -204,7 +208,7 @@ impl Prover for Credentials {
             Ok(()) => Ok(None),
             Err(reason) => {
                 self.denied(&statement.attempt, Denial::ours(reason));
-                Err(Refusal::Denied(reason))
+                Err(ProverError::Denied(reason))
             }
         }
     }
@@ -216,7 +220,7 @@ impl Prover for Credentials {
 }
 
 /// The agent answered another question than the one we asked.
-pub const CONFUSED: Refusal = Refusal::Denied(DenyReason::Version);
+pub const CONFUSED: ProverError = ProverError::Denied(DenyReason::Version);
 
 impl Keeper {
     fn agent() -> Result<Self> {
@@ -242,7 +246,7 @@ impl Keeper {
                 .join(format!("audit/{}.jsonl", origin.node)),
         };
         let opened = Record::new(SystemTime::now(), Event::Open, &origin);
-        let log = AuditLog::open(&path).and_then(|log| log.write(opened).map(|()| log)).map_err(|why| {
+        let log = AuditFile::open(&path).and_then(|log| log.write(opened).map(|()| log)).map_err(|why| {
             missing(format_args!("the audit file {path:?} can't be written: {why}; name another in FI_AUTHKEY_AUDIT"))
         })?;
         let disguise = match key {
@@ -267,11 +271,11 @@ fn missing(why: impl Display) -> Errno {
     report::error(Errno::NOKEY, why)
 }
 
-fn unaudited(why: std::io::Error) -> Refusal {
+fn unaudited(why: std::io::Error) -> ProverError {
     let reason = DenyReason::AuditFailed;
     report::once(format_args!(
         "the audit file can't be written ({why}), so new connections are denied; {}",
         reason.remedy()
     ));
-    Refusal::Denied(reason)
+    ProverError::Denied(reason)
 }

@@ -19,7 +19,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use authkey_proto::Denial;
-use authkey_proto::caller::{Answered, Dial};
+use authkey_proto::caller::{Answered, ConnectParams};
 use authkey_proto::listener::{Admitted, Listener};
 
 pub use self::port::Port;
@@ -101,7 +101,7 @@ impl Door {
     }
 
     /// Knocks from a domain like `pattern`'s. `reply` is called once, on the door's thread.
-    pub fn knock(&self, pattern: Arc<Info>, dial: Dial, reply: Reply) -> Result<Errand> {
+    pub fn knock(&self, pattern: Arc<Info>, dial: ConnectParams, reply: Reply) -> Result<Errand> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let (shared, id) = (self.started()?, ErrandId(NEXT.fetch_add(1, Ordering::Relaxed)));
         shared.order(Order::Knock(Box::new(dialling::Task::new(id, pattern, dial, reply))));

@@ -1,15 +1,14 @@
 //! A thread of the provider: starting it, waking it and ending it.
 
-use std::mem::{ManuallyDrop, MaybeUninit};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{io, process, ptr};
 
-use rustix::event::{EventfdFlags, eventfd};
+use authkey_io::{Waker, WorkerContext};
 
 use crate::abi::{Errno, Result, lock};
 use crate::report;
@@ -39,12 +38,9 @@ pub trait Work: Send + 'static {
 }
 
 pub struct Worker {
-    bell: OwnedFd,
-    stopping: AtomicBool,
+    waker: Waker,
     ended: AtomicBool,
-    thread: Mutex<Option<JoinHandle<()>>>,
-    /// A forked child has all of this, but not the thread.
-    process: u32,
+    thread: OnceLock<authkey_io::Worker>,
 }
 
 impl Worker {
@@ -53,17 +49,17 @@ impl Worker {
             return Err(Errno::BADSTATE);
         }
         Ok(Arc::new(Self {
-            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
-            stopping: AtomicBool::new(false),
+            waker: Waker::new()?,
             ended: AtomicBool::new(false),
-            thread: Mutex::default(),
-            process: process::id(),
+            thread: OnceLock::new(),
         }))
     }
 
     pub fn start(self: &Arc<Self>, name: &'static str, work: impl Work) -> Result<()> {
         let worker = self.clone();
-        *lock(&self.thread) = Some(spawn_without_signals(name, move || worker.run(name, work))?);
+        let run = move |context: &WorkerContext| worker.run(name, work, context);
+        let thread = authkey_io::Worker::spawn_with(name, self.waker.clone(), run)?;
+        self.thread.set(thread).map_err(|_| Errno::BADSTATE)?;
         let mut all = lock(&ALL);
         all.retain(|worker| worker.strong_count() > 0);
         all.push(Arc::downgrade(self));
@@ -71,40 +67,30 @@ impl Worker {
     }
 
     pub fn is_running(&self) -> bool {
-        self.process == process::id() && !self.should_stop()
+        self.thread.get().is_some_and(authkey_io::Worker::is_running)
+            && !EXITING.load(Ordering::Acquire)
     }
 
     /// Asks for another turn.
     pub fn ring(&self) {
-        // It fails only when the counter is full, and then the bell is ringing anyway.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        self.waker.wake();
     }
 
     /// Ends the thread, and waits for it.
     pub fn stop(&self) {
-        if self.process != process::id() {
-            return;
-        }
-        self.stopping.store(true, Ordering::Release);
-        self.ring();
-        if let Some(thread) = lock(&self.thread).take()
-            && thread.thread().id() != thread::current().id()
-        {
-            let _ = thread.join();
+        if let Some(thread) = self.thread.get() {
+            thread.stop();
         }
     }
 
-    fn should_stop(&self) -> bool {
-        self.stopping.load(Ordering::Acquire) || EXITING.load(Ordering::Acquire)
-    }
-
-    fn run(&self, name: &str, mut work: impl Work) {
+    fn run(&self, name: &str, mut work: impl Work, context: &WorkerContext) {
+        let should_stop = || context.is_stopping() || EXITING.load(Ordering::Acquire);
         report::never_block();
-        while !self.should_stop() {
-            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        while !should_stop() {
+            self.waker.clear();
             match catch_unwind(AssertUnwindSafe(|| work.turn())).unwrap_or(Err(Errno::OTHER)) {
                 // `stop` sets the flag before it rings, and this turn may have silenced the bell.
-                Ok(Some(rest)) if !self.should_stop() => self.sleep(rest),
+                Ok(Some(rest)) if !should_stop() => self.sleep(rest),
                 Ok(_) => {}
                 Err(errno) => {
                     report::trace(format_args!("a turn of the thread {name} failed: {errno:?}"));
@@ -118,7 +104,7 @@ impl Worker {
 
     /// Whoever closes one of the descriptors meanwhile must ring too.
     fn sleep(&self, rest: Rest) {
-        let fds = rest.fds.into_iter().chain([self.bell.as_raw_fd()]);
+        let fds = rest.fds.into_iter().chain([self.waker.as_fd().as_raw_fd()]);
         let mut fds: Vec<_> =
             fds.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 }).collect();
         let millis =
@@ -137,27 +123,11 @@ pub fn stop_all() {
     let Ok(all) = ALL.try_lock() else { return };
     let deadline = Instant::now() + EXIT_PATIENCE;
     for worker in all.iter().filter_map(Weak::upgrade).map(ManuallyDrop::new) {
-        if worker.process == process::id() {
-            worker.ring();
+        if let Some(thread) = worker.thread.get().filter(|thread| !thread.is_inherited()) {
+            thread.request_stop();
             while !worker.ended.load(Ordering::Acquire) && Instant::now() < deadline {
                 thread::sleep(Duration::from_micros(100));
             }
         }
-    }
-}
-
-/// The application's signals are for its own threads.
-pub fn spawn_without_signals(
-    name: &str,
-    body: impl FnOnce() + Send + 'static,
-) -> io::Result<JoinHandle<()>> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read. A new thread inherits its maker's mask.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let thread = thread::Builder::new().name(name.to_owned()).spawn(body);
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-        thread
     }
 }

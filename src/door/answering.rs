@@ -2,7 +2,6 @@
 
 mod by_accept;
 mod by_reject;
-mod lobby;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -34,14 +33,14 @@ pub struct Answering {
 /// The callers that have yet to prove themselves.
 enum Strangers {
     ByAccept(Guests),
-    ByReject(Callers),
+    ByReject(Box<Callers>),
 }
 
 impl Answering {
     pub fn new(credentials: &'static Credentials, manner: Manner) -> Self {
         let strangers = match manner {
             Manner::ByAccept => Strangers::ByAccept(Guests::new(credentials)),
-            Manner::ByReject => Strangers::ByReject(Callers::new(credentials)),
+            Manner::ByReject => Strangers::ByReject(Callers::new(credentials).into()),
         };
         Self { credentials, strangers }
     }
@@ -63,7 +62,7 @@ impl Answering {
                 reject(&station.port, &info, answer.as_deref().unwrap_or_default())
                     .and(answer.map(drop))
             }
-            (Strangers::ByReject(callers), _, Ok(Message::Piece(piece))) => {
+            (Strangers::ByReject(callers), _, Ok(Message::Fragment(piece))) => {
                 reject(&station.port, &info, &callers.converse(info.view(), piece))
             }
             _ => self.judge(quarantine, station, info, data),
@@ -108,7 +107,7 @@ impl Answering {
             return self.turn_away(quarantine, &station.port, info, &[]);
         };
         use DenyReason::{Malformed, NotAuthkey, UnknownTicket};
-        match station.protocol.called(self.credentials, (caller, local), data, Instant::now()) {
+        match station.protocol.on_connect(self.credentials, (caller, local), data, Instant::now()) {
             Ok((admitted, data)) => {
                 (station.deliver)(Admission { admitted, info, data: data.to_vec() })
             }

@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use authkey_io::host;
 use authkey_proto::DenyReason;
-use authkey_proto::caller::{self, Dial, Knocking, Plan};
-use authkey_proto::pieces::Pieces;
+use authkey_proto::caller::{self, ConnectParams, KnockPlan, Knocking};
+use authkey_proto::fragments::Fragments;
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::wire::Message;
 
@@ -29,8 +29,8 @@ const MAX_WAITS: u8 = 3;
 pub struct Task {
     id: ErrandId,
     pattern: Arc<Info>,
-    dial: Dial,
-    plan: Plan,
+    dial: ConnectParams,
+    plan: KnockPlan,
     knocks: u8,
     waits: u8,
     first_wait: Option<Instant>,
@@ -38,12 +38,12 @@ pub struct Task {
 }
 
 impl Task {
-    pub fn new(id: ErrandId, pattern: Arc<Info>, dial: Dial, reply: Reply) -> Self {
+    pub fn new(id: ErrandId, pattern: Arc<Info>, dial: ConnectParams, reply: Reply) -> Self {
         Self {
             id,
             pattern,
             dial,
-            plan: Plan::First,
+            plan: KnockPlan::First,
             knocks: 0,
             waits: 0,
             first_wait: None,
@@ -78,12 +78,12 @@ enum Stage {
     /// The agents' handshake, on the knock's own connection.
     Relaying(Relay),
     /// The same, with a new connect for each piece.
-    Conversing(Relay, Pieces),
+    Conversing(Relay, Fragments),
 }
 
 enum Next {
     Wait(Link, Stage),
-    Knock(Plan),
+    Knock(KnockPlan),
     /// Knock again after another's handshake.
     SitOut,
     Finish(Outcome),
@@ -98,9 +98,9 @@ impl From<Errno> for Next {
 impl From<End> for Next {
     fn from(end: End) -> Self {
         match end {
-            End::Established(session) => Self::Knock(Plan::Session(session)),
+            End::Established(session) => Self::Knock(KnockPlan::Session(session)),
             End::Denied(denial) => Self::Finish(Outcome::Denied(denial)),
-            End::Dropped => Self::Knock(Plan::First),
+            End::Dropped => Self::Knock(KnockPlan::First),
         }
     }
 }
@@ -184,7 +184,7 @@ impl Dials {
             }
             Next::SitOut => {
                 let now = Instant::now();
-                (task.plan, task.waits) = (Plan::First, task.waits + 1);
+                (task.plan, task.waits) = (KnockPlan::First, task.waits + 1);
                 let first = *task.first_wait.get_or_insert(now);
                 self.waiting.seat(task.dial.listener.ip(), task, first, now);
             }
@@ -215,10 +215,10 @@ impl Dials {
                 // Where authkey answers by reject, whatever accepts is something else.
                 let data = if self.manner == Manner::ByAccept { &data[..] } else { &[] };
                 let local = quarantine.name(link)?;
-                self.replied(quarantine, link, task, *knocking, local, data)
+                self.on_reply(quarantine, link, task, *knocking, local, data)
             }
             (Stage::Knocking(knocking), News::Rejected(data, local)) => {
-                self.replied(quarantine, link, task, *knocking, local, &data)
+                self.on_reply(quarantine, link, task, *knocking, local, &data)
             }
             // A listener with too many guests hangs up on some.
             (Stage::Knocking(_), News::Ended(Errno::IO | Errno::CONNRESET)) => {
@@ -231,16 +231,16 @@ impl Dials {
             }
             (Stage::Conversing(mut relay, mut pieces), News::Rejected(data, _)) => {
                 let turn = match Message::decode(&data) {
-                    Ok(Message::Piece(piece)) => relay.hear_piece(&mut pieces, piece),
+                    Ok(Message::Fragment(piece)) => relay.hear_piece(&mut pieces, piece),
                     other => Some(relay.hear(other.and(Err(DenyReason::Malformed)))),
                 };
                 converse(quarantine, task, relay, pieces, turn)
             }
-            _ => Ok(Next::Knock(Plan::First)),
+            _ => Ok(Next::Knock(KnockPlan::First)),
         }
     }
 
-    fn replied(
+    fn on_reply(
         &self,
         quarantine: &mut Quarantine,
         link: Link,
@@ -249,10 +249,10 @@ impl Dials {
         local: SocketAddr,
         data: &[u8],
     ) -> Result<Next> {
-        Ok(match knocking.replied(self.credentials, local, data, Instant::now()) {
-            Ok(caller::Reply::Proved(answered)) => Next::Finish(Outcome::Proved(answered)),
-            Ok(caller::Reply::Again(plan)) => Next::Knock(plan),
-            Ok(caller::Reply::Handshake(attempt)) => {
+        Ok(match knocking.on_reply(self.credentials, local, data, Instant::now()) {
+            Ok(caller::KnockOutcome::Proved(answered)) => Next::Finish(Outcome::Proved(answered)),
+            Ok(caller::KnockOutcome::Again(plan)) => Next::Knock(plan),
+            Ok(caller::KnockOutcome::Handshake(attempt)) => {
                 let mut relay = Relay::new(self.credentials, attempt);
                 let Some(turn) = relay.open(task.may_wait()) else { return Ok(Next::SitOut) };
                 match self.manner {
@@ -261,7 +261,7 @@ impl Dials {
                         quarantine,
                         task,
                         relay,
-                        Pieces::new(attempt.nonce.ok_or(Errno::INVAL)?),
+                        Fragments::new(attempt.nonce.ok_or(Errno::INVAL)?),
                         Some(turn),
                     )?,
                 }
@@ -290,7 +290,7 @@ fn converse(
     quarantine: &mut Quarantine,
     task: &Task,
     relay: Relay,
-    mut pieces: Pieces,
+    mut pieces: Fragments,
     turn: Option<Turn>,
 ) -> Result<Next> {
     match turn {
@@ -300,11 +300,15 @@ fn converse(
             // A caller's last message is a denial, which fits one piece and needs no reply.
             if let Some(message) = last {
                 pieces.queue(message);
-                let _ =
-                    task.connect(quarantine, &pieces.give()).map(|link| quarantine.abandon(link));
+                let _ = task
+                    .connect(quarantine, &pieces.next_fragment())
+                    .map(|link| quarantine.abandon(link));
             }
             return Ok(end.into());
         }
     }
-    Ok(Next::Wait(task.connect(quarantine, &pieces.give())?, Stage::Conversing(relay, pieces)))
+    Ok(Next::Wait(
+        task.connect(quarantine, &pieces.next_fragment())?,
+        Stage::Conversing(relay, pieces),
+    ))
 }

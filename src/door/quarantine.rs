@@ -2,7 +2,6 @@
 //! other end has proved nothing, so what they can make us hold is bounded in number and in time.
 
 mod cell;
-mod stays;
 
 use std::collections::{HashMap, VecDeque};
 use std::ffi::CString;
@@ -11,9 +10,10 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::Instant;
 
+use authkey_proto::{PeerTable, PendingPeer};
+
 use self::cell::{Cell, Completion, confine};
-use self::stays::Stays;
-use super::Port;
+use super::{MAX_GUESTS, MAX_STAY, Port};
 use crate::abi::object::Id;
 use crate::abi::{Errno, Event, Info, Result, lower, sys};
 
@@ -49,7 +49,8 @@ pub struct Quarantine {
     // Fields drop in this order: endpoints close before their queues and memory.
     connections: HashMap<Link, Connection>,
     links: HashMap<Id, Link>,
-    stays: Stays,
+    /// When each link that a stranger could keep open is closed regardless.
+    stays: PeerTable<Link, ()>,
     news: VecDeque<(Link, News)>,
     /// One for each domain name.
     cells: Vec<(CString, Cell)>,
@@ -63,7 +64,7 @@ impl Quarantine {
         Ok(Self {
             connections: HashMap::new(),
             links: HashMap::new(),
-            stays: Stays::default(),
+            stays: PeerTable::new(MAX_GUESTS),
             news: VecDeque::new(),
             cells: Vec::new(),
             queue: lower::EventQueue::pollable(fabric)?,
@@ -178,7 +179,7 @@ impl Quarantine {
 
     /// When the next link's stay is over.
     pub fn deadline(&self) -> Option<Instant> {
-        self.stays.deadline()
+        self.stays.next_deadline()
     }
 
     fn connection(&mut self, link: Link) -> Result<&mut Connection> {
@@ -225,9 +226,15 @@ impl Quarantine {
 
     fn limit_stay(&mut self, link: Link) {
         if let Some(connection) = self.connections.get(&link)
-            && let Some(leaving) = self.stays.begin(link, connection.peer, Instant::now())
+            && !self.stays.contains(&link)
+            && let Some(evicted) = self.stays.insert(PendingPeer {
+                key: link,
+                source: connection.peer,
+                expires: Instant::now() + MAX_STAY,
+                value: (),
+            })
         {
-            self.end(leaving, Errno(libc::ETIMEDOUT));
+            self.end(evicted.key, Errno(libc::ETIMEDOUT));
         }
     }
 
@@ -249,8 +256,8 @@ impl Quarantine {
             _ => (0..self.cells.len()).try_for_each(|cell| self.drain(cell))?,
         }
         let now = Instant::now();
-        while let Some(link) = self.stays.overdue(now) {
-            self.end(link, Errno(libc::ETIMEDOUT));
+        while let Some(expired) = self.stays.pop_expired(now) {
+            self.end(expired.key, Errno(libc::ETIMEDOUT));
         }
         Ok(more)
     }
@@ -304,7 +311,7 @@ impl Quarantine {
     }
 
     fn remove(&mut self, link: Link) {
-        self.stays.end(link);
+        self.stays.remove(&link);
         let Some(Connection { endpoint, cell, request, has_posted, .. }) =
             self.connections.remove(&link)
         else {

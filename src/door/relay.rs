@@ -3,10 +3,10 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use authkey_proto::pieces::Pieces;
+use authkey_proto::fragments::Fragments;
 use authkey_proto::rpc::{HandshakeId, Request, Response};
-use authkey_proto::wire::{Message, Piece};
-use authkey_proto::{Attempt, Denial, DenyReason, Refusal, SessionId, caller};
+use authkey_proto::wire::{Fragment, Message};
+use authkey_proto::{Attempt, Denial, DenyReason, ProverError, SessionId, caller};
 
 use crate::credentials::{CONFUSED, Credentials};
 
@@ -61,8 +61,8 @@ impl Relay {
     }
 
     /// Takes a piece of the peer's message, and acts once that is whole or can't be.
-    pub fn hear_piece(&mut self, pieces: &mut Pieces, piece: Piece<'_>) -> Option<Turn> {
-        match pieces.take(piece) {
+    pub fn hear_piece(&mut self, pieces: &mut Fragments, piece: Fragment<'_>) -> Option<Turn> {
+        match pieces.receive(piece) {
             Ok(message) => message.map(|message| self.hear(Message::decode(&message))),
             Err(reason) => Some(self.hear(Err(reason))),
         }
@@ -79,7 +79,7 @@ impl Relay {
         self.take_turn(id, self.credentials.ask(&request))
     }
 
-    fn take_turn(&mut self, id: HandshakeId, response: Result<Response, Refusal>) -> Turn {
+    fn take_turn(&mut self, id: HandshakeId, response: Result<Response, ProverError>) -> Turn {
         let refusal = match response {
             Ok(Response::Flight(flight)) => {
                 self.id = Some(id);
@@ -93,8 +93,8 @@ impl Relay {
             Err(refusal) => refusal,
         };
         match refusal {
-            Refusal::NoSession => Turn::Over(End::Dropped, None),
-            Refusal::Denied(reason) => Turn::Over(
+            ProverError::NoSession => Turn::Over(End::Dropped, None),
+            ProverError::Denied(reason) => Turn::Over(
                 End::Denied(Denial::ours(reason)),
                 Some(Message::Denied(reason).encode()),
             ),

@@ -3,13 +3,13 @@
 //! The core reads a request from a blocking socket, header first. A stranger who sends the header
 //! alone would stop the door for as long as they liked, and with it every listener of the process.
 
-use std::fs;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
+use authkey_io::{Worker, WorkerContext};
 use rustix::net::{AddressFamily, Shutdown, shutdown, sockopt};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
@@ -18,7 +18,6 @@ use rustix::time::{
 
 use crate::abi::Result;
 use crate::report;
-use crate::worker::spawn_without_signals;
 
 /// An honest caller sends its whole request in one segment, so the core never waits at all.
 const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
@@ -27,17 +26,15 @@ const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 const GLANCE: Duration = Duration::from_micros(20);
 const VIGIL: Duration = Duration::from_millis(20);
 const NEVER: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
-const AT_ONCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 1 };
-const STOP: i32 = -1;
 
 pub struct Watchdog {
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    _worker: Worker,
 }
 
 struct Shared {
     timer: OwnedFd,
-    /// The id of the thread being watched, or `STOP`.
+    /// The id of the thread being watched.
     watched: AtomicI32,
 }
 
@@ -46,12 +43,15 @@ pub struct Watch(Arc<Shared>);
 
 impl Watchdog {
     pub fn start() -> Result<Self> {
-        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        let timer = timerfd_create(
+            TimerfdClockId::Monotonic,
+            TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
+        )?;
         let shared = Arc::new(Shared { timer, watched: AtomicI32::new(0) });
         let theirs = shared.clone();
         Ok(Self {
             shared,
-            thread: Some(spawn_without_signals("authkey-watch", move || theirs.run())?),
+            _worker: Worker::spawn("authkey-watch", move |context| theirs.run(context))?,
         })
     }
 
@@ -67,13 +67,6 @@ impl Drop for Watch {
     }
 }
 
-impl Drop for Watchdog {
-    fn drop(&mut self) {
-        self.shared.set(STOP, AT_ONCE);
-        let _ = self.thread.take().map(JoinHandle::join);
-    }
-}
-
 impl Shared {
     fn set(&self, watched: i32, period: Timespec) {
         self.watched.store(watched, Ordering::Release);
@@ -85,12 +78,16 @@ impl Shared {
         );
     }
 
-    fn run(&self) {
-        while rustix::io::retry_on_intr(|| rustix::io::read(&self.timer, &mut [0; 8])).is_ok() {
+    fn run(&self, context: &WorkerContext) {
+        while !context.is_stopping() {
+            context.wait(&[self.timer.as_fd()], None);
+            if rustix::io::read(&self.timer, &mut [0; 8]).is_err() {
+                continue;
+            }
             let mut alert_until = Instant::now();
             loop {
                 match self.watched.load(Ordering::Acquire) {
-                    STOP => return,
+                    _ if context.is_stopping() => return,
                     thread if hang_up_for(thread).is_some() => alert_until = Instant::now() + VIGIL,
                     _ if Instant::now() >= alert_until => break,
                     _ => {}

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use authkey_io::{AgentError, KeyClient};
 use authkey_proto::DenyReason;
-use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, Listing, Member};
+use authkey_proto::shared::{KeyError, KeyListing, KeyRequest, KeyResponse, Member};
 
 use super::header::{FI_AUTHKEY_KEY_SIZE, FI_AUTHKEY_NAME_SIZE, FI_AUTHKEY_NO_UID};
 use super::header::{
@@ -138,7 +138,7 @@ pub unsafe extern "C" fn list(
     })
 }
 
-fn show(listing: &Listing, visit: impl FnOnce(&fi_authkey_listing)) {
+fn show(listing: &KeyListing, visit: impl FnOnce(&fi_authkey_listing)) {
     let seconds = |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     let name = |member: &Member| match member {
         Member::Job(job) => text::<FI_AUTHKEY_NAME_SIZE>(job.as_str()),

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use authkey_proto::Denial;
-use authkey_proto::caller::{Connecting, Dial};
+use authkey_proto::caller::{ConnectParams, Connecting};
 
 use super::endpoint::CoreEndpoint;
 use super::line::Line;
@@ -41,7 +41,7 @@ enum Phase {
 
 struct Knock {
     errand: Errand,
-    dial: Dial,
+    dial: ConnectParams,
     domain: Arc<Domain>,
     underway: Underway,
 }
@@ -88,7 +88,7 @@ impl Connections {
         self.withheld.retain(|id| *id != endpoint);
     }
 
-    pub fn dial(&mut self, endpoint: Id, domain: &Arc<Domain>, dial: Dial) -> Result<()> {
+    pub fn dial(&mut self, endpoint: Id, domain: &Arc<Domain>, dial: ConnectParams) -> Result<()> {
         match self.endpoints.get_mut(&endpoint) {
             Some((.., phase @ Phase::Idle)) => {
                 *phase =
@@ -133,7 +133,7 @@ impl Connections {
     }
 
     /// Acts on the end of a knock.
-    pub fn knocked(&mut self, id: Id, errand: ErrandId, outcome: Outcome) -> Option<Event> {
+    pub fn on_knock(&mut self, id: Id, errand: ErrandId, outcome: Outcome) -> Option<Event> {
         let (endpoint, _, phase) = self.endpoints.get_mut(&id)?;
         let Knock { errand, dial, domain, underway } = match std::mem::replace(phase, Phase::Over) {
             Phase::Knocking(knock) if knock.errand.id() == errand => *knock,
@@ -211,7 +211,7 @@ impl Connections {
             connecting.set_local_port(local.port());
         }
         Some(match event {
-            Event::Connected { data, .. } => match connecting.accepted(credentials, &data) {
+            Event::Connected { data, .. } => match connecting.on_accept(credentials, &data) {
                 Ok(Some((proved, data))) => match line.establish(&proved, peer) {
                     Ok(()) => {
                         *phase = Phase::Open;
@@ -227,7 +227,7 @@ impl Connections {
                     }
                 }
             },
-            Event::Failed(failure) => match connecting.refused(credentials, &failure.data) {
+            Event::Failed(failure) => match connecting.on_reject(credentials, &failure.data) {
                 Ok(data) => {
                     Event::Failed(Failure { data: data.unwrap_or_default().to_vec(), ..failure })
                 }
@@ -262,7 +262,7 @@ fn knock(
     mailbox: &Arc<Mailbox>,
     endpoint: Id,
     domain: Arc<Domain>,
-    dial: Dial,
+    dial: ConnectParams,
     underway: Underway,
 ) -> Result<Phase> {
     let mailbox = mailbox.clone();

@@ -7,8 +7,8 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use authkey_proto::caller::Dial;
-use authkey_proto::{Authorized, Denial, Refusal};
+use authkey_proto::caller::ConnectParams;
+use authkey_proto::{Authorized, Denial, ProverError};
 
 use super::line::Line;
 use super::queue::{self, Queue};
@@ -163,7 +163,7 @@ impl Endpoint {
                 if to.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
             listener.set_ip(source.map_or(loopback, |source| source.ip()));
         }
-        let dial = Dial {
+        let dial = ConnectParams {
             core: core::name()?.to_string_lossy().into_owned(),
             source: source.unwrap_or(address::unspecified_like(to)),
             listener,
@@ -184,8 +184,8 @@ impl Endpoint {
         };
         let (authorized, data) = request.admitted.accept(Credentials::get()?, data).map_err(
             |refusal| match refusal {
-                Refusal::NoSession => Errno::CONNRESET,
-                Refusal::Denied(reason) => report::error(
+                ProverError::NoSession => Errno::CONNRESET,
+                ProverError::Denied(reason) => report::error(
                     Errno::ACCES,
                     format_args!("a connection request was {}", Denial::ours(reason)),
                 ),

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use authkey_proto::caller::Dial;
+use authkey_proto::caller::ConnectParams;
 use rustix::event::epoll;
 
 pub use self::calls::{Bindings, of, open};
@@ -86,7 +86,7 @@ impl Queue {
         Ok(())
     }
 
-    pub fn dial(&self, endpoint: Id, domain: &Arc<Domain>, dial: Dial) -> Result<()> {
+    pub fn dial(&self, endpoint: Id, domain: &Arc<Domain>, dial: ConnectParams) -> Result<()> {
         lock(&self.state).connections.dial(endpoint, domain, dial)
     }
 
@@ -192,7 +192,7 @@ impl Queue {
                 events.extend(self.mailbox.collect().into_iter().filter_map(|post| match post {
                     Post::Event(event) => Some(event),
                     Post::Outcome(endpoint, errand, outcome) => {
-                        connections.knocked(endpoint, errand, outcome)
+                        connections.on_knock(endpoint, errand, outcome)
                     }
                     Post::End(endpoint, line) => connections.end(endpoint, &line),
                 }));

@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use authkey_io::{Tidings, host};
+use authkey_io::{EpochStream, host};
 use authkey_proto::rpc::{Request, Response};
-use authkey_proto::{DenyReason, Refusal};
+use authkey_proto::{DenyReason, ProverError};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use super::Shared;
@@ -32,7 +32,7 @@ enum Answer {
 pub struct Rounds {
     shared: Arc<Shared>,
     credentials: &'static Credentials,
-    tidings: Option<Tidings>,
+    tidings: Option<EpochStream>,
     /// When next to try for `tidings`.
     redial: Instant,
     /// Unlike `poll`'s timeout, it runs on while the machine is suspended.
@@ -51,11 +51,11 @@ impl Rounds {
     }
 
     fn listen(&mut self) {
-        if self.tidings.as_mut().is_some_and(|tidings| tidings.catch_up().is_err()) {
+        if self.tidings.as_mut().is_some_and(|tidings| tidings.read_pending().is_err()) {
             self.tidings = None;
         }
         if self.tidings.is_none() && self.redial <= Instant::now() {
-            self.tidings = self.credentials.agent().and_then(|agent| agent.tidings().ok());
+            self.tidings = self.credentials.agent().and_then(|agent| agent.watch_epochs().ok());
             self.redial = Instant::now() + RETRY;
         }
     }
@@ -69,11 +69,11 @@ impl Rounds {
             Ok(Response::Lease(lease)) => {
                 Answer::Yes(asked.uptime_at(lease.until).min(Clocks::read().uptime_at(lease.until)))
             }
-            Err(Refusal::Denied(
+            Err(ProverError::Denied(
                 why @ (NoAgent | NoLedger | NoAuthority | NoTpm | AuditFailed),
             )) => Answer::Unknown(why),
-            Err(Refusal::Denied(why)) => Answer::No(why),
-            Ok(_) | Err(Refusal::NoSession) => Answer::Unknown(DenyReason::Version),
+            Err(ProverError::Denied(why)) => Answer::No(why),
+            Ok(_) | Err(ProverError::NoSession) => Answer::Unknown(DenyReason::Version),
         }
     }
 
@@ -101,7 +101,7 @@ impl Rounds {
 impl Work for Rounds {
     fn turn(&mut self) -> Result<Option<Rest>> {
         self.listen();
-        let (book, epoch) = (&self.shared.book, self.tidings.as_ref().map(Tidings::epoch));
+        let (book, epoch) = (&self.shared.book, self.tidings.as_ref().map(EpochStream::epoch));
         let (due, began) = (lock(book).due(host::uptime(), epoch), Instant::now());
 
         let (mut last, mut ended) = (None, Vec::new());

@@ -10,9 +10,9 @@ use std::process::{Child, Command, Stdio};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
+use authkey_audit::Event;
 use authkey_io::host;
 use authkey_proto::DenyReason;
-use authkey_proto::audit::Event;
 use authkey_tpm::{Swtpm, SwtpmState};
 
 use crate::support::*;

@@ -3,8 +3,8 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
+use authkey_audit::Event;
 use authkey_proto::DenyReason;
-use authkey_proto::audit::Event;
 
 use crate::support::*;
 

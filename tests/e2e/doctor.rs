@@ -209,7 +209,7 @@ fn an_agent_that_is_gone_or_silent_is_a_finding() {
     let site = Site::new();
     let member = site.run(&["--job", "sim", "--allow-unused"]);
     examine(&member).is_well().has("ok", "job", "serves job sim");
-    assert_eq!(member.records(authkey_proto::audit::Event::Open), []);
+    assert_eq!(member.records(authkey_audit::Event::Open), []);
 
     examine(&site.provider()).only("agent", "no agent answers");
     let _silent = UnixListener::bind(site.path("no-agent")).unwrap();

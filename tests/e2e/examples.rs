@@ -4,8 +4,8 @@ use std::fs;
 use std::io::Write;
 use std::process::{Child, Command, Stdio};
 
+use authkey_audit::{Event, Record};
 use authkey_io::host;
-use authkey_proto::audit::{Event, Record};
 use authkey_proto::{DenyReason, Method};
 use tempfile::NamedTempFile;
 

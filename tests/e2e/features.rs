@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 use std::process::Stdio;
 
-use authkey_proto::audit::Event;
+use authkey_audit::Event;
 
 use crate::support::*;
 

@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
+use authkey_audit::Event;
 use authkey_proto::DenyReason;
-use authkey_proto::audit::Event;
 use authkey_proto::wire::Message;
 
 use crate::support::*;
@@ -196,7 +196,7 @@ fn relay(wire: &mut Peer, target: SocketAddr) {
                     wire.send_bytes(to, &flight);
                 }
             }
-            Ok(Message::NoSession | Message::Piece(_)) => {}
+            Ok(Message::NoSession | Message::Fragment(_)) => {}
             _ => return,
         }
     }

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use authkey_proto::audit::Event;
+use authkey_audit::Event;
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::support::*;
@@ -64,7 +64,7 @@ fn a_container_bridge_is_offered_last_and_no_rank_uses_it() {
         let job = after(DOCKER, site.run(&["--no-shm"]));
         run(&mut across(&job, library, "a,a,a,b", "mesh")).succeeded();
         let allowed = job.records(Event::Allow);
-        let is_real = |record: &_| matches!(record, authkey_proto::audit::Record { local: Some(at), .. } if at.ip().to_string() == "192.0.2.1");
+        let is_real = |record: &_| matches!(record, authkey_audit::Record { local: Some(at), .. } if at.ip().to_string() == "192.0.2.1");
         assert!(allowed.len() >= 9 && allowed.iter().all(is_real), "{allowed:?}");
     }
 }

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use authkey_agent::embedded::{Home, HomeLedger, Node, host_addresses};
+use authkey_agent::embedded::{Home, HomePolicySource, LocalTpm, host_addresses};
 use authkey_agent::{Agent, Config};
-use authkey_io::{AuditLog, host};
-use authkey_proto::DenyReason;
-use authkey_proto::audit::Event;
-use authkey_trust::{Clock, Identity};
+use authkey_audit::{AuditFile, Event};
+use authkey_io::host;
+use authkey_proto::{Clock, DenyReason, Identity};
 
 use crate::support::*;
 
@@ -143,28 +142,29 @@ fn agent(site: &Site, tpm_site: &Site, age: Duration) -> (Agent, Job) {
         uid: host::uid(),
         node: host::node_name().parse().unwrap(),
     };
-    let mut node = Node::open(&home, identity.node.clone(), &tpm_site.tpm).unwrap();
+    let mut node = LocalTpm::open(&home, identity.node.clone(), &tpm_site.tpm).unwrap();
     let enrolled = node.enrol().unwrap();
     let certificate = home
         .authority()
         .unwrap()
-        .certify(enrolled.record(), &host_addresses().unwrap(), now, Duration::MAX)
+        .certify(&enrolled.record, &host_addresses().unwrap(), now, Duration::MAX)
         .unwrap();
     let credential =
         node.credential(&enrolled, certificate, identity.job.clone(), identity.uid, now).unwrap();
 
     let authority = Home::open(&site.home()).unwrap().authority().unwrap();
     let grant = authority
-        .grant(enrolled.record(), identity.job, identity.uid, now - age, Duration::from_secs(200))
+        .grant(&enrolled.record, identity.job, identity.uid, now - age, Duration::from_secs(200))
         .unwrap();
     let socket = site.fresh("socket");
     let job = site.provider().env("FI_AUTHKEY_AGENT", &socket);
-    let (root, audit) = (authority.root().clone(), Arc::new(AuditLog::open(&job.audit).unwrap()));
+    let (root, audit) = (authority.root().clone(), Arc::new(AuditFile::open(&job.audit).unwrap()));
     let (grants, clock) = (Arc::new(grant), Arc::new(Behind(age)));
     let home = Home::open(&site.home()).unwrap();
-    let ledger = HomeLedger::start(&home, grants.clone(), clock.clone(), audit.clone()).unwrap();
+    let policy =
+        HomePolicySource::start(&home, grants.clone(), clock.clone(), audit.clone()).unwrap();
     let config =
-        Config { socket, credential, grants, ledger: Arc::new(ledger), root, clock, audit };
+        Config { socket, credential, grants, policy: Arc::new(policy), root, clock, audit };
     (Agent::start(config).unwrap(), job)
 }
 

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, SystemTime};
 
+use authkey_audit::{Event, Record};
 use authkey_io::{AgentClient, host};
-use authkey_proto::audit::{Event, Record};
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::shared::SharedKey;
 use authkey_proto::{Attempt, DenyReason, Identity, Key, Method, Role};

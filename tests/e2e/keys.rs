@@ -1,6 +1,6 @@
 //! The `auth_key` fields of libfabric's API.
 
-use authkey_proto::audit::Event;
+use authkey_audit::Event;
 
 use crate::support::*;
 

@@ -1,7 +1,7 @@
 //! One domain with several keys. `tests/c/keyring` holds the checks.
 
+use authkey_audit::Event;
 use authkey_proto::DenyReason;
-use authkey_proto::audit::Event;
 
 use crate::support::*;
 

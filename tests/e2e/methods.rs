@@ -3,7 +3,7 @@
 mod minimum;
 mod tampering;
 
-use authkey_proto::audit::Event;
+use authkey_audit::Event;
 use authkey_proto::{DenyReason, Method};
 
 use crate::support::*;

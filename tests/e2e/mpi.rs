@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::os::unix::fs::PermissionsExt;
 use std::{env, fs};
 
-use authkey_proto::audit::Event;
+use authkey_audit::Event;
 use authkey_proto::{DenyReason, Method, Role};
 
 use crate::support::*;

@@ -4,7 +4,7 @@ mod launch;
 
 use std::time::{Duration, Instant};
 
-use authkey_proto::audit::{Event, Record};
+use authkey_audit::{Event, Record};
 use authkey_proto::shared::SharedKey;
 use authkey_proto::{DenyReason, Method};
 

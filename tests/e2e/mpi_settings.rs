@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use authkey_proto::audit::Event;
+use authkey_audit::Event;
 
 use crate::support::*;
 

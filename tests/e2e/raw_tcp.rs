@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, thread};
 
+use authkey_audit::Event;
 use authkey_proto::DenyReason;
-use authkey_proto::audit::Event;
 use authkey_proto::wire::Message;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use authkey_proto::audit::Event;
+use authkey_audit::Event;
 use authkey_proto::{DenyReason, Method};
 
 use crate::support::*;

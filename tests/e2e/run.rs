@@ -7,8 +7,8 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use authkey_audit::Event;
 use authkey_io::host;
-use authkey_proto::audit::Event;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::*;

@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
+use authkey_audit::Event;
 use authkey_io::host;
 use authkey_proto::DenyReason;
-use authkey_proto::audit::Event;
 
 use crate::support::*;
 

@@ -3,7 +3,7 @@
 use std::env;
 use std::ffi::OsString;
 
-use authkey_proto::audit::Event;
+use authkey_audit::Event;
 
 use crate::support::*;
 

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::os::unix::process::ExitStatusExt;
 
-use authkey_proto::audit::Event;
+use authkey_audit::Event;
 
 use crate::lean;
 use crate::support::*;

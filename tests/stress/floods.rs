@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use authkey_audit::Event;
 use authkey_io::{AgentClient, host};
-use authkey_proto::audit::Event;
-use authkey_proto::pieces::Pieces;
+use authkey_proto::fragments::Fragments;
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::wire::{Knock, Message, NO_SESSION_ID};
 use authkey_proto::{Attempt, Key, Method, Nonce, Role};
@@ -33,7 +33,7 @@ struct Target {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Holdings {
+struct Usage {
     kib: i64,
     descriptors: i64,
 }
@@ -54,9 +54,9 @@ impl Target {
     }
 
     /// What the agent and the listener hold, together.
-    fn holdings(&self) -> Holdings {
+    fn holdings(&self) -> Usage {
         let agent = self.listener.pid().to_string();
-        let mut total = Holdings { kib: 0, descriptors: 0 };
+        let mut total = Usage { kib: 0, descriptors: 0 };
         let mut found = Vec::new();
         for process in fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path()) {
             let status = fs::read_to_string(process.join("status")).unwrap_or_default();
@@ -73,9 +73,9 @@ impl Target {
         total
     }
 
-    fn growth(&self, before: Holdings) -> Holdings {
+    fn growth(&self, before: Usage) -> Usage {
         let now = self.holdings();
-        Holdings { kib: now.kib - before.kib, descriptors: now.descriptors - before.descriptors }
+        Usage { kib: now.kib - before.kib, descriptors: now.descriptors - before.descriptors }
     }
 
     /// Runs `stranger` `count` times. When `count / 2` have run, a member with no session connects.
@@ -109,7 +109,7 @@ impl Target {
     }
 
     /// Waits until no more descriptors are open than `before`, but for the member's own.
-    fn await_release(&self, before: Holdings) {
+    fn await_release(&self, before: Usage) {
         eventually("the sockets are closed", || self.growth(before).descriptors < 8);
     }
 }
@@ -223,15 +223,15 @@ impl Stalled {
     /// Sends a flight. Gives the answer, which is empty if the agent has forgotten the handshake,
     /// or nothing if the door has.
     fn say(&self, to: SocketAddr, flight: &[u8]) -> Option<Vec<u8>> {
-        let mut pieces = Pieces::new(self.0);
+        let mut pieces = Fragments::new(self.0);
         pieces.queue(Message::Flight(flight).encode());
         loop {
-            let answer = request(to, &pieces.give());
-            let Ok(Message::Piece(piece)) = Message::decode(&answer) else { return None };
+            let answer = request(to, &pieces.next_fragment());
+            let Ok(Message::Fragment(piece)) = Message::decode(&answer) else { return None };
             if piece.bytes.is_empty() && !pieces.has_more() {
                 return Some(Vec::new());
             }
-            if let Some(whole) = pieces.take(piece).unwrap() {
+            if let Some(whole) = pieces.receive(piece).unwrap() {
                 return Some(whole);
             }
         }

@@ -1,6 +1,6 @@
 //! Connecting from both ends at once, and closing, exiting or forking at any moment.
 
-use authkey_proto::audit::Event;
+use authkey_audit::Event;
 
 use crate::support::*;
 use crate::{lean, stress};

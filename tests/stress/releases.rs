@@ -3,7 +3,7 @@
 use std::fmt;
 use std::process::Command;
 
-use authkey_proto::audit::Event;
+use authkey_audit::Event;
 
 use crate::support::*;
 

@@ -1,6 +1,6 @@
 //! Messages of awkward sizes.
 
-use authkey_proto::audit::Event;
+use authkey_audit::Event;
 
 use crate::stress;
 use crate::support::*;

@@ -4,10 +4,9 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex};
 
-use authkey_io::{AuditSink, host};
-use authkey_proto::audit::{Event, Origin, Record};
-use authkey_proto::{Attempt, Denial, DenyReason, Key, Nonce, Role, Secret};
-use authkey_trust::{Clock, Identity};
+use authkey_audit::{AuditSink, Event, Origin, Record};
+use authkey_io::host;
+use authkey_proto::{Attempt, Clock, Denial, DenyReason, Identity, Key, Nonce, Role, Secret};
 
 use crate::client::{Caller, ClientId};
 use crate::lock;

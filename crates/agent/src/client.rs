@@ -1,14 +1,14 @@
 //! One process's conversation with its job's service.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
-use authkey_io::frame;
+use authkey_io::{Wakeup, frame};
 use authkey_proto::Epoch;
 use authkey_proto::rpc::{Request, Response};
-use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::Bulletin;
+use crate::PolicyCache;
 use crate::service::Service;
 
 /// Never reused within one agent.
@@ -36,13 +36,14 @@ pub(crate) fn converse(
     frame::send(stream, &greeting)?;
     match greeting {
         Response::Welcome(_) => stream.set_read_timeout(None)?,
-        Response::Epoch(epoch) => return push_epochs(service.bulletin(), stream, epoch),
+        Response::Epoch(epoch) => return push_epochs(service.policy_cache(), stream, epoch),
         _ => return Ok(()),
     }
     loop {
         let request = frame::receive(stream)?;
         let response = match opening {
             Request::Manage { .. } => service.answer_manager(caller, request),
+            Request::Renewals { .. } => service.answer_renewal(caller, request),
             _ => service.answer(caller, request),
         };
         answered();
@@ -52,19 +53,16 @@ pub(crate) fn converse(
 
 /// Sends each epoch after `sent`, until the process hangs up or speaks. One that doesn't read holds
 /// up only this thread, and later gets the newest.
-fn push_epochs(bulletin: &Bulletin, stream: &UnixStream, mut sent: Epoch) -> io::Result<()> {
-    let bell = bulletin.watch()?;
+fn push_epochs(policy_cache: &PolicyCache, stream: &UnixStream, mut sent: Epoch) -> io::Result<()> {
+    let waker = policy_cache.watch()?;
     loop {
-        let (epoch, _) = bulletin.read();
+        let (epoch, _) = policy_cache.read();
         if epoch != sent {
             frame::send(stream, &Response::Epoch(epoch))?;
             sent = epoch;
         }
-        let mut sources = [PollFd::new(stream, PollFlags::IN), PollFd::new(&bell, PollFlags::IN)];
-        rustix::io::retry_on_intr(|| poll(&mut sources, None))?;
-        if !sources[0].revents().is_empty() {
+        if waker.wait(&[stream.as_fd()], None) == Wakeup::Ready {
             return Ok(());
         }
-        rustix::io::read(&bell, &mut [0; 8])?;
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
 use authkey_proto::rpc::HandshakeId;
-use authkey_proto::{Attempt, Role, crowd};
+use authkey_proto::{Attempt, PeerTable, PendingPeer, Role};
 use authkey_trust::handshake::{Answering, Called, Calling};
 
 use crate::client::ClientId;
@@ -30,44 +30,55 @@ pub(crate) struct Handshake {
     pub(crate) started: SystemTime,
 }
 
-impl Handshake {
-    fn is_live(&self, now: SystemTime) -> bool {
-        now.duration_since(self.started).is_ok_and(|age| age < TIME_ALLOWED)
+type Table<K, V> = PeerTable<K, V, SystemTime>;
+
+#[derive(Debug)]
+pub(crate) struct Handshakes {
+    /// None of these is evicted: [`Handshakes::has_room`] bounds them.
+    calls: Table<(ClientId, HandshakeId), Box<Handshake>>,
+    answers: Table<(ClientId, HandshakeId), Box<Handshake>>,
+    /// Each client's part of `answers`.
+    shares: HashMap<ClientId, Table<HandshakeId, ()>>,
+}
+
+impl Default for Handshakes {
+    fn default() -> Self {
+        Self {
+            calls: Table::new(usize::MAX),
+            answers: Table::new(MAX_ANSWERS),
+            shares: HashMap::new(),
+        }
     }
 }
 
-#[derive(Debug, Default)]
-pub(crate) struct Handshakes(HashMap<(ClientId, HandshakeId), Box<Handshake>>);
-
 impl Handshakes {
-    /// Whether `client` may start another. Each client can overshoot a total by at most one.
+    /// Whether another may start. Each client can overshoot the limit on calls by at most one.
     ///
-    /// A listener always may, at the cost of an older one: were the newest refused, stalled
-    /// strangers would keep every member out.
-    pub(crate) fn make_room(&mut self, client: ClientId, role: Role, now: SystemTime) -> bool {
-        self.0.retain(|_, handshake| handshake.is_live(now));
-        let of_role = self.0.iter().filter(|(_, handshake)| handshake.attempt.role == role);
-        let all = of_role
-            .map(|(key, handshake)| (handshake.attempt.peer().ip(), (handshake.started, *key)));
-        if role == Role::Caller {
-            return all.count() < MAX_CALLS;
+    /// A listener always may, at the cost of an older one.
+    pub(crate) fn has_room(&mut self, role: Role, now: SystemTime) -> bool {
+        self.calls.remove_expired(now);
+        while let Some(expired) = self.answers.pop_expired(now) {
+            self.remove_from_share(expired.key);
         }
-        let share = all.clone().filter(|(_, (_, (owner, _)))| *owner == client);
-        let leaving = if share.clone().count() >= MAX_SHARE {
-            crowd::first_to_leave(share)
-        } else if all.clone().count() >= MAX_ANSWERS {
-            crowd::first_to_leave(all)
-        } else {
-            None
-        };
-        if let Some((_, key)) = leaving {
-            self.0.remove(&key);
-        }
-        true
+        role == Role::Listener || self.calls.len() < MAX_CALLS
     }
 
     pub(crate) fn put(&mut self, client: ClientId, id: HandshakeId, handshake: Handshake) {
-        self.0.insert((client, id), Box::new(handshake));
+        self.remove(client, id);
+        let source = handshake.attempt.peer().ip();
+        let expires = handshake.started + TIME_ALLOWED;
+        let entry = PendingPeer { key: (client, id), source, expires, value: Box::new(handshake) };
+        if entry.value.attempt.role == Role::Caller {
+            self.calls.insert(entry);
+            return;
+        }
+        let share = self.shares.entry(client).or_insert_with(|| Table::new(MAX_SHARE));
+        if let Some(evicted) = share.insert(PendingPeer { key: id, source, expires, value: () }) {
+            self.answers.remove(&(client, evicted.key));
+        }
+        if let Some(evicted) = self.answers.insert(entry) {
+            self.remove_from_share(evicted.key);
+        }
     }
 
     pub(crate) fn take(
@@ -76,10 +87,27 @@ impl Handshakes {
         id: HandshakeId,
         now: SystemTime,
     ) -> Option<Handshake> {
-        self.0.remove(&(client, id)).filter(|it| it.is_live(now)).map(|it| *it)
+        let handshake = self.remove(client, id)?;
+        now.duration_since(handshake.started)
+            .is_ok_and(|age| age < TIME_ALLOWED)
+            .then_some(handshake)
     }
 
     pub(crate) fn forget(&mut self, client: ClientId) {
-        self.0.retain(|key, _| key.0 != client);
+        self.calls.retain(|call| call.key.0 != client);
+        self.answers.retain(|answer| answer.key.0 != client);
+        self.shares.remove(&client);
+    }
+
+    fn remove(&mut self, client: ClientId, id: HandshakeId) -> Option<Handshake> {
+        let key = (client, id);
+        self.remove_from_share(key);
+        self.calls.remove(&key).or_else(|| self.answers.remove(&key)).map(|entry| *entry.value)
+    }
+
+    fn remove_from_share(&mut self, (client, id): (ClientId, HandshakeId)) {
+        if let Some(share) = self.shares.get_mut(&client) {
+            share.remove(&id);
+        }
     }
 }

@@ -5,12 +5,10 @@
 //! `authkey run`. [`site`] gets them from a cluster's authority, for every job on a node.
 
 mod auditor;
-mod bulletin;
 mod client;
 pub mod embedded;
-mod enrolled;
 mod handshakes;
-mod pace;
+mod policy_cache;
 mod rights;
 mod server;
 mod service;
@@ -25,13 +23,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use authkey_io::{AuditLog, frame, lock};
+use authkey_audit::AuditFile;
+use authkey_io::{frame, lock};
+use authkey_proto::Clock;
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, SharedKey};
-use authkey_trust::{Clock, Grant, JobCredential, Root};
+use authkey_telemetry::LatencyHistogram;
+use authkey_trust::{Grant, JobCredential, Root};
 
-pub use crate::bulletin::Bulletin;
 use crate::client::Caller;
+pub use crate::policy_cache::PolicyCache;
 use crate::rights::Rights;
 use crate::server::{Host, Server, Signals};
 use crate::service::Service;
@@ -50,9 +51,9 @@ impl GrantSource for Grant {
 }
 
 /// Where an agent learns of shared keys, revocations and other jobs.
-pub trait LedgerSource: Debug + Send + Sync {
+pub trait PolicySource: Debug + Send + Sync {
     /// What is known now. Every request reads it, and the source posts to it from its own thread.
-    fn bulletin(&self) -> &Bulletin;
+    fn policy_cache(&self) -> &PolicyCache;
 
     /// Lets news that is on its way reach the bulletin, waiting at most a second. The agent may
     /// call this before it refuses, never on the way to a yes about a connection.
@@ -76,13 +77,13 @@ pub struct Config {
     /// Its grants, which also name the one user whom it serves.
     pub grants: Arc<dyn GrantSource>,
     /// Its ledger.
-    pub ledger: Arc<dyn LedgerSource>,
+    pub policy: Arc<dyn PolicySource>,
     /// The authority that peers must be enrolled with.
     pub root: Root,
     /// The time by which it judges certificates and grants.
     pub clock: Arc<dyn Clock>,
     /// Where its decisions go.
-    pub audit: Arc<AuditLog>,
+    pub audit: Arc<AuditFile>,
 }
 
 /// Why an agent could not start.
@@ -117,9 +118,15 @@ pub struct Agent {
 impl Agent {
     /// Starts to serve. Clients may connect as soon as this returns.
     pub fn start(config: Config) -> Result<Self, Error> {
-        let Config { socket, credential, grants, ledger, root, clock, audit } = config;
-        let rights = Rights::new(grants, ledger, clock);
-        let service = Service::new(credential, rights, root.into(), audit.clone())?;
+        let Config { socket, credential, grants, policy, root, clock, audit } = config;
+        let rights = Rights::new(grants, policy, clock);
+        let service = Service::new(
+            credential,
+            rights,
+            root.into(),
+            audit.clone(),
+            LatencyHistogram::default(),
+        )?;
         let listener = UnixListener::bind(&socket)
             .map_err(|source| Error::Bind { path: socket.clone(), source })?;
         let socket = Socket(socket);
@@ -145,7 +152,7 @@ impl Drop for Socket {
 #[derive(Debug)]
 struct OneJob {
     service: Service,
-    audit: Arc<AuditLog>,
+    audit: Arc<AuditFile>,
 }
 
 impl Host for OneJob {
@@ -164,7 +171,7 @@ impl Host for OneJob {
         outcome
     }
 
-    fn folding(&self) -> Option<&AuditLog> {
+    fn folding(&self) -> Option<&AuditFile> {
         Some(&self.audit)
     }
 }

@@ -7,10 +7,10 @@ use std::time::{Duration, SystemTime};
 use authkey_proto::DenyReason::{
     self, GrantExpired, JobEnded, KeyExpired, KeyRevoked, NoLedger, NotListed,
 };
-use authkey_proto::{Attempt, Key, Lease, Role};
-use authkey_trust::{Clock, Grant, Identity};
+use authkey_proto::{Attempt, Clock, Identity, Key, Lease, Role};
+use authkey_trust::Grant;
 
-use crate::{GrantSource, LedgerSource, lock};
+use crate::{GrantSource, PolicySource, lock};
 
 /// How many refusals in a row of one new connection, or key, may each wait for news.
 const TRIES: u32 = 8;
@@ -22,7 +22,7 @@ const MAX_ROWS: usize = 4096;
 #[derive(Debug)]
 pub(crate) struct Rights {
     pub(crate) grants: Arc<dyn GrantSource>,
-    pub(crate) ledger: Arc<dyn LedgerSource>,
+    pub(crate) policy: Arc<dyn PolicySource>,
     pub(crate) clock: Arc<dyn Clock>,
     refused: Mutex<Rows>,
 }
@@ -44,10 +44,10 @@ enum Question {
 impl Rights {
     pub(crate) fn new(
         grants: Arc<dyn GrantSource>,
-        ledger: Arc<dyn LedgerSource>,
+        policy: Arc<dyn PolicySource>,
         clock: Arc<dyn Clock>,
     ) -> Self {
-        Self { grants, ledger, clock, refused: Mutex::default() }
+        Self { grants, policy, clock, refused: Mutex::default() }
     }
 
     pub(crate) fn live_grant(&self) -> Result<Grant, DenyReason> {
@@ -81,9 +81,9 @@ impl Rights {
         peer: Option<&Identity>,
     ) -> Result<Lease, DenyReason> {
         let grant = self.live_grant()?;
-        let (epoch, ledger) = self.ledger.bulletin().read();
+        let (epoch, policy) = self.policy.policy_cache().read();
         let us = (grant.identity(), grant.expires());
-        let until = ledger.ok_or(NoLedger)?.judge(us, key, peer, self.clock.now())?;
+        let until = policy.ok_or(NoLedger)?.authorize(us, key, peer, self.clock.now())?;
         Ok(Lease { until: self.clock.to_wall(until), epoch })
     }
 
@@ -105,7 +105,7 @@ impl Rights {
             }
             let mut answer = Err(reason);
             if self.row(&lock(&self.refused), &question) < tries {
-                self.ledger.catch_up();
+                self.policy.catch_up();
                 answer = self.lease_as_known(key, peer);
             }
             // Counted only now, so that all who ask during one read wait for it.
@@ -115,8 +115,8 @@ impl Rights {
 
     /// Whether no change to the ledger could give a right to `key`.
     fn is_hopeless(&self, key: &Key) -> bool {
-        let ended = match (key, self.ledger.bulletin().read().1) {
-            (Key::Shared(key), Some(ledger)) => ledger.has_ended(key, self.clock.now()),
+        let ended = match (key, self.policy.policy_cache().read().1) {
+            (Key::Shared(key), Some(policy)) => policy.has_ended(key, self.clock.now()),
             _ => false,
         };
         ended || self.live_grant().is_err()

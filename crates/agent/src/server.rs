@@ -3,24 +3,23 @@
 use std::collections::HashMap;
 use std::fmt::Debug;
 use std::net::Shutdown;
-use std::os::fd::OwnedFd;
+use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{io, mem};
 
-use authkey_cluster::log;
-use authkey_io::AuditLog;
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use authkey_audit::AuditFile;
+use authkey_io::{Worker, WorkerContext};
 use rustix::io::Errno;
+use tracing::error;
 
 use crate::client::{Caller, ClientId};
 use crate::lock;
 
-/// For each user who is served. A process takes two: one to ask, and one to watch.
-const MAX_CLIENTS: usize = 8192;
+/// For each user who is served. A process takes three: to ask, to renew leases, and to watch.
+const MAX_CLIENTS: usize = 3 * 4096;
 /// For each other user, and for all of them, so that they can't crowd out a job.
 const MAX_SHARE: usize = 16;
 const MAX_STRANGERS: usize = 1024;
@@ -38,7 +37,7 @@ pub(crate) trait Host: Debug + Send + Sync {
     fn converse(&self, caller: Caller, stream: &UnixStream, signals: &Signals) -> io::Result<()>;
 
     /// A log whose folded denials the server must flush when they are due.
-    fn folding(&self) -> Option<&AuditLog> {
+    fn folding(&self) -> Option<&AuditFile> {
         None
     }
 }
@@ -46,57 +45,44 @@ pub(crate) trait Host: Debug + Send + Sync {
 /// What the server's thread shares with its owner and its clients.
 #[derive(Debug)]
 pub(crate) struct Signals {
-    alarm: OwnedFd,
+    context: WorkerContext,
     departed: Mutex<Vec<ClientId>>,
-    stopping: AtomicBool,
 }
 
 impl Signals {
     /// Makes the server's thread look at its state again.
     pub(crate) fn wake(&self) {
-        // This fails only when the counter is full, and then the thread is about to wake.
-        let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
+        self.context.waker().wake();
     }
 
     pub(crate) fn is_stopping(&self) -> bool {
-        self.stopping.load(Ordering::SeqCst)
+        self.context.is_stopping()
     }
 }
 
 /// Dropping it hangs up on its clients and joins its threads.
 #[derive(Debug)]
 pub(crate) struct Server {
-    signals: Arc<Signals>,
-    thread: Option<JoinHandle<()>>,
+    _worker: Worker,
 }
 
 impl Server {
     pub(crate) fn start(listener: UnixListener, host: Arc<dyn Host>) -> io::Result<Self> {
-        let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let signals =
-            Arc::new(Signals { alarm, departed: Mutex::default(), stopping: false.into() });
         listener.set_nonblocking(true)?;
-        let acceptor = Acceptor {
-            listener,
-            host,
-            signals: signals.clone(),
-            clients: HashMap::new(),
-            next_id: 0,
-            is_failing: false,
+        let accept = move |context: &WorkerContext| {
+            let signals =
+                Arc::new(Signals { context: context.clone(), departed: Mutex::default() });
+            Acceptor {
+                listener,
+                host,
+                signals,
+                clients: HashMap::new(),
+                next_id: 0,
+                is_failing: false,
+            }
+            .run();
         };
-        let thread =
-            thread::Builder::new().name("authkey-agent".into()).spawn(|| acceptor.run())?;
-        Ok(Self { signals, thread: Some(thread) })
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.signals.stopping.store(true, Ordering::SeqCst);
-        self.signals.wake();
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
+        Ok(Self { _worker: Worker::spawn("authkey-agent", accept)? })
     }
 }
 
@@ -135,7 +121,7 @@ impl Acceptor {
             for id in departed {
                 self.clients.remove(&id);
             }
-            let _ = self.host.folding().map(AuditLog::flush_due);
+            let _ = self.host.folding().map(AuditFile::flush_due);
             match self.accept() {
                 Ok(()) => self.is_failing = false,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
@@ -146,7 +132,7 @@ impl Acceptor {
             }
         }
         self.clients.clear();
-        let _ = self.host.folding().map(AuditLog::flush);
+        let _ = self.host.folding().map(AuditFile::flush);
     }
 
     /// A process that is left waiting sees only an agent that doesn't answer, so the cause is said here.
@@ -156,25 +142,18 @@ impl Acceptor {
         }
         let remedy = match Errno::from_io_error(error) {
             Some(Errno::MFILE | Errno::NFILE) => {
-                "it needs three descriptors for each process; raise the hard limit, `ulimit -Hn`"
+                "it needs four descriptors for each process; raise the hard limit, `ulimit -Hn`"
             }
-            _ => "it needs two threads for each process; check `ulimit -u` and the free memory",
+            _ => "it needs three threads for each process; check `ulimit -u` and the free memory",
         };
         let clients = self.clients.len();
-        log(format_args!("the agent has {clients} clients and can't take more: {error}; {remedy}"));
+        error!("the agent has {clients} clients and can't take more: {error}; {remedy}");
     }
 
     /// Waits for a client, the alarm or the audit log's deadline. Waking early is harmless.
     fn sleep(&self) {
-        let timeout = self.host.folding().and_then(AuditLog::deadline).and_then(|deadline| {
-            Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok()
-        });
-        let mut sources = [
-            PollFd::new(&self.listener, PollFlags::IN),
-            PollFd::new(&self.signals.alarm, PollFlags::IN),
-        ];
-        let _ = poll(&mut sources, timeout.as_ref());
-        let _ = rustix::io::read(&self.signals.alarm, &mut [0; 8]);
+        let deadline = self.host.folding().and_then(AuditFile::deadline);
+        self.signals.context.wait_until(&[self.listener.as_fd()], deadline);
     }
 
     /// Accepts one client, or hangs up on it if its quota is used.

@@ -6,13 +6,15 @@ mod proofs;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
-use authkey_io::AuditSink;
-use authkey_proto::audit::Event;
+use authkey_audit::{AuditSink, Event};
 use authkey_proto::rpc::{self, Request, Response};
 use authkey_proto::shared::KeyRequest;
-use authkey_proto::{Attempt, Denial, DenyReason, Key, Lease, Method, Refusal};
-use authkey_trust::handshake::Endpoint;
-use authkey_trust::{Clock, Identity, JobCredential, NodeCertificate, Roots};
+use authkey_proto::{
+    Attempt, Clock, Denial, DenyReason, Identity, Key, Lease, Method, ProverError,
+};
+use authkey_telemetry::LatencyHistogram;
+use authkey_trust::handshake::TlsEndpoint;
+use authkey_trust::{JobCredential, NodeCertificate, Roots};
 
 use crate::auditor::{Auditor, Subject};
 use crate::client::Caller;
@@ -20,9 +22,9 @@ use crate::handshakes::Handshakes;
 use crate::rights::Rights;
 use crate::sessions::Sessions;
 use crate::turns::Turns;
-use crate::{Bulletin, Error, lock};
+use crate::{Error, PolicyCache, lock};
 
-const NO_SESSION: Response = Response::Refused(Refusal::NoSession);
+const NO_SESSION: Response = Response::Refused(ProverError::NoSession);
 
 /// An error is a denial that has yet to be audited.
 type Outcome = Result<Response, DenyReason>;
@@ -31,13 +33,14 @@ type Outcome = Result<Response, DenyReason>;
 #[derive(Debug)]
 pub(crate) struct Service {
     us: Identity,
-    endpoint: Mutex<Arc<Endpoint>>,
+    endpoint: Mutex<Arc<TlsEndpoint>>,
     rights: Rights,
     clock: Arc<dyn Clock>,
     auditor: Auditor,
     sessions: Mutex<Sessions>,
     handshakes: Mutex<Handshakes>,
     turns: Mutex<Turns>,
+    handshake_latency: LatencyHistogram,
 }
 
 impl Service {
@@ -46,24 +49,26 @@ impl Service {
         rights: Rights,
         roots: Roots,
         audit: Arc<dyn AuditSink>,
+        handshake_latency: LatencyHistogram,
     ) -> Result<Self, Error> {
         let clock = rights.clock.clone();
         Ok(Self {
             auditor: Auditor::new(audit, credential.identity(), clock.clone())?,
             us: credential.identity().clone(),
-            endpoint: Arc::new(Endpoint::new(credential, roots, clock.clone())?).into(),
+            endpoint: Arc::new(TlsEndpoint::new(credential, roots, clock.clone())?).into(),
             rights,
             clock,
             sessions: Mutex::default(),
             handshakes: Mutex::default(),
             turns: Mutex::default(),
+            handshake_latency,
         })
     }
 
     /// Shows `node` and trusts `roots` in later handshakes.
     pub(crate) fn refresh(&self, node: NodeCertificate, roots: Roots) -> Result<(), Error> {
         let credential = self.endpoint().credential().with_node(node);
-        *lock(&self.endpoint) = Endpoint::new(credential, roots, self.clock.clone())?.into();
+        *lock(&self.endpoint) = TlsEndpoint::new(credential, roots, self.clock.clone())?.into();
         Ok(())
     }
 
@@ -72,8 +77,8 @@ impl Service {
         self.endpoint().credential().node().addresses().to_vec()
     }
 
-    pub(crate) fn bulletin(&self) -> &Bulletin {
-        self.rights.ledger.bulletin()
+    pub(crate) fn policy_cache(&self) -> &PolicyCache {
+        self.rights.policy.policy_cache()
     }
 
     /// Checks that the job may connect at all.
@@ -94,13 +99,18 @@ impl Service {
             require(self.serves(caller.uid), DenyReason::WrongUser)?;
             let (Request::Hello { version }
             | Request::Watch { version }
+            | Request::Renewals { version }
             | Request::Manage { version }) = *request
             else {
                 return Err(DenyReason::Malformed);
             };
             require(version == rpc::VERSION, DenyReason::Version)?;
             if matches!(request, Request::Watch { .. }) {
-                return Ok(Response::Epoch(self.bulletin().read().0));
+                return Ok(Response::Epoch(self.policy_cache().read().0));
+            }
+            // A renewal gets the true reason why the job's rights have ended, if they have.
+            if matches!(request, Request::Renewals { .. }) {
+                return Ok(Response::Welcome(self.us.job.clone()));
             }
             let grant = self.rights.live_grant()?;
             if matches!(request, Request::Hello { .. }) {
@@ -117,6 +127,7 @@ impl Service {
             Request::Hello { .. }
             | Request::Watch { .. }
             | Request::Manage { .. }
+            | Request::Renewals { .. }
             | Request::Control { .. }
             | Request::Addresses
             | Request::Unprotected(_)
@@ -169,6 +180,14 @@ impl Service {
         })
     }
 
+    /// Answers a later request on a process's connection for renewals.
+    pub(crate) fn answer_renewal(&self, caller: &Caller, request: Request) -> Response {
+        match request {
+            Request::Renew(..) => self.answer(caller, request),
+            _ => self.audited(caller, |_| Err(DenyReason::Malformed)),
+        }
+    }
+
     /// Answers a later request of a process that doesn't use the provider.
     pub(crate) fn answer_manager(&self, caller: &Caller, request: Request) -> Response {
         self.audited(caller, |subject| match request {
@@ -191,7 +210,7 @@ impl Service {
         &self.us
     }
 
-    fn endpoint(&self) -> Arc<Endpoint> {
+    fn endpoint(&self) -> Arc<TlsEndpoint> {
         lock(&self.endpoint).clone()
     }
 
@@ -206,21 +225,21 @@ impl Service {
 
     fn lend(&self, key: Key, lease: Lease) -> Response {
         if let Key::Shared(key) = key {
-            self.rights.ledger.uses(key);
+            self.rights.policy.uses(key);
         }
         Response::Lease(lease)
     }
 
     fn manage(&self, request: KeyRequest) -> Outcome {
         // A revoked job must not list others or lift its own revocation.
-        self.rights.ledger.catch_up();
+        self.rights.policy.catch_up();
         match self.rights.lease_as_known(&Key::Default, None) {
             // Only the source can say what is wrong with the ledger, and listing changes nothing.
             Err(DenyReason::NoLedger) => {
-                let error = self.rights.ledger.manage(KeyRequest::Next(None)).err();
+                let error = self.rights.policy.manage(KeyRequest::Next(None)).err();
                 Ok(Response::Keys(Err(error.ok_or(DenyReason::NoLedger)?)))
             }
-            standing => standing.map(|_| Response::Keys(self.rights.ledger.manage(request))),
+            standing => standing.map(|_| Response::Keys(self.rights.policy.manage(request))),
         }
     }
 

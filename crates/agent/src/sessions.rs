@@ -7,9 +7,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use authkey_proto::{Attempt, Nonce, SessionId};
+use authkey_proto::{Attempt, Identity, Nonce, SessionId};
 use authkey_trust::handshake::Session;
-use authkey_trust::{Grant, Identity, NodeCertificate};
+use authkey_trust::{Grant, NodeCertificate};
 
 /// At this many, the oldest session makes room: one with another job, if there is one.
 const MAX_SESSIONS: usize = 16_384;

@@ -1,64 +1,64 @@
 //! Copies of the database.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
+use std::{fs, io};
 
-use authkey_cluster::files::{self, FileError};
+use authkey_io::file::{self, Access, FileError};
+use authkey_io::file_lock;
 use rusqlite::OptionalExtension;
 use rusqlite::backup::Backup;
 
 use crate::error::ensure;
-use crate::store::{self, Store};
+use crate::sqlite::{self, SqliteStore};
 use crate::{CLOCK_FILE, Error};
 
 /// Writes all the state in `folder` to the new file `to`. The authority may be running.
 pub fn backup(folder: &Path, to: &Path) -> Result<(), Error> {
     ensure!(!to.exists(), "{to:?} exists; name a new file");
-    let draft = files::draft(to, Some(authkey_io::host::uid())).map_err(FileError::at(to))?;
-    copy(&Store::path(folder), draft.path())?;
+    let draft = file::draft(to, Some(authkey_io::host::uid())).map_err(FileError::at(to))?;
+    copy(&SqliteStore::path(folder), draft.path())?;
     // The database's dates are by this clock, which may differ from the wall clock.
     if let Ok(clock) = fs::read(folder.join(CLOCK_FILE)) {
         let insert = "INSERT OR REPLACE INTO records VALUES ('clock', '', ?)";
-        store::connect(draft.path())?.execute(insert, [clock])?;
+        sqlite::connect(draft.path())?.execute(insert, [clock])?;
     }
-    Ok(files::publish(draft, to, false).map_err(FileError::at(to))?)
+    Ok(file::publish(draft, to, false).map_err(FileError::at(to))?)
 }
 
 /// Makes the backup at `from` the state in `folder`. State that is there is refused unless it may
 /// be `replaced`, and is then kept in the folder that this returns.
 pub fn restore(folder: &Path, from: &Path, replaced: bool) -> Result<Option<PathBuf>, Error> {
-    files::private_folder(folder)?;
-    let _lock = files::lock(folder)?.ok_or_else(|| Error::Running(folder.into()))?;
-    let path = Store::path(folder);
+    file::create_folder(folder, Access::PrivateOrRoot)?;
+    let _lock = file_lock::own_folder(folder)?.ok_or_else(|| Error::Running(folder.into()))?;
+    let path = SqliteStore::path(folder);
     ensure!(
         replaced || !path.exists(),
         "{path:?} exists; to set it aside and restore all the same, pass --replace"
     );
-    let draft = files::draft(&path, None).map_err(FileError::at(&path))?;
+    let draft = file::draft(&path, None).map_err(FileError::at(&path))?;
     copy(from, draft.path())?;
     restore_clock(draft.path(), &folder.join(CLOCK_FILE))?;
     // So that it is whole without its log, if this is cut short. It may be too damaged for that.
-    let _ = store::connect(&path).map(|old| old.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)"));
+    let _ = sqlite::connect(&path).map(|old| old.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)"));
     let kept = set_aside(&path).map_err(FileError::at(&path))?;
-    files::publish(draft, &path, true).map_err(FileError::at(&path))?;
+    file::publish(draft, &path, true).map_err(FileError::at(&path))?;
     Ok(kept)
 }
 
 /// A clock that is there already has run on since the backup, and stays.
 fn restore_clock(database: &Path, to: &Path) -> Result<(), Error> {
     let take = "DELETE FROM records WHERE shelf = 'clock' RETURNING record";
-    let clock = store::connect(database)?.query_row(take, [], |row| row.get::<_, Vec<u8>>(0));
+    let clock = sqlite::connect(database)?.query_row(take, [], |row| row.get::<_, Vec<u8>>(0));
     if let Some(clock) = clock.optional()?.filter(|_| !to.exists()) {
-        files::replace(to, &clock)?;
+        file::replace(to, &clock)?;
     }
     Ok(())
 }
 
 fn copy(from: &Path, to: &Path) -> Result<(), Error> {
-    let (source, mut copy) = (store::connect(from)?, store::connect(to)?);
-    store::check(&source, from)?;
+    let (source, mut copy) = (sqlite::connect(from)?, sqlite::connect(to)?);
+    sqlite::check(&source, from)?;
     // In one step, so that a busy authority doesn't make it start again and again.
     Backup::new(&source, &mut copy)?.run_to_completion(
         i32::MAX,
@@ -74,13 +74,13 @@ fn set_aside(path: &Path) -> io::Result<Option<PathBuf>> {
     let kept = path.exists().then(|| path.with_file_name(format!("replaced-{time}")));
     if let Some(kept) = &kept {
         fs::create_dir(kept)?;
-        fs::hard_link(path, Store::path(kept))?;
+        fs::hard_link(path, SqliteStore::path(kept))?;
     }
     // SQLite would apply the old database's log to the new one.
     for side in ["db-wal", "db-shm"].into_iter().filter(|it| path.with_extension(it).exists()) {
         match &kept {
             Some(kept) => {
-                fs::rename(path.with_extension(side), Store::path(kept).with_extension(side))
+                fs::rename(path.with_extension(side), SqliteStore::path(kept).with_extension(side))
             }
             None => fs::remove_file(path.with_extension(side)),
         }?;

@@ -1,12 +1,12 @@
 //! All that the authority knows, in memory. Each change goes to the store first.
 
-pub(crate) mod applicants;
 pub(crate) mod guards;
 mod heads;
 pub(crate) mod jobs;
 pub(crate) mod news;
 pub(crate) mod nodes;
 pub(crate) mod orders;
+pub(crate) mod pending_nodes;
 mod users;
 mod uses;
 
@@ -16,17 +16,17 @@ use std::time::SystemTime;
 
 use authkey_cluster::config::Config;
 use authkey_cluster::wire::{BootState, IdentityInfo};
-use authkey_proto::{JobId, NodeName};
+use authkey_policy::Policy;
+use authkey_proto::{JobId, Label, NodeName};
 use authkey_trust::Fingerprint;
-use authkey_trust::ledger::Ledger;
 use serde::{Deserialize, Serialize};
 
-use self::applicants::Applicants;
 use self::guards::Guards;
 use self::jobs::Jobs;
 use self::news::Newsroom;
 use self::nodes::{Asset, Node};
 use self::orders::Crew;
+use self::pending_nodes::Applicants;
 use self::users::Users;
 use self::uses::Uses;
 use crate::Error;
@@ -37,24 +37,24 @@ use crate::store::{Batch, Store, Stored};
 const ONLY: &str = "";
 
 pub(crate) struct Books {
-    pub(crate) store: Store,
+    pub(crate) store: Box<dyn Store>,
     pub(crate) keyring: Arc<Keyring>,
     pub(crate) nodes: BTreeMap<NodeName, Node>,
     /// Which of those has each TPM and each address.
     owners: HashMap<Asset, NodeName>,
-    pub(crate) applicants: Applicants,
+    pub(crate) pending_nodes: Applicants,
     pub(crate) jobs: Jobs,
-    pub(crate) ledger: Ledger,
+    pub(crate) policy: Policy,
     pub(crate) uses: Uses,
     pub(crate) users: Users,
     pub(crate) guards: Guards,
     /// Those that have been asked for since they last changed.
     crews: HashMap<JobId, Crew>,
-    pub(crate) boot: BTreeMap<JobId, BootState>,
+    pub(crate) boot: BTreeMap<Label, BootState>,
     pub(crate) identities: HashMap<Fingerprint, IdentityInfo>,
     pub(crate) newsroom: Newsroom,
     /// When the scheduler last listed its jobs.
-    pub(crate) surveyed: Option<SystemTime>,
+    pub(crate) reconciled: Option<SystemTime>,
 }
 
 impl Stored for BootState {
@@ -66,15 +66,18 @@ impl Stored for IdentityInfo {
 }
 
 #[derive(Serialize, Deserialize)]
-struct StoredLedger(Vec<u8>);
+struct StoredPolicy(Vec<u8>);
 
-impl Stored for StoredLedger {
+impl Stored for StoredPolicy {
     const SHELF: &str = "ledger";
 }
 
 impl Books {
-    pub(crate) fn open(config: &Config, now: SystemTime) -> Result<Self, Error> {
-        let mut store = Store::open(&config.authority.state)?;
+    pub(crate) fn open(
+        mut store: Box<dyn Store>,
+        config: &Config,
+        now: SystemTime,
+    ) -> Result<Self, Error> {
         let keyring = match store.get(ONLY)? {
             Some(keys) => Keyring::load(keys, now)?,
             None => {
@@ -83,24 +86,24 @@ impl Books {
                 keyring
             }
         };
-        let ledger = store.get(ONLY)?.map(|StoredLedger(bytes)| Ledger::from_bytes(&bytes));
+        let policy = store.get(ONLY)?.map(|StoredPolicy(bytes)| Policy::from_bytes(&bytes));
         let nodes = store.all()?.into_iter().collect();
-        let jobs = Jobs::load(&store)?;
+        let jobs = Jobs::load(&*store)?;
         Ok(Self {
             keyring: keyring.into(),
             owners: nodes::owners(&nodes),
             nodes,
-            applicants: Applicants::default(),
-            ledger: ledger.transpose()?.unwrap_or_default(),
-            uses: Uses::load(&store, &jobs)?,
+            pending_nodes: Applicants::default(),
+            policy: policy.transpose()?.unwrap_or_default(),
+            uses: Uses::load(&*store, &jobs)?,
             users: Users::new(config),
             jobs,
-            guards: Guards::load(&store)?,
+            guards: Guards::load(&*store)?,
             crews: HashMap::new(),
             boot: store.all()?.into_iter().collect(),
             identities: store.all()?.into_iter().collect(),
             newsroom: Newsroom::new()?,
-            surveyed: None,
+            reconciled: None,
             store,
         })
     }
@@ -112,10 +115,10 @@ impl Books {
         Ok(())
     }
 
-    pub(crate) fn set_ledger(&mut self, ledger: Ledger) -> Result<(), Error> {
-        self.store.commit(Batch::default().put(ONLY, &StoredLedger(ledger.to_bytes()?)))?;
-        let concerned = ledger.concerned(&self.ledger);
-        self.ledger = ledger;
+    pub(crate) fn set_ledger(&mut self, policy: Policy) -> Result<(), Error> {
+        self.store.commit(Batch::default().put(ONLY, &StoredPolicy(policy.to_bytes()?)))?;
+        let concerned = policy.affected_members(&self.policy);
+        self.policy = policy;
         self.tell_members(&concerned);
         Ok(())
     }

@@ -11,33 +11,42 @@ mod quota;
 mod status;
 mod sweep;
 
-use std::fs::File;
 use std::net::SocketAddr;
+use std::process;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use authkey_audit::{AuditSink, AuditTrail, Event, Origin, Record};
 use authkey_cluster::SteadyClock;
 use authkey_cluster::config::Config;
-use authkey_cluster::files::{self, FileError};
-use authkey_cluster::wire::{Demand, News, NodeRequest, QUIET, Refusal, Request, Response, Role};
-use authkey_io::{AuditSink, host, lock};
-use authkey_monitor::Trail;
-use authkey_proto::audit::{Event, Origin, Record};
-use authkey_proto::{Denial, DenyReason, JobId, NodeName};
-use authkey_trust::boot::State;
+use authkey_cluster::wire::{
+    ClientRole, NodeRequest, NodeSnapshot, QuoteChallenge, Refusal, Request, Response,
+    WATCH_TIMEOUT,
+};
+use authkey_io::file::{self, Access, FileError};
+use authkey_io::file_lock::{self, FileLock};
+use authkey_io::{host, lock};
+use authkey_proto::{Clock, Denial, DenyReason, JobId, Label, NodeName};
+use authkey_telemetry::LatencyHistogram;
+use authkey_trust::Fingerprint;
+use authkey_trust::boot::PcrValues;
 use authkey_trust::enrol::{EkPolicy, Enrolment};
-use authkey_trust::link::Claim;
-use authkey_trust::{Clock, Fingerprint};
+use authkey_trust::mtls::Claim;
 use tokio::sync::{oneshot, watch};
 use tokio_rustls::rustls::ServerConfig;
+use tracing::{debug, error};
 
 use self::enforcers::Told;
 use self::enrolment::Enrolling;
 use crate::books::Books;
 use crate::keyring::Keyring;
 use crate::lobby::Party;
+use crate::sqlite::SqliteStore;
 use crate::{CLOCK_FILE, Error};
+
+/// `EX_SOFTWARE`, after which systemd starts the service again.
+const INTERNAL_ERROR: i32 = 70;
 
 pub(crate) struct Desk {
     config: Config,
@@ -49,10 +58,12 @@ pub(crate) struct Desk {
     rotating: Mutex<()>,
     manufacturers: EkPolicy,
     debts: Mutex<quota::Debts>,
-    trail: Trail,
+    trail: AuditTrail,
     origin: Origin,
     grants: AtomicU64,
-    _lock: File,
+    /// How long it takes to decide a request.
+    request_latency: LatencyHistogram,
+    _lock: FileLock,
 }
 
 enum Caller {
@@ -69,8 +80,8 @@ pub(crate) struct Visit {
     caller: Caller,
     from: SocketAddr,
     enrolling: Option<Enrolling>,
-    demand: Option<Demand>,
-    heard: Option<News>,
+    quote_challenge: Option<QuoteChallenge>,
+    heard: Option<NodeSnapshot>,
     told: Told,
     survey_began: Option<Instant>,
     /// The job and the user that the present request concerns.
@@ -83,7 +94,7 @@ pub(crate) enum Reply {
     Now(Response),
     NoNews(Wait),
     /// Wait for a node's state, and pass it on if it comes.
-    AfterQuote(oneshot::Receiver<State>, Finish),
+    AfterQuote(oneshot::Receiver<PcrValues>, Finish),
 }
 
 /// If the bell rings in time, ask again. If not, say that there is no news.
@@ -94,7 +105,7 @@ pub(crate) struct Wait {
     pub(crate) again: Request,
 }
 
-type Finish = Box<dyn FnOnce(&Desk, Option<State>) -> Response + Send>;
+type Finish = Box<dyn FnOnce(&Desk, Option<PcrValues>) -> Response + Send>;
 
 impl Visit {
     pub(crate) fn party(&self) -> Party {
@@ -121,13 +132,13 @@ impl Visit {
 impl Desk {
     pub(crate) fn open(config: Config, clock: Arc<dyn Clock>) -> Result<Self, Error> {
         let (state, audit) = (&config.authority.state, &config.authority.audit);
-        files::private_folder(state)?;
-        files::private_folder(audit)?;
-        let _lock = files::lock(state)?.ok_or_else(|| Error::Running(state.clone()))?;
+        file::create_folder(state, Access::PrivateOrRoot)?;
+        file::create_folder(audit, Access::PrivateOrRoot)?;
+        let _lock = file_lock::own_folder(state)?.ok_or_else(|| Error::Running(state.clone()))?;
         let origin = Origin { job: None, uid: host::uid(), node: host::node_name() };
-        let trail = Trail::open(audit, origin.clone(), config.audit.settings());
+        let trail = AuditTrail::open(audit, origin.clone(), config.audit.settings());
         let clock = SteadyClock::open(clock, state.join(CLOCK_FILE), None);
-        let books = Books::open(&config, clock.now())?;
+        let books = Books::open(Box::new(SqliteStore::open(state)?), &config, clock.now())?;
         let desk = Self {
             trail: trail.map_err(FileError::at(audit))?,
             manufacturers: enrolment::manufacturers(&config.authority.manufacturers)?,
@@ -136,6 +147,7 @@ impl Desk {
             rotating: Mutex::default(),
             books: books.into(),
             grants: AtomicU64::default(),
+            request_latency: LatencyHistogram::default(),
             config,
             clock,
             origin,
@@ -153,15 +165,15 @@ impl Desk {
     /// Judges a caller that has finished TLS. Each request is checked again against the books.
     pub(crate) fn receive(&self, claim: Claim, from: SocketAddr) -> Visit {
         let caller = match claim {
-            Claim::Badge(key) if self.books().identities.contains_key(&key) => {
+            Claim::ClientIdentity(key) if self.books().identities.contains_key(&key) => {
                 Caller::Identity(key)
             }
-            Claim::Nobody | Claim::Badge(_) => Caller::Nobody,
+            Claim::Anonymous | Claim::ClientIdentity(_) => Caller::Nobody,
             Claim::Node(claim) => {
                 let known =
                     self.books().nodes.get(claim.name()).and_then(|it| it.enrolment.clone());
                 let impostor = || Caller::Impostor(claim.name().clone());
-                let genuine = known.filter(|known| claim.is_true(known));
+                let genuine = known.filter(|known| claim.is_certified_by(known));
                 genuine.map_or_else(impostor, |node| Caller::Node(node, claim.key()))
             }
         };
@@ -169,7 +181,7 @@ impl Desk {
             caller,
             from,
             enrolling: None,
-            demand: None,
+            quote_challenge: None,
             heard: None,
             told: Told::default(),
             survey_began: None,
@@ -181,8 +193,9 @@ impl Desk {
     /// The one place where a refusal becomes a response, so that none goes unrecorded.
     pub(crate) fn answer(&self, visit: &mut Visit, request: Request) -> Reply {
         visit.concern = None;
-        self.decide(visit, request).unwrap_or_else(|error| {
+        self.request_latency.time(|| self.decide(visit, request)).unwrap_or_else(|error| {
             if let Error::Refused(Refusal { reason, detail }) = &error {
+                debug!("refused a request from {}: {error}", visit.from);
                 let record = self.record_of(Event::Deny, visit).because(Denial::ours(*reason));
                 self.note(Record { detail: detail.clone(), ..record });
             }
@@ -191,7 +204,7 @@ impl Desk {
     }
 
     pub(crate) fn no_news(&self) -> Response {
-        Response::News(None, self.clock.now())
+        Response::NodeSnapshot(None, self.clock.now())
     }
 
     fn decide(&self, visit: &mut Visit, request: Request) -> Result<Reply, Error> {
@@ -199,11 +212,11 @@ impl Desk {
             Request::Enrol(application) => self.begin_enrolment(visit, *application),
             Request::Activate(response) => self.finish_enrolment(visit, &response),
             Request::Scheduler(request) => {
-                self.identity(visit, Role::Scheduler)?;
+                self.identity(visit, ClientRole::Scheduler)?;
                 self.answer_scheduler(visit, request)
             }
             Request::Admin(request) => {
-                let admin = self.identity(visit, Role::Admin)?;
+                let admin = self.identity(visit, ClientRole::Admin)?;
                 return self.answer_admin(visit, admin, request);
             }
             Request::Node(request) => return self.answer_node(visit, request),
@@ -223,20 +236,20 @@ impl Desk {
                 let why = "an enforcer runs no jobs; stop the agent there, or unbind its ports";
                 Err(Refusal::new(DenyReason::NotPermitted, why).into())
             }
-            NodeRequest::Listen => {
+            NodeRequest::Watch => {
                 let bell = books.newsroom.subscribe(node.name());
                 let (stamp, news) = books.news(node.name(), self.clock.now());
                 if visit.heard.as_ref() == Some(&news) {
-                    let again = NodeRequest::Listen.into();
-                    return Ok(Reply::NoNews(Wait { bell, at_most: QUIET, again }));
+                    let again = NodeRequest::Watch.into();
+                    return Ok(Reply::NoNews(Wait { bell, at_most: WATCH_TIMEOUT, again }));
                 }
                 visit.heard = Some(news.clone());
-                Ok(Response::News(Some((stamp, news)), self.clock.now()))
+                Ok(Response::NodeSnapshot(Some((stamp, news)), self.clock.now()))
             }
             NodeRequest::Certify => self.certify(books, node),
             NodeRequest::Grant(job, evidence) => self.grant(books, visit, node, job, evidence),
             NodeRequest::Attest(quote) => grants::attest(books, node, &quote),
-            NodeRequest::Explain(number) => {
+            NodeRequest::CheckJob(number) => {
                 let (name, job) = books.jobs.numbered(number).ok_or(DenyReason::NoGrant)?;
                 visit.concern = Some((Some(name.clone()), job.facts.uid));
                 Ok(job.check(node.name()).map(|()| Response::Done)?)
@@ -244,13 +257,13 @@ impl Desk {
             NodeRequest::Keys(by, request) => {
                 self.manage_keys(books, visit, node.name(), by, request)
             }
-            NodeRequest::Hold { uid, name, holder, nodes } => {
-                self.hold(books, visit, node.name(), (uid, &name, holder), &nodes)
+            NodeRequest::RegisterUserJob { uid, name, run_id, nodes } => {
+                self.hold(books, visit, node.name(), (uid, &name, run_id), &nodes)
             }
-            NodeRequest::Release { uid, job, holder } => {
-                self.release(books, visit, node.name(), (uid, &job, holder))
+            NodeRequest::ReleaseUserJob { uid, job, run_id } => {
+                self.release(books, visit, node.name(), (uid, &job, run_id))
             }
-            NodeRequest::Uses(job, since, key) => {
+            NodeRequest::ReportKeyUse(job, since, key) => {
                 self.take_use(books, visit, node.name(), (job, since), key)
             }
         }
@@ -258,19 +271,28 @@ impl Desk {
     }
 
     /// The name of the caller's identity, if it has `role`.
-    fn identity(&self, visit: &Visit, role: Role) -> Result<JobId, Error> {
+    fn identity(&self, visit: &Visit, role: ClientRole) -> Result<Label, Error> {
         let books = self.books();
         let known = match &visit.caller {
             Caller::Identity(key) => books.identities.get(key).filter(|it| it.role == role),
             _ => None,
         };
-        let whose = if role == Role::Admin { "an administrator's" } else { "the scheduler's" };
+        let whose =
+            if role == ClientRole::Admin { "an administrator's" } else { "the scheduler's" };
         let why = format!("that needs {whose} identity; see `authkey authority identity list`");
         Ok(known.ok_or(Refusal::new(DenyReason::NotPermitted, why))?.name.clone())
     }
 
+    /// A panic under this lock may have come between a commit and the update of memory, so that a
+    /// revoked right would still be granted. Only a restart, which reads the store again, mends that.
     fn books(&self) -> MutexGuard<'_, Books> {
-        lock(&self.books)
+        self.books.lock().unwrap_or_else(|_| {
+            error!(
+                "the authority stops, since an internal error may have left its state incomplete; \
+                 start it again, and report the error above"
+            );
+            process::exit(INTERNAL_ERROR)
+        })
     }
 
     fn lease(&self) -> Duration {
@@ -325,8 +347,53 @@ fn failure(error: Error) -> Response {
         Error::Refused(refusal) => Response::Refused(refusal),
         Error::Invalid(_) | Error::Hosts(_) => Response::Failed(error.to_string()),
         ours => {
-            authkey_cluster::log(&ours);
+            error!("{ours}");
             Response::Failed(ours.to_string())
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+    use std::process::Command;
+    use std::{env, thread};
+
+    use super::*;
+
+    const FOLDER: &str = "AUTHKEY_TEST_FOLDER";
+
+    fn panic_under_the_lock(folder: &Path) {
+        let mut config = Config::default();
+        config.authority.state = folder.join("state");
+        config.authority.audit = folder.join("audit");
+        config.authority.manufacturers = folder.join("none");
+        let desk = Desk::open(config, Arc::new(host::SystemClock)).unwrap();
+        desk.sweep().unwrap();
+        println!("served before");
+        let poison = || {
+            let _books = desk.books();
+            panic!("between a commit and the update of memory");
+        };
+        thread::scope(|scope| scope.spawn(poison).join().unwrap_err());
+        desk.sweep().unwrap();
+        println!("served after");
+    }
+
+    #[test]
+    fn nothing_is_served_after_a_panic_under_the_lock() {
+        if let Some(folder) = env::var_os(FOLDER) {
+            return panic_under_the_lock(folder.as_ref());
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let mut again = Command::new(env::current_exe().unwrap());
+        again.args(["--nocapture", "--exact", thread::current().name().unwrap()]);
+        let output = again.env(FOLDER, folder.path()).output().unwrap();
+        let printed = String::from_utf8(output.stdout).unwrap();
+        assert!(
+            printed.contains("served before") && !printed.contains("served after"),
+            "{printed}"
+        );
+        assert_eq!(output.status.code(), Some(INTERNAL_ERROR));
     }
 }

@@ -4,11 +4,10 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use authkey_cluster::BadHosts;
-use authkey_cluster::files::FileError;
+use authkey_cluster::BadNodeList;
 use authkey_cluster::wire::Refusal;
-use authkey_proto::DenyReason;
-use authkey_trust::FormatError;
+use authkey_io::file::FileError;
+use authkey_proto::{DenyReason, FormatError};
 
 /// Each message holds its cause and a remedy.
 #[derive(Debug, thiserror::Error)]
@@ -21,7 +20,7 @@ pub enum Error {
     Invalid(String),
     /// A list of nodes is unusable.
     #[error(transparent)]
-    Hosts(#[from] BadHosts),
+    Hosts(#[from] BadNodeList),
     /// A file is unusable.
     #[error(transparent)]
     File(#[from] FileError),

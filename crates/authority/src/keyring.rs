@@ -9,10 +9,11 @@ use std::time::{Duration, SystemTime};
 
 use authkey_io::lock;
 use authkey_tpm::{KeySeed, Tpm};
-use authkey_trust::link::MAX_LINEAGE;
-use authkey_trust::{Authority, HeldKey, NodeSigner, PublicKey, Root, Roots};
+use authkey_trust::mtls::MAX_ROTATIONS;
+use authkey_trust::{ExternalKey, NodeSigner, PublicKey, Root, Roots, SigningAuthority};
 use serde::{Deserialize, Serialize};
 use tokio_rustls::rustls::ServerConfig;
+use tracing::error;
 use zeroize::Zeroizing;
 
 use crate::Error;
@@ -53,7 +54,7 @@ struct Rotation {
 /// The keys as stored, and what is made from them.
 pub(crate) struct Keyring {
     pub(crate) keys: Keys,
-    pub(crate) signer: Authority,
+    pub(crate) signer: SigningAuthority,
     pub(crate) roots: Roots,
     pub(crate) tls: Arc<ServerConfig>,
 }
@@ -68,10 +69,14 @@ impl Keyring {
 
     pub(crate) fn load(keys: Keys, now: SystemTime) -> Result<Self, Error> {
         let signer = match &keys.signing {
-            Key::File(bytes) => Authority::from_bytes(bytes)?,
+            Key::File(bytes) => SigningAuthority::from_bytes(bytes)?,
             Key::Tpm { device, seed, root } => {
                 let key = InTpm::load(device, KeySeed::from_bytes(seed.clone()))?;
-                Authority::held(Box::new(key), Some(Root::from_der(root)?), now)?
+                SigningAuthority::with_external_key(
+                    Box::new(key),
+                    Some(Root::from_der(root)?),
+                    now,
+                )?
             }
         };
         let alone = || signer.root().clone().into();
@@ -99,7 +104,7 @@ impl Keyring {
             "the last rotation is still under way; `authkey status` shows when it ends"
         );
         let (key, root) = generate(tpm, now)?;
-        let word = self.signer.name_successor(&root)?;
+        let word = self.signer.certify_successor(&root)?;
         let mut keys = self.keys.clone();
         match lease {
             Some(lease) => {
@@ -135,18 +140,18 @@ impl Keys {
     fn switch(&mut self, key: Key, word: Vec<u8>) {
         self.signing = key;
         self.lineage.push(word);
-        self.lineage.drain(..self.lineage.len().saturating_sub(MAX_LINEAGE));
+        self.lineage.drain(..self.lineage.len().saturating_sub(MAX_ROTATIONS));
     }
 }
 
 fn generate(tpm: Option<&Path>, now: SystemTime) -> Result<(Key, Root), Error> {
     let Some(device) = tpm else {
-        let authority = Authority::generate(now)?;
+        let authority = SigningAuthority::generate(now)?;
         return Ok((Key::File(authority.to_bytes()?), authority.root().clone()));
     };
     let key = InTpm::load(device, KeySeed::generate()?)?;
     let seed = Zeroizing::new(*key.seed.as_bytes());
-    let root = Authority::held(Box::new(key), None, now)?.root().clone();
+    let root = SigningAuthority::with_external_key(Box::new(key), None, now)?.root().clone();
     Ok((Key::Tpm { device: device.into(), seed, root: root.der().into() }, root))
 }
 
@@ -164,14 +169,14 @@ impl InTpm {
     }
 }
 
-impl HeldKey for InTpm {
+impl ExternalKey for InTpm {
     fn public(&self) -> PublicKey {
         self.public.clone()
     }
 
     fn sign(&self, message: &[u8]) -> Option<Vec<u8>> {
         let signature = with_tpm(&self.device, |tpm| tpm.node_key(&self.seed)?.sign(message));
-        signature.map_err(authkey_cluster::log).ok()
+        signature.inspect_err(|why| error!("{why}")).ok()
     }
 }
 

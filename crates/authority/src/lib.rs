@@ -10,14 +10,15 @@ mod error;
 mod keyring;
 mod lobby;
 mod server;
+mod sqlite;
 mod store;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use authkey_cluster::config::Config;
-use authkey_monitor::Exporter;
-use authkey_trust::Clock;
+use authkey_proto::Clock;
+use authkey_telemetry::Exporter;
 
 pub use crate::backup::{backup, restore};
 use crate::desk::Desk;
@@ -28,12 +29,12 @@ use crate::server::Server;
 const CLOCK_FILE: &str = "clock";
 
 /// A running authority. It stops when dropped.
-pub struct Service {
+pub struct AuthorityService {
     server: Server,
     exporter: Option<Exporter>,
 }
 
-impl Service {
+impl AuthorityService {
     /// Opens the state that `config` names, creating it if there is none, and starts to serve.
     /// `clock` is the host's.
     pub fn start(config: Config, clock: Arc<dyn Clock>) -> Result<Self, Error> {

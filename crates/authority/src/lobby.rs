@@ -1,13 +1,12 @@
 //! Bounds the links that are open. When there is no room the oldest goes: were the newest refused,
 //! whoever stalls could keep everybody out.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use authkey_io::lock;
-use authkey_proto::NodeName;
+use authkey_proto::{NodeName, PeerTable, PendingPeer};
 use authkey_trust::Fingerprint;
 use tokio::sync::Notify;
 
@@ -28,12 +27,25 @@ pub(crate) enum Party {
 #[derive(Debug, Default)]
 pub(crate) struct Lobby(Mutex<Seats>);
 
-#[derive(Debug, Default)]
+/// An entry's expiry is the end of its grace, and its value tells its connection of an eviction.
+type Table = PeerTable<u64, Arc<Notify>, Instant, Party>;
+
+#[derive(Debug)]
 struct Seats {
     serial: u64,
-    all: BTreeMap<u64, (Party, Instant, Arc<Notify>)>,
-    by_party: HashMap<Party, BTreeSet<u64>>,
-    strangers: BTreeSet<u64>,
+    strangers: Table,
+    /// The number of nodes and identities bounds these, since each has only its share.
+    authenticated: Table,
+}
+
+impl Default for Seats {
+    fn default() -> Self {
+        Self {
+            serial: 0,
+            strangers: Table::new(MAX_STRANGERS),
+            authenticated: Table::new(usize::MAX),
+        }
+    }
 }
 
 /// Dropping it gives up the place.
@@ -46,37 +58,29 @@ pub(crate) struct Ticket<'a> {
 impl Lobby {
     pub(crate) fn enter(&self, party: Party, now: Instant) -> Ticket<'_> {
         let (mut seats, evicted) = (lock(&self.0), Arc::new(Notify::new()));
-        let is_stranger = matches!(party, Party::Stranger(_));
-        let grace = if is_stranger { GRACE } else { Duration::ZERO };
-        while let Some(oldest) = seats.surplus(&party).filter(|it| seats.all[it].1 + grace <= now) {
-            seats.vacate(oldest);
-        }
-        if is_stranger && seats.strangers.len() >= MAX_STRANGERS {
-            let oldest = seats.surplus(&party).or(seats.strangers.first().copied());
-            oldest.into_iter().for_each(|oldest| seats.vacate(oldest));
-        }
         seats.serial += 1;
         let serial = seats.serial;
-        seats.strangers.extend(is_stranger.then_some(serial));
-        seats.by_party.entry(party.clone()).or_default().insert(serial);
-        seats.all.insert(serial, (party, now, evicted.clone()));
-        Ticket { lobby: self, serial, evicted }
-    }
-}
-
-impl Seats {
-    /// The oldest link of `party`, if it has its share.
-    fn surplus(&self, party: &Party) -> Option<u64> {
-        self.by_party.get(party).filter(|share| share.len() >= MAX_SHARE)?.first().copied()
-    }
-
-    fn vacate(&mut self, serial: u64) {
-        let Some((party, _, evicted)) = self.all.remove(&serial) else { return };
-        evicted.notify_one();
-        self.strangers.remove(&serial);
-        if self.by_party.get_mut(&party).is_some_and(|all| all.remove(&serial) && all.is_empty()) {
-            self.by_party.remove(&party);
+        let (table, grace) = match party {
+            Party::Stranger(_) => (&mut seats.strangers, GRACE),
+            _ => (&mut seats.authenticated, Duration::ZERO),
+        };
+        while let Some(oldest) = table.oldest_over_share(&party, MAX_SHARE)
+            && oldest.expires <= now
+        {
+            oldest.value.notify_one();
+            let key = oldest.key;
+            table.remove(&key);
         }
+        let entry = PendingPeer {
+            key: serial,
+            source: party,
+            expires: now + grace,
+            value: evicted.clone(),
+        };
+        if let Some(oldest) = table.insert(entry) {
+            oldest.value.notify_one();
+        }
+        Ticket { lobby: self, serial, evicted }
     }
 }
 
@@ -92,7 +96,9 @@ impl Ticket<'_> {
 
 impl Drop for Ticket<'_> {
     fn drop(&mut self) {
-        lock(&self.lobby.0).vacate(self.serial);
+        let mut seats = lock(&self.lobby.0);
+        seats.strangers.remove(&self.serial);
+        seats.authenticated.remove(&self.serial);
     }
 }
 
@@ -106,10 +112,10 @@ mod tests {
         let enter = |now| lobby.enter(Party::Stranger([192, 0, 2, 1].into()), now);
         let agent = enter(start);
         let _flood: Vec<_> = (0..1000).map(|_| enter(start)).collect();
-        assert!(lock(&lobby.0).all.contains_key(&agent.serial));
+        assert!(lock(&lobby.0).strangers.contains(&agent.serial));
         let _late = enter(start + GRACE);
-        assert_eq!(lock(&lobby.0).all.len(), MAX_SHARE);
+        assert_eq!(lock(&lobby.0).strangers.len(), MAX_SHARE);
         let _more: Vec<_> = (0..2 * MAX_STRANGERS).map(|_| enter(start + GRACE)).collect();
-        assert_eq!(lock(&lobby.0).all.len(), MAX_STRANGERS);
+        assert_eq!(lock(&lobby.0).strangers.len(), MAX_STRANGERS);
     }
 }

@@ -7,16 +7,18 @@ use std::time::Duration;
 
 use authkey_cluster::config::PORT;
 use authkey_cluster::wire::{NodeRequest, Request, Response};
-use authkey_cluster::{frame, log};
-use authkey_trust::link::Claim;
+use authkey_io::frame;
+use authkey_proto::RateLimiter;
+use authkey_trust::mtls::Claim;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
+use tracing::error;
 
 use crate::Error;
 use crate::desk::{Desk, Reply, Visit, Wait};
@@ -84,7 +86,11 @@ async fn sweep(desk: Arc<Desk>) {
         let desk = desk.clone();
         let failure = spawn_blocking(move || desk.sweep().err().map(|it| it.to_string())).await;
         let failure = failure.ok().flatten();
-        failure.iter().filter(|_| failure != last_failure).for_each(log);
+        if let Some(why) = &failure
+            && failure != last_failure
+        {
+            error!("{why}");
+        }
         last_failure = failure;
     }
 }
@@ -137,12 +143,12 @@ async fn converse(
         Party::Node(_) => (u32::MAX, 1 << 20),
         Party::Identity(_) => (u32::MAX, frame::MAX_LEN),
     };
-    let mut paid_until = Instant::now();
+    let mut limiter = RateLimiter::new(BURST, PACE);
     for _ in 0..requests {
         let mut request = timeout(TURN_TIME, receive(&mut stream, limit)).await??;
-        paid_until = paid_until.max(Instant::now()) + PACE;
-        if paid_until > Instant::now() + PACE * BURST {
-            sleep_until(paid_until - PACE * BURST).await;
+        let delay = limiter.reserve(Instant::now().into());
+        if !delay.is_zero() {
+            sleep(delay).await;
         }
         let turn = match request {
             Request::Node(NodeRequest::Grant(..) | NodeRequest::Certify) => tokio::select! {

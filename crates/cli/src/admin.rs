@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use authkey_cluster::config::{Address, Config, PORT};
-use authkey_cluster::{Dialler, Link, files};
+use authkey_authority_client::{Connection, Connector};
+use authkey_cluster::config::{AuthorityAddress, Config, PORT};
+use authkey_cluster::pem;
 use authkey_io::{SITE_AGENT, site};
 
 /// Longer than the authority waits for a node's quote.
@@ -49,7 +50,7 @@ impl Admin {
         self.identity.is_some() || config.authority.admin_identity().exists()
     }
 
-    pub fn link(&self) -> Result<Link> {
+    pub fn link(&self) -> Result<Connection> {
         let config = self.site.load()?;
         if let Some(identity) = &self.identity {
             return link(&config, identity, PATIENCE);
@@ -75,12 +76,12 @@ impl Admin {
 }
 
 /// A link to the configured authority, as the holder of `identity`.
-pub fn link(config: &Config, identity: &Path, patience: Duration) -> Result<Link> {
+pub fn link(config: &Config, identity: &Path, patience: Duration) -> Result<Connection> {
     let address = config.cluster.authority.clone();
-    dial(address.ok_or(anyhow!(authkey_agent::site::Error::NoAuthority))?, identity, patience)
+    dial(address.ok_or(anyhow!(authkey_authority_client::Error::NoAuthority))?, identity, patience)
 }
 
-fn dial(address: Address, identity: &Path, patience: Duration) -> Result<Link> {
-    let badge = files::badge(identity)?;
-    Ok(Dialler::new(address, badge.roots(), Some(&badge.credential()?))?.dial(patience)?)
+fn dial(address: AuthorityAddress, identity: &Path, patience: Duration) -> Result<Connection> {
+    let badge = pem::read_identity(identity)?;
+    Ok(Connector::new(address, badge.roots(), Some(&badge.credential()?))?.connect(patience)?)
 }

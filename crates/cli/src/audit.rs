@@ -11,7 +11,7 @@ use std::io;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use authkey_monitor::Head;
+use authkey_audit::ChainHead;
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -31,7 +31,7 @@ enum Command {
 }
 
 /// `heads` gives the heads that were kept of the trail in a folder, if `--heads` doesn't.
-pub fn run(args: Args, heads: impl FnOnce(&Path) -> Result<Option<Vec<Head>>>) -> Result<u8> {
+pub fn run(args: Args, heads: impl FnOnce(&Path) -> Result<Option<Vec<ChainHead>>>) -> Result<u8> {
     match args.command {
         None => list::run(args.list).map(|()| 0),
         Some(Command::Graph(args)) => graph::run(args).map(|()| 0),

@@ -4,18 +4,18 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
-use authkey_cluster::files::{self, FileError};
-use authkey_cluster::wire::{AdminRequest, IdentityInfo, Response, Role};
-use authkey_cluster::{Link, ask};
+use authkey_authority_client::{Connection, ask};
+use authkey_cluster::wire::{AdminRequest, ClientRole, IdentityInfo, Response};
+use authkey_io::file::{self, FileError};
 use authkey_io::host;
-use authkey_proto::JobId;
-use authkey_trust::link::Badge;
+use authkey_proto::Label;
+use authkey_trust::mtls::ClientIdentity;
 use nix::unistd::User;
 use serde_json::json;
 
 use crate::admin::Admin;
 use crate::output::{Format, time};
-use crate::{parse, print, say, service};
+use crate::{print, say, service};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -53,12 +53,11 @@ pub enum Command {
 pub enum Identity {
     /// Make an identity, and write it to a new file
     Add {
-        #[arg(value_parser = parse::label)]
-        name: JobId,
+        name: Label,
         file: PathBuf,
         /// scheduler, which may make grants for any user, or admin
         #[arg(long, value_parser = role)]
-        role: Role,
+        role: ClientRole,
         /// The user who is to own the file
         #[arg(long, value_name = "USER")]
         owner: Option<String>,
@@ -66,13 +65,10 @@ pub enum Identity {
     /// Show them
     List(Format),
     /// Make one useless
-    Remove {
-        #[arg(value_parser = parse::label)]
-        name: JobId,
-    },
+    Remove { name: Label },
 }
 
-fn role(text: &str) -> Result<Role, &'static str> {
+fn role(text: &str) -> Result<ClientRole, &'static str> {
     serde_json::from_value(text.into()).map_err(|_| "say scheduler or admin")
 }
 
@@ -130,7 +126,7 @@ pub fn run(admin: &Admin, command: Command) -> Result<u8> {
     Ok(0)
 }
 
-fn identity(link: &mut Link, command: Identity) -> Result<()> {
+fn identity(link: &mut Connection, command: Identity) -> Result<()> {
     match command {
         Identity::Add { name, file, role, owner } => add(link, name, &file, role, owner.as_deref()),
         Identity::List(format) => {
@@ -148,19 +144,26 @@ fn identity(link: &mut Link, command: Identity) -> Result<()> {
 }
 
 /// The key is made here, and the authority learns only its fingerprint.
-fn add(link: &mut Link, name: JobId, path: &Path, role: Role, owner: Option<&str>) -> Result<()> {
+fn add(
+    link: &mut Connection,
+    name: Label,
+    path: &Path,
+    role: ClientRole,
+    owner: Option<&str>,
+) -> Result<()> {
     ensure!(!path.exists(), "{path:?} exists; name a new file, or remove that one");
     let uid = |user: &str| {
         let uid = user.parse().ok().or_else(|| Some(User::from_name(user).ok()??.uid.as_raw()));
         uid.ok_or_else(|| anyhow!("this host has no user {user:?}; name another --owner"))
     };
     let owner = owner.map_or(Ok(host::uid()), uid)?;
-    let badge = Badge::generate(ask!(link, AdminRequest::Roots, Response::Roots(it) => it)?)?;
-    let mut draft = files::draft(path, Some(owner)).map_err(FileError::at(path))?;
+    let badge =
+        ClientIdentity::generate(ask!(link, AdminRequest::Roots, Response::Roots(it) => it)?)?;
+    let mut draft = file::draft(path, Some(owner)).map_err(FileError::at(path))?;
     draft.write_all(badge.to_pem()?.as_bytes()).map_err(FileError::at(path))?;
     let new = IdentityInfo { name, role, key: badge.fingerprint() };
     ask!(link, AdminRequest::AddIdentity(new), Response::Done => ())?;
-    files::publish(draft, path, false).map_err(FileError::at(path))?;
+    file::publish(draft, path, false).map_err(FileError::at(path))?;
     say(format_args!("wrote {path:?}; keep it secret"));
     Ok(())
 }

@@ -3,37 +3,33 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use authkey_cluster::ask;
+use authkey_authority_client::ask;
 use authkey_cluster::wire::{AdminRequest, Response};
-use authkey_proto::{JobId, NodeName};
-use authkey_trust::boot::Selection;
+use authkey_proto::{Label, NodeName};
+use authkey_trust::boot::PcrSelection;
 use serde_json::json;
 
 use crate::admin::Admin;
 use crate::output::Format;
-use crate::{parse, say};
+use crate::say;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Allow the state that a good node is in now. With the first state, all others are refused
     Record {
         /// What to call the state
-        #[arg(value_parser = parse::label)]
-        name: JobId,
+        name: Label,
         /// The node to take a fresh quote from
         #[arg(long)]
         node: NodeName,
         /// The PCRs that count, such as 0,2,4-7
         #[arg(long, value_name = "LIST", default_value = "0-7")]
-        pcrs: Selection,
+        pcrs: PcrSelection,
     },
     /// Show the allowed states
     List(Format),
     /// Stop allowing a state. Running jobs keep their nodes. Without any state, every node may join
-    Remove {
-        #[arg(value_parser = parse::label)]
-        name: JobId,
-    },
+    Remove { name: Label },
 }
 
 pub fn run(admin: &Admin, command: Command) -> Result<()> {

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Error, Result, anyhow};
-use authkey_agent::embedded::{Desk, Home, Store};
-use authkey_io::{AgentError, AuditLog, KeyClient, SITE_AGENT, host};
+use authkey_agent::embedded::{Home, KeyManager, PolicyStore};
+use authkey_audit::{AuditFile, Origin};
+use authkey_io::{AgentError, KeyClient, SITE_AGENT, host};
 use authkey_proto::JobId;
-use authkey_proto::audit::Origin;
 use authkey_proto::shared::{KeyRequest, KeyResponse};
 
 use crate::admin::Site;
@@ -24,7 +24,7 @@ pub enum Purpose {
 
 pub enum Authority {
     Agent(KeyClient),
-    Embedded(Desk),
+    Embedded(KeyManager),
 }
 
 impl Authority {
@@ -42,7 +42,7 @@ impl Authority {
             }
         };
         let origin = Origin { job: None, uid: host::uid(), node };
-        Ok(Self::Embedded(Desk { store: Store::new(&home), origin, audit }))
+        Ok(Self::Embedded(KeyManager { store: PolicyStore::new(&home), origin, audit }))
     }
 
     /// Whether a job is asking, and so is on the list of each key that it creates.
@@ -99,12 +99,12 @@ fn var(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
-fn open_audit(home: &Home, node: &str) -> Result<AuditLog> {
+fn open_audit(home: &Home, node: &str) -> Result<AuditFile> {
     let path = match var("FI_AUTHKEY_AUDIT") {
         Some(path) => path,
         None => home.audit_folder()?.join(format!("{node}.jsonl")),
     };
-    AuditLog::open(&path).map_err(|error| {
+    AuditFile::open(&path).map_err(|error| {
         anyhow!("cannot use the audit file {path:?}: {error}; name another in FI_AUTHKEY_AUDIT")
     })
 }

@@ -4,10 +4,10 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use authkey_cluster::ask;
+use authkey_authority_client::ask;
 use authkey_cluster::wire::{AdminRequest, Binding, EnforcerInfo, Response};
 use authkey_enforcer::Enforcer;
-use authkey_filter::{Interface, Mac, Vlan};
+use authkey_net::{Interface, MacAddress, Vlan};
 use authkey_proto::NodeName;
 use serde_json::{Value, json};
 
@@ -59,7 +59,7 @@ struct Bind {
     host: Option<NodeName>,
     /// A MAC address of the host there; may be repeated
     #[arg(long, required_unless_present = "file")]
-    mac: Vec<Mac>,
+    mac: Vec<MacAddress>,
     /// An IP address of the host there; may be repeated
     #[arg(long, value_name = "IP", required_unless_present = "file")]
     address: Vec<IpAddr>,
@@ -103,17 +103,19 @@ pub fn all(admin: &Admin) -> Result<Vec<EnforcerInfo>> {
 
 /// JSON has an object for each enforcer, and the table a row for each port.
 fn list(admin: &Admin, format: &Format) -> Result<()> {
-    let describe = |EnforcerInfo { name, state, trouble, ports }| -> Vec<Value> {
+    let describe = |EnforcerInfo { name, state, last_error, ports }| -> Vec<Value> {
         let ports = ports.into_iter().map(|(port, Binding { host, macs, addresses, vlans })| {
             json!({"port": port, "host": host, "macs": macs, "addresses": addresses, "vlans": vlans})
         });
         if format.json {
             let ports: Vec<_> = ports.collect();
-            return vec![json!({"name": name, "state": state, "trouble": trouble, "ports": ports})];
+            return vec![
+                json!({"name": name, "state": state, "trouble": last_error, "ports": ports}),
+            ];
         }
         let row = |mut row: Value| {
             (row["name"], row["state"], row["trouble"]) =
-                (json!(name), json!(state), json!(trouble));
+                (json!(name), json!(state), json!(last_error));
             row
         };
         ports.map(row).collect()

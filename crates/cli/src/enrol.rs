@@ -7,10 +7,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use authkey_agent::site;
+use authkey_authority_client::{Error as ClientError, enrolment};
 use authkey_cluster::config::Config;
 use authkey_cluster::control::{self, Request, Response, Status};
-use authkey_cluster::wire::{Refusal, Token};
+use authkey_cluster::wire::{JoinToken, Refusal};
 use authkey_proto::DenyReason::{NoAuthority, NotAdmitted};
 use serde_json::json;
 
@@ -54,7 +54,7 @@ pub fn run(args: &Args) -> Result<()> {
     let name = config.agent.node_name()?;
     if args.show {
         let known = agent(&config)?.and_then(|status| status.ek);
-        let ek = known.map_or_else(|| site::endorsement_key(&config), Ok)?.to_string();
+        let ek = known.map_or_else(|| enrolment::endorsement_key(&config), Ok)?.to_string();
         let line = if args.json {
             json!({"name": name, "ek": ek}).to_string()
         } else {
@@ -98,11 +98,13 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn attempt(
     config: &Config,
-    token: Option<Token>,
+    token: Option<JoinToken>,
     again: bool,
 ) -> Result<Result<Vec<IpAddr>, Refusal>> {
-    let Some(status) = agent(config)? else { return answer(site::enrol_alone(config, token)) };
-    match (status.certificate, status.cut_off) {
+    let Some(status) = agent(config)? else {
+        return answer(authkey_agent::site::enrol_alone(config, token));
+    };
+    match (status.certificate, status.offline_reason) {
         (Some((_, addresses)), None) if !again => return Ok(Ok(addresses)),
         // A new key would cut off its jobs, and mend nothing.
         (Some(_), Some(why)) if !again => return Ok(Err(why)),
@@ -116,9 +118,9 @@ fn attempt(
 }
 
 /// Sets a refusal, which may pass, apart from other errors.
-fn answer<T>(outcome: Result<T, site::Error>) -> Result<Result<T, Refusal>> {
+fn answer<T>(outcome: Result<T, ClientError>) -> Result<Result<T, Refusal>> {
     match outcome {
-        Err(site::Error::Refused(why)) => Ok(Err(why)),
+        Err(ClientError::Refused(why)) => Ok(Err(why)),
         other => Ok(Ok(other?)),
     }
 }

@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, bail};
-use authkey_cluster::plain;
 use authkey_proto::JobId;
+use authkey_proto::text::one_line;
 
 use self::providers::Allowed;
 
@@ -150,7 +150,7 @@ impl Environment {
     /// The lines that Slurm takes from a TaskProlog.
     pub fn for_task_prolog(&self) -> String {
         let line = |(name, value): (&&str, &Option<OsString>)| match value {
-            Some(value) => format!("export {name}={}\n", plain(value.display())),
+            Some(value) => format!("export {name}={}\n", one_line(value.display())),
             None => format!("unset {name}\n"),
         };
         self.0.iter().map(line).collect()

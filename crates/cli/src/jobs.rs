@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use authkey_agent::embedded::Store;
+use authkey_agent::embedded::PolicyStore;
 use authkey_proto::shared::{KeyRequest, KeyResponse};
-use authkey_proto::{DenyReason, JobId};
-use authkey_trust::Clock;
+use authkey_proto::{Clock, DenyReason, JobId};
 use serde_json::json;
 
 use crate::desk::{Authority, Purpose, home, site_agent};
@@ -47,17 +46,17 @@ pub fn list(as_json: bool) -> Result<()> {
                 (
                     it.job,
                     status.node.clone(),
-                    it.standing.map_or_else(|why| state(why.reason), |_| "running"),
+                    it.valid_until.map_or_else(|why| state(why.reason), |_| "running"),
                 )
             };
             status.jobs.into_iter().map(run).collect()
         }
         None => {
             let home = home()?;
-            let (ledger, now) = (Store::new(&home).read()?, home.clock().now());
+            let (policy, now) = (PolicyStore::new(&home).read()?, home.clock().now());
             let state =
-                |run| if ledger.check_unrevoked(run, now).is_ok() { "running" } else { "revoked" };
-            ledger.running(now).map(|run| (run.job.clone(), run.node.clone(), state(run))).collect()
+                |run| if policy.check_unrevoked(run, now).is_ok() { "running" } else { "revoked" };
+            policy.running(now).map(|run| (run.job.clone(), run.node.clone(), state(run))).collect()
         }
     };
     if as_json {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use authkey_proto::JobId;
-use authkey_proto::shared::{KeyRequest, KeyResponse, Listing, MAX_MEMBERS, Member, SharedKey};
+use authkey_proto::shared::{KeyListing, KeyRequest, KeyResponse, MAX_MEMBERS, Member, SharedKey};
 use clap::ArgGroup;
 
 use crate::desk::{Authority, Purpose};
@@ -119,8 +119,8 @@ fn create(authority: &Authority, lifetime: Duration, members: Vec<Member>) -> Re
     )
 }
 
-fn list(authority: &Authority) -> Result<Vec<Listing>> {
-    let mut keys: Vec<Listing> = Vec::new();
+fn list(authority: &Authority) -> Result<Vec<KeyListing>> {
+    let mut keys: Vec<KeyListing> = Vec::new();
     while let KeyResponse::Next(Some(next)) =
         authority.ask(KeyRequest::Next(keys.last().map(|last| last.key)))?
     {

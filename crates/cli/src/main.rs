@@ -29,6 +29,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use authkey_io::key_file;
+use authkey_proto::text::one_line;
 use clap::{Parser, Subcommand};
 
 use crate::admin::{Admin, Site};
@@ -104,6 +105,7 @@ struct With<C: Subcommand> {
 
 fn main() -> ExitCode {
     let command = Cli::parse().command;
+    authkey_telemetry::log::init();
     let failure = match command {
         Command::Run(_) => run::FAILED,
         Command::Ssh { .. } => 255,
@@ -159,6 +161,9 @@ fn print(text: &str) -> Result<()> {
 }
 
 /// Prints a line on stderr, which the job shares. stdout is the job's alone.
+///
+/// This is a command's answer to its user, so no log level hides it. Services use `tracing`.
 fn say(message: impl Display) {
-    authkey_cluster::log(message);
+    // If stderr is closed there is nobody to tell.
+    let _ = io::stderr().write_all(format!("authkey: {}\n", one_line(message)).as_bytes());
 }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use authkey_cluster::ask;
+use authkey_authority_client::ask;
 use authkey_cluster::wire::{AdminRequest, Admission, Response};
 use authkey_proto::NodeName;
 use authkey_trust::Fingerprint;

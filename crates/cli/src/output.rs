@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use anyhow::Result;
-use authkey_cluster::plain;
+use authkey_proto::text::one_line;
 use serde_json::Value;
 
 use crate::print;
@@ -40,7 +40,7 @@ impl Format {
 /// A value as a table shows it.
 pub fn text(value: &Value) -> String {
     match value {
-        Value::String(text) => plain(text),
+        Value::String(text) => one_line(text),
         Value::Array(items) if !items.is_empty() => {
             items.iter().map(text).collect::<Vec<_>>().join(",")
         }

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use authkey_cluster::{BadHosts, Hosts, config};
+use authkey_cluster::{BadNodeList, NodeList, config};
 use authkey_proto::shared::{KeyError, MAX_LIFETIME};
-use authkey_proto::{BadJobId, JobId};
 
 pub fn duration(text: &str) -> Result<Duration, String> {
     config::duration(text)
@@ -18,12 +17,7 @@ pub fn expiry(text: &str) -> Result<Duration, String> {
     allowed.then_some(lifetime).ok_or_else(|| KeyError::Lifetime.to_string())
 }
 
-/// The name of an identity or of a boot state, which is as plain as a job's.
-pub fn label(text: &str) -> Result<JobId, String> {
-    text.parse().map_err(|why: BadJobId| why.to_string().replace("a job name", "a name"))
-}
-
 /// A list of nodes, checked here and expanded by the authority.
-pub fn hosts(text: &str) -> Result<String, BadHosts> {
-    text.parse::<Hosts>().map(|_| text.into())
+pub fn hosts(text: &str) -> Result<String, BadNodeList> {
+    text.parse::<NodeList>().map(|_| text.into())
 }

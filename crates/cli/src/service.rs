@@ -8,14 +8,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use authkey_agent::site::NodeAgent;
-use authkey_authority::Service;
-use authkey_trust::SystemClock;
+use authkey_authority::AuthorityService;
+use authkey_io::host::SystemClock;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
+use tracing::{error, info};
 
 use crate::admin::Site;
-use crate::say;
 
 /// `EX_CONFIG`, after which systemd doesn't try again.
 const MISCONFIGURED: u8 = 78;
@@ -26,8 +26,8 @@ pub fn agent(site: &Site) -> u8 {
 
 pub fn authority(site: &Site) -> u8 {
     serve(|| {
-        let service = Service::start(site.load()?, Arc::new(SystemClock))?;
-        say(format_args!("the authority listens on {}", service.address()));
+        let service = AuthorityService::start(site.load()?, Arc::new(SystemClock))?;
+        info!("the authority listens on {}", service.address());
         Ok(service)
     })
 }
@@ -45,20 +45,20 @@ pub fn serve<T>(start: impl FnOnce() -> Result<T>) -> u8 {
         anyhow::Ok(0)
     };
     run().unwrap_or_else(|error| {
-        say(&error);
+        error!("{error}");
         if may_pass(&error) { 1 } else { MISCONFIGURED }
     })
 }
 
 /// Whether the same start could succeed a little later.
 fn may_pass(error: &anyhow::Error) -> bool {
-    use authkey_agent::site::Error as Agent;
     use authkey_authority::Error as Authority;
+    use authkey_authority_client::Error as Agent;
     use authkey_enforcer::Error as Enforcer;
     let agent = match error.downcast_ref() {
         // Its ports may not be there yet.
         Some(Enforcer::Filter(_)) => return true,
-        Some(Enforcer::Site(error)) => Some(error),
+        Some(Enforcer::Client(error)) => Some(error),
         _ => error.downcast_ref(),
     };
     matches!(agent, Some(Agent::System(_) | Agent::Running(_) | Agent::Metrics(..)))

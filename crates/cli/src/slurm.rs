@@ -1,18 +1,18 @@
 //! `authkey slurm`. The installed hooks discard these commands' failures, so that no node is drained.
 
-mod squeue;
-
 use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
 use std::{env, thread};
 
 use anyhow::{Result, anyhow};
+use authkey_authority_client::ask;
 use authkey_cluster::config::Config;
 use authkey_cluster::control::{self, Request};
-use authkey_cluster::wire::{Part, Response, SchedulerRequest, Slot};
-use authkey_cluster::{ask, files};
+use authkey_cluster::pem;
+use authkey_cluster::wire::{JobAttempt, JobComponent, Response, SchedulerRequest};
 use authkey_io::{KeyClient, report_unprotected};
+use tracing::{debug, error, info};
 
 use crate::admin::{self, Site};
 use crate::environment::{Choices, Environment, Secret};
@@ -80,13 +80,14 @@ fn is_protected(config: &Config) -> bool {
 fn announce(config: &Config) -> Result<()> {
     let parts = match var::<u32>("SLURM_HET_JOB_ID") {
         // Another component's partition may be what protects it.
-        Ok(job) => squeue::parts(&config.slurm, Some(job))?,
+        Ok(job) => authkey_scheduler::configured(config).list_jobs(Some(job))?,
         Err(_) if !is_protected(config) => Vec::new(),
         Err(_) => {
-            let slot = Slot { id: var("SLURM_JOB_ID")?, run: var("SLURM_JOB_RESTART_COUNT")? };
-            vec![Part {
-                job: slot.id,
-                slot,
+            let attempt =
+                JobAttempt { id: var("SLURM_JOB_ID")?, run: var("SLURM_JOB_RESTART_COUNT")? };
+            vec![JobComponent {
+                job: attempt.id,
+                attempt,
                 uid: var("SLURM_JOB_UID")?,
                 nodes: Some(var("SLURM_JOB_NODELIST")?),
             }]
@@ -136,7 +137,7 @@ fn task_prolog(site: &Site) -> Result<()> {
 
 fn watch(site: Site) -> Result<()> {
     let mut config = site.load()?;
-    files::badge(&config.slurm.identity)?;
+    pem::read_identity(&config.slurm.identity)?;
     let mut last_failure = None;
     let repeat = move || loop {
         // The hooks read it each time, and a job that only they protected would be ended here.
@@ -145,8 +146,8 @@ fn watch(site: Site) -> Result<()> {
         let failure = outcome.as_ref().err().map(ToString::to_string);
         match &failure {
             _ if failure == last_failure => {}
-            Some(why) => say(format_args!("no grant is being renewed: {why}")),
-            None => say("grants are being renewed again"),
+            Some(why) => error!("no grant is being renewed: {why}"),
+            None => info!("grants are being renewed again"),
         }
         last_failure = failure;
         thread::sleep(outcome.map_or(RETRY, |lease| config.slurm.interval.0.min(lease / 8)));
@@ -157,7 +158,9 @@ fn watch(site: Site) -> Result<()> {
 /// Gives the length of a lease.
 fn survey(config: &Config) -> Result<Duration> {
     let mut link = admin::link(config, &config.slurm.identity, WATCH_PATIENCE)?;
-    let lease = ask!(link, SchedulerRequest::BeginSurvey, Response::Lease(it) => it)?;
-    ask!(link, SchedulerRequest::Survey(squeue::parts(&config.slurm, None)?), Response::Done => ())?;
+    let lease = ask!(link, SchedulerRequest::BeginReconcile, Response::Lease(it) => it)?;
+    let jobs = authkey_scheduler::configured(config).list_jobs(None)?;
+    debug!("the scheduler lists {} jobs and components", jobs.len());
+    ask!(link, SchedulerRequest::Reconcile(jobs), Response::Done => ())?;
     Ok(lease)
 }

@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Error, Result, anyhow, ensure};
-use authkey_cluster::ask;
+use authkey_audit::ChainHead;
+use authkey_authority_client::ask;
 use authkey_cluster::config::Config;
 use authkey_cluster::control::{self, Status};
 use authkey_cluster::wire::{AdminRequest, EnforcerInfo, NodeState, Overview, Response};
-use authkey_monitor::Head;
 use serde_json::{Map, Value, json};
 
 use crate::admin::{Admin, Site};
@@ -89,7 +89,7 @@ pub fn enforcers(admin: &Admin) -> Vec<EnforcerInfo> {
 }
 
 /// What the authority has kept of the trail in `folder`, if that is this host's agent's or enforcer's.
-pub fn heads(folder: &Path) -> Result<Option<Vec<Head>>> {
+pub fn heads(folder: &Path) -> Result<Option<Vec<ChainHead>>> {
     let config = Site::default().load()?;
     let agent = &config.agent;
     if folder.canonicalize().ok() != Some(agent.audit.canonicalize().unwrap_or_default()) {
@@ -121,19 +121,23 @@ fn audit_problem(why: Option<String>) -> Option<String> {
 }
 
 fn describe_agent(status: Status) -> Value {
-    let cut_off = status.cut_off.as_ref().map(ToString::to_string);
-    let mut problems =
-        vec![status.tpm_failure, cut_off, status.boot_failure, audit_problem(status.audit_failure)];
+    let offline_reason = status.offline_reason.as_ref().map(ToString::to_string);
+    let mut problems = vec![
+        status.tpm_failure,
+        offline_reason,
+        status.boot_failure,
+        audit_problem(status.audit_failure),
+    ];
     problems.dedup();
     let jobs = status.jobs.into_iter().map(|job| {
-        let (until, denied) = (job.standing.as_ref().ok().copied(), job.standing.err());
+        let (until, denied) = (job.valid_until.as_ref().ok().copied(), job.valid_until.err());
         json!({"job": job.job, "uid": job.uid, "until": until.map(time), "denied": denied.map(|it| it.to_string())})
     });
     let (until, addresses) = status.certificate.unzip();
     json!({
         "node": status.node,
         "version": status.version,
-        "online": status.cut_off.is_none(),
+        "online": status.offline_reason.is_none(),
         "ek": status.ek.map(|ek| ek.to_string()),
         "addresses": addresses,
         "certified_until": until.map(time),
@@ -144,10 +148,12 @@ fn describe_agent(status: Status) -> Value {
 }
 
 pub fn enforcer_problem(
-    EnforcerInfo { name, state, trouble, .. }: &EnforcerInfo,
+    EnforcerInfo { name, state, last_error, .. }: &EnforcerInfo,
 ) -> Option<String> {
     match state {
-        NodeState::Online => trouble.as_ref().map(|trouble| format!("enforcer {name}: {trouble}")),
+        NodeState::Online => {
+            last_error.as_ref().map(|last_error| format!("enforcer {name}: {last_error}"))
+        }
         _ => Some(format!(
             "enforcer {name} is {}, so no path opens for its hosts; see \
              `systemctl status authkey-enforcer` there",
@@ -167,10 +173,10 @@ fn describe_authority(state: Overview, enforcers: &[EnforcerInfo]) -> Value {
         "lease_seconds": state.lease.as_secs(),
         "nodes_enrolled": state.enrolled,
         "nodes_online": state.online,
-        "nodes_pending": state.applicants,
+        "nodes_pending": state.pending_nodes,
         "enforcers": enforcers.len(),
         "jobs": state.jobs,
-        "scheduler_heard": state.surveyed.map(time),
+        "scheduler_heard": state.reconciled.map(time),
         "problems": Vec::from_iter(audit_problem(state.audit_failure).into_iter().chain(troubles)),
     })
 }

@@ -6,12 +6,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, SystemTime};
 
-use authkey_io::AuditSink;
-use authkey_monitor::{Settings, Trail};
-use authkey_proto::DenyReason::{BadProof, JobRevoked, OtherJob, UnknownTicket};
+use authkey_audit::{AuditSink, AuditTrail, Event, Origin, Record, TrailSettings};
+use authkey_proto::Denial;
+use authkey_proto::DenyReason::{self, BadProof, JobRevoked, OtherJob, UnknownTicket};
 use authkey_proto::Role::{self, Caller, Listener};
-use authkey_proto::audit::{Event, Origin, Record};
-use authkey_proto::{Denial, DenyReason};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -86,9 +84,9 @@ fn with_file(records: &[Record]) -> TempDir {
     folder
 }
 
-fn trail(folder: &TempDir) -> Trail {
-    let settings = Settings { file_size: 2000, files: 100, syslog: None };
-    Trail::open(&folder.path().join("trail"), origin(1), settings).unwrap()
+fn trail(folder: &TempDir) -> AuditTrail {
+    let settings = TrailSettings { file_size: 2000, files: 100, syslog: None };
+    AuditTrail::open(&folder.path().join("trail"), origin(1), settings).unwrap()
 }
 
 #[test]

@@ -6,11 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use authkey_io::file::{self, Access};
 use authkey_io::lock;
-use authkey_trust::{CLOCK_JITTER, Clock, Format};
+use authkey_proto::{CLOCK_JITTER, Clock, Format};
 use serde::{Deserialize, Serialize};
-
-use crate::files;
 
 const FORMAT: Format = Format { name: "clock", tag: *b"AKCK", version: 1, max_len: 512 };
 /// A stored time after the year 9000 is damage, and could not be put in a certificate.
@@ -65,7 +64,7 @@ impl SteadyClock {
 
     /// Moves forward to the wall clock's time. Other processes learn of that only when it is next
     /// published or checkpointed, so a command that changes nothing moves nobody else.
-    pub fn take_over_step(&self) {
+    pub fn advance_to_wall(&self) {
         let mut base = lock(&self.base);
         let Reading { time, wall, .. } = self.read(&base);
         if wall < UNIX_EPOCH + LATEST {
@@ -109,7 +108,7 @@ impl SteadyClock {
             *base = reading.clone();
             drop(base);
             // Unlike `store`, this must outlast a power cut. A full disk is reported elsewhere.
-            let _ = FORMAT.encode(&reading).map(|bytes| files::replace(&self.path, &bytes));
+            let _ = FORMAT.encode(&reading).map(|bytes| file::replace(&self.path, &bytes));
         }
     }
 
@@ -151,7 +150,8 @@ impl Clock for SteadyClock {
 impl Reading {
     /// A file that can't be read counts as none, which leaves the wall clock to go by.
     fn load(path: &Path) -> Option<Self> {
-        let reading: Self = FORMAT.decode(&files::read(path, FORMAT.max_len).ok()??).ok()?;
+        let reading: Self =
+            FORMAT.decode(&file::read(path, Access::Any, FORMAT.max_len).ok()?).ok()?;
         (reading.time < UNIX_EPOCH + LATEST).then_some(reading)
     }
 
@@ -159,7 +159,7 @@ impl Reading {
     /// for: within one boot, every process sees the new file at once.
     fn store(&self, path: &Path) {
         let write = || -> io::Result<()> {
-            let mut draft = files::draft(path, None)?;
+            let mut draft = file::draft(path, None)?;
             draft.write_all(&FORMAT.encode(self).map_err(io::Error::other)?)?;
             draft.persist(path)?;
             Ok(())
@@ -189,7 +189,7 @@ fn time_by_file_system(shared: &Path) -> Option<SystemTime> {
 /// The date of a new file beside `path`. Where hosts share a file system its server dates the files,
 /// so this doesn't depend on any host's wall clock.
 fn file_system_time(path: &Path) -> Option<SystemTime> {
-    files::draft(path, None).ok()?.as_file().metadata().ok()?.modified().ok()
+    file::draft(path, None).ok()?.as_file().metadata().ok()?.modified().ok()
 }
 
 /// Names what the uptime counts from: this boot, as this process's time namespace sees it.

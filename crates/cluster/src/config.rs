@@ -15,8 +15,8 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-pub use self::enforcer::{Backend, Enforcer, Offload};
-use crate::Hosts;
+pub use self::enforcer::{BackendKind, EnforcerConfig, OffloadMode};
+use crate::NodeList;
 
 /// The authority's port, where none is named.
 pub const PORT: u16 = 7461;
@@ -29,19 +29,19 @@ pub struct Config {
     #[serde(rename = "minimum_method")]
     _minimum_method: IgnoredAny,
     /// What every host needs.
-    pub cluster: Cluster,
+    pub cluster: ClusterConfig,
     /// For `authkey agent`.
-    pub agent: Agent,
+    pub agent: AgentConfig,
     /// For `authkey authority`.
-    pub authority: Authority,
+    pub authority: AuthorityConfig,
     /// The nodes on which each user may make grants of their own.
-    pub users: BTreeMap<String, Nodes>,
+    pub users: BTreeMap<String, NodeSet>,
     /// For `authkey slurm`.
-    pub slurm: Slurm,
+    pub slurm: SlurmConfig,
     /// For `authkey enforcer`.
-    pub enforcer: Enforcer,
+    pub enforcer: EnforcerConfig,
     /// For the services' audit trails.
-    pub audit: Audit,
+    pub audit: AuditConfig,
 }
 
 impl Config {
@@ -54,14 +54,14 @@ impl Config {
 /// The `[cluster]` table.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Cluster {
+pub struct ClusterConfig {
     /// Where the authority is.
-    pub authority: Option<Address>,
+    pub authority: Option<AuthorityAddress>,
     /// The authority's root certificate.
     pub root: PathBuf,
 }
 
-impl Default for Cluster {
+impl Default for ClusterConfig {
     fn default() -> Self {
         Self { authority: None, root: "/etc/authkey/authority.pem".into() }
     }
@@ -70,13 +70,13 @@ impl Default for Cluster {
 /// The `[agent]` table.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Agent {
+pub struct AgentConfig {
     /// The node's name.
     pub name: Option<NodeName>,
     /// The TPM.
     pub tpm: PathBuf,
     /// Which of its endorsement keys to enrol with.
-    pub ek: Option<Ek>,
+    pub ek: Option<EkChoice>,
     /// The socket that jobs ask at.
     pub socket: PathBuf,
     /// The folder of its state.
@@ -92,7 +92,7 @@ pub struct Agent {
 /// A kind of endorsement key.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Ek {
+pub enum EkChoice {
     /// NIST P-256.
     P256,
     /// NIST P-384.
@@ -101,7 +101,7 @@ pub enum Ek {
     Rsa2048,
 }
 
-impl Default for Agent {
+impl Default for AgentConfig {
     fn default() -> Self {
         Self {
             name: None,
@@ -116,7 +116,7 @@ impl Default for Agent {
     }
 }
 
-impl Agent {
+impl AgentConfig {
     /// The node's name: as set, or else the host's up to its first dot, as in Slurm.
     pub fn node_name(&self) -> Result<NodeName, authkey_proto::BadNodeName> {
         let short = || host::node_name().split('.').next().unwrap_or_default().parse();
@@ -127,13 +127,13 @@ impl Agent {
 /// The `[authority]` table.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Authority {
+pub struct AuthorityConfig {
     /// Where it listens.
     pub listen: Option<SocketAddr>,
     /// The TPM in which new signing keys are made.
     pub tpm: Option<PathBuf>,
     /// How long a grant lasts.
-    pub lease: Span,
+    pub lease: ConfigDuration,
     /// The networks in which nodes' addresses are enrolled. None means all.
     pub networks: Vec<IpNet>,
     /// The folder of the TPM manufacturers' certificates.
@@ -146,12 +146,12 @@ pub struct Authority {
     pub metrics: Option<SocketAddr>,
 }
 
-impl Default for Authority {
+impl Default for AuthorityConfig {
     fn default() -> Self {
         Self {
             listen: None,
             tpm: None,
-            lease: Span(Duration::from_secs(30 * 60)),
+            lease: ConfigDuration(Duration::from_secs(30 * 60)),
             networks: Vec::new(),
             manufacturers: "/etc/authkey/manufacturers".into(),
             state: "/var/lib/authkey-authority".into(),
@@ -161,7 +161,7 @@ impl Default for Authority {
     }
 }
 
-impl Authority {
+impl AuthorityConfig {
     /// The identity that the authority keeps for its administrator.
     pub fn admin_identity(&self) -> PathBuf {
         self.state.join("admin.pem")
@@ -171,29 +171,29 @@ impl Authority {
 /// The `[slurm]` table.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Slurm {
+pub struct SlurmConfig {
     /// The partitions that are protected, if not all.
     pub partitions: Option<Vec<String>>,
     /// How often Slurm is asked which jobs run.
-    pub interval: Span,
+    pub interval: ConfigDuration,
     /// The scheduler's identity.
     pub identity: PathBuf,
     /// The program that lists jobs.
     pub squeue: PathBuf,
 }
 
-impl Default for Slurm {
+impl Default for SlurmConfig {
     fn default() -> Self {
         Self {
             partitions: None,
-            interval: Span(Duration::from_secs(30)),
+            interval: ConfigDuration(Duration::from_secs(30)),
             identity: "/etc/authkey/scheduler.pem".into(),
             squeue: "squeue".into(),
         }
     }
 }
 
-impl Slurm {
+impl SlurmConfig {
     /// Whether the jobs of `partition` are protected.
     pub fn protects(&self, partition: &str) -> bool {
         self.partitions.as_ref().is_none_or(|listed| listed.iter().any(|it| it == partition))
@@ -203,22 +203,22 @@ impl Slurm {
 /// The `[audit]` table.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Audit {
+pub struct AuditConfig {
     file_size_mib: Within<1, 4096>,
     files: Within<2, 1000>,
     syslog: bool,
 }
 
-impl Default for Audit {
+impl Default for AuditConfig {
     fn default() -> Self {
         Self { file_size_mib: Within(64), files: Within(16), syslog: false }
     }
 }
 
-impl Audit {
+impl AuditConfig {
     /// How to keep a trail.
-    pub fn settings(&self) -> authkey_monitor::Settings {
-        authkey_monitor::Settings {
+    pub fn settings(&self) -> authkey_audit::TrailSettings {
+        authkey_audit::TrailSettings {
             file_size: u64::from(self.file_size_mib.0) << 20,
             files: self.files.0,
             syslog: self.syslog.then(|| "/dev/log".into()),
@@ -242,9 +242,9 @@ impl<const LEAST: u32, const MOST: u32> TryFrom<i64> for Within<LEAST, MOST> {
 /// A time from a second to a day.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Span(pub Duration);
+pub struct ConfigDuration(pub Duration);
 
-impl TryFrom<String> for Span {
+impl TryFrom<String> for ConfigDuration {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
@@ -257,17 +257,17 @@ impl TryFrom<String> for Span {
 /// Some nodes, or with `"*"` all.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Nodes(Option<Hosts>);
+pub struct NodeSet(Option<NodeList>);
 
-impl Nodes {
+impl NodeSet {
     /// Whether `node` is one.
     pub fn contains(&self, node: &NodeName) -> bool {
         self.0.as_ref().is_none_or(|hosts| hosts.names().contains(node))
     }
 }
 
-impl TryFrom<String> for Nodes {
-    type Error = crate::BadHosts;
+impl TryFrom<String> for NodeSet {
+    type Error = crate::BadNodeList;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         (text.trim() != "*").then(|| text.parse()).transpose().map(Self)
@@ -277,9 +277,9 @@ impl TryFrom<String> for Nodes {
 /// A host's name or IP address, and a port.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Address(pub String, pub u16);
+pub struct AuthorityAddress(pub String, pub u16);
 
-impl TryFrom<String> for Address {
+impl TryFrom<String> for AuthorityAddress {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
@@ -296,13 +296,13 @@ impl TryFrom<String> for Address {
     }
 }
 
-impl From<SocketAddr> for Address {
+impl From<SocketAddr> for AuthorityAddress {
     fn from(address: SocketAddr) -> Self {
         Self(address.ip().to_string(), address.port())
     }
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for AuthorityAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self(host, port) = self;
         if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }

@@ -6,14 +6,13 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use authkey_io::AgentError;
-use authkey_monitor::Head;
+use authkey_audit::ChainHead;
+use authkey_io::{AgentError, frame};
 use authkey_proto::{JobId, NodeName};
 use authkey_trust::Fingerprint;
 use serde::{Deserialize, Serialize};
 
-use crate::frame;
-use crate::wire::{Refusal, Token};
+use crate::wire::{JoinToken, Refusal};
 
 /// The longest request.
 pub const MAX_REQUEST: usize = 64 * 1024;
@@ -30,24 +29,24 @@ pub enum Request {
     /// Ends it on this node. Gives [`Response::Done`].
     Finish(u32),
     /// Enrols the node now. Gives [`Response::Enrolled`].
-    Enrol(Option<Token>),
+    Enrol(Option<JoinToken>),
     /// Gives [`Response::Heads`], from the authority.
     Heads,
     /// Gives [`Response::Metrics`].
     Metrics,
     /// Gives [`Response::Status`].
     Status,
-    /// Starts or renews a job of the user's own. Gives [`Response::Held`].
-    Hold {
+    /// Starts or renews a job of the user's own. Gives [`Response::UserJobRegistered`].
+    RegisterUserJob {
         /// What the user calls it.
         name: JobId,
         /// Tells apart the runs that hold one job.
-        holder: u32,
-        /// The other [nodes](crate::Hosts).
+        run_id: u32,
+        /// The other [nodes](crate::NodeList).
         nodes: String,
     },
     /// Ends a hold. Gives [`Response::Used`].
-    Release(JobId, u32),
+    ReleaseUserJob(JobId, u32),
 }
 
 /// What the agent answers.
@@ -60,13 +59,13 @@ pub enum Response {
     /// The node is enrolled, with these addresses.
     Enrolled(Vec<IpAddr>),
     /// What the authority has kept of this node's audit trail, the newest last.
-    Heads(Vec<Head>),
+    Heads(Vec<ChainHead>),
     /// Metrics in Prometheus's text format.
     Metrics(String),
     /// How the node stands.
     Status(Box<Status>),
     /// The job has this name, and must be held again within this time.
-    Held(JobId, Duration),
+    UserJobRegistered(JobId, Duration),
     /// Whether any node has seen the job use the provider.
     Used(bool),
 }
@@ -83,7 +82,7 @@ pub struct Status {
     /// Why the TPM can't be used, if it can't.
     pub tpm_failure: Option<String>,
     /// Why the authority is not being heard, if it isn't.
-    pub cut_off: Option<Refusal>,
+    pub offline_reason: Option<Refusal>,
     /// By how many milliseconds the authority's clock was last ahead of the node's.
     pub skew: Option<i64>,
     /// When the node's certificate ends, and the addresses in it.
@@ -104,7 +103,7 @@ pub struct JobStatus {
     /// Its user.
     pub uid: u32,
     /// When its grant ends, or why it can't connect.
-    pub standing: Result<SystemTime, Refusal>,
+    pub valid_until: Result<SystemTime, Refusal>,
 }
 
 /// Why a request came to nothing.
@@ -124,8 +123,8 @@ pub fn ask(socket: &Path, request: &Request) -> Result<Response, Error> {
         if matches!(request, Request::Enrol(_)) {
             stream.set_read_timeout(Some(ENROL_TIMEOUT + TIMEOUT))?;
         }
-        frame::send(&stream, request)?;
-        frame::receive(&stream, frame::MAX_LEN)
+        frame::write(&stream, request)?;
+        frame::read(&stream, frame::MAX_LEN)
     };
     let response = exchange(authkey_io::control(socket, TIMEOUT)?);
     match response.map_err(|error| AgentError::Unreachable(PathBuf::from(socket), error))? {

@@ -9,11 +9,11 @@ use serde::Deserialize;
 /// The nodes of an expression such as `n[01-16,20],rack[1-2]gpu[1-4],login`.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Hosts(BTreeSet<NodeName>);
+pub struct NodeList(BTreeSet<NodeName>);
 
 /// Text that is not a list of nodes.
 #[derive(Debug, thiserror::Error)]
-pub enum BadHosts {
+pub enum BadNodeList {
     /// Brackets or ranges are wrong.
     #[error("a list of nodes looks like n[01-16,20],login")]
     Syntax,
@@ -25,7 +25,7 @@ pub enum BadHosts {
     Name(#[from] BadNodeName),
 }
 
-impl Hosts {
+impl NodeList {
     /// The most nodes in one list.
     pub const MAX: usize = 65_536;
 
@@ -36,7 +36,7 @@ impl Hosts {
 
     /// Expands `text`, at a cost in proportion to `most`, the number of names that it may stand for.
     /// No crate for this bounds the expansion.
-    pub fn within(text: &str, most: usize) -> Result<Self, BadHosts> {
+    pub fn within(text: &str, most: usize) -> Result<Self, BadNodeList> {
         let (most, mut bracketed) = (most.min(Self::MAX), false);
         let items = text.split(|c: char| {
             bracketed = (bracketed || c == '[') && c != ']';
@@ -47,40 +47,40 @@ impl Hosts {
             names.extend(expand(item, most - names.len(), most)?);
         }
         if names.is_empty() {
-            return Err(BadHosts::Syntax);
+            return Err(BadNodeList::Syntax);
         }
         Ok(Self(names.into_iter().map(NodeName::try_from).collect::<Result<_, _>>()?))
     }
 }
 
-impl FromStr for Hosts {
-    type Err = BadHosts;
+impl FromStr for NodeList {
+    type Err = BadNodeList;
 
-    fn from_str(text: &str) -> Result<Self, BadHosts> {
+    fn from_str(text: &str) -> Result<Self, BadNodeList> {
         Self::within(text, Self::MAX)
     }
 }
 
-impl TryFrom<String> for Hosts {
-    type Error = BadHosts;
+impl TryFrom<String> for NodeList {
+    type Error = BadNodeList;
 
-    fn try_from(text: String) -> Result<Self, BadHosts> {
+    fn try_from(text: String) -> Result<Self, BadNodeList> {
         text.parse()
     }
 }
 
-fn expand(mut item: &str, room: usize, most: usize) -> Result<Vec<String>, BadHosts> {
+fn expand(mut item: &str, room: usize, most: usize) -> Result<Vec<String>, BadNodeList> {
     let mut names = vec![String::new()];
     while !item.is_empty() {
         let (fixed, numbers, rest) = match item.split_once('[') {
             Some((fixed, rest)) => {
-                let (ranges, rest) = rest.split_once(']').ok_or(BadHosts::Syntax)?;
+                let (ranges, rest) = rest.split_once(']').ok_or(BadNodeList::Syntax)?;
                 (fixed, numbers(ranges, most)?, rest)
             }
             None => (item, vec![String::new()], ""),
         };
         if names.len().saturating_mul(numbers.len()) > room {
-            return Err(BadHosts::TooMany(most));
+            return Err(BadNodeList::TooMany(most));
         }
         if names[0].len() + fixed.len() > NodeName::MAX_LEN {
             return Err(BadNodeName.into());
@@ -97,17 +97,17 @@ fn expand(mut item: &str, room: usize, most: usize) -> Result<Vec<String>, BadHo
 }
 
 /// Each number of `01-16,20`, as wide as the start of its range.
-fn numbers(ranges: &str, most: usize) -> Result<Vec<String>, BadHosts> {
+fn numbers(ranges: &str, most: usize) -> Result<Vec<String>, BadNodeList> {
     let number = |digits: &str| {
         let plain = digits.len() <= 9 && digits.bytes().all(|byte| byte.is_ascii_digit());
-        digits.parse::<usize>().ok().filter(|_| plain).ok_or(BadHosts::Syntax)
+        digits.parse::<usize>().ok().filter(|_| plain).ok_or(BadNodeList::Syntax)
     };
     let mut all = Vec::new();
     for range in ranges.split(',').map(str::trim) {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let (width, first, last) = (first.len(), number(first)?, number(last)?);
-        if all.len() + last.checked_sub(first).ok_or(BadHosts::Syntax)? >= most {
-            return Err(BadHosts::TooMany(most));
+        if all.len() + last.checked_sub(first).ok_or(BadNodeList::Syntax)? >= most {
+            return Err(BadNodeList::TooMany(most));
         }
         all.extend((first..=last).map(|number| format!("{number:0width$}")));
     }
@@ -118,8 +118,8 @@ fn numbers(ranges: &str, most: usize) -> Result<Vec<String>, BadHosts> {
 mod tests {
     use super::*;
 
-    fn names(text: &str) -> Result<String, BadHosts> {
-        let hosts: Hosts = text.parse()?;
+    fn names(text: &str) -> Result<String, BadNodeList> {
+        let hosts: NodeList = text.parse()?;
         Ok(hosts.names().iter().map(NodeName::as_str).collect::<Vec<_>>().join(" "))
     }
 
@@ -132,13 +132,16 @@ mod tests {
     #[test]
     fn bad_and_huge_lists_are_refused() {
         for text in ["", ",", "n[", "n[]", "n[2-1]", "n[a]", "n[+1]", "n[[1]]", "n]", "a/b"] {
-            assert!(matches!(names(text), Err(BadHosts::Syntax | BadHosts::Name(_))), "{text}");
+            assert!(
+                matches!(names(text), Err(BadNodeList::Syntax | BadNodeList::Name(_))),
+                "{text}"
+            );
         }
-        assert_eq!("n[1-65536]".parse::<Hosts>().unwrap().names().len(), Hosts::MAX);
+        assert_eq!("n[1-65536]".parse::<NodeList>().unwrap().names().len(), NodeList::MAX);
         for text in ["n[0-65536]", "n[1-65536],a", "[1-999][1-999]", "n[1-999999999]"] {
-            assert!(matches!(names(text), Err(BadHosts::TooMany(Hosts::MAX))), "{text}");
+            assert!(matches!(names(text), Err(BadNodeList::TooMany(NodeList::MAX))), "{text}");
         }
-        assert!(Hosts::within("a,n[1-2][1]", 3).is_ok());
-        assert!(matches!(Hosts::within("a,n[1-3]", 3), Err(BadHosts::TooMany(3))));
+        assert!(NodeList::within("a,n[1-2][1]", 3).is_ok());
+        assert!(matches!(NodeList::within("a,n[1-3]", 3), Err(BadNodeList::TooMany(3))));
     }
 }

@@ -10,7 +10,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
-use authkey_monitor::Head;
+use authkey_audit::ChainHead;
 use authkey_proto::shared::{KeyError, KeyResponse};
 use authkey_proto::{DenyReason, JobId, NodeName};
 use authkey_trust::enrol::{self, Challenge, Enrolment};
@@ -18,22 +18,26 @@ use authkey_trust::{Grant, Roots};
 use serde::{Deserialize, Serialize};
 
 pub use self::admin::{
-    AdminRequest, Admission, BootState, IdentityInfo, JobInfo, NodeInfo, NodeState, Overview, Role,
-    Token,
+    AdminRequest, Admission, BootState, ClientRole, IdentityInfo, JobInfo, JoinToken, NodeInfo,
+    NodeState, Overview,
 };
 pub use self::enforcer::{
-    Binding, Bindings, Crews, Duty, EnforcerInfo, EnforcerRequest, Orders, Reach,
+    Binding, Bindings, EnforcerInfo, EnforcerRequest, FilterPolicy, JobAddresses, PeerAccess,
+    PortPolicy,
 };
-pub use self::node::{Demand, Evidence, News, NodeRequest, Posting, Report, Slot, Stamp};
+pub use self::node::{
+    Evidence, JobAssignment, JobAttempt, NodeReport, NodeRequest, NodeSnapshot, QuoteChallenge,
+    Revision,
+};
 
-/// The authority answers [`NodeRequest::Listen`] within this time, news or not.
-pub const QUIET: Duration = Duration::from_secs(30);
+/// The authority answers [`NodeRequest::Watch`] within this time, news or not.
+pub const WATCH_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What a caller asks.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Anyone may begin an enrolment. Gives [`Response::Challenge`].
-    Enrol(Box<Application>),
+    Enrol(Box<JoinRequest>),
     /// Completes the enrolment begun on this link. Gives [`Response::Enrolled`].
     Activate(enrol::Response),
     /// For an enrolled node's agent.
@@ -48,13 +52,13 @@ pub enum Request {
 
 /// A node's application to be enrolled.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Application {
+pub struct JoinRequest {
     /// Its name.
     pub name: NodeName,
     /// Its addresses, which count only if the authority has none for it.
     pub addresses: Vec<IpAddr>,
     /// An administrator's admission, if it was given one.
-    pub token: Option<Token>,
+    pub token: Option<JoinToken>,
     /// What its TPM says.
     pub request: enrol::Request,
 }
@@ -63,24 +67,24 @@ pub struct Application {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum SchedulerRequest {
     /// A job is about to start. Gives [`Response::Done`].
-    Start(Part),
+    Start(JobComponent),
     /// Says that the scheduler is about to be asked for its jobs. Gives [`Response::Lease`].
-    BeginSurvey,
+    BeginReconcile,
     /// Every job that runs. They are renewed and the rest ended, except those that have started
     /// since the survey began. Gives [`Response::Done`].
-    Survey(Vec<Part>),
+    Reconcile(Vec<JobComponent>),
 }
 
 /// One of the scheduler's jobs, or one component of a heterogeneous one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Part {
+pub struct JobComponent {
     /// The number of the whole job.
     pub job: u32,
     /// Its own number, and which run of it this is.
-    pub slot: Slot,
+    pub attempt: JobAttempt,
     /// Its user.
     pub uid: u32,
-    /// Its [nodes](crate::Hosts), or `None` if it is being wound up and should only be kept alive.
+    /// Its [nodes](crate::NodeList), or `None` if it is being wound up and should only be kept alive.
     pub nodes: Option<String>,
 }
 
@@ -98,23 +102,23 @@ pub enum Response {
     /// The node is enrolled, with these addresses.
     Enrolled(Enrolment, Vec<IpAddr>),
     /// What a node needs to know, if that has changed, and the authority's clock.
-    News(Option<(Stamp, News)>, SystemTime),
-    /// The node's certificate, and the [`News::certificate`] that it was made for.
+    NodeSnapshot(Option<(Revision, NodeSnapshot)>, SystemTime),
+    /// The node's certificate, and the [`NodeSnapshot::certificate`] that it was made for.
     Certificate(Vec<u8>, u64),
     /// A grant.
     Grant(Grant),
     /// Ask again on this link, with a quote.
-    Demand(Demand),
+    QuoteChallenge(QuoteChallenge),
     /// How long a grant lasts.
     Lease(Duration),
     /// A user's own job has this name, and must be held again within this time.
-    Held(JobId, Duration),
+    UserJobRegistered(JobId, Duration),
     /// Whether any node has seen the job use the provider.
     Used(bool),
     /// How a request about shared keys ended.
     Keys(Result<KeyResponse, KeyError>),
     /// The heads that a node has reported of its audit trail, the newest last.
-    Heads(Vec<Head>),
+    Heads(Vec<ChainHead>),
     /// The authority's roots.
     Roots(Roots),
     /// The state of the whole.
@@ -124,7 +128,7 @@ pub enum Response {
     /// Running jobs.
     Jobs(Vec<JobInfo>),
     /// One token for each node.
-    Tokens(Vec<(NodeName, Token)>),
+    Tokens(Vec<(NodeName, JoinToken)>),
     /// Allowed states of measured boot.
     Boot(Vec<BootState>),
     /// Administrators and schedulers.
@@ -132,7 +136,7 @@ pub enum Response {
     /// Metrics in Prometheus's text format.
     Metrics(String),
     /// What an enforcer needs to know, and the authority's clock.
-    Orders(Orders, Crews, SystemTime),
+    FilterPolicy(FilterPolicy, JobAddresses, SystemTime),
     /// Enforcers that have a bound port.
     Enforcers(Vec<EnforcerInfo>),
 }
@@ -153,7 +157,7 @@ impl Refusal {
     }
 
     /// Whether it says that the caller's enrolment no longer stands.
-    pub fn disowns(&self) -> bool {
+    pub fn ends_enrolment(&self) -> bool {
         use DenyReason::{NodeRevoked, NotAdmitted, WrongTpm};
         matches!(self.reason, NodeRevoked | NotAdmitted | WrongTpm)
     }

@@ -2,24 +2,28 @@
 
 use std::time::{Instant, SystemTime};
 
-use authkey_agent::site;
+use authkey_audit::ChainHead;
+use authkey_authority_client::{
+    CallError, Connection, Connector, Error as ClientError, REQUEST_TIMEOUT, ask, enrolment,
+    lock_state,
+};
 use authkey_cluster::config::Config;
-use authkey_cluster::wire::{EnforcerRequest, NodeRequest, Refusal, Response, Token};
-use authkey_cluster::{CallError, Dialler, Link, ask, files};
-use authkey_filter::{Backend, Flower, Interface, Offload, Paths};
-use authkey_monitor::Head;
+use authkey_cluster::pem;
+use authkey_cluster::wire::{EnforcerRequest, JoinToken, NodeRequest, Refusal, Response};
+use authkey_filter::{Backend, Flower, Offload, Paths};
+use authkey_io::file_lock;
+use authkey_net::Interface;
 use authkey_proto::DenyReason;
 
 use crate::lag::{Lag, Reading};
-use crate::listener::PATIENCE;
 use crate::memory::Memory;
-use crate::policy::Policy;
+use crate::policy::ResolvedPolicy;
 use crate::{Error, settings};
 
 /// The rules that the enforcer would put in force now. It changes nothing.
 ///
 /// If the authority can't be asked, they are those that it would start with, and this says why.
-pub fn dry_run(config: &Config) -> Result<(String, Option<site::Error>), Error> {
+pub fn dry_run(config: &Config) -> Result<(String, Option<ClientError>), Error> {
     let backend = settings::backend(&config.enforcer)?;
     let (policy, lag) = match peek(config) {
         Ok(heard) => heard,
@@ -38,7 +42,7 @@ pub fn dry_run(config: &Config) -> Result<(String, Option<site::Error>), Error> 
 
 /// Takes away the rules of an enforcer that is not running, which leaves its ports unguarded.
 pub fn remove(config: &Config) -> Result<(), Error> {
-    let _lock = site::take_state(config)?;
+    let _lock = lock_state(config)?;
     Ok(settings::backend(&config.enforcer)?.remove()?)
 }
 
@@ -46,43 +50,44 @@ pub fn remove(config: &Config) -> Result<(), Error> {
 ///
 /// They may be left from other settings, so this needs none, and no folder for the state.
 pub fn expire(config: Option<&Config>) -> Result<(), Error> {
-    match config.map(|config| files::visit(&config.agent.state)) {
+    match config.map(|config| file_lock::share_folder(&config.agent.state)) {
         Some(Ok(None)) => Ok(()),
         _visit => Ok(Flower::new(Offload::Off).expire()?),
     }
 }
 
 /// Enrols an enforcer that is not running.
-pub fn enrol(config: &Config, token: Option<Token>) -> Result<(), site::Error> {
-    let _lock = site::take_state(config)?;
-    site::enrol_unaddressed(config, &remember(config)?.roots, token)
+pub fn enrol(config: &Config, token: Option<JoinToken>) -> Result<(), ClientError> {
+    let _lock = lock_state(config)?;
+    enrolment::enrol(config, &remember(config)?.roots, Vec::new(), token, |_| {}).map(drop)
 }
 
 /// What the authority has kept of this enforcer's audit trail.
-pub fn heads(config: &Config) -> Result<Vec<Head>, site::Error> {
+pub fn heads(config: &Config) -> Result<Vec<ChainHead>, ClientError> {
     let heads = ask!(dial(config)?, NodeRequest::Heads, Response::Heads(heads) => heads);
     Ok(heads.map_err(Refusal::from)?)
 }
 
-fn peek(config: &Config) -> Result<(Policy, Lag), site::Error> {
-    let hear = |mut link: Link| -> Result<_, CallError> {
-        let (request, asked) = (EnforcerRequest::Peek, Instant::now());
-        let (orders, crews, time) = ask!(link, request, Response::Orders(a, b, c) => (a, b, c))?;
+fn peek(config: &Config) -> Result<(ResolvedPolicy, Lag), ClientError> {
+    let hear = |mut link: Connection| -> Result<_, CallError> {
+        let (request, asked) = (EnforcerRequest::Fetch, Instant::now());
+        let (orders, crews, time) =
+            ask!(link, request, Response::FilterPolicy(a, b, c) => (a, b, c))?;
         let mut lag = Lag::default();
         lag.observe(Reading(time, asked), SystemTime::now());
-        Ok((Policy::new(orders, crews, None)?, lag))
+        Ok((ResolvedPolicy::new(orders, crews, None)?, lag))
     };
     Ok(hear(dial(config)?).map_err(Refusal::from)?)
 }
 
-fn remember(config: &Config) -> Result<Memory, site::Error> {
-    Ok(Memory::load(&config.agent.state, files::roots(&config.cluster.root)?))
+fn remember(config: &Config) -> Result<Memory, ClientError> {
+    Ok(Memory::load(&config.agent.state, pem::read_roots(&config.cluster.root)?))
 }
 
-fn dial(config: &Config) -> Result<Link, site::Error> {
-    let authority = config.cluster.authority.clone().ok_or(site::Error::NoAuthority)?;
+fn dial(config: &Config) -> Result<Connection, ClientError> {
+    let authority = config.cluster.authority.clone().ok_or(ClientError::NoAuthority)?;
     let unenrolled = || Refusal::new(DenyReason::NotAdmitted, "this enforcer has not enrolled yet");
-    let credential = site::credential(config)?.ok_or_else(unenrolled)?;
-    let dialler = Dialler::new(authority, &remember(config)?.roots, Some(&credential));
-    Ok(dialler.and_then(|dialler| dialler.dial(PATIENCE)).map_err(Refusal::from)?)
+    let credential = enrolment::credential(config)?.ok_or_else(unenrolled)?;
+    let dialler = Connector::new(authority, &remember(config)?.roots, Some(&credential));
+    Ok(dialler.and_then(|dialler| dialler.connect(REQUEST_TIMEOUT)).map_err(Refusal::from)?)
 }

@@ -5,8 +5,9 @@ use std::mem;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use authkey_filter::{Direction, Drops, Interface, Reason};
-use authkey_proto::audit::Record;
+use authkey_audit::Record;
+use authkey_filter::{Direction, DropReason, Drops};
+use authkey_net::Interface;
 
 /// The pause after a record of one kind. It doubles while such packets keep coming.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -14,7 +15,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(64);
 /// The most addresses that a record names.
 const MAX_STRANGERS: usize = 8;
 
-pub(crate) type Kind = (Interface, Direction, Reason);
+pub(crate) type Kind = (Interface, Direction, DropReason);
 
 #[derive(Debug, Default)]
 pub(crate) struct Tallies(BTreeMap<Kind, Tally>);
@@ -22,7 +23,7 @@ pub(crate) struct Tallies(BTreeMap<Kind, Tally>);
 #[derive(Debug)]
 struct Tally {
     packets: u64,
-    strangers: BTreeSet<IpAddr>,
+    dropped_peers: BTreeSet<IpAddr>,
     due: Instant,
     pause: Duration,
 }
@@ -30,14 +31,15 @@ struct Tally {
 impl Tallies {
     pub(crate) fn add(&mut self, drops: Drops, now: Instant) {
         for count in drops.counts {
-            let fresh = Tally { packets: 0, strangers: [].into(), due: now, pause: FIRST_PAUSE };
+            let fresh =
+                Tally { packets: 0, dropped_peers: [].into(), due: now, pause: FIRST_PAUSE };
             let tally = self.0.entry((count.port, count.direction, count.reason)).or_insert(fresh);
             tally.packets = tally.packets.saturating_add(count.packets);
         }
-        for stranger in drops.strangers {
-            let tally = self.0.get_mut(&(stranger.port, stranger.direction, Reason::NoPath));
-            if let Some(tally) = tally.filter(|tally| tally.strangers.len() < MAX_STRANGERS) {
-                tally.strangers.insert(stranger.peer);
+        for stranger in drops.dropped_peers {
+            let tally = self.0.get_mut(&(stranger.port, stranger.direction, DropReason::NoPath));
+            if let Some(tally) = tally.filter(|tally| tally.dropped_peers.len() < MAX_STRANGERS) {
+                tally.dropped_peers.insert(stranger.peer);
             }
         }
     }
@@ -48,7 +50,12 @@ impl Tallies {
         let due = self.0.iter_mut().filter(|(_, tally)| tally.packets > 0 && tally.due <= now);
         let take = |(kind, tally): (&Kind, &mut Tally)| {
             (tally.due, tally.pause) = (now + tally.pause, LONGEST_PAUSE.min(tally.pause * 2));
-            describe(kind, mem::take(&mut tally.packets), mem::take(&mut tally.strangers), blank)
+            describe(
+                kind,
+                mem::take(&mut tally.packets),
+                mem::take(&mut tally.dropped_peers),
+                blank,
+            )
         };
         due.map(take).collect()
     }
@@ -58,11 +65,11 @@ impl Tallies {
     }
 }
 
-fn describe(kind: &Kind, count: u64, strangers: BTreeSet<IpAddr>, blank: &Record) -> Record {
+fn describe(kind: &Kind, count: u64, dropped_peers: BTreeSet<IpAddr>, blank: &Record) -> Record {
     let (port, direction, reason) = kind;
     let mut detail = format!("{port} {} {}", direction.name(), reason.name());
-    detail.extend(strangers.iter().map(|stranger| format!(" {stranger}")));
-    let only = strangers.first().filter(|_| strangers.len() == 1);
+    detail.extend(dropped_peers.iter().map(|stranger| format!(" {stranger}")));
+    let only = dropped_peers.first().filter(|_| dropped_peers.len() == 1);
     Record { peer: only.map(|ip| SocketAddr::new(*ip, 0)), count, ..blank.clone() }.detailed(detail)
 }
 
@@ -70,8 +77,8 @@ fn describe(kind: &Kind, count: u64, strangers: BTreeSet<IpAddr>, blank: &Record
 mod tests {
     use std::time::SystemTime;
 
-    use authkey_filter::{Dropped, Stranger};
-    use authkey_proto::audit::{Event, Origin};
+    use authkey_audit::{Event, Origin};
+    use authkey_filter::{DropCount, DroppedPeer};
 
     use super::*;
 
@@ -79,18 +86,23 @@ mod tests {
         Record::new(SystemTime::now(), Event::Drop, &Origin { job: None, uid: 0, node: "d".into() })
     }
 
-    fn drops(reason: Reason, packets: u64, strangers: impl IntoIterator<Item = u8>) -> Drops {
+    fn drops(
+        reason: DropReason,
+        packets: u64,
+        dropped_peers: impl IntoIterator<Item = u8>,
+    ) -> Drops {
         let (port, direction) = ("p".parse::<Interface>().unwrap(), Direction::ToHost);
-        let stranger = |n| Stranger { port: port.clone(), direction, peer: [10, 0, 0, n].into() };
-        let strangers = strangers.into_iter().map(stranger).collect();
-        Drops { counts: vec![Dropped { port, direction, reason, packets }], strangers }
+        let stranger =
+            |n| DroppedPeer { port: port.clone(), direction, peer: [10, 0, 0, n].into() };
+        let dropped_peers = dropped_peers.into_iter().map(stranger).collect();
+        Drops { counts: vec![DropCount { port, direction, reason, packets }], dropped_peers }
     }
 
     #[test]
     fn an_hour_of_flood_is_a_record_a_minute_and_no_packet_is_lost() {
         let (mut tallies, start, mut records) = (Tallies::default(), Instant::now(), Vec::new());
         for now in (0..3600).map(|second| start + Duration::from_secs(second)) {
-            tallies.add(drops(Reason::NoPath, 1000, 0..200), now);
+            tallies.add(drops(DropReason::NoPath, 1000, 0..200), now);
             records.extend(tallies.take_due(now, &blank()));
         }
         assert_eq!(records.len(), 7 + (3599 - 63) / 64);
@@ -98,7 +110,7 @@ mod tests {
         assert_eq!((detail.split(' ').count(), records[0].peer), (3 + MAX_STRANGERS, None));
 
         let later = start + Duration::from_secs(3600);
-        tallies.add(drops(Reason::Mac, 2, []), later);
+        tallies.add(drops(DropReason::Mac, 2, []), later);
         let other = tallies.take_due(later, &blank());
         assert_eq!((other.len(), other[0].detail.as_deref()), (1, Some("p to-host mac")));
         records.extend(tallies.take_due(later + LONGEST_PAUSE, &blank()));
@@ -111,7 +123,7 @@ mod tests {
         let mut at = |seconds, packets| {
             let now = start + Duration::from_secs(seconds);
             if packets > 0 {
-                tallies.add(drops(Reason::NoPath, packets, [7]), now);
+                tallies.add(drops(DropReason::NoPath, packets, [7]), now);
             }
             tallies.take_due(now, &blank())
         };

@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::time::{Duration, SystemTime};
 
-use authkey_filter::{Change, Error, Filter, Interface, Layout, MAX_PATHS, Path, Paths};
+use authkey_filter::{Error, Filter, Layout, MAX_PATHS, Path, PathChange, Paths};
+use authkey_net::Interface;
 
 use self::journal::Journal;
 use crate::lag::SLACK;
@@ -35,10 +36,10 @@ pub(crate) struct Guard {
 #[derive(Default)]
 struct Difference {
     /// Those to be closed, or to end sooner.
-    cuts: Vec<Change>,
-    missing: Vec<Change>,
+    cuts: Vec<PathChange>,
+    missing: Vec<PathChange>,
     /// Those to end later, each with the time by which to see to that.
-    renewals: Vec<(SystemTime, Change)>,
+    renewals: Vec<(SystemTime, PathChange)>,
 }
 
 impl Guard {
@@ -53,7 +54,7 @@ impl Guard {
         layout: Layout,
         is_rebound: impl Fn(&Interface) -> bool,
     ) -> Result<(), Error> {
-        for port in station.config.enforcer.ports.iter().filter(|port| is_rebound(port)) {
+        for port in station.client.config.enforcer.ports.iter().filter(|port| is_rebound(port)) {
             let journal = Journal { station, filter: &self.filter, port };
             match self.posts.insert(port.clone(), None) {
                 Some(old) => drop(journal.record(old.as_ref(), None)),
@@ -74,7 +75,7 @@ impl Guard {
     ) -> Result<(), Error> {
         let (mut cuts, mut missing) = (Vec::new(), Vec::new());
         let starved = std::mem::take(&mut self.starved);
-        for port in &station.config.enforcer.ports {
+        for port in &station.client.config.enforcer.ports {
             let (old, new) = (self.posts.get(port), post(port));
             if old == Some(&new) && !starved.contains(port) {
                 continue;
@@ -149,7 +150,7 @@ impl Guard {
         difference
     }
 
-    fn schedule(&mut self, port: &Interface, renewals: &[(SystemTime, Change)]) {
+    fn schedule(&mut self, port: &Interface, renewals: &[(SystemTime, PathChange)]) {
         match renewals.iter().map(|(due, _)| *due).min() {
             Some(due) => self.due.insert(port.clone(), due),
             None => self.due.remove(port),

@@ -1,19 +1,22 @@
 //! The thread that owns the filter. Orders come first, then each second's round, then renewals.
 
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant, SystemTime};
 
-use authkey_cluster::log;
+use authkey_audit::Event;
+use authkey_authority_client::{Client, StaleCache};
 use authkey_cluster::wire::Bindings;
-use authkey_filter::{Error, Filter, Interface, MAX_PATHS};
-use authkey_proto::audit::Event;
+use authkey_filter::{Error, Filter, MAX_PATHS};
+use authkey_io::{Waker, WorkerContext};
+use authkey_net::Interface;
+use tracing::{error, info};
 
 use crate::drops::Tallies;
 use crate::guard::Guard;
 use crate::lag::{Lag, Reading};
-use crate::memory::Memory;
-use crate::policy::Policy;
+use crate::memory::{self, Memory};
+use crate::policy::ResolvedPolicy;
 use crate::settings;
 use crate::station::Station;
 
@@ -22,16 +25,29 @@ const ROUND: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub(crate) enum Message {
     /// The authority was heard, with new orders or none. The sender is dropped when that is done.
-    Heard(Option<Policy>, Reading, Sender<()>),
+    Heard(Option<ResolvedPolicy>, Reading, Sender<()>),
     /// It no longer honours this enforcer's enrolment, so no revocation would be heard of.
     Disowned,
-    Stop,
+}
+
+/// Sends messages to the keeper's thread.
+pub(crate) struct Inbox {
+    pub(crate) sender: Sender<Message>,
+    pub(crate) waker: Waker,
+}
+
+impl Inbox {
+    /// A message for a keeper that has stopped is dropped.
+    pub(crate) fn send(&self, message: Message) {
+        let _ = self.sender.send(message);
+        self.waker.wake();
+    }
 }
 
 enum Standing {
     /// What an earlier process opened goes on until its end.
     Unheard,
-    Ordered(Box<Policy>, Reading),
+    Ordered(Box<ResolvedPolicy>, Reading),
     Disowned,
 }
 
@@ -46,6 +62,8 @@ pub(crate) struct Keeper {
     tallies: Tallies,
     /// Why the kernel may not hold the policy.
     failure: Option<Error>,
+    /// Why the file of `memory` could be neither replaced nor removed.
+    stale_cache: Option<StaleCache>,
 }
 
 impl Keeper {
@@ -59,26 +77,32 @@ impl Keeper {
             lag: Lag::default(),
             tallies: Tallies::default(),
             failure: None,
+            stale_cache: None,
         }
     }
 
-    pub(crate) fn run(mut self, messages: &Receiver<Message>) {
+    pub(crate) fn run(mut self, messages: &Receiver<Message>, context: &WorkerContext) {
         let mut next_round = Instant::now() + ROUND;
-        loop {
+        while !context.is_stopping() {
             self.publish();
             let has_renewals = self.failure.is_none() && self.guard.has_renewals(SystemTime::now());
-            let pause = next_round.saturating_duration_since(Instant::now());
-            match messages.recv_timeout(if has_renewals { Duration::ZERO } else { pause }) {
+            match messages.try_recv() {
                 Ok(Message::Heard(policy, reading, _done)) => {
+                    let started = policy.is_some().then(Instant::now);
                     self.hear(policy, reading);
+                    if let Some(started) = started {
+                        self.station.apply_latency.observe(started.elapsed());
+                    }
                     self.publish();
                 }
                 Ok(Message::Disowned) => {
                     self.standing = Standing::Disowned;
                     self.enforce();
                 }
-                Err(RecvTimeoutError::Timeout) => self.renew(),
-                Ok(Message::Stop) | Err(RecvTimeoutError::Disconnected) => break,
+                Err(_) if has_renewals => self.renew(),
+                Err(_) => {
+                    context.wait_until(&[], Some(next_round));
+                }
             }
             if next_round <= Instant::now() {
                 self.make_round();
@@ -86,11 +110,11 @@ impl Keeper {
             }
         }
         self.count_drops();
-        let last = self.tallies.take_all(&self.station.record(Event::Drop));
-        last.into_iter().for_each(|record| self.station.note(record));
+        let last = self.tallies.take_all(&self.station.client.record(Event::Drop));
+        last.into_iter().for_each(|record| self.station.client.audit_best_effort(record));
     }
 
-    fn hear(&mut self, policy: Option<Policy>, reading: Reading) {
+    fn hear(&mut self, policy: Option<ResolvedPolicy>, reading: Reading) {
         if let Some(policy) = policy {
             let (roots, bindings) = (policy.orders.roots.clone(), policy.bindings());
             let memory = Memory { anchors: self.memory.anchors.clone(), roots, bindings };
@@ -109,14 +133,17 @@ impl Keeper {
     /// Only once the kernel has it, so that no restart gives a port's new host the old one's paths.
     fn store(&mut self) {
         if self.is_unstored && self.failure.is_none() {
-            self.memory.store(&self.station.config.agent.state);
-            self.is_unstored = false;
+            self.stale_cache =
+                memory::cache(&self.station.client.config.agent.state).store(&self.memory).err();
+            self.is_unstored = self.stale_cache.is_some();
         }
     }
 
     fn rebind(&mut self, new: &Bindings) {
         // It was made of the same settings at the start, so it can be made again.
-        let Ok(layout) = settings::layout(&self.station.config.enforcer, new) else { return };
+        let Ok(layout) = settings::layout(&self.station.client.config.enforcer, new) else {
+            return;
+        };
         // A new layout has new counters.
         self.count_drops();
         let old = &self.memory.bindings;
@@ -152,8 +179,8 @@ impl Keeper {
             self.enforce();
             self.count_drops();
         }
-        let due = self.tallies.take_due(Instant::now(), &self.station.record(Event::Drop));
-        due.into_iter().for_each(|record| self.station.note(record));
+        let due = self.tallies.take_due(Instant::now(), &self.station.client.record(Event::Drop));
+        due.into_iter().for_each(|record| self.station.client.audit_best_effort(record));
     }
 
     fn count_drops(&mut self) {
@@ -176,18 +203,21 @@ impl Keeper {
     }
 
     fn publish(&self) {
-        let trouble = self.trouble();
+        let last_error = self.last_error();
         let mut state = self.station.state();
         state.paths = self.guard.filter.paths().len();
-        if state.trouble != trouble {
-            log(trouble.as_deref().unwrap_or("all orders are in force again"));
-            state.trouble = trouble;
+        if state.last_error != last_error {
+            match &last_error {
+                Some(why) => error!("{why}"),
+                None => info!("all orders are in force again"),
+            }
+            state.last_error = last_error;
         }
     }
 
     /// The worst of what keeps it from carrying out its orders.
-    fn trouble(&self) -> Option<String> {
-        let Station { config, name, trail, .. } = &*self.station;
+    fn last_error(&self) -> Option<String> {
+        let Client { config, name, trail, .. } = &self.station.client;
         let unguarded = self.memory.bindings.keys().find(|it| !config.enforcer.ports.contains(it));
         let unguarded = unguarded.map(|port| {
             format!(
@@ -204,7 +234,12 @@ impl Keeper {
             format!("its ports need more than {MAX_PATHS} paths; share them among more enforcers")
         });
         let failure = self.failure.as_ref().map(Error::to_string);
-        let shut_out = self.guard.filter.trouble().as_ref().map(Error::to_string);
-        failure.or(shut_out).or(unguarded).or(unrecorded).or(full)
+        let shut_out = self.guard.filter.last_error().as_ref().map(Error::to_string);
+        failure
+            .or(shut_out)
+            .or(unguarded)
+            .or(unrecorded)
+            .or(full)
+            .or(self.stale_cache.as_ref().map(StaleCache::to_string))
     }
 }

@@ -1,10 +1,10 @@
 //! The enforcer, as `docs/enforcer.md` describes it.
 //!
 //! ```text
-//! authority --orders--> listener --policy--> keeper --> guard --paths--> filter --> kernel
+//! authority --orders--> sync --policy--> keeper --> guard --paths--> filter --> kernel
 //! ```
 //!
-//! The *listener* owns the link and the *keeper* owns the filter, so that neither an absent
+//! The *sync* thread owns the link and the *keeper* owns the filter, so that neither an absent
 //! authority nor a slow kernel holds up the other. Nothing is taken from a guarded host.
 
 mod chores;
@@ -12,33 +12,32 @@ mod drops;
 mod guard;
 mod keeper;
 mod lag;
-mod listener;
 mod memory;
 mod policy;
 mod post;
 mod settings;
 mod station;
+mod sync;
 
-use std::fs::File;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::Arc;
-use std::sync::mpsc::{self, Sender};
-use std::thread::{self, JoinHandle};
-use std::{io, process};
+use std::sync::{Arc, mpsc};
+use std::{process, thread};
 
-use authkey_agent::site;
+use authkey_audit::Event;
+use authkey_authority_client::{Client, Error as ClientError, ServiceKind, lock_state};
 use authkey_cluster::config::Config;
-use authkey_cluster::files;
+use authkey_cluster::pem;
 use authkey_cluster::wire::Bindings;
 use authkey_filter::{Backend, Filter};
-use authkey_monitor::Exporter;
-use authkey_proto::audit::Event;
+use authkey_io::file_lock::FileLock;
+use authkey_io::{Waker, Worker};
+use authkey_telemetry::Exporter;
 
 pub use self::chores::{dry_run, enrol, expire, heads, remove};
-use self::keeper::{Keeper, Message};
-use self::listener::Listener;
+use self::keeper::{Inbox, Keeper};
 use self::memory::Memory;
 use self::station::Station;
+use self::sync::EnforcerSubscriber;
 
 /// Why the enforcer could not start, or a chore not be done.
 #[derive(Debug, thiserror::Error)]
@@ -51,17 +50,16 @@ pub enum Error {
     Filter(#[from] authkey_filter::Error),
     /// What it shares with a node's agent failed: its files, its TPM or its enrolment.
     #[error(transparent)]
-    Site(#[from] site::Error),
+    Client(#[from] ClientError),
 }
 
 /// A running enforcer. It stops when dropped, and leaves its rules, whose paths end on time.
 #[derive(Debug)]
 pub struct Enforcer {
     station: Arc<Station>,
-    inbox: Sender<Message>,
-    keeper: Option<JoinHandle<()>>,
+    keeper: Worker,
     _exporter: Option<Exporter>,
-    _lock: File,
+    _lock: FileLock,
 }
 
 impl Enforcer {
@@ -73,10 +71,10 @@ impl Enforcer {
 
     /// The same, with a back end of the caller's.
     pub fn start_with(config: Config, backend: Box<dyn Backend>) -> Result<Self, Error> {
-        let state = match site::take_state(&config) {
-            Err(rival @ site::Error::Running(_)) => return Err(rival.into()),
+        let state = match lock_state(&config) {
+            Err(rival @ ClientError::Running(_)) => return Err(rival.into()),
             lock => lock.and_then(|lock| {
-                let anchors = files::roots(&config.cluster.root)?;
+                let anchors = pem::read_roots(&config.cluster.root)?;
                 Ok((lock, Memory::load(&config.agent.state, anchors)))
             }),
         };
@@ -85,30 +83,37 @@ impl Enforcer {
         let bindings = state.as_ref().map_or(&unknown, |(_, memory)| &memory.bindings);
         let filter = Filter::start(backend, settings::layout(&config.enforcer, bindings)?)?;
         let (lock, memory) = state?;
-        Ok(Self::serve(Station::open(config)?.into(), filter, memory, lock)?)
+        Ok(Self::serve(
+            Station::new(Client::open(config, ServiceKind::Enforcer)?).into(),
+            filter,
+            memory,
+            lock,
+        )?)
     }
 
     fn serve(
         station: Arc<Station>,
         filter: Filter,
         memory: Memory,
-        _lock: File,
-    ) -> Result<Self, site::Error> {
-        let export = |address| {
-            let station = station.clone();
-            Exporter::start(address, move || station.metrics())
-                .map_err(|why| site::Error::Metrics(address, why))
-        };
-        let _exporter = station.config.agent.metrics.map(export).transpose()?;
-        station.note(station.record(Event::Start).detailed("enforcer"));
+        _lock: FileLock,
+    ) -> Result<Self, ClientError> {
+        let exported = station.clone();
+        let _exporter = station.client.export_metrics(move || exported.metrics())?;
+        station.client.audit_best_effort(station.client.record(Event::Start).detailed("enforcer"));
 
-        let (inbox, messages) = mpsc::channel();
-        let listener = Listener::new(station.clone(), memory.roots.clone(), inbox.clone());
+        let (sender, messages) = mpsc::channel();
+        let waker = Waker::new()?;
+        let inbox = Inbox { sender, waker: waker.clone() };
+        let subscriber = EnforcerSubscriber::new(station.clone(), memory.roots.clone(), inbox);
         let keeper = Keeper::new(station.clone(), filter, memory);
-        let keeper = Some(spawn("authkey-keeper", move || keeper.run(&messages))?);
-        let enforcer = Self { station, inbox, keeper, _exporter, _lock };
+        let keeper = Worker::spawn_with("authkey-keeper", waker, move |context| {
+            abort_on_panic(|| keeper.run(&messages, context))
+        })?;
+        let enforcer = Self { station, keeper, _exporter, _lock };
         // It is not joined: it may be waiting for the authority, and then does nothing more.
-        spawn("authkey-orders", || listener.run())?;
+        thread::Builder::new()
+            .name("authkey-sync".into())
+            .spawn(|| abort_on_panic(|| subscriber.run()))?;
         Ok(enforcer)
     }
 
@@ -119,16 +124,16 @@ impl Enforcer {
 }
 
 /// A panic ends the process, to be started again. Half an enforcer would miss revocations unseen.
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    let vital = || panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| process::abort());
-    thread::Builder::new().name(name.into()).spawn(vital)
+fn abort_on_panic(work: impl FnOnce()) {
+    if panic::catch_unwind(AssertUnwindSafe(work)).is_err() {
+        process::abort();
+    }
 }
 
 impl Drop for Enforcer {
     fn drop(&mut self) {
         self.station.state().stopping = true;
-        let _ = self.inbox.send(Message::Stop);
-        let _ = self.keeper.take().map(JoinHandle::join);
-        self.station.trail.flush();
+        self.keeper.stop();
+        self.station.client.trail.flush();
     }
 }

@@ -1,10 +1,11 @@
 //! What the enforcer keeps on disk. Paths are not among it: the kernel keeps those.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use authkey_cluster::memo;
+use authkey_authority_client::StateCache;
 use authkey_cluster::wire::Bindings;
-use authkey_trust::{Format, Roots};
+use authkey_proto::Format;
+use authkey_trust::Roots;
 use serde::{Deserialize, Serialize};
 
 const FORMAT: Format =
@@ -22,15 +23,11 @@ pub(crate) struct Memory {
 impl Memory {
     pub(crate) fn load(state: &Path, anchors: Roots) -> Self {
         // Roots that the administrator has replaced outrank any that were learned.
-        let stored = memo::load::<Self>(&FORMAT, &path(state)).filter(|it| it.anchors == anchors);
+        let stored = cache(state).load::<Self>().filter(|it| it.anchors == anchors);
         stored.unwrap_or_else(|| Self { roots: anchors.clone(), anchors, bindings: [].into() })
-    }
-
-    pub(crate) fn store(&self, state: &Path) {
-        memo::store(&FORMAT, &path(state), self);
     }
 }
 
-fn path(state: &Path) -> PathBuf {
-    state.join("bindings")
+pub(crate) fn cache(state: &Path) -> StateCache {
+    StateCache::new(FORMAT, state.join("bindings"))
 }

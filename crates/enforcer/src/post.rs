@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use authkey_cluster::wire::Binding;
-use authkey_filter::{Interface, Layout, Path, Paths};
+use authkey_filter::{Layout, Path, Paths};
+use authkey_net::Interface;
 use authkey_proto::JobId;
 
 /// The addresses of a job's hosts. Two handles on the same one compare equal at no cost.

@@ -1,14 +1,15 @@
 //! From the `[enforcer]` table to a back end and a layout.
 
-use authkey_cluster::config::{self, Enforcer as Settings};
+use authkey_cluster::config::{self, EnforcerConfig as Settings};
 use authkey_cluster::wire::Bindings;
-use authkey_filter::{Backend, Flower, Interface, Layout, Nftables, Offload, Port};
+use authkey_filter::{Backend, Flower, Layout, Nftables, Offload};
+use authkey_net::{Interface, Port};
 
 use crate::Error;
 
 pub(crate) fn backend(settings: &Settings) -> Result<Box<dyn Backend>, Error> {
-    use config::Backend as Kind;
-    use config::Offload::{Off, Rehearsed, Required};
+    use config::BackendKind as Kind;
+    use config::OffloadMode::{Off, Rehearsed, Required};
     let refuse = |why: &str| Err(Error::Settings(why.into()));
     let offload = match (settings.backend, settings.offload, settings.uplink.clone()) {
         (Kind::Nftables, Off, _) => return Ok(Box::new(Nftables::new())),

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::SystemTime;
 
-use crate::{Drops, Error, Interface, Layout};
+use authkey_net::Interface;
+
+use crate::{Drops, Error, Layout};
 
 /// Leave for one port's host to exchange fabric traffic with one address, both ways.
 ///
@@ -21,7 +23,7 @@ pub struct Path {
 pub type Paths = BTreeMap<Path, SystemTime>;
 
 /// A path and its new end, which may be sooner or later than the old one. None closes it now.
-pub type Change = (Path, Option<SystemTime>);
+pub type PathChange = (Path, Option<SystemTime>);
 
 /// One way to put a policy into the kernel. A [`Filter`](crate::Filter) drives it.
 pub trait Backend: Send {
@@ -34,7 +36,7 @@ pub trait Backend: Send {
 
     /// Opens, renews and closes paths of the installed layout, each named once. After
     /// [`Error::Offload`] the other paths are as they were, and the call may be made again.
-    fn update(&mut self, layout: &Layout, changes: &[Change]) -> Result<(), Error>;
+    fn update(&mut self, layout: &Layout, changes: &[PathChange]) -> Result<(), Error>;
 
     /// Reads the counters, which only grow until the next `install`, and catches up with ports
     /// that have come or gone.
@@ -46,7 +48,7 @@ pub trait Backend: Send {
     }
 
     /// Why some port of the installed layout carries nothing.
-    fn trouble(&self) -> Option<Error> {
+    fn last_error(&self) -> Option<Error> {
         None
     }
 

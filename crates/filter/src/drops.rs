@@ -2,7 +2,9 @@
 
 use std::net::IpAddr;
 
-use crate::{Interface, Layout};
+use authkey_net::Interface;
+
+use crate::Layout;
 
 /// The way a frame was going, seen from the guarded port's host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -28,7 +30,7 @@ impl Direction {
 
 /// Why a frame was dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Reason {
+pub enum DropReason {
     /// The MAC address at the host's end is not the host's.
     Mac,
     /// The IP address at the host's end is not the host's.
@@ -47,7 +49,7 @@ pub enum Reason {
     Local,
 }
 
-impl Reason {
+impl DropReason {
     /// Every reason.
     pub const ALL: [Self; 8] = [
         Self::Mac,
@@ -77,20 +79,20 @@ impl Reason {
 
 /// The frames dropped on one port, in one direction, for one reason.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Dropped {
+pub struct DropCount {
     /// The guarded port.
     pub port: Interface,
     /// The way they were going.
     pub direction: Direction,
     /// Why.
-    pub reason: Reason,
+    pub reason: DropReason,
     /// How many.
     pub packets: u64,
 }
 
-/// An address at the other end of packets that were dropped for [`Reason::NoPath`].
+/// An address at the other end of packets that were dropped for [`DropReason::NoPath`].
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Stranger {
+pub struct DroppedPeer {
     /// The guarded port.
     pub port: Interface,
     /// The way they were going.
@@ -103,9 +105,9 @@ pub struct Stranger {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Drops {
     /// The counts that are not zero.
-    pub counts: Vec<Dropped>,
+    pub counts: Vec<DropCount>,
     /// A bounded sample since the last reading. Only nftables gives one.
-    pub strangers: Vec<Stranger>,
+    pub dropped_peers: Vec<DroppedPeer>,
 }
 
 /// A counter's identity, as rules carry it: the port's place in the layout, a direction, a reason.
@@ -113,16 +115,16 @@ pub struct Drops {
 pub(crate) struct Counter(pub(crate) u32);
 
 impl Counter {
-    pub(crate) fn new(port: usize, direction: Direction, reason: Reason) -> Self {
+    pub(crate) fn new(port: usize, direction: Direction, reason: DropReason) -> Self {
         Self((port as u32) << 16 | (direction as u32) << 8 | reason as u32)
     }
 
-    pub(crate) fn read(self, layout: &Layout, packets: u64) -> Option<Dropped> {
+    pub(crate) fn read(self, layout: &Layout, packets: u64) -> Option<DropCount> {
         let [high, low, direction, reason] = self.0.to_be_bytes().map(usize::from);
-        Some(Dropped {
+        Some(DropCount {
             port: layout.ports().get(high << 8 | low)?.interface.clone(),
             direction: *Direction::ALL.get(direction)?,
-            reason: *Reason::ALL.get(reason)?,
+            reason: *DropReason::ALL.get(reason)?,
             packets,
         })
     }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::Interface;
+use authkey_net::Interface;
 
 /// Each message holds its cause and a remedy.
 #[derive(Debug, thiserror::Error)]
@@ -36,4 +36,10 @@ pub enum Error {
         "cannot read what {0} listed: {1}; use nftables 1.0.6 and iproute2 6.1, which are known to work"
     )]
     Listing(&'static str, String),
+}
+
+impl From<authkey_net::Error> for Error {
+    fn from(error: authkey_net::Error) -> Self {
+        Self::Invalid(error.to_string())
+    }
 }

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::time::SystemTime;
 
-use crate::layout::at_most;
-use crate::{Backend, Change, Direction, Drops, Error, Interface, Layout, Path, Paths, Reason};
+use authkey_net::{Interface, at_most};
+
+use crate::{Backend, Direction, DropReason, Drops, Error, Layout, Path, PathChange, Paths};
 
 /// The most paths that a filter holds.
 pub const MAX_PATHS: usize = 1 << 20;
@@ -23,13 +24,13 @@ pub struct Filter {
     /// The new paths that the kernel has yet to take, and what the hardware last said against them.
     waiting: BTreeSet<Path>,
     refusal: String,
-    counted: BTreeMap<(Interface, Direction, Reason), u64>,
+    counted: BTreeMap<(Interface, Direction, DropReason), u64>,
 }
 
 impl Filter {
     /// Guards the layout's ports. The paths that an earlier process left on them go on until their
     /// own ends, and all else is denied. A port where the rules would not hold is closed, and left
-    /// to [`Self::trouble`].
+    /// to [`Self::last_error`].
     pub fn start(mut backend: Box<dyn Backend>, layout: Layout) -> Result<Self, Error> {
         let paths = admitted(&layout, backend.live()?);
         backend.install(&layout, &paths)?;
@@ -39,9 +40,9 @@ impl Filter {
 
     /// Why a port or some paths carry nothing, while the rest of the policy is in force: the port
     /// is missing or off its bridge, or the hardware refuses the paths.
-    pub fn trouble(&self) -> Option<Error> {
+    pub fn last_error(&self) -> Option<Error> {
         let refused = || (!self.waiting.is_empty()).then(|| Error::Offload(self.refusal.clone()));
-        self.backend.trouble().or_else(refused).filter(|_| self.in_step)
+        self.backend.last_error().or_else(refused).filter(|_| self.in_step)
     }
 
     /// The layout.
@@ -67,9 +68,9 @@ impl Filter {
 
     /// Opens, renews and closes some paths, at a cost that doesn't grow with the others. The last
     /// change to a path counts, and what [`Self::replace`] leaves out stays closed.
-    pub fn update(&mut self, changes: impl IntoIterator<Item = Change>) -> Result<(), Error> {
+    pub fn update(&mut self, changes: impl IntoIterator<Item = PathChange>) -> Result<(), Error> {
         let now = SystemTime::now();
-        let changes: Vec<Change> = BTreeMap::from_iter(changes)
+        let changes: Vec<PathChange> = BTreeMap::from_iter(changes)
             .into_iter()
             .filter(|(path, _)| self.layout.admits(path))
             .map(|(path, end)| (path, end.filter(|end| *end > now)))
@@ -83,7 +84,7 @@ impl Filter {
 
     /// Clears away the paths that have ended, and makes up for a call that failed. Call it about
     /// once a second: offloaded paths end only here, or in [`Backend::expire`]. What the hardware
-    /// still refuses is left to [`Self::trouble`].
+    /// still refuses is left to [`Self::last_error`].
     pub fn maintain(&mut self) -> Result<(), Error> {
         let now = SystemTime::now();
         let changes = self.paths.iter().filter_map(|(path, end)| match *end <= now {
@@ -112,7 +113,7 @@ impl Filter {
         Ok(drops)
     }
 
-    fn apply(&mut self, changes: Vec<Change>) -> Result<(), Error> {
+    fn apply(&mut self, changes: Vec<PathChange>) -> Result<(), Error> {
         for (path, end) in &changes {
             match end {
                 Some(end) if self.paths.insert(path.clone(), *end).is_some() => {}
@@ -130,7 +131,7 @@ impl Filter {
     }
 
     /// New paths go last and apart, so that one which is refused holds up no other job.
-    fn send(&mut self, changes: Vec<Change>) -> Result<(), Error> {
+    fn send(&mut self, changes: Vec<PathChange>) -> Result<(), Error> {
         let (new, old): (Vec<_>, Vec<_>) =
             changes.into_iter().partition(|(path, _)| self.waiting.contains(path));
         self.in_step = false;
@@ -164,7 +165,7 @@ fn admitted(layout: &Layout, mut paths: Paths) -> Paths {
     paths
 }
 
-fn difference(old: &Paths, new: &Paths) -> Vec<Change> {
+fn difference(old: &Paths, new: &Paths) -> Vec<PathChange> {
     let closed = old.keys().filter(|path| !new.contains_key(path)).map(|path| (path.clone(), None));
     let opened = new.iter().filter(|(path, end)| old.get(path) != Some(end));
     closed.chain(opened.map(|(path, end)| (path.clone(), Some(*end)))).collect()

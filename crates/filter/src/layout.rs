@@ -1,65 +1,28 @@
 //! The part of a policy that seldom changes: ports, fabric networks and the allow-list.
 
-use std::collections::BTreeSet;
-use std::net::IpAddr;
-
+use authkey_net::{AllowRule, Interface, MAX_PORTS, Port, at_most, is_unicast};
 use ipnet::IpNet;
 
-use crate::{Allow, Error, Interface, Mac, Path, Vlan};
+use crate::{Error, Path};
 
-/// The most ports that a filter guards.
-pub const MAX_PORTS: usize = 256;
-const MAX_MACS: usize = 8;
-const MAX_ADDRESSES: usize = 32;
-const MAX_VLANS: usize = 16;
 const MAX_NETWORKS: usize = 64;
 const MAX_ALLOWED: usize = 128;
-
-/// A guarded port, and what its host may call itself.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Port {
-    /// The bridge's port, or the representor, that leads to the host.
-    pub interface: Interface,
-    /// The host's MAC addresses. With none, nothing passes.
-    pub macs: BTreeSet<Mac>,
-    /// The host's IP addresses. The link-local ones that its MACs give need not be listed.
-    pub addresses: BTreeSet<IpAddr>,
-    /// The VLANs that it may use, besides untagged and priority-tagged frames.
-    pub vlans: BTreeSet<Vlan>,
-}
-
-impl Port {
-    /// A port that is bound to no host, and lets nothing through.
-    pub fn closed(interface: Interface) -> Self {
-        Self { interface, macs: [].into(), addresses: [].into(), vlans: [].into() }
-    }
-
-    /// Refuses a port that is over a limit, or has an address that no host can have.
-    pub fn check(&self) -> Result<(), Error> {
-        let name = &self.interface;
-        at_most(MAX_MACS, self.macs.len(), &format!("MAC addresses on {name}"))?;
-        at_most(MAX_ADDRESSES, self.addresses.len(), &format!("IP addresses on {name}"))?;
-        at_most(MAX_VLANS, self.vlans.len(), &format!("VLANs on {name}"))?;
-        match self.addresses.iter().find(|address| !is_unicast(**address)) {
-            Some(address) => Err(Error::Invalid(format!(
-                "{address} can't be the address of the host on {name}; give a unicast address"
-            ))),
-            None => Ok(()),
-        }
-    }
-}
 
 /// A checked layout.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
     ports: Vec<Port>,
     fabric: Vec<IpNet>,
-    allow: Vec<Allow>,
+    allow: Vec<AllowRule>,
 }
 
 impl Layout {
     /// Checks the parts, each alone and against the others. `fabric` must name a network.
-    pub fn new(mut ports: Vec<Port>, fabric: Vec<IpNet>, allow: Vec<Allow>) -> Result<Self, Error> {
+    pub fn new(
+        mut ports: Vec<Port>,
+        fabric: Vec<IpNet>,
+        allow: Vec<AllowRule>,
+    ) -> Result<Self, Error> {
         at_most(MAX_PORTS, ports.len(), "guarded ports")?;
         at_most(MAX_NETWORKS, fabric.len(), "fabric networks")?;
         at_most(MAX_ALLOWED, allow.len(), "entries in the allow-list")?;
@@ -94,7 +57,7 @@ impl Layout {
     }
 
     /// The allow-list.
-    pub fn allow(&self) -> &[Allow] {
+    pub fn allow(&self) -> &[AllowRule] {
         &self.allow
     }
 
@@ -104,19 +67,4 @@ impl Layout {
             && is_unicast(path.peer)
             && self.fabric.iter().any(|network| network.contains(&path.peer))
     }
-}
-
-fn is_unicast(address: IpAddr) -> bool {
-    let special = match address {
-        IpAddr::V4(address) => address.is_broadcast(),
-        IpAddr::V6(address) => address.to_ipv4_mapped().is_some(),
-    };
-    !(special || address.is_unspecified() || address.is_multicast() || address.is_loopback())
-}
-
-pub(crate) fn at_most(limit: usize, count: usize, what: &str) -> Result<(), Error> {
-    if count > limit {
-        return Err(Error::Invalid(format!("there are {count} {what}; use at most {limit}")));
-    }
-    Ok(())
 }

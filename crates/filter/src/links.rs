@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use authkey_net::Interface;
 use serde::Deserialize;
 
-use crate::{Error, Interface, tool};
+use crate::{Error, tool};
 
 /// The kernel's numbers for interfaces, which tell when one was made anew.
 pub(crate) type Indexes = BTreeMap<Interface, u32>;
@@ -48,7 +49,7 @@ impl Link {
     /// The Linux bridge that it is a port of. Anywhere else, the rules would not hold.
     pub(crate) fn bridge(&self) -> Result<Interface, Error> {
         match (&self.master, self.linkinfo.info_slave_kind.as_deref()) {
-            (Some(master), Some("bridge")) => master.parse(),
+            (Some(master), Some("bridge")) => Ok(master.parse()?),
             _ => Err(Error::Invalid(format!(
                 "{0} is not a port of a Linux bridge, so it can't be guarded; take it from Open \
                  vSwitch if it is there, and run `ip link set dev {0} master BRIDGE`",

@@ -3,8 +3,10 @@
 
 use std::collections::BTreeMap;
 
+use authkey_net::Interface;
+
 use crate::links::{Indexes, Links};
-use crate::{Error, Interface, Layout};
+use crate::{Error, Layout};
 
 /// How many times rules are tried on a port that goes meanwhile.
 const TRIES: usize = 2;
@@ -91,7 +93,7 @@ impl Placement {
         }
     }
 
-    pub(crate) fn trouble(&self) -> Option<Error> {
+    pub(crate) fn last_error(&self) -> Option<Error> {
         let misplaced = self.misplaced.values().next().cloned().map(Error::Invalid);
         misplaced.or_else(|| self.missing.first().cloned().map(Error::Missing))
     }
@@ -100,7 +102,7 @@ impl Placement {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Port;
+    use authkey_net::Port;
 
     #[test]
     fn tells_where_rules_would_not_hold() {

@@ -1,34 +1,24 @@
 //! Runs `nft`, `tc` and `ip`, with no shell and for a bounded time.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Seek};
-use std::os::unix::fs::FileExt;
-use std::process::{Child, Command, ExitStatus};
+use std::io;
+use std::process::{Child, Command};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use authkey_process::{Limits, Outcome};
 
 use crate::Error;
 
 /// How much of a program's complaint goes into an error.
 const COMPLAINT_CHARS: usize = 400;
 
-/// How often a running program is looked at.
-const GLANCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
-
-/// When a program counts as hung. Listing a million paths is minutes of honest work, so one limit
-/// for all calls would keep a revocation waiting as long.
-#[derive(Clone, Copy)]
-struct Limits {
-    /// Without using the processor.
-    idle: Duration,
-    total: Duration,
-}
-
-const LIMITS: Limits = Limits { idle: Duration::from_secs(10), total: Duration::from_secs(600) };
+/// Listing a million paths is minutes of honest work, so a total limit alone would keep a
+/// revocation waiting as long behind a program that has hung.
+const LIMITS: Limits = Limits {
+    total: Duration::from_secs(600),
+    idle: Some(Duration::from_secs(10)),
+    output: 4 << 30,
+};
 
 /// Runs `program` with `input` as its standard input, and returns its output.
 pub(crate) fn run(program: &'static str, arguments: &[&str], input: &str) -> Result<String, Error> {
@@ -44,25 +34,32 @@ fn run_within(
     if killed().iter().any(|(name, _)| *name == program) {
         return Err(Error::Hung(program));
     }
-    let failed = |error| Error::Run(program, error);
-    let streams = Streams::new(input).map_err(failed)?;
-    let mut child = streams
-        .spawn(program, arguments)
-        .or_else(|_| streams.spawn(&format!("/usr/sbin/{program}"), arguments))
-        .map_err(failed)?;
-    match wait(&mut child, limits) {
-        Ok(Some(status)) if status.success() => text(streams.output).map_err(failed),
-        Ok(Some(status)) => {
-            let said = text(streams.errors).map_err(failed)?;
-            let words = said.split_whitespace().filter(|word| !word.starts_with('^'));
+    let run = |path: &str| {
+        authkey_process::run(Command::new(path).args(arguments), input.as_bytes(), limits, || false)
+    };
+    let output = match run(program) {
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied
+            ) =>
+        {
+            run(&format!("/usr/sbin/{program}"))
+        }
+        output => output,
+    };
+    let output = output.map_err(|error| Error::Run(program, error))?;
+    match output.outcome {
+        Outcome::Exited(status) if status.success() => Ok(output.stdout),
+        Outcome::Exited(status) => {
+            let words = output.stderr.split_whitespace().filter(|word| !word.starts_with('^'));
             let line: String =
                 words.flat_map(|word| word.chars().chain([' '])).take(COMPLAINT_CHARS).collect();
             Err(Error::Refused(program, format!("{line}({status})")))
         }
-        unfinished => {
-            let _ = child.kill();
-            killed().push((program, child));
-            Err(unfinished.map_or_else(failed, |_| Error::Hung(program)))
+        Outcome::TimedOut | Outcome::TooMuchOutput => {
+            killed().extend(output.survivor.map(|child| (program, child)));
+            Err(Error::Hung(program))
         }
     }
 }
@@ -74,65 +71,6 @@ fn killed() -> MutexGuard<'static, Vec<(&'static str, Child)>> {
     let mut killed = KILLED.lock().unwrap_or_else(PoisonError::into_inner);
     killed.retain_mut(|(_, child)| matches!(child.try_wait(), Ok(None)));
     killed
-}
-
-/// Files in memory. With a pipe, our death would cut a script short, and `tc` would take the start
-/// of a line for a rule with fewer tests and no end.
-struct Streams {
-    input: File,
-    output: File,
-    errors: File,
-}
-
-impl Streams {
-    fn new(input: &str) -> io::Result<Self> {
-        let file = || memfd_create("authkey-filter", MemfdFlags::CLOEXEC).map(File::from);
-        let streams = Self { input: file()?, output: file()?, errors: file()? };
-        streams.input.write_all_at(input.as_bytes(), 0)?;
-        Ok(streams)
-    }
-
-    fn spawn(&self, program: &str, arguments: &[&str]) -> io::Result<Child> {
-        Command::new(program)
-            .args(arguments)
-            .stdin(self.input.try_clone()?)
-            .stdout(self.output.try_clone()?)
-            .stderr(self.errors.try_clone()?)
-            .spawn()
-    }
-}
-
-fn text(mut file: File) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    file.rewind()?;
-    file.read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
-}
-
-/// None if it has hung.
-fn wait(child: &mut Child, limits: Limits) -> io::Result<Option<ExitStatus>> {
-    let handle = pidfd_open(Pid::from_child(child), PidfdFlags::empty())?;
-    let started = Instant::now();
-    let (mut used, mut worked) = (None, started);
-    while worked.elapsed() < limits.idle && started.elapsed() < limits.total {
-        // If a signal cuts this short, the next look only comes sooner.
-        let _ = poll(&mut [PollFd::new(&handle, PollFlags::IN)], Some(&GLANCE));
-        if let Some(status) = child.try_wait()? {
-            return Ok(Some(status));
-        }
-        let ticks = processor_ticks(child);
-        if ticks > used {
-            (used, worked) = (ticks, Instant::now());
-        }
-    }
-    child.try_wait()
-}
-
-/// `utime` and `stime`, as proc(5) has them.
-fn processor_ticks(child: &Child) -> Option<u64> {
-    let stat = fs::read_to_string(format!("/proc/{}/stat", child.id())).ok()?;
-    let fields = stat.rsplit_once(')')?.1.split_whitespace();
-    fields.skip(11).take(2).map(|ticks| ticks.parse::<u64>().ok()).sum()
 }
 
 /// The word after the first `key` in `text`.
@@ -153,6 +91,7 @@ pub(crate) use emit;
 #[cfg(test)]
 mod tests {
     use std::thread;
+    use std::time::Instant;
 
     use super::*;
 
@@ -168,7 +107,7 @@ mod tests {
 
     #[test]
     fn kills_a_program_that_does_nothing() {
-        let limits = Limits { idle: BRIEF, ..LIMITS };
+        let limits = Limits { idle: Some(BRIEF), ..LIMITS };
         assert!(matches!(run_within(limits, "sleep", &["60"], ""), Err(Error::Hung("sleep"))));
         // The next can run only when that one is gone.
         let mut tries = (0..200).inspect(|_| thread::sleep(BRIEF / 10));
@@ -177,7 +116,8 @@ mod tests {
 
     #[test]
     fn gives_a_busy_program_longer_but_not_for_ever() {
-        let (limits, started) = (Limits { idle: 2 * BRIEF, total: 4 * BRIEF }, Instant::now());
+        let (limits, started) =
+            (Limits { idle: Some(2 * BRIEF), total: 4 * BRIEF, ..LIMITS }, Instant::now());
         let outcome = run_within(limits, "bash", &["-c", "while ((SECONDS < 60)); do :; done"], "");
         assert!(matches!(outcome, Err(Error::Hung("bash"))), "{outcome:?}");
         assert!(started.elapsed() >= limits.total);

@@ -10,7 +10,7 @@ use std::{env, io, process, thread};
 
 use authkey_proto::rpc::{self, Request, Response};
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse};
-use authkey_proto::{DenyReason, Epoch, JobId, Refusal};
+use authkey_proto::{DenyReason, Epoch, JobId, ProverError};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
@@ -44,6 +44,7 @@ pub enum AgentError {
 #[derive(Debug)]
 pub struct AgentClient {
     path: PathBuf,
+    greeting: Request,
     /// With the process that opened it. A forked child would read its parent's responses.
     stream: Mutex<Option<(UnixStream, u32)>>,
 }
@@ -51,8 +52,26 @@ pub struct AgentClient {
 impl AgentClient {
     /// Connects to the agent at `path`, and greets it.
     pub fn connect(path: &Path) -> Result<Self, AgentError> {
-        let stream = patiently(path, || greet(path))?;
-        Ok(Self { path: path.to_owned(), stream: Mutex::new(Some((stream, process::id()))) })
+        let greeting = Request::Hello { version: rpc::VERSION };
+        let stream = patiently(path, || greet(path, &greeting))?;
+        Ok(Self {
+            path: path.to_owned(),
+            greeting,
+            stream: Mutex::new(Some((stream, process::id()))),
+        })
+    }
+
+    /// A client of the same agent with a connection of its own, so that neither waits for the other's
+    /// calls. It connects at its first call, and the agent writes no second `open` record for it.
+    ///
+    /// It serves only [`Request::Renew`]. The agent tracks handshakes and allowed connections by the
+    /// connection that they came on, so all else must go through the first client.
+    pub fn renewal_client(&self) -> Self {
+        Self {
+            path: self.path.clone(),
+            greeting: Request::Renewals { version: rpc::VERSION },
+            stream: Mutex::default(),
+        }
     }
 
     /// Sends `request` and waits for its response.
@@ -61,15 +80,27 @@ impl AgentClient {
         patiently(&self.path, || {
             // A stream is put back only between exchanges, so a poisoned lock guards nothing torn.
             let mut slot = lock(&self.stream);
-            let stream = match slot.take() {
-                Some((stream, owner)) if owner == process::id() => stream,
-                _ => greet(&self.path)?,
-            };
+            let stream = self.take_stream(&mut slot)?;
             let response = exchange(&stream, request)
                 .map_err(|error| AgentError::Unreachable(self.path.clone(), error))?;
             *slot = Some((stream, process::id()));
             Ok(response)
         })
+    }
+
+    /// Connects now, if it has no connection. A node's agent takes no new connection from a job that
+    /// has ended, and only an existing one is told exactly why.
+    pub fn ensure_connected(&self) -> Result<(), AgentError> {
+        let mut slot = lock(&self.stream);
+        *slot = Some((self.take_stream(&mut slot)?, process::id()));
+        Ok(())
+    }
+
+    fn take_stream(&self, slot: &mut Option<(UnixStream, u32)>) -> Result<UnixStream, AgentError> {
+        match slot.take() {
+            Some((stream, owner)) if owner == process::id() => Ok(stream),
+            _ => greet(&self.path, &self.greeting),
+        }
     }
 
     /// Where the agent listens.
@@ -78,9 +109,9 @@ impl AgentClient {
     }
 
     /// Opens a second connection, on which the agent tells of changes.
-    pub fn tidings(&self) -> Result<Tidings, AgentError> {
+    pub fn watch_epochs(&self) -> Result<EpochStream, AgentError> {
         match open(&self.path, &Request::Watch { version: rpc::VERSION }, TIMEOUT)? {
-            (stream, Response::Epoch(epoch)) => Ok(Tidings { stream, epoch }),
+            (stream, Response::Epoch(epoch)) => Ok(EpochStream { stream, epoch }),
             _ => Err(AgentError::Refused(DenyReason::Version)),
         }
     }
@@ -100,7 +131,7 @@ impl KeyClient {
         let greeting = Request::Manage { version: rpc::VERSION };
         let (stream, job) = match patiently(path, || open(path, &greeting, MANAGING_TIMEOUT))? {
             (stream, Response::Welcome(job)) => (stream, Some(job)),
-            (stream, Response::Visitor) => (stream, None),
+            (stream, Response::OutsideJob) => (stream, None),
             _ => return Err(AgentError::Refused(DenyReason::Version)),
         };
         Ok(Self { path: path.to_owned(), stream, job })
@@ -120,7 +151,7 @@ impl KeyClient {
     pub fn ask(&self, request: KeyRequest) -> Result<Result<KeyResponse, KeyError>, AgentError> {
         match exchange(&self.stream, &Request::Keys(request)) {
             Ok(Response::Keys(outcome)) => Ok(outcome),
-            Ok(Response::Refused(Refusal::Denied(reason))) => Err(AgentError::Refused(reason)),
+            Ok(Response::Refused(ProverError::Denied(reason))) => Err(AgentError::Refused(reason)),
             Ok(_) => Err(AgentError::Refused(DenyReason::Version)),
             Err(error) => Err(AgentError::Unreachable(self.path.clone(), error)),
         }
@@ -129,19 +160,19 @@ impl KeyClient {
 
 /// What the agent says unasked: its epoch, each time that changes.
 #[derive(Debug)]
-pub struct Tidings {
+pub struct EpochStream {
     stream: UnixStream,
     epoch: Epoch,
 }
 
-impl Tidings {
+impl EpochStream {
     /// The last that was heard.
     pub fn epoch(&self) -> Epoch {
         self.epoch
     }
 
     /// Reads what has arrived. After an error nothing more will.
-    pub fn catch_up(&mut self) -> io::Result<()> {
+    pub fn read_pending(&mut self) -> io::Result<()> {
         let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT;
         while rustix::net::recv(&self.stream, &mut [0], flags).err() != Some(Errno::AGAIN) {
             match frame::receive(&self.stream)? {
@@ -153,8 +184,8 @@ impl Tidings {
     }
 }
 
-/// Readable when there is something for [`Tidings::catch_up`].
-impl AsFd for Tidings {
+/// Readable when there is something for [`EpochStream::read_pending`].
+impl AsFd for EpochStream {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.stream.as_fd()
     }
@@ -183,7 +214,7 @@ pub fn report_unprotected(path: &Path, job: &JobId, detail: &str) -> Result<(), 
     let request = Request::Unprotected(detail.chars().take(rpc::MAX_DETAIL).collect());
     match exchange(&stream, &request) {
         Ok(Response::Done) => Ok(()),
-        Ok(Response::Refused(Refusal::Denied(reason))) => Err(AgentError::Refused(reason)),
+        Ok(Response::Refused(ProverError::Denied(reason))) => Err(AgentError::Refused(reason)),
         Ok(_) => Err(AgentError::Refused(DenyReason::Version)),
         Err(error) => Err(AgentError::Unreachable(path.to_owned(), error)),
     }
@@ -218,8 +249,8 @@ fn is_sites(path: &Path) -> bool {
     matches!(rest.as_deref(), Ok([Component::Normal(_)]))
 }
 
-fn greet(path: &Path) -> Result<UnixStream, AgentError> {
-    match open(path, &Request::Hello { version: rpc::VERSION }, TIMEOUT)? {
+fn greet(path: &Path, greeting: &Request) -> Result<UnixStream, AgentError> {
+    match open(path, greeting, TIMEOUT)? {
         (stream, Response::Welcome(_)) => Ok(stream),
         _ => Err(AgentError::Refused(DenyReason::Version)),
     }
@@ -250,7 +281,7 @@ fn open_as(
         Ok((stream, response))
     };
     match open().map_err(|error| AgentError::Unreachable(path.to_owned(), error))? {
-        (_, Response::Refused(Refusal::Denied(reason))) => Err(AgentError::Refused(reason)),
+        (_, Response::Refused(ProverError::Denied(reason))) => Err(AgentError::Refused(reason)),
         opened => Ok(opened),
     }
 }

@@ -1,11 +1,13 @@
 //! What this process can tell about where it runs.
 
-use std::env;
-use std::io;
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
+use std::{env, io};
 
+use authkey_proto::Clock;
 use nix::time::ClockId;
 
 /// The effective user.
@@ -54,4 +56,27 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).map_err(io::Error::other)?;
     Ok(bytes)
+}
+
+/// The operating system's clock.
+#[derive(Clone, Copy, Debug)]
+pub struct SystemClock;
+
+impl Clock for SystemClock {
+    fn now(&self) -> SystemTime {
+        SystemTime::now()
+    }
+
+    fn uptime(&self) -> Duration {
+        uptime()
+    }
+}
+
+/// At most `limit` of this host's addresses. Link-local ones are the first to be left out.
+pub fn addresses(limit: usize) -> io::Result<Vec<IpAddr>> {
+    let mut ranked = BTreeSet::new();
+    for interface in if_addrs::get_if_addrs()? {
+        ranked.insert((!interface.is_loopback(), interface.is_link_local(), interface.ip()));
+    }
+    Ok(ranked.into_iter().map(|(.., ip)| ip).take(limit).collect())
 }

@@ -1,15 +1,14 @@
 //! Key files on disk.
 
-use std::fs::{self, OpenOptions};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use authkey_proto::Secret;
 use authkey_proto::key_file::{self, BadKeyFile};
 use zeroize::Zeroizing;
 
-use crate::{host, regular_file};
+use crate::file::{self, Access};
+use crate::host;
 
 /// Why a key file can't be used.
 #[derive(Debug, thiserror::Error)]
@@ -41,30 +40,28 @@ pub fn read(path: &Path) -> Result<Secret, KeyFileError> {
 }
 
 fn read_checked(path: &Path) -> Result<Secret, Fault> {
-    let (file, metadata) = regular_file::open(path)?.ok_or(Fault::NotAFile)?;
-    if metadata.mode() & 0o077 != 0 {
-        return Err(Fault::Exposed(metadata.mode() & 0o777));
-    }
-    if metadata.uid() != host::uid() {
-        return Err(Fault::Foreign(metadata.uid()));
-    }
-    // Room for all of it, so that growing leaves no copy behind.
-    let mut contents = Zeroizing::new(Vec::with_capacity(2 * key_file::MAX_LEN));
-    file.take(key_file::MAX_LEN as u64 + 1).read_to_end(&mut contents)?;
+    let contents =
+        file::read(path, Access::Private, key_file::MAX_LEN).map_err(|error| {
+            match error.fault {
+                file::Fault::Io(error) => Fault::Io(error),
+                file::Fault::NotAFile => Fault::NotAFile,
+                file::Fault::Foreign(uid) => Fault::Foreign(uid),
+                file::Fault::Exposed(mode) => Fault::Exposed(mode),
+                file::Fault::TooLong(_) => BadKeyFile::Huge.into(),
+            }
+        })?;
     Ok(key_file::parse(&contents)?)
 }
 
 /// Writes a new key to `path`, for this user alone. It never replaces a file.
 pub fn create(path: &Path) -> io::Result<()> {
     let text = key_file::generate(&Zeroizing::new(host::random()?));
-    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
-    file.write_all(text.as_bytes())
-        .and_then(|()| file.sync_all())
-        .inspect_err(|_| drop(fs::remove_file(path)))
+    file::create(path, text.as_bytes())
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
     use std::os::unix::fs::PermissionsExt;
 
     use super::*;

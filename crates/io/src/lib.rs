@@ -1,23 +1,24 @@
-//! Files and sockets that the provider, the agent and the `authkey` program share.
+//! Files, sockets and threads that the provider, the agent and the `authkey` program share.
 
 pub mod adapters;
-mod audit_log;
 mod client;
+pub mod file;
+pub mod file_lock;
 pub mod frame;
 pub mod host;
 pub mod key_file;
 pub mod listener_label;
 pub mod rank;
-pub mod regular_file;
 pub mod site;
+mod worker;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use audit_log::{AuditLog, AuditSink};
 pub use client::{
-    AgentClient, AgentError, KeyClient, SITE_AGENT, Tidings, certified_addresses, control,
+    AgentClient, AgentError, EpochStream, KeyClient, SITE_AGENT, certified_addresses, control,
     report_unprotected,
 };
+pub use worker::{Waker, Wakeup, Worker, WorkerContext};
 
 /// Locks `mutex` even after a panic, so that objects can still be closed. A half-done step can't
 /// authorize anything: only a finished check allows a connection.

@@ -1,14 +1,15 @@
 //! The site's configuration, which a job's environment can neither move nor override.
 
-use std::io::{self, Read};
-use std::os::unix::fs::MetadataExt;
+use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use authkey_proto::{Method, Methods};
+use authkey_proto::{Method, Methods, text};
 use serde::de::DeserializeOwned;
+use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use crate::regular_file;
+use crate::file::{self, Access};
 
 /// Where it is.
 pub const PATH: &str = "/etc/authkey/authkey.toml";
@@ -57,10 +58,12 @@ enum Fault {
     Huge,
     #[error("it is empty, as a failed copy would leave it; to set nothing, remove it")]
     Empty,
-    #[error("line {0}: it is not UTF-8 text")]
+    #[error("line {0}: it is not UTF-8 text; save it as UTF-8")]
     Encoding(usize),
     #[error("line {line}, key {key:?}: {why}")]
     Setting { line: usize, key: String, why: String },
+    #[error("line {line}, at {found:?}: {why}")]
+    Syntax { line: usize, found: String, why: String },
 }
 
 /// A list of methods of which the site permits none.
@@ -70,7 +73,7 @@ enum Fault {
      `authkey run --method {minimum} -- COMMAND` does",
     minimum = minimum.name()
 )]
-pub struct TooWeak {
+pub struct MethodTooWeak {
     minimum: Method,
     asked: Methods,
 }
@@ -82,22 +85,22 @@ impl Config {
     }
 
     /// Those of `asked` that the site permits.
-    pub fn permitted(&self, asked: Methods) -> Result<Methods, TooWeak> {
+    pub fn permitted(&self, asked: Methods) -> Result<Methods, MethodTooWeak> {
         let minimum = self.minimum_method;
-        asked.at_least(minimum).ok_or(TooWeak { minimum, asked })
+        asked.at_least(minimum).ok_or(MethodTooWeak { minimum, asked })
     }
 
     fn parse(contents: &[u8]) -> Result<Self, Fault> {
-        let text = text(contents)?;
+        let text = &text(contents)?;
         let table = DeTable::parse(text).map_err(|error| {
-            let at = error.span().unwrap_or_default().start;
-            fault_at(contents, at, &format!("it is not valid TOML ({})", error.message()))
+            let why = format!("it is not valid TOML ({})", error.message());
+            fault_at(text, error.span().unwrap_or_default(), &why)
         })?;
         let mut config = Self::default();
         for (key, value) in table.get_ref() {
             config
                 .set(key.get_ref(), value.get_ref())
-                .map_err(|why| fault_at(contents, key.span().start, why))?;
+                .map_err(|why| fault_at(text, key.span(), why))?;
         }
         Ok(config)
     }
@@ -129,9 +132,9 @@ impl Config {
 pub fn load_whole<T: DeserializeOwned + Default>(path: &Path) -> Result<T, ConfigError> {
     parse_file(path, |contents| {
         Config::parse(contents)?;
-        toml::from_str(text(contents)?).map_err(|error| {
-            fault_at(contents, error.span().unwrap_or_default().start, error.message())
-        })
+        let text = &text(contents)?;
+        toml::from_str(text)
+            .map_err(|error| fault_at(text, error.span().unwrap_or_default(), error.message()))
     })
 }
 
@@ -145,57 +148,74 @@ fn parse_file<T: Default>(
 }
 
 fn read(path: &Path) -> Result<Option<Vec<u8>>, Fault> {
-    let (file, metadata) = match regular_file::open(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            // A link into a file system that isn't mounted must not lift the minimum.
-            let dangles = path.ancestors().any(|step| step.is_symlink() && !step.exists());
-            return if dangles { Err(Fault::Dangling) } else { Ok(None) };
+    match file::read_optional(path, Access::NotWorldWritable, MAX_LEN).map_err(|error| error.fault)
+    {
+        Ok(Some(contents)) => Ok(Some(contents.to_vec())),
+        // A link into a file system that isn't mounted must not lift the minimum.
+        Ok(None) if path.ancestors().any(|step| step.is_symlink() && !step.exists()) => {
+            Err(Fault::Dangling)
         }
-        opened => opened?.ok_or(Fault::NotAFile)?,
-    };
-    if metadata.mode() & 0o002 != 0 {
-        return Err(Fault::Exposed(metadata.mode() & 0o777));
+        Ok(None) => Ok(None),
+        Err(file::Fault::Io(error)) => Err(Fault::Io(error)),
+        Err(file::Fault::Exposed(mode)) => Err(Fault::Exposed(mode)),
+        Err(file::Fault::TooLong(_)) => Err(Fault::Huge),
+        // Any owner will do, so the file is never foreign.
+        Err(file::Fault::NotAFile | file::Fault::Foreign(_)) => Err(Fault::NotAFile),
     }
-    let mut contents = Vec::new();
-    file.take(MAX_LEN as u64 + 1).read_to_end(&mut contents)?;
-    Ok(Some(contents))
 }
 
-fn text(contents: &[u8]) -> Result<&str, Fault> {
+fn text(contents: &[u8]) -> Result<String, Fault> {
     if contents.len() > MAX_LEN {
         return Err(Fault::Huge);
     }
-    let text = str::from_utf8(contents)
-        .map_err(|error| Fault::Encoding(line_at(contents, error.valid_up_to()).0))?;
-    if text.trim_start_matches('\u{feff}').trim().is_empty() {
+    let text::Decoded { text, has_errors } = text::decode(contents);
+    if has_errors {
+        let at = text.find(char::REPLACEMENT_CHARACTER).unwrap_or_default();
+        return Err(Fault::Encoding(line_at(&text, at)));
+    }
+    if text.trim().is_empty() {
         return Err(Fault::Empty);
     }
-    Ok(text)
+    Ok(text.to_string())
 }
 
-/// The number and the bytes of the line that holds the byte `at`.
-fn line_at(contents: &[u8], at: usize) -> (usize, &[u8]) {
-    let ends = contents.iter().take(at).filter(|byte| **byte == b'\n').count();
-    (ends + 1, contents.split(|byte| *byte == b'\n').nth(ends).unwrap_or_default())
+/// The number of the line that holds the byte `at`.
+fn line_at(text: &str, at: usize) -> usize {
+    1 + text.bytes().take(at).filter(|byte| *byte == b'\n').count()
 }
 
-/// Takes the key from the line's text, since a line that doesn't parse has no other.
-fn fault_at(contents: &[u8], at: usize, why: &str) -> Fault {
-    let (line, bytes) = line_at(contents, at);
-    let text = String::from_utf8_lossy(bytes);
-    let text = text.trim_start_matches('\u{feff}');
-    // An item of a list may stand some lines below its key.
-    let is_item = |line: &str| !line.contains('=') && line.trim_start().starts_with(['"', '\'']);
-    let before = String::from_utf8_lossy(&contents[..at.min(contents.len())]);
-    let keyed = before.lines().rfind(|line| line.contains('=')).filter(|_| is_item(text));
-    let key = keyed.unwrap_or(text).split('=').next().unwrap_or_default().trim_ascii();
-    // A pasted no-break space or curly quote looks right in an editor.
-    let why = match text.chars().take_while(|c| *c != '#').find(|c| !c.is_ascii()) {
-        Some(odd) => format!("{why}; the line holds U+{:04X}, which is not ASCII", odd as u32),
-        None => why.to_owned(),
-    };
-    let why = why.replace(char::is_control, " ");
-    Fault::Setting { line, key: key.chars().take(MAX_QUOTED).collect(), why }
+fn fault_at(text: &str, span: Range<usize>, why: &str) -> Fault {
+    let line = line_at(text, span.start);
+    let mut why = text::one_line(why);
+    // A pasted no-break space or curly quote looks right in an editor, and so does a stray NUL.
+    let mut setting =
+        text.lines().nth(line - 1).unwrap_or_default().chars().take_while(|c| *c != '#');
+    if let Some(odd) = setting.find(|c| !c.is_ascii() || *c == '\0') {
+        why += &format!("; the line holds U+{:04X}, so retype it, and save as UTF-8", odd as u32);
+    }
+    let shorten = |text: &str| text.chars().take(MAX_QUOTED).collect();
+    let (table, _) = DeTable::parse_recoverable(text);
+    match key_at(table.get_ref(), span.start) {
+        Some(key) => Fault::Setting { line, key: shorten(key), why },
+        None => Fault::Syntax { line, found: shorten(text.get(span).unwrap_or_default()), why },
+    }
+}
+
+/// The innermost key whose name or value holds the byte `at`, or ends there.
+fn key_at<'a>(table: &'a DeTable<'_>, at: usize) -> Option<&'a str> {
+    let holds = |span: Range<usize>| (span.start..=span.end).contains(&at);
+    table.iter().find_map(|(key, value)| {
+        let is_here = holds(key.span()) || holds(value.span());
+        key_within(value, at).or(is_here.then_some(key.get_ref()))
+    })
+}
+
+fn key_within<'a>(value: &'a Spanned<DeValue<'_>>, at: usize) -> Option<&'a str> {
+    match value.get_ref() {
+        DeValue::Table(table) => key_at(table, at),
+        DeValue::Array(items) => items.iter().find_map(|item| key_within(item, at)),
+        _ => None,
+    }
 }
 
 #[cfg(test)]
@@ -211,6 +231,11 @@ mod tests {
         ] {
             assert_eq!(Config::parse(text.as_bytes()).unwrap().minimum_method, Method::Tpm);
         }
+        let utf16 = "\u{feff}minimum_method = 'tpm'\r\n".encode_utf16();
+        for bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+            let contents: Vec<u8> = utf16.clone().flat_map(bytes).collect();
+            assert_eq!(Config::parse(&contents).unwrap().minimum_method, Method::Tpm);
+        }
         assert_eq!(Config::parse(b"# nothing yet\n").unwrap(), Config::default());
     }
 
@@ -221,12 +246,15 @@ mod tests {
             (b"minimum_method = [\"tpm\"]", r#"line 1, key "minimum_method": it must be"#),
             (b"#\n\nminimum_method = tpm\n", r#"line 3, key "minimum_method": it is not valid"#),
             (b"minimum_method = \"tpm\n", r#"line 1, key "minimum_method": it is not valid"#),
-            (b"minimum_method='tpm'\nminimum_method='key'", r#"line 2, key "minimum_method""#),
+            (
+                b"minimum_method='tpm'\nminimum_method='key'",
+                r#"line 2, at "minimum_method": it is not valid"#,
+            ),
             (b"minimum-method = 'tpm'", r#"line 1, key "minimum-method": there is no such"#),
-            (b"[site]\nminimum_method = 'tpm'", r#"line 1, key "[site]": there is no such"#),
-            (b"[agent]\nminimum_method = 'tpm'", r#"line 1, key "[agent]": minimum_method must"#),
+            (b"[site]\nminimum_method = 'tpm'", r#"line 1, key "site": there is no such"#),
+            (b"[agent]\nminimum_method = 'tpm'", r#"line 1, key "agent": minimum_method must"#),
             (b"authority = 'head'", r#"line 1, key "authority": it must be a table"#),
-            (b"\x1b[2J = 1", r#"line 1, key "\u{1b}[2J""#),
+            (b"\x1b[2J = 1", "line 1, "),
             (b" \n", "it is empty"),
             (b"\n# caf\xe9\n", "line 2: it is not UTF-8"),
         ] {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::wire::{Knock, Message, NO_SESSION_ID};
 use crate::{
-    Attempt, Authorized, Denial, DenyReason, Key, Mac, Method, Nonce, Proved, Prover, Refusal,
+    Attempt, Authorized, Denial, DenyReason, Key, Mac, Method, Nonce, Proved, Prover, ProverError,
     Role, SessionId, Statement, Step,
 };
 
@@ -16,7 +16,7 @@ pub const KNOCK_LIFETIME: Duration = Duration::from_secs(5);
 
 /// A connection that an application asked for.
 #[derive(Clone, Debug)]
-pub struct Dial {
+pub struct ConnectParams {
     /// The name of the core provider.
     pub core: String,
     /// The address that the endpoint is bound to; unspecified if it isn't.
@@ -31,7 +31,7 @@ pub struct Dial {
 
 /// What to put in a knock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Plan {
+pub enum KnockPlan {
     /// Our strongest method, with whatever session the agent suggests.
     #[default]
     First,
@@ -46,18 +46,18 @@ pub enum Plan {
 pub struct Knocking {
     knock: Statement,
     mac: Mac,
-    plan: Plan,
+    plan: KnockPlan,
     sent: Instant,
     user_data: Vec<u8>,
 }
 
 /// What the reply to a knock calls for.
 #[derive(Debug)]
-pub enum Reply {
+pub enum KnockOutcome {
     /// The listener has proved itself.
     Proved(Box<Answered>),
     /// Nothing is decided; knock again.
-    Again(Plan),
+    Again(KnockPlan),
     /// Relay the agents' handshake, then knock with its session.
     Handshake(Attempt),
 }
@@ -66,16 +66,16 @@ impl Knocking {
     /// Makes a knock, with a `nonce` that was never used before.
     pub fn start(
         prover: &impl Prover,
-        dial: &Dial,
-        plan: Plan,
+        dial: &ConnectParams,
+        plan: KnockPlan,
         nonce: Nonce,
         now: Instant,
     ) -> Result<(Self, Vec<u8>), Denial> {
         let offered = dial.key.methods(prover.methods());
         let method = match plan {
-            Plan::First => offered.iter().next().unwrap_or(Method::Tpm),
-            Plan::Method(method) => method,
-            Plan::Session(_) => Method::Tpm,
+            KnockPlan::First => offered.iter().next().unwrap_or(Method::Tpm),
+            KnockPlan::Method(method) => method,
+            KnockPlan::Session(_) => Method::Tpm,
         };
         let attempt = Attempt {
             role: Role::Caller,
@@ -86,7 +86,7 @@ impl Knocking {
             nonce: Some(nonce),
         };
         let session = match (plan, method) {
-            (Plan::Session(session), _) => Some(session),
+            (KnockPlan::Session(session), _) => Some(session),
             (_, Method::Tpm) => undecided(prover.find_session(&attempt))?,
             _ => Some(NO_SESSION_ID),
         };
@@ -116,13 +116,13 @@ impl Knocking {
     }
 
     /// The listener replied with `data`. `local` is the knocking endpoint's address.
-    pub fn replied(
+    pub fn on_reply(
         mut self,
         prover: &impl Prover,
         local: SocketAddr,
         data: &[u8],
         now: Instant,
-    ) -> Result<Reply, Denial> {
+    ) -> Result<KnockOutcome, Denial> {
         self.knock.attempt.caller = local;
         let attempt = self.knock.attempt;
         match Message::decode(data) {
@@ -133,16 +133,18 @@ impl Knocking {
             Ok(Message::NoSession) if attempt.method == Some(Method::Tpm) => {
                 // Another rank of this node may have made a session since we knocked.
                 Ok(match undecided(prover.find_session(&attempt))? {
-                    Some(session) if session != self.knock.session && self.plan == Plan::First => {
-                        Reply::Again(Plan::Session(session))
+                    Some(session)
+                        if session != self.knock.session && self.plan == KnockPlan::First =>
+                    {
+                        KnockOutcome::Again(KnockPlan::Session(session))
                     }
-                    _ => Reply::Handshake(attempt),
+                    _ => KnockOutcome::Handshake(attempt),
                 })
             }
-            Ok(Message::OtherMethods(theirs)) if self.plan == Plan::First => {
+            Ok(Message::OtherMethods(theirs)) if self.plan == KnockPlan::First => {
                 let ours = self.knock.offered;
                 match ours.strongest_common(theirs) {
-                    Some(method) => Ok(Reply::Again(Plan::Method(method))),
+                    Some(method) => Ok(KnockOutcome::Again(KnockPlan::Method(method))),
                     None => {
                         let denial = Denial::theirs(DenyReason::NoCommonMethod);
                         Err(audited(
@@ -163,18 +165,18 @@ impl Knocking {
         answer: &Statement,
         answer_mac: Mac,
         now: Instant,
-    ) -> Result<Reply, Denial> {
+    ) -> Result<KnockOutcome, Denial> {
         let connect = answer.next(Step::Connect, answer_mac, &self.user_data);
         let proof = prover.verify(answer, &answer_mac).and_then(|_| prover.prove(&connect));
         Ok(match undecided(proof)? {
             // Stale already. Saying so here lets the caller's limit on knocks end it.
-            Some(_) if now >= self.sent + KNOCK_LIFETIME => Reply::Again(self.plan),
-            Some(mac) => Reply::Proved(Box::new(Answered {
+            Some(_) if now >= self.sent + KNOCK_LIFETIME => KnockOutcome::Again(self.plan),
+            Some(mac) => KnockOutcome::Proved(Box::new(Answered {
                 connect,
                 mac,
                 expires: (now + ANSWER_LIFETIME).min(self.sent + KNOCK_LIFETIME),
             })),
-            None => Reply::Again(Plan::First),
+            None => KnockOutcome::Again(KnockPlan::First),
         })
     }
 }
@@ -212,7 +214,7 @@ impl Connecting {
     /// Checks the accept data, and gives what it proves and the listening application's part of it.
     ///
     /// `Ok(None)` means that the session ended meanwhile: drop the connection, but deny nothing.
-    pub fn accepted<'a>(
+    pub fn on_accept<'a>(
         self,
         prover: &impl Prover,
         data: &'a [u8],
@@ -224,7 +226,7 @@ impl Connecting {
     }
 
     /// Checks the reject data, and gives the listening application's part of it, if any.
-    pub fn refused<'a>(
+    pub fn on_reject<'a>(
         self,
         prover: &impl Prover,
         data: &'a [u8],
@@ -254,11 +256,11 @@ impl Connecting {
 }
 
 /// Separates a missing session, which decides nothing, from a denial.
-fn undecided<T>(result: Result<T, Refusal>) -> Result<Option<T>, Denial> {
+fn undecided<T>(result: Result<T, ProverError>) -> Result<Option<T>, Denial> {
     match result {
         Ok(value) => Ok(Some(value)),
-        Err(Refusal::NoSession) => Ok(None),
-        Err(Refusal::Denied(reason)) => Err(Denial::ours(reason)),
+        Err(ProverError::NoSession) => Ok(None),
+        Err(ProverError::Denied(reason)) => Err(Denial::ours(reason)),
     }
 }
 

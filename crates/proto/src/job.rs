@@ -1,4 +1,4 @@
-//! Job names.
+//! The names of jobs, identities and boot states.
 
 use std::fmt;
 use std::str::FromStr;
@@ -49,6 +49,48 @@ impl FromStr for JobId {
 }
 
 impl fmt::Display for JobId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// An administrator's name for an identity or a boot state. It has the form of a job's name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Label(String);
+
+/// A string that can't be a [`Label`].
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "a name is 1 to {} letters, digits, '.', '_' or '-', and starts with a letter or digit",
+    JobId::MAX_LEN
+)]
+pub struct BadLabel;
+
+impl Label {
+    /// The name as text.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for Label {
+    type Error = BadLabel;
+
+    fn try_from(name: String) -> Result<Self, BadLabel> {
+        JobId::try_from(name).map(|JobId(name)| Self(name)).map_err(|_| BadLabel)
+    }
+}
+
+impl FromStr for Label {
+    type Err = BadLabel;
+
+    fn from_str(name: &str) -> Result<Self, BadLabel> {
+        name.to_owned().try_into()
+    }
+}
+
+impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }

@@ -1,10 +1,12 @@
 //! The contents of a key file.
+//!
+//! How the bytes become a key is a stored format, and that includes the trimming of lines.
 
 use sha2::{Digest, Sha256};
 use zeroize::Zeroizing;
 
-use crate::Secret;
 use crate::shared::SharedKey;
+use crate::{Secret, text};
 
 /// The fewest bytes of key that a file may hold.
 pub const MIN_LEN: usize = 32;
@@ -25,8 +27,8 @@ pub enum BadKeyFile {
     /// Probably some other file.
     #[error("it is larger than {MAX_LEN} bytes")]
     Huge,
-    /// The same text would be another key than on the nodes that have it in UTF-8.
-    #[error("it is UTF-16 text, not UTF-8")]
+    /// Taken as raw bytes, it would be another key than on the nodes that have the text in UTF-8.
+    #[error("it is UTF-16 text with no byte-order mark; save it as UTF-8")]
     Utf16,
     /// Holds the start of a generated key, but is not a whole one and nothing else.
     #[error(
@@ -49,7 +51,11 @@ pub fn parse(contents: &[u8]) -> Result<Secret, BadKeyFile> {
     if contents.len() > MAX_LEN {
         return Err(BadKeyFile::Huge);
     }
-    if is_utf16(contents) {
+    // Random bytes may start like a byte-order mark, so only ASCII is taken in its decoded form.
+    let decoded = text::decode(contents);
+    let is_ascii = decoded.text.bytes().all(|byte| matches!(byte, 1..=127));
+    let contents = if is_ascii { decoded.text.as_bytes() } else { contents };
+    if is_unmarked_utf16(contents) {
         return Err(BadKeyFile::Utf16);
     }
     // Room for all of it, so that growing leaves no copy behind.
@@ -76,14 +82,10 @@ fn trim(line: &[u8]) -> &[u8] {
     str::from_utf8(line).map_or(line, |text| text.trim_matches(invisible).as_bytes())
 }
 
-/// Random bytes may begin with a byte-order mark by chance, but half of them are never zero.
-fn is_utf16(contents: &[u8]) -> bool {
-    let text = contents
-        .strip_prefix(b"\xff\xfe")
-        .or_else(|| contents.strip_prefix(b"\xfe\xff"))
-        .unwrap_or(contents);
+/// Whether every other byte is zero, which never happens in random bytes.
+fn is_unmarked_utf16(contents: &[u8]) -> bool {
     let is_ascii_unit = |unit: &[u8]| matches!(unit, [0, 1..=127] | [1..=127, 0]);
-    !text.is_empty() && text.chunks(2).all(is_ascii_unit)
+    !contents.is_empty() && contents.chunks(2).all(is_ascii_unit)
 }
 
 /// Anywhere in it: with quotes or a comment it would silently be another key.
@@ -113,6 +115,33 @@ mod tests {
 
     fn id(contents: impl AsRef<[u8]>) -> Result<String, BadKeyFile> {
         parse(contents.as_ref()).map(|secret| secret.key_id(&Key::new(b"x").unwrap()))
+    }
+
+    /// The ids were computed by the first release. A change to one is a change of users' keys.
+    #[test]
+    fn stored_key_files_keep_their_keys() {
+        let raw: Vec<u8> = (0..32u8).map(|n| n.wrapping_mul(37).wrapping_add(0x85)).collect();
+        let phrase = "any text of at least thirty-two bytes";
+        let french = "une phrase assez longue, écrite en français";
+        let wide: Vec<u8> = french.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let cases: [(Vec<u8>, &str); 13] = [
+            (format!("authkey1-{}\n", "07".repeat(32)).into(), "9b6607e39b5cde61"),
+            (phrase.into(), "02bc0e037ab9adba"),
+            (format!("\u{feff} {phrase}\u{a0}\u{200b}\0\r\n").into(), "02bc0e037ab9adba"),
+            ("0123456789abcdefghij \r\n\tklmnopqrstuvwxyz\n".into(), "11c4c8ef0a1d6947"),
+            (french.into(), "083000d2588b189d"),
+            (b"une phrase assez longue, \xe9crite en fran\xe7ais\n".into(), "d9dbf968e215a08e"),
+            (raw.clone(), "7c87f9f669c9131a"),
+            ([b"\xff\xfe", &raw[..]].concat(), "3faf89995baa33ab"),
+            ([b"\xfe\xff", &raw[..]].concat(), "f58e47168e19f19d"),
+            ([b"\xef\xbb\xbf", &raw[..]].concat(), "7c87f9f669c9131a"),
+            ([b"\0", &raw[..], b"\0\0"].concat(), "6c10fe3e35d068ed"),
+            ([b" \t", &raw[..14], b" \n\x0c", &raw[14..26], b"\r"].concat(), "b143951b5734eb5c"),
+            ([b"\xff\xfe", &wide[..]].concat(), "050f5399bccc84f2"),
+        ];
+        for (contents, expected) in cases {
+            assert_eq!(id(&contents).unwrap(), expected, "{contents:x?}");
+        }
     }
 
     #[test]
@@ -161,7 +190,7 @@ mod tests {
         assert_eq!(id([b'k'; 31]), Err(BadKeyFile::Short(31)));
         assert_eq!(id([b'k'; 4097]), Err(BadKeyFile::Huge));
         assert_eq!(id(&utf16), Err(BadKeyFile::Utf16));
-        assert_eq!(id([b"\xff\xfe", &utf16[..]].concat()), Err(BadKeyFile::Utf16));
+        assert_eq!(id([b"\xff\xfe", &utf16[..]].concat()), id(&*good));
         assert_eq!(id(&good[..60]), Err(BadKeyFile::Damaged));
         assert_eq!(id(good.replace("authkey1", "authkey2")), Err(BadKeyFile::Damaged));
         assert_eq!(id(format!("# my key\n{}", *good)), Err(BadKeyFile::Damaged));

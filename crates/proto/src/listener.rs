@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::wire::{Knock, Message, NO_SESSION_ID};
 use crate::{
-    Attempt, Authorized, Denial, DenyReason, Key, Mac, Method, Proved, Prover, Refusal, Role,
+    Attempt, Authorized, Denial, DenyReason, Key, Mac, Method, Proved, Prover, ProverError, Role,
     Statement, Step, Ticket,
 };
 
@@ -28,14 +28,14 @@ pub struct Listener {
 
 /// How to reply to a knock.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Reply {
+pub enum KnockReply {
     /// Send this data, then hang up.
     Last(Vec<u8>),
     /// Send this data, then relay the agents' handshake.
     Handshake(Vec<u8>, Attempt),
 }
 
-/// Whether connect data is for [`Listener::knocked`] rather than [`Listener::called`].
+/// Whether connect data is for [`Listener::on_knock`] rather than [`Listener::on_connect`].
 pub fn is_knock(data: &[u8]) -> bool {
     data.first() == Some(&(Step::Knock as u8))
 }
@@ -47,21 +47,21 @@ impl Listener {
     }
 
     /// Replies to a knock from `caller` on `listener`, with a `ticket` that is new and random.
-    pub fn knocked(
+    pub fn on_knock(
         &mut self,
         prover: &impl Prover,
         (caller, listener): (SocketAddr, SocketAddr),
         data: &[u8],
         ticket: Ticket,
         now: Instant,
-    ) -> Reply {
+    ) -> KnockReply {
         let mut attempt = self.attempt(caller, listener);
         let deny = |attempt: &Attempt, reason| Message::Denied(audited(prover, attempt, reason));
         let knock = match Message::decode(data) {
             Ok(Message::Knock(knock)) => knock,
             other => {
                 let reason = other.err().unwrap_or(DenyReason::Malformed);
-                return Reply::Last(deny(&attempt, reason).encode());
+                return KnockReply::Last(deny(&attempt, reason).encode());
             }
         };
         (attempt.method, attempt.nonce) = (Some(knock.method), Some(knock.nonce));
@@ -73,18 +73,20 @@ impl Listener {
             if common.is_none() {
                 audited(prover, &attempt, DenyReason::NoCommonMethod);
             }
-            return Reply::Last(Message::OtherMethods(ours).encode());
+            return KnockReply::Last(Message::OtherMethods(ours).encode());
         }
         match self.answer(prover, attempt, &knock, ticket, now) {
-            Ok(mac) => Reply::Last(Message::Answer(ticket, mac).encode()),
-            Err(Refusal::Denied(reason)) => Reply::Last(Message::Denied(reason).encode()),
-            Err(Refusal::NoSession) => Reply::Handshake(Message::NoSession.encode(), attempt),
+            Ok(mac) => KnockReply::Last(Message::Answer(ticket, mac).encode()),
+            Err(ProverError::Denied(reason)) => KnockReply::Last(Message::Denied(reason).encode()),
+            Err(ProverError::NoSession) => {
+                KnockReply::Handshake(Message::NoSession.encode(), attempt)
+            }
         }
     }
 
     /// Judges a request for an application's connection, and gives the application's part of its
     /// data. The error is audited already.
-    pub fn called<'a>(
+    pub fn on_connect<'a>(
         &mut self,
         prover: &impl Prover,
         (caller, listener): (SocketAddr, SocketAddr),
@@ -112,8 +114,8 @@ impl Listener {
                 let proved = Proved { attempt: connect.attempt, peer };
                 Ok((Admitted { connect, mac, proved }, user_data))
             }
-            Err(Refusal::Denied(reason)) => Err(reason),
-            Err(Refusal::NoSession) => {
+            Err(ProverError::Denied(reason)) => Err(reason),
+            Err(ProverError::NoSession) => {
                 Err(audited(prover, &connect.attempt, DenyReason::UnknownTicket))
             }
         }
@@ -130,9 +132,9 @@ impl Listener {
         knock: &Knock,
         ticket: Ticket,
         now: Instant,
-    ) -> Result<Mac, Refusal> {
+    ) -> Result<Mac, ProverError> {
         if knock.method == Method::Tpm && knock.session == NO_SESSION_ID {
-            return Err(Refusal::NoSession);
+            return Err(ProverError::NoSession);
         }
         let statement = Statement {
             step: Step::Knock,
@@ -188,7 +190,7 @@ impl Admitted {
         &self,
         prover: &impl Prover,
         data: &[u8],
-    ) -> Result<(Authorized, Vec<u8>), Refusal> {
+    ) -> Result<(Authorized, Vec<u8>), ProverError> {
         let mac = prover.prove(&self.connect.next(Step::Accept, self.mac, data))?;
         Ok((Authorized(()), Message::Accept(mac, data).encode()))
     }
@@ -197,8 +199,8 @@ impl Admitted {
     pub fn reject(&self, prover: &impl Prover, data: &[u8]) -> Vec<u8> {
         match prover.prove(&self.connect.next(Step::Reject, self.mac, data)) {
             Ok(mac) => Message::Reject(mac, data),
-            Err(Refusal::Denied(reason)) => Message::Denied(reason),
-            Err(Refusal::NoSession) => Message::Denied(DenyReason::UnknownTicket),
+            Err(ProverError::Denied(reason)) => Message::Denied(reason),
+            Err(ProverError::NoSession) => Message::Denied(DenyReason::UnknownTicket),
         }
         .encode()
     }

@@ -211,7 +211,7 @@ impl fmt::Debug for Secret {
 
 /// Why a [`Prover`] won't make or accept a proof.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Refusal {
+pub enum ProverError {
     /// The session is unknown or over. Nothing is decided: a new handshake may mend it.
     NoSession,
     /// The connection is denied, and the prover has audited that.
@@ -224,10 +224,10 @@ pub trait Prover {
     fn methods(&self) -> Methods;
 
     /// A session that a caller may try for this attempt under [`Method::Tpm`].
-    fn find_session(&self, attempt: &Attempt) -> Result<SessionId, Refusal>;
+    fn find_session(&self, attempt: &Attempt) -> Result<SessionId, ProverError>;
 
     /// Proves one of our messages.
-    fn prove(&self, statement: &Statement) -> Result<Mac, Refusal>;
+    fn prove(&self, statement: &Statement) -> Result<Mac, ProverError>;
 
     /// Checks one of the peer's. Success at a [decisive](Step::is_decisive) step is audited as
     /// `allow`. Only [`Method::Tpm`] says who the peer is, and gives a lease.
@@ -235,7 +235,7 @@ pub trait Prover {
         &self,
         statement: &Statement,
         mac: &Mac,
-    ) -> Result<Option<(Identity, Lease)>, Refusal>;
+    ) -> Result<Option<(Identity, Lease)>, ProverError>;
 
     /// Audits a denial that the other calls didn't decide.
     fn denied(&self, attempt: &Attempt, denial: Denial);

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::shared::{KeyError, KeyRequest, KeyResponse};
 use crate::{
-    Attempt, Denial, DenyReason, Epoch, Identity, JobId, Key, Lease, Mac, Nonce, Refusal,
+    Attempt, Denial, DenyReason, Epoch, Identity, JobId, Key, Lease, Mac, Nonce, ProverError,
     SessionId, Statement,
 };
 
@@ -38,7 +38,7 @@ pub enum Request {
         version: u32,
     },
     /// Asks for a session whose peer owns the dialled IP and has a right to the key, and that will
-    /// last long enough to connect. Gives [`Response::Session`] or [`Refusal::NoSession`]. Where
+    /// last long enough to connect. Gives [`Response::Session`] or [`ProverError::NoSession`]. Where
     /// several jobs share the IP it is a guess, and asking again with that nonce gives the next.
     FindSession(Attempt),
     /// Asks for the proof of a `tpm` statement that our role sends. Gives [`Response::Proof`].
@@ -50,11 +50,11 @@ pub enum Request {
     /// [`Response::Verified`], after an `allow` record if the step is decisive.
     Verify(Statement, Mac),
     /// Starts a handshake with the peer's agent. A caller passes no bytes, and a listener the
-    /// caller's first flight. Gives [`Response::Flight`], or [`Refusal::NoSession`] if too many are
+    /// caller's first flight. Gives [`Response::Flight`], or [`ProverError::NoSession`] if too many are
     /// under way.
     StartHandshake(HandshakeId, Attempt, Vec<u8>),
     /// Passes the peer's next flight. Gives [`Response::Flight`] or [`Response::Established`]. Any
-    /// response but a flight ends the handshake; one that has lapsed gives [`Refusal::NoSession`].
+    /// response but a flight ends the handshake; one that has lapsed gives [`ProverError::NoSession`].
     ContinueHandshake(HandshakeId, Vec<u8>),
     /// Forgets a handshake. Gives [`Response::Done`].
     AbandonHandshake(HandshakeId),
@@ -108,13 +108,19 @@ pub enum Request {
     /// After [`Request::Manage`], audits that traffic of the job is unprotected, as this text of at
     /// most [`MAX_DETAIL`] characters says. Gives [`Response::Done`].
     Unprotected(String),
+    /// Opens a conversation as [`Request::Hello`] does, for a process's second connection, which will
+    /// carry only [`Request::Renew`]. It gives no `open` record, since the first connection has.
+    Renewals {
+        /// The provider's [`VERSION`].
+        version: u32,
+    },
 }
 
 /// What the agent answers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Response {
     /// Any request may be refused.
-    Refused(Refusal),
+    Refused(ProverError),
     /// The process belongs to this job.
     Welcome(JobId),
     /// A session to knock with.
@@ -139,7 +145,7 @@ pub enum Response {
     /// The process must send this back, which shows that its pid is still its own.
     Challenge(Nonce),
     /// The process may manage keys, as a user outside any job.
-    Visitor,
+    OutsideJob,
     /// Another handshake may make this one needless.
     Wait,
     /// The addresses in the node's certificate: none if it has no certificate yet.
@@ -148,7 +154,7 @@ pub enum Response {
 
 impl From<DenyReason> for Response {
     fn from(reason: DenyReason) -> Self {
-        Self::Refused(Refusal::Denied(reason))
+        Self::Refused(ProverError::Denied(reason))
     }
 }
 

@@ -90,7 +90,7 @@ impl fmt::Display for Member {
 
 /// A live key, as its owner sees it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Listing {
+pub struct KeyListing {
     /// The key.
     pub key: SharedKey,
     /// When it ends.
@@ -129,7 +129,7 @@ pub enum KeyResponse {
     /// The change is stored, and this agent applies it.
     Done,
     /// `None` after the last.
-    Next(Option<Listing>),
+    Next(Option<KeyListing>),
     /// The revocation is stored, but no job of that name is on record as running.
     NotRunning,
 }

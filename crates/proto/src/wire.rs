@@ -6,8 +6,8 @@ use crate::{DenyReason, Mac, Method, Methods, Nonce, SessionId, Ticket};
 pub const VERSION: u8 = 1;
 /// The most that authkey puts in front of an application's connection data.
 pub const MAX_PREFIX: usize = 1 + size_of::<Ticket>() + size_of::<Mac>();
-/// The most of a message that one [`Piece`] holds: it must fit tcp's 256 bytes of connection data.
-pub const MAX_PIECE: usize = 256 - 2 - size_of::<Nonce>();
+/// The most of a message that one [`Fragment`] holds: it must fit tcp's 256 bytes of connection data.
+pub const MAX_FRAGMENT: usize = 256 - 2 - size_of::<Nonce>();
 /// The most TLS that one [`Message::Flight`] carries.
 pub const MAX_FLIGHT: usize = MAX_MESSAGE - 1;
 /// The longest message of any kind.
@@ -22,7 +22,7 @@ pub(crate) const CONNECT: u8 = 0xa6;
 pub(crate) const ACCEPT: u8 = 0xa7;
 pub(crate) const REJECT: u8 = 0xa8;
 const FLIGHT: u8 = 0xa9;
-const PIECE: u8 = 0xaa;
+const FRAGMENT: u8 = 0xaa;
 
 /// The session of a knock that has none.
 pub const NO_SESSION_ID: SessionId = [0; 16];
@@ -44,7 +44,7 @@ pub struct Knock {
 
 /// Part of a message, sent as connect or reject data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Piece<'a> {
+pub struct Fragment<'a> {
     /// That of the knock that began the exchange.
     pub nonce: Nonce,
     /// Whether it completes a message.
@@ -75,7 +75,7 @@ pub enum Message<'a> {
     /// One turn of the agents' handshake.
     Flight(&'a [u8]),
     /// Part of a flight or a denial.
-    Piece(Piece<'a>),
+    Fragment(Fragment<'a>),
 }
 
 impl<'a> Message<'a> {
@@ -95,7 +95,7 @@ impl<'a> Message<'a> {
             ACCEPT => Self::Accept(reader.array()?, reader.rest()),
             REJECT => Self::Reject(reader.array()?, reader.rest()),
             FLIGHT => Self::Flight(reader.rest()),
-            PIECE => Self::Piece(Piece {
+            FRAGMENT => Self::Fragment(Fragment {
                 nonce: reader.array()?,
                 last: reader.flag()?,
                 bytes: reader.rest(),
@@ -123,8 +123,8 @@ impl<'a> Message<'a> {
             Self::Accept(mac, data) => [&[ACCEPT][..], mac, data].concat(),
             Self::Reject(mac, data) => [&[REJECT][..], mac, data].concat(),
             Self::Flight(bytes) => [&[FLIGHT][..], bytes].concat(),
-            Self::Piece(piece) => {
-                [&[PIECE][..], &piece.nonce, &[piece.last.into()], piece.bytes].concat()
+            Self::Fragment(fragment) => {
+                [&[FRAGMENT][..], &fragment.nonce, &[fragment.last.into()], fragment.bytes].concat()
             }
         }
     }

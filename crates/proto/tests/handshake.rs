@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use authkey_proto::caller::{self, Answered, Dial, Knocking, Plan};
+use authkey_proto::caller::{self, Answered, ConnectParams, KnockPlan, Knocking};
 use authkey_proto::listener::{self, Listener, MAX_TICKETS};
 use authkey_proto::wire::Message;
 use authkey_proto::*;
@@ -31,11 +31,11 @@ impl Prover for Process {
         self.methods
     }
 
-    fn find_session(&self, _: &Attempt) -> Result<SessionId, Refusal> {
+    fn find_session(&self, _: &Attempt) -> Result<SessionId, ProverError> {
         Ok([5; 16])
     }
 
-    fn prove(&self, statement: &Statement) -> Result<Mac, Refusal> {
+    fn prove(&self, statement: &Statement) -> Result<Mac, ProverError> {
         Ok(self.secret.prove(statement))
     }
 
@@ -43,8 +43,8 @@ impl Prover for Process {
         &self,
         statement: &Statement,
         mac: &Mac,
-    ) -> Result<Option<(Identity, Lease)>, Refusal> {
-        self.secret.verify(statement, mac).map(|()| None).map_err(Refusal::Denied)
+    ) -> Result<Option<(Identity, Lease)>, ProverError> {
+        self.secret.verify(statement, mac).map(|()| None).map_err(ProverError::Denied)
     }
 
     fn denied(&self, _: &Attempt, denial: Denial) {
@@ -56,9 +56,15 @@ fn ends() -> (SocketAddr, SocketAddr) {
     ("192.0.2.1:40000".parse().unwrap(), "192.0.2.2:5000".parse().unwrap())
 }
 
-fn dial() -> Dial {
+fn dial() -> ConnectParams {
     let (source, listener) = ends();
-    Dial { core: "tcp".into(), source, listener, key: Key::Default, user_data: b"hi".into() }
+    ConnectParams {
+        core: "tcp".into(),
+        source,
+        listener,
+        key: Key::Default,
+        user_data: b"hi".into(),
+    }
 }
 
 fn listener() -> Listener {
@@ -72,24 +78,24 @@ fn answer(
     ticket: Ticket,
     now: Instant,
 ) -> Vec<u8> {
-    let (listener::Reply::Last(data) | listener::Reply::Handshake(data, _)) =
-        listener.knocked(us, ends(), knock, ticket, now);
+    let (listener::KnockReply::Last(data) | listener::KnockReply::Handshake(data, _)) =
+        listener.on_knock(us, ends(), knock, ticket, now);
     data
 }
 
 /// A knock sent at `sent`, whose answer is read at `read`.
 fn answered(listener: &mut Listener, ticket: Ticket, sent: Instant, read: Instant) -> Answered {
     let us = process("key");
-    let (knocking, knock) = Knocking::start(&us, &dial(), Plan::First, [2; 16], sent).unwrap();
-    match knocking.replied(&us, ends().0, &answer(listener, &us, &knock, ticket, sent), read) {
-        Ok(caller::Reply::Proved(answered)) => *answered,
+    let (knocking, knock) = Knocking::start(&us, &dial(), KnockPlan::First, [2; 16], sent).unwrap();
+    match knocking.on_reply(&us, ends().0, &answer(listener, &us, &knock, ticket, sent), read) {
+        Ok(caller::KnockOutcome::Proved(answered)) => *answered,
         other => panic!("{other:?}"),
     }
 }
 
 /// Runs a whole handshake, passing message number `n` through `tamper(n, bytes)`. Gives the
 /// messages, if both ends allowed the connection.
-fn handshake(dial: &Dial, tamper: impl Fn(usize, &mut Vec<u8>)) -> Option<Vec<Vec<u8>>> {
+fn handshake(dial: &ConnectParams, tamper: impl Fn(usize, &mut Vec<u8>)) -> Option<Vec<Vec<u8>>> {
     let (us, mut listener, now, mut sent) =
         (process("key"), listener(), Instant::now(), Vec::new());
     let mut wire = |mut bytes| {
@@ -97,19 +103,20 @@ fn handshake(dial: &Dial, tamper: impl Fn(usize, &mut Vec<u8>)) -> Option<Vec<Ve
         sent.push(bytes.clone());
         bytes
     };
-    let (knocking, knock) = Knocking::start(&us, dial, Plan::First, [2; 16], now).unwrap();
+    let (knocking, knock) = Knocking::start(&us, dial, KnockPlan::First, [2; 16], now).unwrap();
     let reply = wire(knock);
     let reply = wire(answer(&mut listener, &us, &reply, [3; 14], now));
-    let caller::Reply::Proved(answered) = knocking.replied(&us, dial.source, &reply, now).ok()?
+    let caller::KnockOutcome::Proved(answered) =
+        knocking.on_reply(&us, dial.source, &reply, now).ok()?
     else {
         return None;
     };
     let (_, connect, connecting) = answered.connect(now).unwrap();
     let connect = wire(connect);
-    let (admitted, user_data) = listener.called(&us, ends(), &connect, now).ok()?;
+    let (admitted, user_data) = listener.on_connect(&us, ends(), &connect, now).ok()?;
     assert_eq!(user_data, b"hi");
     let accept = wire(admitted.accept(&us, b"yo").unwrap().1);
-    assert_eq!(connecting.accepted(&us, &accept).ok()??.1, b"yo");
+    assert_eq!(connecting.on_accept(&us, &accept).ok()??.1, b"yo");
     Some(sent)
 }
 
@@ -150,15 +157,17 @@ fn no_bit_or_length_of_any_message_can_change() {
 fn a_proof_is_bound_to_the_core_the_key_and_both_addresses() {
     let address = |text: &str| text.parse().unwrap();
     for other in [
-        Dial { core: "verbs".into(), ..dial() },
-        Dial { key: Key::new(b"k").unwrap(), ..dial() },
-        Dial { listener: address("192.0.2.2:5001"), ..dial() },
-        Dial { listener: address("192.0.2.3:5000"), ..dial() },
-        Dial { source: address("192.0.2.9:40000"), ..dial() },
+        ConnectParams { core: "verbs".into(), ..dial() },
+        ConnectParams { key: Key::new(b"k").unwrap(), ..dial() },
+        ConnectParams { listener: address("192.0.2.2:5001"), ..dial() },
+        ConnectParams { listener: address("192.0.2.3:5000"), ..dial() },
+        ConnectParams { source: address("192.0.2.9:40000"), ..dial() },
     ] {
         assert_eq!(handshake(&other, |_, _| {}), None, "{other:?}");
     }
-    assert!(handshake(&Dial { source: address("192.0.2.1:1"), ..dial() }, |_, _| {}).is_some());
+    assert!(
+        handshake(&ConnectParams { source: address("192.0.2.1:1"), ..dial() }, |_, _| {}).is_some()
+    );
 }
 
 #[test]
@@ -166,8 +175,9 @@ fn a_ticket_works_once_and_only_from_the_knocks_ip() {
     let (us, mut listener, now) = (process("key"), listener(), Instant::now());
     let mut connect = |ticket| answered(&mut listener, ticket, now, now).connect(now).unwrap().1;
     let (first, second) = (connect([1; 14]), connect([2; 14]));
-    let mut call =
-        |from: &str, data| listener.called(&us, (from.parse().unwrap(), ends().1), data, now).err();
+    let mut call = |from: &str, data| {
+        listener.on_connect(&us, (from.parse().unwrap(), ends().1), data, now).err()
+    };
     assert_eq!(call("192.0.2.9:1", &first), Some(DenyReason::BadProof));
     assert_eq!(call("192.0.2.1:1", &second), None);
     assert_eq!(call("192.0.2.1:1", &second), Some(DenyReason::UnknownTicket));
@@ -184,7 +194,7 @@ fn tickets_are_bounded_in_age_and_number() {
         for serial in 0..later_knocks as u128 {
             answered(&mut listener, serial.to_le_bytes()[..14].try_into().unwrap(), now, now);
         }
-        assert_eq!(listener.called(&us, ends(), &connect, now + SECOND * age).is_ok(), works);
+        assert_eq!(listener.on_connect(&us, ends(), &connect, now + SECOND * age).is_ok(), works);
     }
 }
 
@@ -202,20 +212,21 @@ fn an_answer_lasts_a_second_and_less_if_it_was_read_late() {
 #[test]
 fn an_answer_that_arrives_stale_costs_a_knock() {
     let (us, sent) = (process("key"), Instant::now());
-    let (knocking, knock) = Knocking::start(&us, &dial(), Plan::First, [2; 16], sent).unwrap();
+    let (knocking, knock) = Knocking::start(&us, &dial(), KnockPlan::First, [2; 16], sent).unwrap();
     let reply = answer(&mut listener(), &us, &knock, [3; 14], sent);
     assert!(matches!(
-        knocking.replied(&us, ends().0, &reply, sent + 5 * SECOND),
-        Ok(caller::Reply::Again(Plan::First))
+        knocking.on_reply(&us, ends().0, &reply, sent + 5 * SECOND),
+        Ok(caller::KnockOutcome::Again(KnockPlan::First))
     ));
 }
 
 #[test]
 fn nobody_can_talk_two_ends_down_to_a_weaker_method() {
     let (both, weak, now) = (process("tpm,key"), process("key"), Instant::now());
-    let (knocking, _) = Knocking::start(&both, &dial(), Plan::First, [2; 16], now).unwrap();
+    let (knocking, _) = Knocking::start(&both, &dial(), KnockPlan::First, [2; 16], now).unwrap();
     let claim = Message::OtherMethods(weak.methods).encode();
-    let Ok(caller::Reply::Again(plan)) = knocking.replied(&both, ends().0, &claim, now) else {
+    let Ok(caller::KnockOutcome::Again(plan)) = knocking.on_reply(&both, ends().0, &claim, now)
+    else {
         panic!()
     };
     let (_, knock) = Knocking::start(&both, &dial(), plan, [2; 16], now).unwrap();
@@ -240,9 +251,10 @@ fn a_reject_passes_through_only_with_its_proof() {
         let mut listener = listener();
         let (_, connect, connecting) =
             answered(&mut listener, [3; 14], now, now).connect(now).unwrap();
-        let mut reject = listener.called(&us, ends(), &connect, now).unwrap().0.reject(&us, b"no");
+        let mut reject =
+            listener.on_connect(&us, ends(), &connect, now).unwrap().0.reject(&us, b"no");
         reject[1] ^= flip;
-        assert_eq!(connecting.refused(&us, &reject), expected);
+        assert_eq!(connecting.on_reject(&us, &reject), expected);
     }
 }
 
@@ -250,7 +262,7 @@ fn a_reject_passes_through_only_with_its_proof() {
 fn strangers_are_told_apart_and_audited() {
     let (us, mut listener, now) = (process("key"), listener(), Instant::now());
     for data in [&[][..], &[1; 24], &[0xa6, 0], &[0xa6; 31]] {
-        assert!(listener.called(&us, ends(), data, now).is_err());
+        assert!(listener.on_connect(&us, ends(), data, now).is_err());
     }
     assert_eq!(answer(&mut listener, &us, &[0xa1, 2], [3; 14], now), [0xa5, 3]);
     assert_eq!(

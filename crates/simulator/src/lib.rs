@@ -1,14 +1,14 @@
 //! Callers of a real authority, for its tests and for `bench/cluster`. None of this is installed.
 //!
-//! A [`Node`] asks what an agent asks, over the same link, but its [`Chip`] is a few keys in memory.
+//! A [`SimulatedNode`] asks what an agent asks, over the same link, but its [`SimulatedTpm`] is a few keys in memory.
 
-mod chip;
+mod identity_client;
 mod node;
-mod office;
+mod tpm;
 
-pub use crate::chip::Chip;
-pub use crate::node::{Node, Stream};
-pub use crate::office::Office;
+pub use crate::identity_client::IdentityClient;
+pub use crate::node::{SimulatedNode, TlsStream};
+pub use crate::tpm::SimulatedTpm;
 
 /// How long any step of a call may take.
 const PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);

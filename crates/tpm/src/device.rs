@@ -3,27 +3,18 @@
 use std::fs::File;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
+use std::time::Duration;
 
-use rustix::fs::{FlockOperation, Mode, OFlags, flock};
+use authkey_io::file_lock::FileLock;
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::termios::isatty;
 use tss_esapi::tcti_ldr::DeviceConfig;
 
 use crate::{Error, recovery};
 
-/// Sole use of a terminal, such as the kernel gives to whoever opens `/dev/tpm0`.
-#[derive(Debug)]
-pub(crate) struct Claim(File);
-
-impl Drop for Claim {
-    /// Closing would not do while a child that has yet to exec shares the descriptor.
-    fn drop(&mut self) {
-        let _ = flock(&self.0, FlockOperation::Unlock);
-    }
-}
-
 /// Checks `device`, and clears away what its last user left in it.
-pub(crate) fn prepare(device: &Path) -> Result<(DeviceConfig, Option<Claim>), Error> {
+pub(crate) fn prepare(device: &Path) -> Result<(DeviceConfig, Option<FileLock>), Error> {
     let cannot_open = |errno| match errno {
         Errno::BUSY | Errno::WOULDBLOCK => Error::InUse(device.into()),
         _ => Error::Open { device: device.into(), source: errno.into() },
@@ -38,10 +29,12 @@ pub(crate) fn prepare(device: &Path) -> Result<(DeviceConfig, Option<Claim>), Er
         .and_then(|path| path.parse().ok())
         .ok_or_else(|| Error::NotADevice(device.into()))?;
     if isatty(&file) {
-        flock(&file, FlockOperation::NonBlockingLockExclusive).map_err(cannot_open)?;
-        let claim = Claim(file);
-        recovery::skip_stale_responses(&claim.0).map_err(no_answer)?;
-        recovery::flush_leftovers(&claim.0).map_err(no_answer)?;
+        // This is sole use of the terminal, such as the kernel gives to whoever opens `/dev/tpm0`.
+        let claim = FileLock::exclusive(file, Duration::ZERO)
+            .map_err(|source| Error::Open { device: device.into(), source })?
+            .ok_or_else(|| Error::InUse(device.into()))?;
+        recovery::skip_stale_responses(claim.file()).map_err(no_answer)?;
+        recovery::flush_leftovers(claim.file()).map_err(no_answer)?;
         return Ok((config, Some(claim)));
     }
     if !has_resource_manager(device) {

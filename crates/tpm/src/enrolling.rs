@@ -13,7 +13,7 @@ use crate::error::{During, Error};
 use crate::keys::{self, KeySeed, Loaded, NO_PASSWORD, marshal};
 
 /// A TPM with its endorsement and attestation keys loaded, until this is dropped.
-pub struct Enrolling<'a> {
+pub struct EnrolmentSession<'a> {
     tpm: &'a mut Tpm,
     kind: EkKind,
     seed: &'a KeySeed,
@@ -21,7 +21,7 @@ pub struct Enrolling<'a> {
     ak: Loaded,
 }
 
-impl<'a> Enrolling<'a> {
+impl<'a> EnrolmentSession<'a> {
     pub(crate) fn new(tpm: &'a mut Tpm, kind: EkKind, seed: &'a KeySeed) -> Result<Self, Error> {
         let context = &mut tpm.context;
         let ek = endorsement::key(context, kind)?;
@@ -116,7 +116,7 @@ impl<'a> Enrolling<'a> {
     }
 }
 
-impl Drop for Enrolling<'_> {
+impl Drop for EnrolmentSession<'_> {
     fn drop(&mut self) {
         keys::flush(&mut self.tpm.context, self.ak.handle);
         keys::flush(&mut self.tpm.context, self.ek.handle);

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use authkey_trust::boot::Selection;
+use authkey_trust::boot::PcrSelection;
 
 /// Why the TPM could not be used.
 #[derive(Debug, thiserror::Error)]
@@ -38,7 +38,7 @@ pub enum Error {
     NoSha256Bank,
     /// No reading of these PCRs agreed with a quote of them.
     #[error("PCRs {0} keep changing; leave out those that the running system extends, such as 10")]
-    UnsteadyPcrs(Selection),
+    UnsteadyPcrs(PcrSelection),
     /// A command failed.
     #[error(
         "the TPM failed to {action}: {source}; it must be a TPM 2.0 \

@@ -1,7 +1,7 @@
 //! A TPM 2.0, real or software, as the holder of a node's key.
 //!
 //! [`Tpm`] answers the node's side of [`authkey_trust::enrol`] and signs with the [`NodeKey`].
-//! A [`Resident`] keeps the keys loaded, and also answers [`authkey_trust::boot`].
+//! A [`LoadedNodeKey`] keeps the keys loaded, and also answers [`authkey_trust::boot`].
 //! [`Swtpm`] runs a private software TPM for hosts without a real one. Every key is a primary
 //! key, so nothing is stored in the TPM and no persistent handle is taken.
 //!
@@ -17,20 +17,23 @@ mod node_key;
 mod pcrs;
 mod recovery;
 mod resident;
+mod stored_enrolment;
 mod swtpm;
 
 use std::path::Path;
 
+use authkey_io::file_lock::FileLock;
 use authkey_trust::Fingerprint;
 use tss_esapi::{Context, TctiNameConf};
 
 pub use crate::endorsement::{BadEkKind, EkKind};
-pub use crate::enrolling::Enrolling;
+pub use crate::enrolling::EnrolmentSession;
 use crate::error::During;
 pub use crate::error::Error;
 pub use crate::keys::KeySeed;
 pub use crate::node_key::NodeKey;
-pub use crate::resident::Resident;
+pub use crate::resident::LoadedNodeKey;
+pub use crate::stored_enrolment::StoredEnrolment;
 pub use crate::swtpm::{Swtpm, SwtpmState};
 
 /// An open TPM.
@@ -39,7 +42,7 @@ pub struct Tpm {
     context: Context,
     signatures: usize,
     /// After the context, which uses the device as it is dropped.
-    _claim: Option<device::Claim>,
+    _claim: Option<FileLock>,
 }
 
 impl Tpm {
@@ -64,8 +67,12 @@ impl Tpm {
     }
 
     /// Starts to enrol the node key that `seed` selects.
-    pub fn enrol<'a>(&'a mut self, ek: EkKind, seed: &'a KeySeed) -> Result<Enrolling<'a>, Error> {
-        Enrolling::new(self, ek, seed)
+    pub fn enrol<'a>(
+        &'a mut self,
+        ek: EkKind,
+        seed: &'a KeySeed,
+    ) -> Result<EnrolmentSession<'a>, Error> {
+        EnrolmentSession::new(self, ek, seed)
     }
 
     /// Loads the node key that `seed` selects.

@@ -1,6 +1,6 @@
 //! Reading the SHA-256 bank of PCRs.
 
-use authkey_trust::boot::Selection;
+use authkey_trust::boot::PcrSelection;
 use tss_esapi::Context;
 use tss_esapi::interface_types::algorithm::HashingAlgorithm;
 use tss_esapi::structures::{PcrSelectionList, PcrSlot};
@@ -17,7 +17,7 @@ pub(crate) fn list(indexes: impl Iterator<Item = u8>) -> tss_esapi::Result<PcrSe
 }
 
 /// The values in ascending order of PCR. They need not all be from one moment.
-pub(crate) fn read(context: &mut Context, selection: Selection) -> Result<Vec<[u8; 32]>, Error> {
+pub(crate) fn read(context: &mut Context, selection: PcrSelection) -> Result<Vec<[u8; 32]>, Error> {
     let indexes: Vec<_> = selection.indexes().collect();
     let mut values = Vec::new();
     while values.len() < indexes.len() {

@@ -1,6 +1,6 @@
 //! A TPM that keeps a node's keys loaded, for a process that lives long.
 
-use authkey_trust::boot::{Quote, Selection};
+use authkey_trust::boot::{PcrSelection, Quote};
 use authkey_trust::{NodeSigner, PublicKey, enrol};
 use aws_lc_rs::digest::{SHA256, digest};
 use tss_esapi::handles::KeyHandle;
@@ -17,7 +17,7 @@ const MAX_QUOTES: usize = 4;
 ///
 /// A signature is one TPM command. So is a quote, while its PCRs hold what they last did.
 #[derive(Debug)]
-pub struct Resident {
+pub struct LoadedNodeKey {
     /// Its context flushes both keys when it is dropped.
     tpm: Tpm,
     node: KeyHandle,
@@ -27,7 +27,7 @@ pub struct Resident {
     values: Vec<[u8; 32]>,
 }
 
-impl Resident {
+impl LoadedNodeKey {
     /// Loads the keys that `seed` selects.
     pub fn new(mut tpm: Tpm, seed: &KeySeed) -> Result<Self, Error> {
         let node = keys::node_key(&mut tpm.context, seed)?;
@@ -42,7 +42,7 @@ impl Resident {
     }
 
     /// Has the attestation key vouch for the PCRs in `selection`.
-    pub fn quote(&mut self, nonce: &[u8; 32], selection: Selection) -> Result<Quote, Error> {
+    pub fn quote(&mut self, nonce: &[u8; 32], selection: PcrSelection) -> Result<Quote, Error> {
         for _ in 0..MAX_QUOTES {
             let (attestation, signature) = self
                 .tpm
@@ -74,7 +74,7 @@ impl Resident {
     }
 }
 
-impl NodeSigner for Resident {
+impl NodeSigner for LoadedNodeKey {
     type Error = Error;
 
     fn sign(&mut self, message: &[u8]) -> Result<Vec<u8>, Error> {

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use authkey_tpm::{EkKind, Error, KeySeed, Tpm};
 use authkey_trust::NodeSigner;
 use authkey_trust::enrol::{
-    Challenge, EkPolicy, EnrolError, Enrolment, Pending, Request, Response,
+    Challenge, EkPolicy, EnrolError, Enrolment, PendingEnrolment, Request, Response,
 };
 use common::Chip;
 use tss_esapi::attributes::{NvIndexAttributes, ObjectAttributes};
@@ -22,8 +22,11 @@ use tss_esapi::structures::{CapabilityData, NvPublic, Public};
 use tss_esapi::traits::{Marshall, UnMarshall};
 use tss_esapi::{Context, TctiNameConf};
 
-fn begin(request: &Request, policy: &EkPolicy) -> Result<(Pending, Challenge), EnrolError> {
-    Pending::begin("node".parse().unwrap(), request, policy, SystemTime::now())
+fn begin(
+    request: &Request,
+    policy: &EkPolicy,
+) -> Result<(PendingEnrolment, Challenge), EnrolError> {
+    PendingEnrolment::begin("node".parse().unwrap(), request, policy, SystemTime::now())
 }
 
 fn request(chip: &Chip, kind: EkKind) -> Request {
@@ -222,7 +225,7 @@ fn a_pinned_ek_enrols_when_its_certificate_was_never_written() {
 #[test]
 fn an_unvetted_enrolment_skips_only_the_trust_in_the_ek() {
     let (good, _) = good_request(&Chip::start(0));
-    let begin = |request| Pending::begin_unvetted("node".parse().unwrap(), &request);
+    let begin = |request| PendingEnrolment::begin_without_policy("node".parse().unwrap(), &request);
     begin(Request { ek_certificate: None, ..good.clone() }).unwrap();
     let unsigned = Request { signature: vec![], ..good };
     assert_eq!(begin(unsigned).unwrap_err(), EnrolError::NodeKeyNotCertified);

@@ -9,10 +9,10 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
-use authkey_tpm::{EkKind, Error, KeySeed, Resident, Swtpm, Tpm};
+use authkey_tpm::{EkKind, Error, KeySeed, LoadedNodeKey, Swtpm, Tpm};
 use authkey_trust::NodeSigner;
-use authkey_trust::boot::{BadQuote, Policy, Quote, Selection, State};
-use authkey_trust::enrol::{Enrolment, Pending};
+use authkey_trust::boot::{BadQuote, BootPolicy, PcrSelection, PcrValues, Quote};
+use authkey_trust::enrol::{Enrolment, PendingEnrolment};
 use aws_lc_rs::digest::{SHA256, digest};
 use common::Chip;
 use tss_esapi::constants::tss::*;
@@ -20,17 +20,18 @@ use wire::{Tap, Wire};
 
 const NONCE: [u8; 32] = [1; 32];
 
-fn enrolled(device: &Path) -> (Resident, Enrolment) {
+fn enrolled(device: &Path) -> (LoadedNodeKey, Enrolment) {
     let (mut tpm, seed) = (Tpm::open(device).unwrap(), KeySeed::generate().unwrap());
     let mut enrolling = tpm.enrol(EkKind::P256, &seed).unwrap();
     let request = enrolling.request().unwrap();
-    let (pending, challenge) = Pending::begin_unvetted("node".parse().unwrap(), &request).unwrap();
+    let (pending, challenge) =
+        PendingEnrolment::begin_without_policy("node".parse().unwrap(), &request).unwrap();
     let enrolment = pending.finish(&enrolling.activate(&challenge).unwrap()).unwrap();
     drop(enrolling);
-    (Resident::new(tpm, &seed).unwrap(), enrolment)
+    (LoadedNodeKey::new(tpm, &seed).unwrap(), enrolment)
 }
 
-fn state((resident, enrolment): &mut (Resident, Enrolment), selection: &str) -> State {
+fn state((resident, enrolment): &mut (LoadedNodeKey, Enrolment), selection: &str) -> PcrValues {
     let selection = selection.parse().unwrap();
     resident.quote(&NONCE, selection).unwrap().verify(enrolment, &NONCE, selection).unwrap()
 }
@@ -40,7 +41,7 @@ fn a_changed_pcr_is_named_until_its_state_is_allowed() {
     let chip = Chip::start(0);
     let mut node = enrolled(chip.swtpm.device());
     let old = ("2026-12".to_owned(), state(&mut node, "0-7"));
-    let policy = Policy::from_iter([old.clone()]);
+    let policy = BootPolicy::from_iter([old.clone()]);
     assert_eq!(policy.check(&state(&mut node, "0-7")), Ok(()));
 
     Wire::open(chip.swtpm.device()).extend(7);
@@ -49,8 +50,8 @@ fn a_changed_pcr_is_named_until_its_state_is_allowed() {
         policy.check(&new).unwrap_err().to_string(),
         r#"PCR 7 differs from the closest allowed state "2026-12""#
     );
-    let stored = State::from_bytes(&new.to_bytes().unwrap()).unwrap();
-    let both = Policy::from_iter([old.clone(), ("2027-01".into(), stored)]);
+    let stored = PcrValues::from_bytes(&new.to_bytes().unwrap()).unwrap();
+    let both = BootPolicy::from_iter([old.clone(), ("2027-01".into(), stored)]);
     assert_eq!((both.check(&old.1), both.check(&new)), (Ok(()), Ok(())));
 }
 
@@ -65,7 +66,7 @@ fn every_pcr_that_may_be_selected_is_read_in_its_place() {
     for (index, value) in state.values().filter(|(index, _)| extended.contains(index)) {
         assert_eq!(value, digest(&SHA256, [[0; 32], [index; 32]].as_flattened()).as_ref());
     }
-    assert_eq!(State::from_bytes(&state.to_bytes().unwrap()), Ok(state));
+    assert_eq!(PcrValues::from_bytes(&state.to_bytes().unwrap()), Ok(state));
 }
 
 #[test]
@@ -73,7 +74,7 @@ fn a_quote_holds_only_for_its_node_nonce_selection_and_values() {
     let (chip, other_chip) = (Chip::start(0), Chip::start(1));
     let (mut resident, node) = enrolled(chip.swtpm.device());
     let (mut other, other_node) = enrolled(other_chip.swtpm.device());
-    let selection = Selection::default();
+    let selection = PcrSelection::default();
     let before = resident.quote(&NONCE, selection).unwrap();
     Wire::open(chip.swtpm.device()).extend(7);
     let good = resident.quote(&NONCE, selection).unwrap();
@@ -133,7 +134,7 @@ fn a_pcr_that_changes_under_a_quote_is_quoted_again_but_not_for_ever() {
         if settles {
             assert_eq!(state(&mut node, "3-4").unmeasured(), [3]);
         } else {
-            let quote = node.0.quote(&NONCE, Selection::default());
+            let quote = node.0.quote(&NONCE, PcrSelection::default());
             assert!(matches!(quote, Err(Error::UnsteadyPcrs(_))));
         }
     }
@@ -149,7 +150,7 @@ fn without_a_sha256_bank_it_signs_but_says_why_it_cannot_quote() {
     let rebooted = Swtpm::start(&chip.state).unwrap();
     let (mut resident, _) = enrolled(rebooted.device());
     resident.sign(b"message").unwrap();
-    assert!(matches!(resident.quote(&NONCE, Selection::default()), Err(Error::NoSha256Bank)));
+    assert!(matches!(resident.quote(&NONCE, PcrSelection::default()), Err(Error::NoSha256Bank)));
 }
 
 /// The predecessor is this test run again.

@@ -4,20 +4,20 @@ use std::fmt;
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
-use authkey_proto::JobId;
+use authkey_proto::{Format, FormatError, JobId};
 use zeroize::Zeroizing;
 
 use crate::enrol::Enrolment;
 use crate::key::{PrivateKey, Signer};
-use crate::{Error, Format, FormatError, Grant, HeldKey, NodeCertificate, Root};
+use crate::{Error, ExternalKey, Grant, NodeCertificate, Root};
 
 /// A signing key and its root certificate.
-pub struct Authority {
+pub struct SigningAuthority {
     pub(crate) key: Signer,
     root: Root,
 }
 
-impl Authority {
+impl SigningAuthority {
     const FORMAT: Format = Format { name: "authority", tag: *b"AKAU", version: 1, max_len: 2048 };
 
     /// A new authority.
@@ -27,8 +27,12 @@ impl Authority {
     }
 
     /// An authority whose key is held elsewhere, with the `root` that it had before, if any.
-    pub fn held(key: Box<dyn HeldKey>, root: Option<Root>, now: SystemTime) -> Result<Self, Error> {
-        let key = Signer::Held(key.public(), key);
+    pub fn with_external_key(
+        key: Box<dyn ExternalKey>,
+        root: Option<Root>,
+        now: SystemTime,
+    ) -> Result<Self, Error> {
+        let key = Signer::External(key.public(), key);
         match root {
             Some(root) if root.key != key.public() => Err(Error::OtherKey),
             Some(root) => Ok(Self { key, root }),
@@ -38,7 +42,7 @@ impl Authority {
 
     /// Encodes the authority, private key included, for storage.
     pub fn to_bytes(&self) -> Result<Zeroizing<Vec<u8>>, Error> {
-        let Signer::Memory(key) = &self.key else { return Err(Error::Held) };
+        let Signer::Memory(key) = &self.key else { return Err(Error::NotExportable) };
         let pkcs8 = key.0.to_pkcs8v1()?;
         Ok(Self::FORMAT.encode(&(pkcs8.as_ref(), self.root.der()))?.into())
     }
@@ -82,7 +86,7 @@ impl Authority {
     }
 }
 
-impl fmt::Debug for Authority {
+impl fmt::Debug for SigningAuthority {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Authority").field(&self.root.key.fingerprint()).finish()
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use authkey_proto::JobId;
+use authkey_proto::{Identity, JobId};
 use rcgen::PublicKeyData;
 use rustls::crypto::aws_lc_rs::sign::any_ecdsa_type;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -13,7 +13,7 @@ use rustls::sign::CertifiedKey;
 
 use crate::certificate::JobCertificate;
 use crate::key::PrivateKey;
-use crate::{Error, Identity, NodeCertificate, PublicKey};
+use crate::{Error, NodeCertificate, PublicKey};
 
 /// The holder of a node's private key: its TPM.
 pub trait NodeSigner {

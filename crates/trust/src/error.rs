@@ -1,6 +1,8 @@
 //! Failures to make or load a key, certificate or grant.
 
-use crate::{FormatError, NodeCertificate};
+use authkey_proto::FormatError;
+
+use crate::NodeCertificate;
 
 /// Why something could not be issued or loaded.
 #[derive(Debug, thiserror::Error)]
@@ -19,7 +21,7 @@ pub enum Error {
     OtherKey,
     /// A held key was to be stored.
     #[error("a key in a TPM can't be written out")]
-    Held,
+    NotExportable,
     /// The cryptographic library failed.
     #[error("the cryptographic library could not make a key or a signature")]
     Crypto(#[from] aws_lc_rs::error::Unspecified),

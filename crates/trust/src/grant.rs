@@ -2,13 +2,12 @@
 
 use std::time::{Duration, SystemTime};
 
-use authkey_proto::{DenyReason, JobId};
+use authkey_proto::{CLOCK_SKEW, DenyReason, Format, FormatError, Identity, JobId, since_epoch};
 use serde::{Deserialize, Serialize};
 
-use crate::clock::since_epoch;
 use crate::enrol::Enrolment;
 use crate::key::Signer;
-use crate::{CLOCK_SKEW, Error, Fingerprint, Format, FormatError, Identity, PublicKey, Roots};
+use crate::{Error, Fingerprint, PublicKey, Roots};
 
 /// A signed statement of job, user, node and validity.
 ///

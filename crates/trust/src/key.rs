@@ -77,7 +77,7 @@ impl rcgen::SigningKey for PrivateKey {
 }
 
 /// A P-256 key that something else holds, such as a TPM.
-pub trait HeldKey: Send + Sync {
+pub trait ExternalKey: Send + Sync {
     /// The public half.
     fn public(&self) -> PublicKey;
 
@@ -89,7 +89,7 @@ pub trait HeldKey: Send + Sync {
 /// An authority's key.
 pub(crate) enum Signer {
     Memory(PrivateKey),
-    Held(PublicKey, Box<dyn HeldKey>),
+    External(PublicKey, Box<dyn ExternalKey>),
 }
 
 impl Signer {
@@ -100,7 +100,7 @@ impl Signer {
     pub(crate) fn signature(&self, message: &[u8]) -> Result<Vec<u8>, Unspecified> {
         match self {
             Self::Memory(key) => key.signature(message),
-            Self::Held(_, key) => key.sign(message).ok_or(Unspecified),
+            Self::External(_, key) => key.sign(message).ok_or(Unspecified),
         }
     }
 }
@@ -109,7 +109,7 @@ impl PublicKeyData for Signer {
     fn der_bytes(&self) -> &[u8] {
         match self {
             Self::Memory(key) => key.der_bytes(),
-            Self::Held(public, _) => public.der_bytes(),
+            Self::External(public, _) => public.der_bytes(),
         }
     }
 

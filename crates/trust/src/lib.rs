@@ -5,32 +5,26 @@
 //!     `-------grants-----> that job, for one user, on that node, for a short while
 //! ```
 //!
-//! [`enrol`] puts a node's key on record. The [`Authority`] issues a [`NodeCertificate`] and
+//! [`enrol`] puts a node's key on record. The [`SigningAuthority`] issues a [`NodeCertificate`] and
 //! [`Grant`]s from that record, and the node's TPM signs a [`JobCredential`]. Two agents show each
 //! other these in a [`handshake`], which gives them a [`Session`](handshake::Session).
-//! The [`ledger`] says which keys they may use with each other, and for how long.
-//! On a cluster, agents and administrators reach the authority over a [`link`].
+//! `authkey-policy` says which keys they may use with each other, and for how long.
+//! On a cluster, agents and administrators reach the authority over a [`mtls`].
 
 mod authority;
 pub mod boot;
 mod certificate;
-mod clock;
 mod credential;
 pub mod enrol;
 mod error;
-mod format;
 mod grant;
 pub mod handshake;
 mod key;
-pub mod ledger;
-pub mod link;
+pub mod mtls;
 
-pub use authkey_proto::{BadNodeName, Identity, NodeName};
-pub use authority::Authority;
+pub use authority::SigningAuthority;
 pub use certificate::{NodeCertificate, Root, Roots};
-pub use clock::{CLOCK_JITTER, CLOCK_SKEW, Clock, SystemClock};
 pub use credential::{CredentialError, JobCredential, NodeSigner};
 pub use error::Error;
-pub use format::{Format, FormatError};
 pub use grant::Grant;
-pub use key::{BadFingerprint, Fingerprint, HeldKey, PublicKey};
+pub use key::{BadFingerprint, ExternalKey, Fingerprint, PublicKey};

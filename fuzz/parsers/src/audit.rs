@@ -2,9 +2,10 @@
 
 use std::sync::LazyLock;
 
-use authkey_io::AuditSink;
-use authkey_monitor::{Entry, Head, Reader, Settings, Trail, ascii, verify};
-use authkey_proto::audit::{Event, Origin, Record};
+use authkey_audit::{
+    AuditSink, AuditTrail, ChainHead, Entry, Event, Origin, Reader, Record, TrailSettings, ascii,
+    verify,
+};
 use authkey_proto::{Denial, DenyReason};
 use aws_lc_rs::digest::{SHA256, digest};
 
@@ -21,11 +22,11 @@ pub const TARGET: Target = Target(&[
 ]);
 
 /// The lines of a trail, as `docs/audit.md` describes them, and the head of the last.
-static CHAIN: LazyLock<(String, Head)> = LazyLock::new(|| {
+static CHAIN: LazyLock<(String, ChainHead)> = LazyLock::new(|| {
     let mut lines = String::new();
-    let mut head = Head { chain: "c".repeat(32), seq: 0, hash: "0".repeat(64) };
+    let mut head = ChainHead { chain: "c".repeat(32), seq: 0, hash: "0".repeat(64) };
     for record in records() {
-        let Head { chain, seq, hash } = &mut head;
+        let ChainHead { chain, seq, hash } = &mut head;
         *seq += 1;
         let link = format!(",\"chain\":\"{chain}\",\"seq\":{seq},\"prev\":\"{hash}\"}}\n");
         let line = ascii(record.to_line()).replace("}\n", &link);
@@ -91,7 +92,7 @@ fn chain(bytes: &[u8]) -> Option<()> {
 }
 
 fn heads(bytes: &[u8]) -> Option<()> {
-    let heads: Vec<Head> = serde_json::from_slice(bytes).ok()?;
+    let heads: Vec<ChainHead> = serde_json::from_slice(bytes).ok()?;
     let path = scratch_file("heads/audit.jsonl", CHAIN.0.as_bytes());
     let report = verify(folder_of(&path), &heads).unwrap();
     let ours = heads.iter().filter(|head| head.chain == CHAIN.1.chain).count();
@@ -102,7 +103,7 @@ fn heads(bytes: &[u8]) -> Option<()> {
 fn restart(bytes: &[u8]) -> Option<()> {
     let path = scratch_file("restart/audit.jsonl", bytes);
     let [record, ..] = records();
-    let trail = Trail::open(folder_of(&path), origin(), Settings::default()).unwrap();
+    let trail = AuditTrail::open(folder_of(&path), origin(), TrailSettings::default()).unwrap();
     trail.write(record.clone()).unwrap();
     drop(trail);
     assert_eq!(drain(&mut Reader::open(&path, false).unwrap()).last(), Some(&record));

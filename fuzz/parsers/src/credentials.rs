@@ -3,13 +3,13 @@
 use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
 
-use authkey_proto::{Key, rpc};
-use authkey_trust::boot::State;
+use authkey_policy::Policy;
+use authkey_proto::{Clock, Key, rpc};
+use authkey_trust::boot::PcrValues;
 use authkey_trust::enrol::{Challenge, Enrolment, Request, Response};
-use authkey_trust::handshake::Endpoint;
-use authkey_trust::ledger::Ledger;
-use authkey_trust::link::{Badge, Claim};
-use authkey_trust::{Authority, Clock, Grant, JobCredential, NodeCertificate, Root, Roots};
+use authkey_trust::handshake::TlsEndpoint;
+use authkey_trust::mtls::{Claim, ClientIdentity};
+use authkey_trust::{Grant, JobCredential, NodeCertificate, Root, Roots, SigningAuthority};
 
 use crate::samples::*;
 use crate::{Target, enrolment, holds, member, texts};
@@ -32,23 +32,23 @@ pub const TARGET: Target = Target(&[
     (node_der, || texts(&[node_certificate().der()])),
     (root_der, || texts(&[AUTHORITY.root().der()])),
     (roots_pem, || texts(&[roots().and(AUTHORITY.root().clone()).to_pem()])),
-    (badge_pem, || texts(&[Badge::generate(roots()).unwrap().to_pem().unwrap()])),
+    (badge_pem, || texts(&[ClientIdentity::generate(roots()).unwrap().to_pem().unwrap()])),
     (link_der, || vec![link_certificate("badge"), link_certificate("agent:n1")]),
     (first_flight, || vec![ENDPOINT.call(IP).unwrap().1]),
     (job_claim, || vec![member::honest_claim()]),
-    (ledger_body, || vec![rpc::encode(&ledger())]),
-    stored!(Ledger, ledger()),
-    stored!(Authority, Authority::generate(now()).unwrap()),
+    (ledger_body, || vec![rpc::encode(&policy())]),
+    stored!(Policy, policy()),
+    stored!(SigningAuthority, SigningAuthority::generate(now()).unwrap()),
     stored!(Enrolment, enrolment()),
     stored!(Request, enrolment::request()),
     stored!(Challenge, Challenge { credential_blob: vec![1; 68], encrypted_seed: vec![2; 68] }),
     stored!(Response, Response::new(&[3; 32])),
-    stored!(State, enrolment::boot_state()),
+    stored!(PcrValues, enrolment::boot_state()),
 ]);
 
-static ENDPOINT: LazyLock<Endpoint> = LazyLock::new(|| {
+static ENDPOINT: LazyLock<TlsEndpoint> = LazyLock::new(|| {
     let credential = JobCredential::new(node_certificate(), &mut &*NODE_KEY, job(), 1000, now());
-    Endpoint::new(credential.unwrap(), roots(), Arc::new(Stopped)).unwrap()
+    TlsEndpoint::new(credential.unwrap(), roots(), Arc::new(Stopped)).unwrap()
 });
 
 #[derive(Debug)]
@@ -90,14 +90,14 @@ fn roots_pem(bytes: &[u8]) -> Option<()> {
 }
 
 fn badge_pem(bytes: &[u8]) -> Option<()> {
-    let badge = Badge::from_pem(bytes).ok()?;
-    let again = Badge::from_pem(badge.to_pem().unwrap().as_bytes()).unwrap();
+    let badge = ClientIdentity::from_pem(bytes).ok()?;
+    let again = ClientIdentity::from_pem(badge.to_pem().unwrap().as_bytes()).unwrap();
     assert_eq!((again.fingerprint(), again.roots()), (badge.fingerprint(), badge.roots()));
     Some(())
 }
 
 fn link_der(bytes: &[u8]) -> Option<()> {
-    (!matches!(Claim::read(Some(&[bytes.into()])), Claim::Nobody)).then_some(())
+    (!matches!(Claim::read(Some(&[bytes.into()])), Claim::Anonymous)).then_some(())
 }
 
 fn link_certificate(title: &str) -> Vec<u8> {
@@ -120,10 +120,10 @@ fn job_claim(bytes: &[u8]) -> Option<()> {
 
 /// A ledger without the checksum that would turn every mutation away.
 fn ledger_body(bytes: &[u8]) -> Option<()> {
-    let ledger: Ledger = rpc::decode(bytes)?;
-    assert_eq!(rpc::decode(&rpc::encode(&ledger)).as_ref(), Some(&ledger));
+    let policy: Policy = rpc::decode(bytes)?;
+    assert_eq!(rpc::decode(&rpc::encode(&policy)).as_ref(), Some(&policy));
     let (key, granted) = (Key::Shared(shared_key()), now() + HOUR);
-    let until = ledger.judge((&identity(), granted), &key, None, now()).ok()?;
+    let until = policy.authorize((&identity(), granted), &key, None, now()).ok()?;
     assert!(now() < until && until <= granted);
     Some(())
 }

@@ -4,8 +4,8 @@
 
 use std::sync::LazyLock;
 
-use authkey_trust::boot::{Quote, Selection, State};
-use authkey_trust::enrol::{EkPolicy, Pending, Request};
+use authkey_trust::boot::{PcrSelection, PcrValues, Quote};
+use authkey_trust::enrol::{EkPolicy, PendingEnrolment, Request};
 use aws_lc_rs::digest::{SHA256, digest};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
@@ -120,12 +120,12 @@ pub(crate) fn quote() -> Quote {
     signed_quote(&attestation("8018", &[&first_eight, &values]))
 }
 
-pub(crate) fn boot_state() -> State {
-    quote().verify(&enrolment(), &NONCE, Selection::default()).unwrap()
+pub(crate) fn boot_state() -> PcrValues {
+    quote().verify(&enrolment(), &NONCE, PcrSelection::default()).unwrap()
 }
 
 fn begin(request: Request) -> Option<()> {
-    Pending::begin_unvetted(node(), &request).ok().map(drop)
+    PendingEnrolment::begin_without_policy(node(), &request).ok().map(drop)
 }
 
 fn endorsement_key(bytes: &[u8]) -> Option<()> {
@@ -153,7 +153,7 @@ fn certification(bytes: &[u8]) -> Option<()> {
 }
 
 fn quoted(bytes: &[u8]) -> Option<()> {
-    signed_quote(bytes).verify(&enrolment(), &NONCE, Selection::default()).ok()?;
+    signed_quote(bytes).verify(&enrolment(), &NONCE, PcrSelection::default()).ok()?;
     assert!(bytes.starts_with(b"\xffTCG\x80\x18") && holds(bytes, &NONCE));
     assert!(bytes.ends_with(digest(&SHA256, PCRS.as_flattened()).as_ref()));
     Some(())

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::{Arc, LazyLock};
 
 use authkey_proto::DenyReason;
-use authkey_trust::handshake::{Endpoint, Session};
+use authkey_trust::handshake::{Session, TlsEndpoint};
 use rcgen::{CertificateParams, DistinguishedName, DnType, Issuer, SanType};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::CryptoProvider;
@@ -27,7 +27,7 @@ pub fn honest_claim() -> Vec<u8> {
 }
 
 /// Calls `listener` with a job certificate that says `claim`, and with a true grant.
-pub fn call(listener: &Endpoint, claim: &[u8]) -> Result<Session, DenyReason> {
+pub fn call(listener: &TlsEndpoint, claim: &[u8]) -> Result<Session, DenyReason> {
     let chain = vec![NODE_KEY.certificate(claim).into(), node_certificate().der().to_vec().into()];
     let key = JOB_KEY.0.to_pkcs8v1().unwrap();
     let key = sign::any_ecdsa_type(&PrivateKeyDer::Pkcs8(key.as_ref().into())).unwrap();

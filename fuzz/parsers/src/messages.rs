@@ -4,13 +4,14 @@ use std::fmt::Debug;
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 
-use authkey_cluster::wire::{self, AdminRequest, NodeRequest, SchedulerRequest, Slot};
-use authkey_cluster::{control, frame};
-use authkey_proto::pieces::Pieces;
-use authkey_proto::shared::{KeyRequest, KeyResponse, Listing, Member};
+use authkey_cluster::control;
+use authkey_cluster::wire::{self, AdminRequest, JobAttempt, NodeRequest, SchedulerRequest};
+use authkey_io::frame;
+use authkey_policy::ActiveJobs;
+use authkey_proto::fragments::Fragments;
+use authkey_proto::shared::{KeyListing, KeyRequest, KeyResponse, Member};
 use authkey_proto::wire::{Knock, MAX_MESSAGE, Message};
 use authkey_proto::{DenyReason, Lease, Method, Statement, Step, rpc};
-use authkey_trust::ledger::Roster;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -20,7 +21,7 @@ use crate::{Target, enrolment};
 /// The parsers of this module.
 pub const TARGET: Target = Target(&[
     (message, messages),
-    (pieces, || vec![exchange(b"short"), exchange(&[7; 600])]),
+    (fragments, || vec![exchange(b"short"), exchange(&[7; 600])]),
     (body::<rpc::Request>, || encoded(&agent_requests())),
     (body::<rpc::Response>, || encoded(&agent_responses())),
     (agent_frame, || vec![frame::encode(&agent_requests()[0]).unwrap()]),
@@ -53,31 +54,34 @@ fn messages() -> Vec<Vec<u8>> {
         Message::Reject(mac, b"data"),
         Message::Flight(b"flight"),
     ];
-    all.iter().map(Message::encode).chain([Pieces::new(mac).give()]).collect()
+    all.iter().map(Message::encode).chain([Fragments::new(mac).next_fragment()]).collect()
 }
 
 /// Takes pieces, each behind its length less one. The first sets the nonce.
-fn pieces(mut bytes: &[u8]) -> Option<()> {
+fn fragments(mut bytes: &[u8]) -> Option<()> {
     let (mut receiver, mut expected) = (None, Vec::new());
     while let Some((&len, rest)) = bytes.split_first() {
         let (first, rest) = rest.split_at_checked(usize::from(len) + 1)?;
-        let Ok(Message::Piece(piece)) = Message::decode(first) else { return None };
-        let whole = receiver.get_or_insert_with(|| Pieces::new(piece.nonce)).take(piece).ok()?;
-        expected.extend(piece.bytes);
+        let Ok(Message::Fragment(fragment)) = Message::decode(first) else { return None };
+        let whole = receiver
+            .get_or_insert_with(|| Fragments::new(fragment.nonce))
+            .receive(fragment)
+            .ok()?;
+        expected.extend(fragment.bytes);
         assert!(expected.len() <= MAX_MESSAGE);
-        assert_eq!(whole, piece.last.then(|| std::mem::take(&mut expected)));
+        assert_eq!(whole, fragment.last.then(|| std::mem::take(&mut expected)));
         bytes = rest;
     }
     Some(())
 }
 
 fn exchange(message: &[u8]) -> Vec<u8> {
-    let (mut sender, mut bytes) = (Pieces::new([1; 16]), Vec::new());
+    let (mut sender, mut bytes) = (Fragments::new([1; 16]), Vec::new());
     sender.queue(message.into());
     while sender.has_more() {
-        let piece = sender.give();
-        bytes.push((piece.len() - 1) as u8);
-        bytes.extend(piece);
+        let fragment = sender.next_fragment();
+        bytes.push((fragment.len() - 1) as u8);
+        bytes.extend(fragment);
     }
     bytes
 }
@@ -90,18 +94,18 @@ fn body<T: Debug + Serialize + DeserializeOwned>(bytes: &[u8]) -> Option<()> {
     Some(())
 }
 
-/// The agent's frames and the cluster's are read by different code, which must agree.
+/// A frame reads the same from the agent's socket as from memory.
 fn agent_frame(bytes: &[u8]) -> Option<()> {
     let (mut sender, receiver) = UnixStream::pair().unwrap();
     sender.write_all(bytes.get(..2 * rpc::MAX_LEN).unwrap_or(bytes)).unwrap();
     drop(sender);
     let request = authkey_io::frame::receive::<rpc::Request>(&receiver).ok();
-    assert_eq!(request, frame::receive(bytes, rpc::MAX_LEN).ok());
+    assert_eq!(request, frame::read(bytes, rpc::MAX_LEN).ok());
     request.map(drop)
 }
 
 fn control_frame(bytes: &[u8]) -> Option<()> {
-    let request: control::Request = frame::receive(bytes, control::MAX_REQUEST).ok()?;
+    let request: control::Request = frame::read(bytes, control::MAX_REQUEST).ok()?;
     body::<control::Request>(&rpc::encode(&request))
 }
 
@@ -132,7 +136,7 @@ fn agent_requests() -> Vec<rpc::Request> {
 
 fn agent_responses() -> Vec<rpc::Response> {
     let members = vec![(Member::Uid(1), now())];
-    let listing = Listing { key: shared_key(), expires: now(), members };
+    let listing = KeyListing { key: shared_key(), expires: now(), members };
     vec![
         DenyReason::OtherJob.into(),
         rpc::Response::Established([1; 16], b"flight".into()),
@@ -142,27 +146,31 @@ fn agent_responses() -> Vec<rpc::Response> {
 }
 
 fn authority_requests() -> Vec<wire::Request> {
-    let slot = Slot { id: 42, run: 0 };
-    let part = wire::Part { job: 42, slot, uid: 1000, nodes: Some("n[1-2]".into()) };
-    let report = wire::Report { used: [job()].into(), left: [slot].into(), head: None };
+    let attempt = JobAttempt { id: 42, run: 0 };
+    let part = wire::JobComponent { job: 42, attempt, uid: 1000, nodes: Some("n[1-2]".into()) };
+    let report = wire::NodeReport { used: [job()].into(), finished: [attempt].into(), head: None };
     let admission =
         wire::Admission { name: node(), ek: Some(enrolment().ek()), addresses: vec![IP] };
     vec![
-        wire::Request::Enrol(Box::new(wire::Application {
+        wire::Request::Enrol(Box::new(wire::JoinRequest {
             name: node(),
             addresses: vec![IP],
-            token: Some(wire::Token([1; 32].into())),
+            token: Some(wire::JoinToken([1; 32].into())),
             request: enrolment::request(),
         })),
         NodeRequest::Grant(job(), wire::Evidence::Grant(grant())).into(),
         NodeRequest::Attest(enrolment::quote()).into(),
         NodeRequest::Report(report).into(),
-        SchedulerRequest::Survey(vec![part]).into(),
+        SchedulerRequest::Reconcile(vec![part]).into(),
         AdminRequest::Admit(vec![admission]).into(),
-        AdminRequest::RecordBoot { name: job(), node: node(), selection: Default::default() }
-            .into(),
+        AdminRequest::RecordBoot {
+            name: "good".parse().unwrap(),
+            node: node(),
+            selection: Default::default(),
+        }
+        .into(),
         AdminRequest::Bind(vec![(node(), "p0".parse().unwrap(), binding())]).into(),
-        wire::EnforcerRequest::Trouble(Some("why".into())).into(),
+        wire::EnforcerRequest::ReportError(Some("why".into())).into(),
     ]
 }
 
@@ -172,31 +180,41 @@ fn binding() -> wire::Binding {
 }
 
 fn authority_responses() -> Vec<wire::Response> {
-    let roster = Roster([((1000, job()), [(node(), DenyReason::JobEnded)].into())].into());
-    let posting = wire::Posting {
+    let active_jobs = ActiveJobs([((1000, job()), [(node(), DenyReason::JobEnded)].into())].into());
+    let posting = wire::JobAssignment {
         job: job(),
         uid: 1000,
         since: now(),
-        slots: [Slot { id: 42, run: 0 }].into(),
-        excerpt: ledger().excerpt(1000, &job(), |_| roster, now()),
+        attempts: [JobAttempt { id: 42, run: 0 }].into(),
+        job_policy: policy().for_job(1000, &job(), |_| active_jobs, now()),
     };
-    let news = wire::News { roots: roots(), certificate: 1, jobs: vec![posting], demand: None };
-    let state = wire::BootState { name: job(), node: node(), state: enrolment::boot_state() };
-    let reach = wire::Reach { uid: 1000, until: now(), key_id: Some(shared_key().id()) };
-    let duty = wire::Duty { binding: binding(), reach: [(job(), reach)].into() };
-    let orders = wire::Orders { roots: roots(), ports: [("p0".parse().unwrap(), duty)].into() };
+    let news = wire::NodeSnapshot {
+        roots: roots(),
+        certificate: 1,
+        jobs: vec![posting],
+        quote_challenge: None,
+    };
+    let state = wire::BootState {
+        name: "good".parse().unwrap(),
+        node: node(),
+        state: enrolment::boot_state(),
+    };
+    let peer_access = wire::PeerAccess { uid: 1000, until: now(), key_id: Some(shared_key().id()) };
+    let duty = wire::PortPolicy { binding: binding(), peer_access: [(job(), peer_access)].into() };
+    let orders =
+        wire::FilterPolicy { roots: roots(), ports: [("p0".parse().unwrap(), duty)].into() };
     vec![
         wire::Response::Refused(wire::Refusal::new(DenyReason::Unenrolled, "why")),
         wire::Response::Enrolled(enrolment(), vec![IP]),
-        wire::Response::News(Some((wire::Stamp { start: 1, serial: 2 }, news)), now()),
+        wire::Response::NodeSnapshot(Some((wire::Revision { start: 1, serial: 2 }, news)), now()),
         wire::Response::Grant(grant()),
         wire::Response::Boot(vec![state]),
-        wire::Response::Orders(orders, [(job(), vec![IP])].into(), now()),
+        wire::Response::FilterPolicy(orders, [(job(), vec![IP])].into(), now()),
     ]
 }
 
 fn control_frames() -> Vec<Vec<u8>> {
-    let hold = control::Request::Hold { name: job(), holder: 1, nodes: "n[1-2]".into() };
+    let hold = control::Request::RegisterUserJob { name: job(), run_id: 1, nodes: "n[1-2]".into() };
     [control::Request::Prepare(42), hold].iter().map(|it| frame::encode(it).unwrap()).collect()
 }
 
@@ -206,12 +224,15 @@ fn control_responses() -> Vec<Vec<u8>> {
         version: "1".into(),
         ek: Some(enrolment().ek()),
         tpm_failure: None,
-        cut_off: Some(DenyReason::Unenrolled.into()),
+        offline_reason: Some(DenyReason::Unenrolled.into()),
         skew: Some(-1),
         certificate: Some((now(), vec![IP])),
         boot_failure: None,
         audit_failure: Some("full".into()),
-        jobs: vec![control::JobStatus { job: job(), uid: 1000, standing: Ok(now()) }],
+        jobs: vec![control::JobStatus { job: job(), uid: 1000, valid_until: Ok(now()) }],
     };
-    encoded(&[control::Response::Held(job(), HOUR), control::Response::Status(status.into())])
+    encoded(&[
+        control::Response::UserJobRegistered(job(), HOUR),
+        control::Response::Status(status.into()),
+    ])
 }

@@ -4,12 +4,12 @@ use std::net::IpAddr;
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
+use authkey_policy::{Policy, Requester};
 use authkey_proto::shared::{Member, SharedKey};
-use authkey_proto::{Attempt, Identity, JobId, Key, Method, NodeName, Role};
+use authkey_proto::{Attempt, Format, Identity, JobId, Key, Method, NodeName, Role};
 use authkey_trust::enrol::Enrolment;
-use authkey_trust::ledger::{Ledger, Manager};
 use authkey_trust::{
-    Authority, Format, Grant, HeldKey, NodeCertificate, NodeSigner, PublicKey, Roots,
+    ExternalKey, Grant, NodeCertificate, NodeSigner, PublicKey, Roots, SigningAuthority,
 };
 use aws_lc_rs::agreement::{ECDH_P256, PrivateKey};
 use aws_lc_rs::rand::SystemRandom;
@@ -20,8 +20,9 @@ pub const IP: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(192, 0, 2, 1));
 
 pub static NODE_KEY: LazyLock<Signer> = LazyLock::new(|| Signer::new(1));
 pub static ATTESTATION_KEY: LazyLock<Signer> = LazyLock::new(|| Signer::new(2));
-pub static AUTHORITY: LazyLock<Authority> =
-    LazyLock::new(|| Authority::held(Box::new(Signer::new(3)), None, now()).unwrap());
+pub static AUTHORITY: LazyLock<SigningAuthority> = LazyLock::new(|| {
+    SigningAuthority::with_external_key(Box::new(Signer::new(3)), None, now()).unwrap()
+});
 
 /// A P-256 key that everyone knows.
 pub struct Signer(pub EcdsaKeyPair);
@@ -53,7 +54,7 @@ impl Signer {
     }
 }
 
-impl HeldKey for Signer {
+impl ExternalKey for Signer {
     fn public(&self) -> PublicKey {
         authkey_proto::rpc::decode(&authkey_proto::rpc::encode(&self.point())).unwrap()
     }
@@ -151,13 +152,13 @@ pub fn grant() -> Grant {
     AUTHORITY.grant(&enrolment(), job(), 1000, now(), HOUR).unwrap()
 }
 
-pub fn ledger() -> Ledger {
-    let (mut ledger, by) = (Ledger::default(), Manager { uid: 1000, job: Some(job()) });
-    ledger.renew_run(&identity(), 7, now() + HOUR, now()).unwrap();
-    ledger.create(&by, shared_key(), HOUR, now()).unwrap();
+pub fn policy() -> Policy {
+    let (mut policy, by) = (Policy::default(), Requester { uid: 1000, job: Some(job()) });
+    policy.renew_run(&identity(), 7, now() + HOUR, now()).unwrap();
+    policy.create(&by, shared_key(), HOUR, now()).unwrap();
     for member in [Member::Job(job()), Member::Uid(1001)] {
-        ledger.allow(&by, &shared_key(), member, None, now()).unwrap();
+        policy.allow(&by, &shared_key(), member, None, now()).unwrap();
     }
-    ledger.revoke_job(1000, "41".parse().unwrap(), HOUR, now()).unwrap();
-    ledger
+    policy.revoke_job(1000, "41".parse().unwrap(), HOUR, now()).unwrap();
+    policy
 }

@@ -1,32 +1,27 @@
 //! What people, Slurm and the kernel write.
 
-// These are private to their crates, which would bring SQLite into the build.
-#[allow(dead_code)]
-#[path = "../../../crates/agent/src/site/cgroups.rs"]
-mod cgroups;
+// These are private to the program, which would bring SQLite into the build.
 #[allow(dead_code)]
 #[path = "../../../crates/cli/src/nodes/list_file.rs"]
 mod list_file;
 #[allow(dead_code)]
 #[path = "../../../crates/cli/src/parse.rs"]
 mod parse;
-#[allow(dead_code)]
-#[path = "../../../crates/cli/src/slurm/squeue.rs"]
-mod squeue;
 
 use std::fmt::{Debug, Display};
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::LazyLock;
 
-use authkey_cluster::config::{Address, Config, Slurm};
-use authkey_cluster::wire::Token;
-use authkey_cluster::{Hosts, files};
-use authkey_filter::{Interface, Mac, Vlan};
+use authkey_cluster::NodeList;
+use authkey_cluster::config::{AuthorityAddress, Config, SlurmConfig};
+use authkey_cluster::wire::JoinToken;
+use authkey_net::{Interface, MacAddress, Vlan};
 use authkey_proto::shared::{MAX_LIFETIME, SharedKey};
 use authkey_proto::{JobId, Key, Methods, NodeName, key_file};
+use authkey_scheduler::slurm::{Cgroups, parse_squeue};
 use authkey_trust::Fingerprint;
-use authkey_trust::boot::Selection;
+use authkey_trust::boot::PcrSelection;
 
 use crate::samples::{node, shared_key};
 use crate::{Target, folder_of, scratch_file, texts};
@@ -47,18 +42,18 @@ pub const TARGET: Target = Target(&[
     (name::<JobId>, || texts(&["u1000.run-1_a"])),
     (name::<NodeName>, || texts(&["n1.example-org"])),
     (printed::<Fingerprint>, || texts(&["ab".repeat(32), ["AB"; 32].join(":")])),
-    (printed::<Selection>, || texts(&["0,2, 4-7,17-19"])),
+    (printed::<PcrSelection>, || texts(&["0,2, 4-7,17-19"])),
     (methods, || texts(&["tpm, Key,none"])),
     (hosts, || texts(&["n[01-04,20],login", "r[1-2]n[8-11]x gpu1"])),
     (address, || texts(&["head:7461", "192.0.2.1", "[2001:db8::1]:2"])),
     (expiry, || texts(&["90s", "1h 30min", "1.5d", "1s 500ms 7ns"])),
     (configuration, configurations),
     (admissions, || texts(&[format!("# ours\r\n\"n1\",{};192.0.2.1 ::2\r\n", "ab".repeat(32))])),
-    (token, || texts(&[format!("n0 x\nn1 {}\n", Token([1; 32].into()).reveal())])),
+    (token, || texts(&[format!("n0 x\nn1 {}\n", JoinToken([1; 32].into()).reveal())])),
     (jobs, || texts(&["RUNNING|7|N/A|5|1|n[1-3]|batch\nCOMPLETING|9|8|5|0||plain,batch\n"])),
     (cgroup, || texts(&[format!("0::/{TASK_V2}\n"), format!("1:cpu:/\n6:freezer:/{TASK_V1}\n")])),
     (interface, || texts(&["pf0hpf", "eth0.7", "a_b-c"])),
-    (printed::<Mac>, || texts(&["02:00:00:aB:cd:01"])),
+    (printed::<MacAddress>, || texts(&["02:00:00:aB:cd:01"])),
     (printed::<Vlan>, || texts(&["1", "4094"])),
     (bindings, || texts(&["# ours\nd1,pf0hpf,n1 02:00:00:00:00:01;192.0.2.1 2001:db8::1 7\n"])),
 ]);
@@ -70,7 +65,9 @@ fn utf8(bytes: &[u8]) -> Option<&str> {
 fn key_file(bytes: &[u8]) -> Option<()> {
     let id = |bytes: &[u8]| key_file::parse(bytes).map(|it| it.key_id(&Key::Chosen([0; 32])));
     let secret = id(bytes).ok()?;
-    if bytes.len() + 2 <= key_file::MAX_LEN {
+    // In UTF-16 a line ends in other bytes.
+    let is_utf16 = bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff");
+    if !is_utf16 && bytes.len() + 2 <= key_file::MAX_LEN {
         assert_eq!(id(&[bytes, b"\r\n"].concat()), Ok(secret));
     }
     Some(())
@@ -114,15 +111,15 @@ fn methods(bytes: &[u8]) -> Option<()> {
 
 fn hosts(bytes: &[u8]) -> Option<()> {
     const MOST: usize = 100;
-    let hosts = Hosts::within(utf8(bytes)?, MOST).ok()?;
+    let hosts = NodeList::within(utf8(bytes)?, MOST).ok()?;
     let names: Vec<_> = hosts.names().iter().map(NodeName::as_str).collect();
     assert!((1..=MOST).contains(&names.len()));
-    assert_eq!(names.join(",").parse::<Hosts>().unwrap(), hosts);
+    assert_eq!(names.join(",").parse::<NodeList>().unwrap(), hosts);
     Some(())
 }
 
 fn address(bytes: &[u8]) -> Option<()> {
-    let address = Address::try_from(utf8(bytes)?.to_owned()).ok()?;
+    let address = AuthorityAddress::try_from(utf8(bytes)?.to_owned()).ok()?;
     assert_eq!(address.to_string().try_into(), Ok(address));
     Some(())
 }
@@ -148,7 +145,7 @@ fn configurations() -> Vec<Vec<u8>> {
 }
 
 fn admissions(bytes: &[u8]) -> Option<()> {
-    let all = list_file::admissions(&String::from_utf8_lossy(&files::tidy(bytes))).ok()?;
+    let all = list_file::admissions(&authkey_proto::text::decode(bytes).text).ok()?;
     let lines = all.iter().map(|it| {
         let addresses: Vec<_> = it.addresses.iter().map(ToString::to_string).collect();
         format!("{} {} {}\n", it.name, it.ek.unwrap(), addresses.join(" "))
@@ -158,7 +155,7 @@ fn admissions(bytes: &[u8]) -> Option<()> {
 }
 
 fn bindings(bytes: &[u8]) -> Option<()> {
-    let all = list_file::bindings(&String::from_utf8_lossy(&files::tidy(bytes))).ok()?;
+    let all = list_file::bindings(&authkey_proto::text::decode(bytes).text).ok()?;
     let lines = all.iter().map(|(name, port, binding)| {
         let mut line = format!("{name} {port} {}", binding.host);
         line.extend(binding.vlans.iter().map(|it| format!(" {it}")));
@@ -180,9 +177,9 @@ fn token(bytes: &[u8]) -> Option<()> {
 /// Protecting fewer partitions only leaves jobs out.
 fn jobs(bytes: &[u8]) -> Option<()> {
     let text = String::from_utf8_lossy(bytes);
-    let all = squeue::parse(&text, &Slurm::default()).ok()?;
-    let fewer = Slurm { partitions: Some(vec!["batch".into()]), ..Slurm::default() };
-    assert!(squeue::parse(&text, &fewer).unwrap().iter().all(|part| all.contains(part)));
+    let all = parse_squeue(&text, &SlurmConfig::default()).ok()?;
+    let fewer = SlurmConfig { partitions: Some(vec!["batch".into()]), ..SlurmConfig::default() };
+    assert!(parse_squeue(&text, &fewer).unwrap().iter().all(|part| all.contains(part)));
     Some(())
 }
 
@@ -195,7 +192,7 @@ fn cgroup(bytes: &[u8]) -> Option<()> {
         folder_of(&scratch_file("cgroup/cgroup.procs", b"")).into()
     });
     let file = scratch_file("proc/9/cgroup", bytes);
-    let place = cgroups::Cgroups(&MOUNT).locate(folder_of(folder_of(&file)), 9)?;
+    let place = Cgroups(&MOUNT).locate(folder_of(folder_of(&file)), 9)?;
     assert_eq!(place.number, 5);
     assert!(place.step.is_none_or(|step| step == "0"));
     Some(())

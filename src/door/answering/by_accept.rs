@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use authkey_io::host;
-use authkey_proto::listener::Reply;
+use authkey_proto::listener::KnockReply;
 use authkey_proto::wire::Message;
 
 use super::Station;
@@ -36,15 +36,15 @@ impl Guests {
         let mut reply = || {
             // Only the accepting endpoint knows which address of a wildcard listener was dialled.
             let ends = (caller.ok_or(Errno::INVAL)?, quarantine.name(link)?);
-            match station.protocol.knocked(
+            match station.protocol.on_knock(
                 self.credentials,
                 ends,
                 knock,
                 host::random()?,
                 Instant::now(),
             ) {
-                Reply::Last(data) => quarantine.accept(link, &data, true),
-                Reply::Handshake(data, attempt) => {
+                KnockReply::Last(data) => quarantine.accept(link, &data, true),
+                KnockReply::Handshake(data, attempt) => {
                     quarantine.expect(link)?;
                     quarantine.accept(link, &data, false)?;
                     self.relays.insert(link, Relay::new(self.credentials, attempt));

@@ -1,27 +1,29 @@
 //! Answers knocks in reject data, and accepts none: see [`Manner`](crate::door::Manner).
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use authkey_io::host;
-use authkey_proto::Attempt;
-use authkey_proto::listener::Reply;
-use authkey_proto::pieces::Pieces;
-use authkey_proto::wire::Piece;
+use authkey_proto::fragments::Fragments;
+use authkey_proto::listener::KnockReply;
+use authkey_proto::wire::Fragment;
+use authkey_proto::{Attempt, Nonce, PeerTable, PendingPeer};
 
 use super::Station;
-use super::lobby::{Guest, Lobby, Name};
 use crate::abi::{Errno, InfoRef, Result, address};
 use crate::credentials::Credentials;
-use crate::door::MAX_GUESTS;
 use crate::door::relay::{Relay, Turn};
+use crate::door::{MAX_GUESTS, MAX_STAY};
 
 /// The most knocks that may yet be followed by a handshake. Most never are: of all the ranks that
 /// dial from one node, one shakes hands.
 const MAX_INVITED: usize = 4096;
 
+/// A caller's IP, and the nonce of its knock.
+type Name = (IpAddr, Nonce);
+
 struct Conversation {
-    pieces: Pieces,
+    pieces: Fragments,
     /// Gone when only our last message remains to be fetched.
     relay: Option<Relay>,
 }
@@ -30,13 +32,17 @@ struct Conversation {
 pub struct Callers {
     credentials: &'static Credentials,
     /// Apart from the others, so that no number of knocks ends a handshake that has begun.
-    invited: Lobby<Attempt>,
-    talking: Lobby<Conversation>,
+    invited: PeerTable<Name, Attempt>,
+    talking: PeerTable<Name, Conversation>,
 }
 
 impl Callers {
     pub fn new(credentials: &'static Credentials) -> Self {
-        Self { credentials, invited: Lobby::new(MAX_INVITED), talking: Lobby::new(MAX_GUESTS) }
+        Self {
+            credentials,
+            invited: PeerTable::new(MAX_INVITED),
+            talking: PeerTable::new(MAX_GUESTS),
+        }
     }
 
     /// The reject data for a knock.
@@ -52,27 +58,33 @@ impl Callers {
             listener = dialled_by(caller, listener.port())?;
         }
         let now = Instant::now();
-        match station.protocol.knocked(
+        match station.protocol.on_knock(
             self.credentials,
             (caller, listener),
             knock,
             host::random()?,
             now,
         ) {
-            Reply::Last(data) => Ok(data),
-            Reply::Handshake(data, attempt) => {
+            KnockReply::Last(data) => Ok(data),
+            KnockReply::Handshake(data, attempt) => {
                 let name = (caller.ip(), attempt.nonce.ok_or(Errno::INVAL)?);
-                self.invited.seat(Guest { name, since: now, state: attempt });
+                self.invited.remove_expired(now);
+                self.invited.insert(PendingPeer {
+                    key: name,
+                    source: name.0,
+                    expires: now + MAX_STAY,
+                    value: attempt,
+                });
                 Ok(data)
             }
         }
     }
 
     /// The reject data for a piece of a handshake. With none, the caller knocks again.
-    pub fn converse(&mut self, request: InfoRef<'_>, piece: Piece<'_>) -> Vec<u8> {
+    pub fn converse(&mut self, request: InfoRef<'_>, piece: Fragment<'_>) -> Vec<u8> {
         let found = request.destination().and_then(|from| self.find((from.ip(), piece.nonce)));
         let Some(mut guest) = found else { return Vec::new() };
-        let Conversation { pieces, relay } = &mut guest.state;
+        let Conversation { pieces, relay } = &mut guest.value;
         match relay.as_mut().and_then(|relay| relay.hear_piece(pieces, piece)) {
             Some(Turn::Reply(message)) => pieces.queue(message),
             Some(Turn::Over(_, last)) => {
@@ -81,19 +93,26 @@ impl Callers {
             }
             None => {}
         }
-        let reply = pieces.give();
+        let reply = pieces.next_fragment();
         if relay.is_some() || pieces.has_more() {
-            self.talking.seat(guest);
+            self.talking.insert(guest);
         }
         reply
     }
 
-    fn find(&mut self, name: Name) -> Option<Guest<Conversation>> {
+    fn find(&mut self, name: Name) -> Option<PendingPeer<Name, Conversation>> {
         let now = Instant::now();
-        self.talking.call(name, now).or_else(|| {
-            let Guest { since, state: attempt, .. } = self.invited.call(name, now)?;
+        self.talking.remove_expired(now);
+        self.talking.take(&name, now).or_else(|| {
+            let PendingPeer { key, source, expires, value: attempt } =
+                self.invited.take(&name, now)?;
             let relay = Some(Relay::new(self.credentials, attempt));
-            Some(Guest { name, since, state: Conversation { pieces: Pieces::new(name.1), relay } })
+            Some(PendingPeer {
+                key,
+                source,
+                expires,
+                value: Conversation { pieces: Fragments::new(name.1), relay },
+            })
         })
     }
 }

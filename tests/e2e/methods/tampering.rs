@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
+use authkey_audit::Event;
 use authkey_io::host;
-use authkey_proto::audit::Event;
 use authkey_proto::wire::{Knock, Message};
 use authkey_proto::{DenyReason, Method, Methods};
 

@@ -4,13 +4,13 @@
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use authkey_agent::embedded::Embedded;
+use authkey_agent::embedded::EmbeddedAgent;
 use authkey_io::{AgentClient, host, key_file};
-use authkey_proto::caller::{self, Dial, Knocking, Plan};
+use authkey_proto::caller::{self, ConnectParams, KnockPlan, Knocking};
 use authkey_proto::listener::{self, Listener};
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::{
-    Attempt, Denial, Identity, Key, Lease, Mac, Method, Methods, Prover, Refusal, Secret,
+    Attempt, Denial, Identity, Key, Lease, Mac, Method, Methods, Prover, ProverError, Secret,
     SessionId, Statement,
 };
 
@@ -18,7 +18,7 @@ use super::{Job, Peer, Site, Stack, core};
 
 pub struct Impostor {
     secret: Option<Secret>,
-    agent: Option<(AgentClient, Embedded)>,
+    agent: Option<(AgentClient, EmbeddedAgent)>,
 }
 
 /// One genuine handshake, up to the connect.
@@ -51,7 +51,7 @@ impl Impostor {
     /// Knocks on `listener` through `wire`, and makes the connect data that may follow.
     pub fn knock(&self, wire: &mut Peer, listener: SocketAddr, user_data: &[u8]) -> Recording {
         let now = Instant::now();
-        let dial = Dial {
+        let dial = ConnectParams {
             core: core(),
             source: wire.address,
             listener,
@@ -59,10 +59,10 @@ impl Impostor {
             user_data: user_data.into(),
         };
         let (knocking, knock) =
-            Knocking::start(self, &dial, Plan::First, host::random().unwrap(), now).unwrap();
+            Knocking::start(self, &dial, KnockPlan::First, host::random().unwrap(), now).unwrap();
         let answer = wire.knock(listener, &knock);
-        let caller::Reply::Proved(answered) =
-            knocking.replied(self, wire.address, &answer, now).unwrap()
+        let caller::KnockOutcome::Proved(answered) =
+            knocking.on_reply(self, wire.address, &answer, now).unwrap()
         else {
             panic!("the listener didn't prove itself: {answer:x?}");
         };
@@ -77,11 +77,11 @@ impl Impostor {
             let request = wire.next_request();
             let (ends, data) = ((request["peer"].parse().unwrap(), wire.address), request.data());
             if !listener::is_knock(&data) {
-                let (admitted, _) = listener.called(self, ends, &data, Instant::now()).unwrap();
+                let (admitted, _) = listener.on_connect(self, ends, &data, Instant::now()).unwrap();
                 return admitted.accept(self, &[]).unwrap().1;
             }
-            let listener::Reply::Last(answer) =
-                listener.knocked(self, ends, &data, host::random().unwrap(), Instant::now())
+            let listener::KnockReply::Last(answer) =
+                listener.on_knock(self, ends, &data, host::random().unwrap(), Instant::now())
             else {
                 panic!("the caller has no session");
             };
@@ -89,7 +89,7 @@ impl Impostor {
         }
     }
 
-    fn ask(&self, request: Request) -> Result<Response, Refusal> {
+    fn ask(&self, request: Request) -> Result<Response, ProverError> {
         match self.agent.as_ref().unwrap().0.call(&request).unwrap() {
             Response::Refused(refusal) => Err(refusal),
             response => Ok(response),
@@ -102,14 +102,14 @@ impl Prover for Impostor {
         if self.secret.is_some() { Method::Key } else { Method::Tpm }.into()
     }
 
-    fn find_session(&self, attempt: &Attempt) -> Result<SessionId, Refusal> {
+    fn find_session(&self, attempt: &Attempt) -> Result<SessionId, ProverError> {
         let Response::Session(session) = self.ask(Request::FindSession(*attempt))? else {
             panic!()
         };
         Ok(session)
     }
 
-    fn prove(&self, statement: &Statement) -> Result<Mac, Refusal> {
+    fn prove(&self, statement: &Statement) -> Result<Mac, ProverError> {
         if let Some(secret) = &self.secret {
             return Ok(secret.prove(statement));
         }
@@ -121,9 +121,11 @@ impl Prover for Impostor {
         &self,
         statement: &Statement,
         mac: &Mac,
-    ) -> Result<Option<(Identity, Lease)>, Refusal> {
+    ) -> Result<Option<(Identity, Lease)>, ProverError> {
         match &self.secret {
-            Some(secret) => secret.verify(statement, mac).map(|()| None).map_err(Refusal::Denied),
+            Some(secret) => {
+                secret.verify(statement, mac).map(|()| None).map_err(ProverError::Denied)
+            }
             None => self.ask(Request::Verify(statement.clone(), *mac)).map(|_| None),
         }
     }

@@ -8,10 +8,10 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::{env, fs};
 
-use authkey_agent::embedded::{Embedded, Home, Options, TpmChoice};
-use authkey_io::{AuditLog, host};
+use authkey_agent::embedded::{EmbeddedAgent, Home, Options, TpmChoice};
+use authkey_audit::{AuditFile, Event, Record};
+use authkey_io::host;
 use authkey_proto::DenyReason;
-use authkey_proto::audit::{Event, Record};
 use authkey_tpm::SwtpmState;
 use tempfile::TempDir;
 
@@ -106,15 +106,15 @@ impl Site {
     }
 
     /// An agent of the job `job` in this process, and the way to start its ranks.
-    pub fn agent(&self) -> (Embedded, Job) {
+    pub fn agent(&self) -> (EmbeddedAgent, Job) {
         let socket = self.fresh("socket");
         let members = self.provider().env("FI_AUTHKEY_AGENT", &socket);
         let options = Options::new(
             "job".parse().unwrap(),
             socket,
-            Arc::new(AuditLog::open(&members.audit).unwrap()),
+            Arc::new(AuditFile::open(&members.audit).unwrap()),
         );
-        let agent = Embedded::start(
+        let agent = EmbeddedAgent::start(
             &Home::open(&self.home()).unwrap(),
             Options { tpm: self.tpm.clone(), ..options },
         )

@@ -7,10 +7,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use authkey_cluster::SteadyClock;
-use authkey_io::host;
-use authkey_trust::{CLOCK_JITTER, Clock, SystemClock};
+use authkey_io::host::{self, SystemClock};
+use authkey_proto::{CLOCK_JITTER, Clock};
 
-use super::{Home, Store};
+use super::{Home, PolicyStore};
 
 impl Home {
     /// The clock by which the folder's grants, keys and runs are dated.
@@ -35,10 +35,13 @@ impl Home {
         // A forward step may make up for time that the kernel didn't count, as in a paused virtual
         // machine. It is taken over once that can end no job.
         let is_behind = clock.now() + CLOCK_JITTER < clock.wall();
-        let is_idle =
-            || Store::new(self).read().is_ok_and(|ledger| ledger.running(clock.now()).count() == 0);
+        let is_idle = || {
+            PolicyStore::new(self)
+                .read()
+                .is_ok_and(|policy| policy.running(clock.now()).count() == 0)
+        };
         if is_behind && is_idle() {
-            clock.take_over_step();
+            clock.advance_to_wall();
         }
         clock
     }

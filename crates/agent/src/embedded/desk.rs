@@ -4,30 +4,30 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use authkey_io::{AuditLog, host};
-use authkey_proto::audit::{Origin, Record};
+use authkey_audit::{AuditFile, Origin, Record};
+use authkey_io::host;
+use authkey_proto::Clock;
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, SharedKey};
-use authkey_trust::Clock;
 
 use super::store::LOCK_PATIENCE;
-use super::{Error, Store};
+use super::{Error, PolicyStore};
 
 /// How long a revocation waits for the lock. Whoever asks through an agent waits 30 s.
 const REVOCATION_PATIENCE: Duration = Duration::from_secs(25);
 
 /// The embedded authority, as one job or one command deals with it.
 #[derive(Debug)]
-pub struct Desk {
+pub struct KeyManager {
     /// The ledger.
-    pub store: Store,
+    pub store: PolicyStore,
     /// Who asks. A job named here is put on the list of each key that it creates, and can
     /// change no other.
     pub origin: Origin,
     /// Where the changes are recorded. Without it, rights can only be listed and taken away.
-    pub audit: Option<Arc<AuditLog>>,
+    pub audit: Option<Arc<AuditFile>>,
 }
 
-impl Desk {
+impl KeyManager {
     /// Answers `request`, which was made when the wall clock showed `wall`. A change is on disk
     /// when this returns.
     pub fn ask(&self, request: KeyRequest, wall: SystemTime) -> Result<KeyResponse, KeyError> {
@@ -57,11 +57,11 @@ impl Desk {
         };
         let (fresh, asked) =
             (SharedKey::new(host::random().map_err(Error::System)?), Instant::now());
-        let change = self.store.update(patience, now, |ledger| {
+        let change = self.store.update(patience, now, |policy| {
             // The wait for the lock could use up a short revocation.
             let now = if patience == REVOCATION_PATIENCE { now + asked.elapsed() } else { now };
-            let mut change = ledger.change(&self.origin, request, fresh, now, clock)?;
-            if change.gives {
+            let mut change = policy.apply(&self.origin, request, fresh, now, clock)?;
+            if change.adds_rights {
                 change.records.drain(..).try_for_each(|it| self.write(it)).map_err(Error::Audit)?;
             }
             Ok(change)

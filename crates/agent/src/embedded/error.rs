@@ -3,11 +3,12 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use authkey_io::file::{Fault, FileError};
+use authkey_policy::TooManyRuns;
 use authkey_proto::shared::KeyError;
-use authkey_proto::{DenyReason, JobId};
+use authkey_proto::{BadNodeName, DenyReason, FormatError, JobId};
+use authkey_trust::CredentialError;
 use authkey_trust::enrol::EnrolError;
-use authkey_trust::ledger::TooManyRuns;
-use authkey_trust::{BadNodeName, CredentialError, FormatError};
 
 /// Why the embedded default failed. Each message holds its cause and a remedy.
 #[derive(Debug, thiserror::Error)]
@@ -32,7 +33,7 @@ pub enum Error {
         "cannot read {0:?}: {1}; restore that file, or remove it, \
          which ends every shared key and lifts every job's revocation"
     )]
-    Ledger(PathBuf, #[source] FormatError),
+    Policy(PathBuf, #[source] FormatError),
     /// The ledger refused a change.
     #[error(transparent)]
     Key(#[from] KeyError),
@@ -91,6 +92,20 @@ impl From<CredentialError<authkey_tpm::Error>> for Error {
         match error {
             CredentialError::Signer(error) => error.into(),
             CredentialError::Other(error) => error.into(),
+        }
+    }
+}
+
+impl From<FileError> for Error {
+    fn from(FileError { path, fault }: FileError) -> Self {
+        match fault {
+            Fault::Io(error) => Self::Io(path, error),
+            Fault::Foreign(uid) => Self::Foreign(path, uid),
+            Fault::Exposed(mode) => Self::Exposed(path, mode),
+            Fault::TooLong(max_len) => {
+                Self::Unreadable(path, FormatError::TooLong { name: "file", max_len })
+            }
+            Fault::NotAFile => Self::Io(path, io::Error::other(fault)),
         }
     }
 }

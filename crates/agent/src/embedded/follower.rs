@@ -1,16 +1,17 @@
 //! Keeps an agent's bulletin up to date with the ledger's file.
 
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use authkey_trust::ledger::Ledger;
-use authkey_trust::{Clock, Grant};
+use authkey_io::{Worker, WorkerContext};
+use authkey_policy::Policy;
+use authkey_proto::Clock;
+use authkey_trust::Grant;
 
 use super::jump::Jumps;
-use super::vigil::{Bell, INTERVAL, Vigil};
-use super::{Error, Store};
-use crate::{Bulletin, lock};
+use super::vigil::{INTERVAL, Vigil};
+use super::{Error, PolicyStore};
+use crate::{PolicyCache, lock};
 
 /// How long reads may fail, or find the file gone, before that is believed. On NFS either can
 /// happen while another host replaces the file.
@@ -23,10 +24,9 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// The thread that does it, so that a slow disk holds up no request. It stops when dropped.
 #[derive(Debug)]
 pub(super) struct Follower {
-    pub(super) bulletin: Arc<Bulletin>,
+    pub(super) policy_cache: Arc<PolicyCache>,
     signal: Arc<(Mutex<Progress>, Condvar)>,
-    bell: Bell,
-    thread: Option<JoinHandle<()>>,
+    worker: Worker,
 }
 
 #[derive(Debug, Default)]
@@ -36,21 +36,21 @@ struct Progress {
     answered: u64,
     /// A wait has run out, and no read has finished since.
     stalled: bool,
-    stopping: bool,
 }
 
 impl Follower {
     /// `posted` is called whenever a read has been acted on.
     pub(super) fn start(
-        store: Store,
+        store: PolicyStore,
         grant: &Grant,
         clock: Arc<dyn Clock>,
         posted: impl Fn() + Send + 'static,
     ) -> Result<Self, Error> {
-        let bulletin = Arc::new(Bulletin::new(grant.identity().clone()).map_err(Error::System)?);
+        let policy_cache =
+            Arc::new(PolicyCache::new(grant.identity().clone()).map_err(Error::System)?);
         let mut reader = Reader {
             store,
-            bulletin: bulletin.clone(),
+            policy_cache: policy_cache.clone(),
             jumps: Jumps::new(grant.identity().clone(), clock.now(), Instant::now()),
             clock,
             trust: grant.lifetime().max(LEAST_TRUST),
@@ -58,13 +58,11 @@ impl Follower {
             failing_since: None,
         };
         reader.post(reader.store.read_bytes()?)?;
-        let (signal, bell) =
-            (Arc::default(), Bell::new().map_err(|why| Error::System(why.into()))?);
-        let (theirs, vigil) =
-            (Arc::clone(&signal), Vigil::new(reader.store.folder(), bell.clone()));
-        let follow = move || reader.run(vigil, &theirs, posted);
-        let thread = thread::Builder::new().name("authkey-ledger".into()).spawn(follow);
-        Ok(Self { bulletin, signal, bell, thread: Some(thread.map_err(Error::System)?) })
+        let signal = Arc::default();
+        let theirs = Arc::clone(&signal);
+        let follow = move |context: &WorkerContext| reader.run(context, &theirs, posted);
+        let worker = Worker::spawn("authkey-ledger", follow).map_err(Error::System)?;
+        Ok(Self { policy_cache, signal, worker })
     }
 
     /// Waits for a read that begins after this call, unless one is known to hang.
@@ -76,7 +74,7 @@ impl Follower {
         }
         progress.asked += 1;
         let ours = progress.asked;
-        self.bell.ring();
+        self.worker.wake();
         let (mut progress, wait) = changed
             .wait_timeout_while(progress, PATIENCE, |it| it.answered < ours)
             .unwrap_or_else(PoisonError::into_inner);
@@ -84,42 +82,31 @@ impl Follower {
     }
 }
 
-impl Drop for Follower {
-    fn drop(&mut self) {
-        lock(&self.signal.0).stopping = true;
-        self.bell.ring();
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
-    }
-}
-
 struct Reader {
-    store: Store,
-    bulletin: Arc<Bulletin>,
+    store: PolicyStore,
+    policy_cache: Arc<PolicyCache>,
     clock: Arc<dyn Clock>,
     jumps: Jumps,
     trust: Duration,
     /// The last good contents, if there was a file, and what they say.
-    last: (Option<Vec<u8>>, Arc<Ledger>),
+    last: (Option<Vec<u8>>, Arc<Policy>),
     failing_since: Option<Instant>,
 }
 
 impl Reader {
     fn run(
         mut self,
-        mut vigil: Vigil,
+        context: &WorkerContext,
         (progress, changed): &(Mutex<Progress>, Condvar),
         posted: impl Fn(),
     ) {
+        let mut vigil = Vigil::new(self.store.folder(), context.waker().clone());
         loop {
             vigil.sleep(if self.failing_since.is_some() { INTERVAL } else { self.trust / 8 });
-            let state = lock(progress);
-            if state.stopping {
+            if context.is_stopping() {
                 return;
             }
-            let asked = state.asked;
-            drop(state);
+            let asked = lock(progress).asked;
             self.digest(self.store.read_bytes(), Instant::now());
             posted();
             let mut state = lock(progress);
@@ -138,20 +125,20 @@ impl Reader {
         }
         match read.and_then(|bytes| self.post(bytes)) {
             Ok(()) => self.failing_since = None,
-            Err(_) => self.bulletin.withdraw(),
+            Err(_) => self.policy_cache.invalidate(),
         }
     }
 
     fn post(&mut self, bytes: Option<Vec<u8>>) -> Result<(), Error> {
         let older = self.last.1.clone();
         if bytes != self.last.0 {
-            let (ledger, home) = (self.store.decode(bytes.as_deref())?, &self.store.home);
+            let (policy, home) = (self.store.decode(bytes.as_deref())?, &self.store.home);
             home.clock().catch_up(&home.shared_clock());
-            self.last = (bytes, Arc::new(ledger));
+            self.last = (bytes, Arc::new(policy));
         }
         let now = self.clock.now();
         self.jumps.observe(older, now, Instant::now());
-        self.bulletin.post(self.jumps.allow_for(&self.last.1, now), self.trust, now);
+        self.policy_cache.update(self.jumps.allow_for(&self.last.1, now), self.trust, now);
         Ok(())
     }
 }
@@ -161,7 +148,8 @@ mod tests {
     use std::io;
     use std::time::SystemTime;
 
-    use authkey_trust::{Identity, SystemClock};
+    use authkey_io::host::SystemClock;
+    use authkey_proto::Identity;
     use tempfile::TempDir;
 
     use super::*;
@@ -171,18 +159,18 @@ mod tests {
         Identity { job: "j".parse().unwrap(), uid: 1, node: "n".parse().unwrap() }
     }
 
-    fn bulletin() -> Arc<Bulletin> {
-        Arc::new(Bulletin::new(us()).unwrap())
+    fn policy_cache() -> Arc<PolicyCache> {
+        Arc::new(PolicyCache::new(us()).unwrap())
     }
 
     #[test]
     fn a_failing_read_or_a_missing_file_is_believed_only_after_the_grace() {
         let (scratch, hour) = (TempDir::new().unwrap(), Duration::from_secs(3600));
-        let mut good = Ledger::default();
+        let mut good = Policy::default();
         good.revoke_job(1, "k".parse().unwrap(), hour, SystemTime::now()).unwrap();
         let mut reader = Reader {
-            store: Store::new(&Home::open(&scratch.path().join("home")).unwrap()),
-            bulletin: bulletin(),
+            store: PolicyStore::new(&Home::open(&scratch.path().join("home")).unwrap()),
+            policy_cache: policy_cache(),
             clock: Arc::new(SystemClock),
             jumps: Jumps::new(us(), SystemTime::now(), Instant::now()),
             trust: hour,
@@ -193,11 +181,11 @@ mod tests {
         let mut after = |pause, read| {
             now += pause;
             reader.digest(read, now);
-            reader.bulletin.read().1.as_deref().cloned()
+            reader.policy_cache.read().1.as_deref().cloned()
         };
         let failing: fn() -> _ = || Err(Error::Io("ledger".into(), io::ErrorKind::Other.into()));
         let (whole, kept) = (|| Ok(Some(good.to_bytes().unwrap())), Some(good.clone()));
-        for (bad, outcome) in [(failing, None), (|| Ok(None), Some(Ledger::default()))] {
+        for (bad, outcome) in [(failing, None), (|| Ok(None), Some(Policy::default()))] {
             // Each good read starts the grace afresh.
             for _ in 0..2 {
                 assert_eq!(after(hour, whole()), kept);
@@ -213,10 +201,9 @@ mod tests {
     #[test]
     fn a_hung_read_is_waited_for_only_once() {
         let follower = Follower {
-            bulletin: bulletin(),
+            policy_cache: policy_cache(),
             signal: Arc::default(),
-            bell: Bell::new().unwrap(),
-            thread: None,
+            worker: Worker::spawn("idle", |_| ()).unwrap(),
         };
         for _ in 0..3 {
             follower.catch_up();

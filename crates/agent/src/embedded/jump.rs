@@ -6,8 +6,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use authkey_trust::Identity;
-use authkey_trust::ledger::Ledger;
+use authkey_policy::Policy;
+use authkey_proto::Identity;
 
 /// A smaller difference may only mean that this thread was held up between two clocks.
 const LEAST_JUMP: Duration = Duration::from_secs(1);
@@ -23,7 +23,7 @@ pub(super) struct Jumps {
 
 struct Jump {
     /// The ledger as it was known before.
-    older: Arc<Ledger>,
+    older: Arc<Policy>,
     from: SystemTime,
     to: SystemTime,
 }
@@ -34,7 +34,7 @@ impl Jumps {
     }
 
     /// Looks for a jump since the last look, at which the ledger was `older`.
-    pub(super) fn observe(&mut self, older: Arc<Ledger>, now: SystemTime, instant: Instant) {
+    pub(super) fn observe(&mut self, older: Arc<Policy>, now: SystemTime, instant: Instant) {
         let expected = self.seen.0 + (instant - self.seen.1);
         if now > expected + LEAST_JUMP {
             self.last = Some(Jump { older, from: expected, to: now });
@@ -43,10 +43,10 @@ impl Jumps {
     }
 
     /// `ledger`, in which the runs that were live until a recent jump still stand.
-    pub(super) fn allow_for(&mut self, ledger: &Arc<Ledger>, now: SystemTime) -> Arc<Ledger> {
+    pub(super) fn allow_for(&mut self, policy: &Arc<Policy>, now: SystemTime) -> Arc<Policy> {
         self.last.take_if(|jump| jump.to + GRACE <= now);
-        let Some(jump) = &self.last else { return ledger.clone() };
-        let mut extended = Ledger::clone(ledger);
+        let Some(jump) = &self.last else { return policy.clone() };
+        let mut extended = Policy::clone(policy);
         extended.extend_runs(&jump.older, &self.us, jump.from, jump.to + GRACE);
         extended.into()
     }
@@ -65,7 +65,7 @@ mod tests {
     #[test]
     fn only_a_run_that_was_live_until_a_jump_gets_the_grace() {
         let (start, instant) = (SystemTime::now(), Instant::now());
-        let mut older = Ledger::default();
+        let mut older = Policy::default();
         for (job, granted) in [("live", start + HOUR), ("dead", start), ("ends", start + HOUR)] {
             older.renew_run(&who(job), 1, granted, start).unwrap();
         }
@@ -75,8 +75,8 @@ mod tests {
         let running = |awake: Duration, later: Duration| {
             let mut jumps = Jumps::new(who("us"), start, instant);
             jumps.observe(older.clone(), now, instant + awake);
-            let ledger = jumps.allow_for(&newer, now + later);
-            ledger.running(now + later).cloned().collect::<Vec<_>>()
+            let policy = jumps.allow_for(&newer, now + later);
+            policy.running(now + later).cloned().collect::<Vec<_>>()
         };
         assert_eq!(running(GRACE, GRACE / 2), [who("live")]);
         assert_eq!(running(GRACE, GRACE), []);

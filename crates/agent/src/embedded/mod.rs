@@ -1,7 +1,7 @@
 //! The default with no site agent: an authority in the user's own state folder.
 //!
-//! [`Embedded::start`] does everything. [`Home`], [`Node`], [`HomeLedger`] and [`host_addresses`]
-//! are its parts. A [`Desk`] manages keys with no job and no TPM.
+//! [`EmbeddedAgent::start`] does everything. [`Home`], [`LocalTpm`], [`HomePolicySource`] and [`host_addresses`]
+//! are its parts. A [`KeyManager`] manages keys with no job and no TPM.
 
 mod clock;
 mod desk;
@@ -16,27 +16,26 @@ mod source;
 mod store;
 mod vigil;
 
-use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use authkey_io::{AuditLog, host};
-use authkey_proto::audit::{Event, Record};
+use authkey_audit::{AuditFile, Event, Record};
+use authkey_io::host;
 use authkey_proto::shared::SharedKey;
-use authkey_proto::{Denial, JobId};
-use authkey_trust::{Authority, Clock, Identity, JobCredential, NodeCertificate};
+use authkey_proto::{Clock, Denial, Identity, JobId};
+use authkey_tpm::StoredEnrolment;
+use authkey_trust::{JobCredential, NodeCertificate, SigningAuthority};
 
-pub use self::desk::Desk;
+pub use self::desk::KeyManager;
 pub use self::error::Error;
 pub use self::home::Home;
-pub use self::node::{Node, TpmChoice, TpmKind};
+pub use self::node::{LocalTpm, TpmChoice, TpmKind};
 use self::renewal::Renewing;
-pub use self::source::HomeLedger;
-pub use self::store::Store;
-pub use crate::enrolled::Enrolled;
+pub use self::source::HomePolicySource;
+pub use self::store::PolicyStore;
 use crate::{Agent, Config, auditor};
 
 /// The certificate serves one job, whose TPM is not asked again; it only has to outlast it.
@@ -52,7 +51,7 @@ pub struct Options {
     /// The path of the socket to create.
     pub socket: PathBuf,
     /// Where decisions go.
-    pub audit: Arc<AuditLog>,
+    pub audit: Arc<AuditFile>,
     /// Which TPM to use.
     pub tpm: TpmChoice,
     /// How long each grant lasts: a second to a day.
@@ -63,7 +62,7 @@ pub struct Options {
 
 impl Options {
     /// Options with [`TpmChoice::Auto`] and ten-minute grants.
-    pub fn new(job: JobId, socket: PathBuf, audit: Arc<AuditLog>) -> Self {
+    pub fn new(job: JobId, socket: PathBuf, audit: Arc<AuditFile>) -> Self {
         let grant_lifetime = Duration::from_secs(600);
         Self { job, socket, audit, tpm: TpmChoice::Auto, grant_lifetime, key: None }
     }
@@ -71,13 +70,13 @@ impl Options {
 
 /// One job's agent, with its own authority. It stops when dropped.
 #[derive(Debug)]
-pub struct Embedded {
+pub struct EmbeddedAgent {
     agent: Agent,
     tpm: TpmKind,
     newly_enrolled: bool,
 }
 
-impl Embedded {
+impl EmbeddedAgent {
     /// Enrols this host if need be, has its TPM sign the job's key, and starts the agent.
     ///
     /// The TPM is free again when this returns, so any number of jobs can run at once.
@@ -90,7 +89,7 @@ impl Embedded {
         check_rights(home, &identity, key, &audit)?;
         let (authority, clock) = (home.authority()?, home.clock().clone());
 
-        let mut node = Node::open(home, identity.node.clone(), &tpm)?;
+        let mut node = LocalTpm::open(home, identity.node.clone(), &tpm)?;
         let made = make_credential(&mut node, &authority, &identity, clock.now());
         for _ in 0..node.signatures() {
             let record =
@@ -102,14 +101,14 @@ impl Embedded {
         drop(node);
 
         let root = authority.root().clone();
-        let node = enrolled.record().clone();
+        let node = enrolled.record.clone();
         let grants =
             Arc::new(Renewing::new(authority, node, identity, clock.now(), grant_lifetime)?);
-        let ledger =
-            Arc::new(HomeLedger::start(home, grants.clone(), clock.clone(), audit.clone())?);
+        let policy =
+            Arc::new(HomePolicySource::start(home, grants.clone(), clock.clone(), audit.clone())?);
         let agent =
-            Agent::start(Config { socket, credential, grants, ledger, root, clock, audit })?;
-        Ok(Self { agent, tpm, newly_enrolled: enrolled.is_new() })
+            Agent::start(Config { socket, credential, grants, policy, root, clock, audit })?;
+        Ok(Self { agent, tpm, newly_enrolled: enrolled.is_new })
     }
 
     /// The path of the agent's socket.
@@ -133,11 +132,11 @@ fn check_rights(
     home: &Home,
     us: &Identity,
     key: Option<SharedKey>,
-    audit: &AuditLog,
+    audit: &AuditFile,
 ) -> Result<(), Error> {
-    let (ledger, now) = (Store::new(home).read()?, home.clock().now());
-    let listed = || key.map_or(Ok(()), |key| ledger.listed_until(&key, us, now).map(drop));
-    ledger.check_unrevoked(us, now).and_then(|()| listed()).map_err(|reason| {
+    let (policy, now) = (PolicyStore::new(home).read()?, home.clock().now());
+    let listed = || key.map_or(Ok(()), |key| policy.listed_until(&key, us, now).map(drop));
+    policy.check_unrevoked(us, now).and_then(|()| listed()).map_err(|reason| {
         let record = Record::new(SystemTime::now(), Event::Deny, &auditor::origin(us));
         let record = Record { key_id: key.map(|key| key.id()), ..record };
         // The denial stands even if it can't be written.
@@ -147,15 +146,14 @@ fn check_rights(
 }
 
 fn make_credential(
-    node: &mut Node,
-    authority: &Authority,
+    node: &mut LocalTpm,
+    authority: &SigningAuthority,
     identity: &Identity,
     now: SystemTime,
-) -> Result<(Enrolled, JobCredential), Error> {
+) -> Result<(StoredEnrolment, JobCredential), Error> {
     let enrolled = node.enrol()?;
     let addresses = host_addresses()?;
-    let certificate =
-        authority.certify(enrolled.record(), &addresses, now, CERTIFICATE_LIFETIME)?;
+    let certificate = authority.certify(&enrolled.record, &addresses, now, CERTIFICATE_LIFETIME)?;
     let credential =
         node.credential(&enrolled, certificate, identity.job.clone(), identity.uid, now)?;
     Ok((enrolled, credential))
@@ -163,8 +161,5 @@ fn make_credential(
 
 /// This host's addresses. If a certificate can't list them all, link-local ones are left out first.
 pub fn host_addresses() -> Result<Vec<IpAddr>, Error> {
-    let interfaces = if_addrs::get_if_addrs().map_err(Error::Addresses)?;
-    let ranked: BTreeSet<_> =
-        interfaces.iter().map(|it| (!it.is_loopback(), it.is_link_local(), it.ip())).collect();
-    Ok(ranked.into_iter().map(|(.., ip)| ip).take(NodeCertificate::MAX_ADDRESSES).collect())
+    host::addresses(NodeCertificate::MAX_ADDRESSES).map_err(Error::Addresses)
 }

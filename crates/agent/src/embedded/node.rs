@@ -1,16 +1,17 @@
 //! A host's TPM and its stored enrolment.
 
 use std::fmt;
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use authkey_proto::JobId;
-use authkey_tpm::{KeySeed, Swtpm, SwtpmState, Tpm};
-use authkey_trust::enrol::{EkPolicy, Enrolment, Pending};
-use authkey_trust::{JobCredential, NodeCertificate, NodeName};
+use authkey_io::file::{self, Access};
+use authkey_io::file_lock::FileLock;
+use authkey_proto::{JobId, NodeName};
+use authkey_tpm::{KeySeed, StoredEnrolment, Swtpm, SwtpmState, Tpm};
+use authkey_trust::enrol::{EkPolicy, Enrolment, PendingEnrolment};
+use authkey_trust::{JobCredential, NodeCertificate};
 
-use super::{Enrolled, Error, Home, home};
+use super::{Error, Home, home};
 
 const DEFAULT_DEVICE: &str = "/dev/tpmrm0";
 /// Enough for another job to enrol a slow TPM, or to manufacture one in an emulator.
@@ -48,17 +49,17 @@ impl fmt::Display for TpmKind {
 
 /// A host's TPM, held to the exclusion of that host's other jobs until this is dropped.
 #[derive(Debug)]
-pub struct Node {
+pub struct LocalTpm {
     name: NodeName,
     kind: TpmKind,
     enrolment_path: PathBuf,
     // The last three are dropped in this order: close the TPM, stop it, then let others in.
     tpm: Tpm,
     software: Option<(Swtpm, SwtpmState)>,
-    _lock: File,
+    _lock: FileLock,
 }
 
-impl Node {
+impl LocalTpm {
     /// Takes the lock of the host called `name`, and opens its TPM.
     pub fn open(home: &Home, name: NodeName, choice: &TpmChoice) -> Result<Self, Error> {
         let folder = home.node_folder(&name)?;
@@ -69,17 +70,17 @@ impl Node {
             TpmChoice::Device(path) => Some(open(path)?),
             TpmChoice::Software => None,
         };
-        let (tpm, kind, software, file) = match device {
+        let (tpm, kind, software, enrolment) = match device {
             Some((tpm, kind)) => (tpm, kind, None, "device.enrolment"),
             None => {
                 let state = SwtpmState::open(&folder.join("swtpm"))?;
-                home::check_secret_folder(&folder.join("swtpm"))?;
+                file::check_folder(&folder.join("swtpm"), Access::Private)?;
                 let swtpm = Swtpm::start(&state)?;
                 let tpm = Tpm::open(swtpm.device())?;
                 (tpm, TpmKind::Software, Some((swtpm, state)), "software.enrolment")
             }
         };
-        Ok(Self { name, kind, enrolment_path: folder.join(file), tpm, software, _lock })
+        Ok(Self { name, kind, enrolment_path: folder.join(enrolment), tpm, software, _lock })
     }
 
     /// Which TPM it is.
@@ -93,15 +94,15 @@ impl Node {
     }
 
     /// The stored enrolment, which is made first if there is none.
-    pub fn enrol(&mut self) -> Result<Enrolled, Error> {
-        if let Some(stored) = home::load(&self.enrolment_path, Enrolled::from_bytes)? {
+    pub fn enrol(&mut self) -> Result<StoredEnrolment, Error> {
+        if let Some(stored) = home::load(&self.enrolment_path, StoredEnrolment::from_bytes)? {
             if *stored.record.name() != self.name {
                 return Err(Error::TpmChanged(self.enrolment_path.clone()));
             }
             return Ok(stored);
         }
         let seed = KeySeed::generate()?;
-        let enrolled = Enrolled { record: self.prove_tpm(&seed)?, seed, is_new: true };
+        let enrolled = StoredEnrolment { record: self.prove_tpm(&seed)?, seed, is_new: true };
         let bytes = enrolled.to_bytes().map_err(authkey_trust::Error::from)?;
         home::create(&self.enrolment_path, &bytes)?;
         Ok(enrolled)
@@ -110,7 +111,7 @@ impl Node {
     /// Has the TPM sign a new job key, to be shown with `certificate`.
     pub fn credential(
         &mut self,
-        enrolled: &Enrolled,
+        enrolled: &StoredEnrolment,
         certificate: NodeCertificate,
         job: JobId,
         uid: u32,
@@ -133,7 +134,7 @@ impl Node {
             None => EkPolicy::Pinned(request.ek_fingerprint()?),
         };
         let (pending, challenge) =
-            Pending::begin(self.name.clone(), &request, &policy, SystemTime::now())?;
+            PendingEnrolment::begin(self.name.clone(), &request, &policy, SystemTime::now())?;
         Ok(pending.finish(&enrolling.activate(&challenge)?)?)
     }
 }

@@ -3,8 +3,9 @@
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
+use authkey_proto::Identity;
 use authkey_trust::enrol::Enrolment;
-use authkey_trust::{Authority, Error, Grant, Identity};
+use authkey_trust::{Error, Grant, SigningAuthority};
 
 use crate::{GrantSource, lock};
 
@@ -13,14 +14,14 @@ use crate::{GrantSource, lock};
 /// A timer would do worse: after a suspend, a request could get in first.
 #[derive(Debug)]
 pub(super) struct Renewing {
-    authority: Authority,
+    authority: SigningAuthority,
     node: Enrolment,
     grant: Mutex<Grant>,
 }
 
 impl Renewing {
     pub(super) fn new(
-        authority: Authority,
+        authority: SigningAuthority,
         node: Enrolment,
         Identity { job, uid, .. }: Identity,
         now: SystemTime,

@@ -4,55 +4,58 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use authkey_io::AuditLog;
+use authkey_audit::AuditFile;
+use authkey_io::Waker;
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse};
-use authkey_trust::Clock;
+use authkey_proto::{Clock, RateLimiter};
 
 use super::follower::Follower;
-use super::heartbeat::{Cues, Heartbeat};
-use super::{Desk, Error, Home, Store};
-use crate::pace::take_turn;
-use crate::{Bulletin, GrantSource, LedgerSource, auditor, lock};
+use super::heartbeat::Heartbeat;
+use super::{Error, Home, KeyManager, PolicyStore};
+use crate::{GrantSource, PolicyCache, PolicySource, auditor, lock};
 
 /// The least time between the starts of one job's changes.
 const PACE: Duration = Duration::from_millis(10);
 
 /// Follows the ledger, and keeps the job's own record in it until dropped.
 #[derive(Debug)]
-pub struct HomeLedger {
-    desk: Desk,
+pub struct HomePolicySource {
+    desk: KeyManager,
     clock: Arc<dyn Clock>,
-    next_change: Mutex<Instant>,
+    changes: Mutex<RateLimiter>,
     _heartbeat: Heartbeat,
     follower: Follower,
 }
 
-impl HomeLedger {
+impl HomePolicySource {
     /// Starts to do so for the job that `grants` name.
     pub fn start(
         home: &Home,
         grants: Arc<dyn GrantSource>,
         clock: Arc<dyn Clock>,
-        audit: Arc<AuditLog>,
+        audit: Arc<AuditFile>,
     ) -> Result<Self, Error> {
-        let (store, grant) = (Store::new(home), grants.current(clock.now()));
-        let cues = Cues::new();
-        let follower = Follower::start(store.clone(), &grant, clock.clone(), cues.nudge())?;
+        let (store, grant) = (PolicyStore::new(home), grants.current(clock.now()));
+        let heartbeat_waker = Waker::new().map_err(Error::System)?;
+        let theirs = heartbeat_waker.clone();
+        let follower =
+            Follower::start(store.clone(), &grant, clock.clone(), move || theirs.wake())?;
         let _heartbeat = Heartbeat::start(
             store.clone(),
             grants,
-            follower.bulletin.clone(),
+            follower.policy_cache.clone(),
             clock.clone(),
-            cues,
+            heartbeat_waker,
         )?;
-        let desk = Desk { store, origin: auditor::origin(grant.identity()), audit: Some(audit) };
-        Ok(Self { desk, clock, next_change: Instant::now().into(), _heartbeat, follower })
+        let desk =
+            KeyManager { store, origin: auditor::origin(grant.identity()), audit: Some(audit) };
+        Ok(Self { desk, clock, changes: RateLimiter::new(1, PACE).into(), _heartbeat, follower })
     }
 }
 
-impl LedgerSource for HomeLedger {
-    fn bulletin(&self) -> &Bulletin {
-        &self.follower.bulletin
+impl PolicySource for HomePolicySource {
+    fn policy_cache(&self) -> &PolicyCache {
+        &self.follower.policy_cache
     }
 
     fn catch_up(&self) {
@@ -63,7 +66,7 @@ impl LedgerSource for HomeLedger {
         if matches!(request, KeyRequest::Next(_)) {
             return self.desk.ask_at(request, self.clock.now());
         }
-        let wait = take_turn(&mut lock(&self.next_change), PACE, Instant::now());
+        let wait = lock(&self.changes).reserve(Instant::now());
         thread::sleep(wait);
         self.desk.ask_at(request, self.clock.now()).inspect(|_| self.catch_up())
     }

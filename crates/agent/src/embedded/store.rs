@@ -5,7 +5,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use authkey_trust::ledger::Ledger;
+use authkey_io::file::{self, Access, Fault, FileError};
+use authkey_policy::Policy;
+use authkey_proto::FormatError;
 
 use super::{Error, Home, home};
 
@@ -14,12 +16,12 @@ pub(super) const LOCK_PATIENCE: Duration = Duration::from_secs(3);
 
 /// The ledger of one state folder. Readers take no lock, since the file is replaced whole.
 #[derive(Clone, Debug)]
-pub struct Store {
+pub struct PolicyStore {
     pub(super) home: Home,
     path: PathBuf,
 }
 
-impl Store {
+impl PolicyStore {
     /// The ledger in `home`, which is empty until its first change.
     pub fn new(home: &Home) -> Self {
         Self { home: home.clone(), path: home.path().join("ledger") }
@@ -30,14 +32,19 @@ impl Store {
     }
 
     /// The ledger as it is now.
-    pub fn read(&self) -> Result<Ledger, Error> {
+    pub fn read(&self) -> Result<Policy, Error> {
         self.decode(self.read_bytes()?.as_deref())
     }
 
     /// Opens the file by name each time, which is what makes NFS look at the server again.
     pub(super) fn read_bytes(&self) -> Result<Option<Vec<u8>>, Error> {
-        // One byte too many shows that it is too long.
-        let read = || home::read(&self.path, Ledger::MAX_LEN + 1);
+        let read = || match file::read_optional(&self.path, Access::Private, Policy::MAX_LEN) {
+            Ok(bytes) => Ok(bytes.map(|bytes| bytes.to_vec())),
+            Err(FileError { path, fault: Fault::TooLong(max_len) }) => {
+                Err(Error::Policy(path, FormatError::TooLong { name: "ledger", max_len }))
+            }
+            Err(error) => Err(error.into()),
+        };
         if let Some(bytes) = read()? {
             return Ok(Some(bytes));
         }
@@ -46,9 +53,9 @@ impl Store {
         read()
     }
 
-    pub(super) fn decode(&self, bytes: Option<&[u8]>) -> Result<Ledger, Error> {
-        let ledger = bytes.map(Ledger::from_bytes).transpose();
-        Ok(ledger.map_err(|error| Error::Ledger(self.path.clone(), error))?.unwrap_or_default())
+    pub(super) fn decode(&self, bytes: Option<&[u8]>) -> Result<Policy, Error> {
+        let policy = bytes.map(Policy::from_bytes).transpose();
+        Ok(policy.map_err(|error| Error::Policy(self.path.clone(), error))?.unwrap_or_default())
     }
 
     /// Stores what `change` makes of the ledger, unless it fails. Nobody else changes it meanwhile.
@@ -56,24 +63,24 @@ impl Store {
         &self,
         patience: Duration,
         now: SystemTime,
-        change: impl FnOnce(&mut Ledger) -> Result<T, Error>,
+        change: impl FnOnce(&mut Policy) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let _lock = home::lock(&self.path.with_extension("lock"), patience)?;
-        let mut ledger = self.read_or_create()?;
-        ledger.prune(now);
-        let outcome = change(&mut ledger)?;
+        let mut policy = self.read_or_create()?;
+        policy.prune(now);
+        let outcome = change(&mut policy)?;
         // Published first, so that whoever sees the change finds the time by which it was made.
         self.home.clock().publish(&self.home.shared_clock());
-        home::replace(&self.path, &encode(&ledger)?)?;
+        file::replace_shared(&self.path, &encode(&policy)?)?;
         Ok(outcome)
     }
 
     /// A ledger that only seems to be missing must not be replaced. Creating a file asks the
     /// server, and leaves one that is there alone.
-    fn read_or_create(&self) -> Result<Ledger, Error> {
+    fn read_or_create(&self) -> Result<Policy, Error> {
         let mut bytes = self.read_bytes()?;
         if bytes.is_none() {
-            home::create(&self.path, &encode(&Ledger::default())?)?;
+            home::create(&self.path, &encode(&Policy::default())?)?;
             bytes = self.read_bytes()?;
         }
         let missing = || Error::Io(self.path.clone(), io::ErrorKind::NotFound.into());
@@ -81,6 +88,6 @@ impl Store {
     }
 }
 
-fn encode(ledger: &Ledger) -> Result<Vec<u8>, Error> {
-    Ok(ledger.to_bytes().map_err(authkey_trust::Error::from)?)
+fn encode(policy: &Policy) -> Result<Vec<u8>, Error> {
+    Ok(policy.to_bytes().map_err(authkey_trust::Error::from)?)
 }

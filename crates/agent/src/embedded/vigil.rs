@@ -1,14 +1,12 @@
 //! Sleeps until the ledger's file may have changed.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use authkey_io::{Waker, Wakeup};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::fs::{Dev, major, minor};
-use rustix::io::Result;
 
 /// The shortest sleep, and the only one where the kernel can't tell of a change.
 pub(super) const INTERVAL: Duration = Duration::from_millis(100);
@@ -25,50 +23,36 @@ const CHANGES: WatchFlags = WatchFlags::MOVE
     .union(WatchFlags::MOVE_SELF)
     .union(WatchFlags::DELETE_SELF);
 
-/// Ends a [`Vigil`]'s present or next sleep at once.
-#[derive(Clone, Debug)]
-pub(super) struct Bell(Arc<OwnedFd>);
-
-impl Bell {
-    pub(super) fn new() -> Result<Self> {
-        Ok(Self(Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)))
-    }
-
-    pub(super) fn ring(&self) {
-        // This fails only when the counter is full, and then the bell is ringing.
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
-    }
-}
-
 pub(super) struct Vigil {
     folder: PathBuf,
-    bell: Bell,
+    waker: Waker,
     inotify: Option<OwnedFd>,
     /// The watch that was in place when the last sleep ended.
     watch: Option<i32>,
 }
 
 impl Vigil {
-    pub(super) fn new(folder: &Path, bell: Bell) -> Self {
-        Self { folder: folder.to_owned(), bell, inotify: None, watch: None }
+    pub(super) fn new(folder: &Path, waker: Waker) -> Self {
+        Self { folder: folder.to_owned(), waker, inotify: None, watch: None }
     }
 
     /// Returns soon after anything in the folder has changed since it last returned, and after
     /// about `longest` in any case.
     pub(super) fn sleep(&mut self, longest: Duration) {
-        let was_rung = is_readable_within(INTERVAL, &[&self.bell.0]);
-        if !was_rung {
+        if self.waker.wait(&[], Some(INTERVAL)) != Wakeup::Woken {
             // A new watch has missed whatever came before it.
-            let (before, now) = (self.watch, self.watch_folder());
-            self.watch = now;
-            if let Some(inotify) = self.inotify.as_ref().filter(|_| now.is_some() && now == before)
+            let before = self.watch;
+            self.watch = self.watch_folder();
+            if let Some(inotify) = &self.inotify
+                && self.watch.is_some()
+                && self.watch == before
             {
-                is_readable_within(longest.saturating_sub(INTERVAL), &[&self.bell.0, inotify]);
+                self.waker.wait(&[inotify.as_fd()], Some(longest.saturating_sub(INTERVAL)));
             }
         }
-        for source in [&*self.bell.0].into_iter().chain(&self.inotify) {
+        if let Some(inotify) = &self.inotify {
             // Whatever a burst leaves only ends the next sleep early.
-            let _ = rustix::io::read(source, &mut [0; 4096]);
+            let _ = rustix::io::read(inotify, &mut [0; 4096]);
         }
     }
 
@@ -91,11 +75,6 @@ fn is_9p(mountinfo: &[u8], device: Dev) -> bool {
     String::from_utf8_lossy(mountinfo).lines().any(is_it)
 }
 
-fn is_readable_within(limit: Duration, sources: &[&OwnedFd]) -> bool {
-    let mut sources: Vec<_> = sources.iter().map(|it| PollFd::new(it, PollFlags::IN)).collect();
-    poll(&mut sources, Some(&Timespec::try_from(limit).unwrap_or_default())).is_ok_and(|it| it > 0)
-}
-
 #[cfg(test)]
 mod tests {
     use std::fs::{self, Permissions};
@@ -110,15 +89,15 @@ mod tests {
     const SOON: Duration = Duration::from_secs(20);
 
     /// Each sleep's end, for a vigil that has no other reason to wake.
-    fn wakings(folder: &Path) -> (Bell, Receiver<()>) {
-        let (bell, (woken, wakings)) = (Bell::new().unwrap(), mpsc::channel());
-        let mut vigil = Vigil::new(folder, bell.clone());
+    fn wakings(folder: &Path) -> (Waker, Receiver<()>) {
+        let (waker, (woken, wakings)) = (Waker::new().unwrap(), mpsc::channel());
+        let mut vigil = Vigil::new(folder, waker.clone());
         thread::spawn(move || {
             while woken.send(()).is_ok() {
                 vigil.sleep(Duration::from_secs(3600));
             }
         });
-        (bell, wakings)
+        (waker, wakings)
     }
 
     fn falls_asleep(wakings: &Receiver<()>) -> bool {
@@ -131,7 +110,7 @@ mod tests {
         let (folder, aside) = (scratch.path().join("home"), scratch.path().join("aside"));
         let file = folder.join("ledger");
         fs::create_dir(&folder).unwrap();
-        let (bell, wakings) = wakings(&folder);
+        let (waker, wakings) = wakings(&folder);
         let changes: [&dyn Fn() -> std::io::Result<()>; 7] = [
             &|| fs::write(&aside, "new").and_then(|()| fs::rename(&aside, &file)),
             &|| fs::write(&file, "in place"),
@@ -140,7 +119,7 @@ mod tests {
             &|| fs::rename(&folder, &aside).and_then(|()| fs::create_dir(&folder)),
             &|| fs::write(&file, "in the new folder"),
             &|| {
-                bell.ring();
+                waker.wake();
                 Ok(())
             },
         ];

@@ -1,9 +1,8 @@
 //! The requests that make a session.
 
-use authkey_proto::audit::Event;
+use authkey_audit::Event;
 use authkey_proto::rpc::{HandshakeId, Response};
-use authkey_proto::{Attempt, DenyReason, Role};
-use authkey_trust::Identity;
+use authkey_proto::{Attempt, DenyReason, Identity, Role};
 use authkey_trust::handshake::Session;
 
 use super::{NO_SESSION, Outcome, Service, require};
@@ -46,7 +45,7 @@ impl Service {
         subject.attempt = Some(attempt);
         self.rights.standing(&attempt)?;
         let started = self.clock.now();
-        if !lock(&self.handshakes).make_room(client, attempt.role, started) {
+        if !lock(&self.handshakes).has_room(attempt.role, started) {
             return Ok(NO_SESSION);
         }
         let peer = attempt.peer().ip();
@@ -96,6 +95,8 @@ impl Service {
         let established = Response::Established(session.id(), last);
         self.keep(session, subject)?;
         lock(&self.turns).made(handshake.attempt.peer().ip(), self.clock.now());
+        let elapsed = self.clock.now().duration_since(handshake.started);
+        self.handshake_latency.observe(elapsed.unwrap_or_default());
         Ok(established)
     }
 

@@ -5,10 +5,9 @@
 
 use std::sync::Arc;
 
-use authkey_proto::audit::Event;
+use authkey_audit::Event;
 use authkey_proto::rpc::Response;
-use authkey_proto::{Attempt, DenyReason, Key, Mac, Method, Role, Statement, Step};
-use authkey_trust::Identity;
+use authkey_proto::{Attempt, DenyReason, Identity, Key, Mac, Method, Role, Statement, Step};
 use authkey_trust::handshake::Session;
 
 use super::{NO_SESSION, Outcome, Service, require};

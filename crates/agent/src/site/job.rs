@@ -6,33 +6,37 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
-use authkey_cluster::wire::{NodeRequest, Posting, Refusal, Response};
-use authkey_cluster::{ask, log};
-use authkey_io::AuditSink;
-use authkey_proto::audit::{Event, Record};
+use authkey_audit::{AuditSink, Event, Record};
+use authkey_authority_client::{Backoff, ask};
+use authkey_cluster::wire::{JobAssignment, NodeRequest, Refusal, Response};
+use authkey_policy::{JobPolicy, MAX_KEYS, Requester};
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, SharedKey};
-use authkey_proto::{DenyReason, Identity};
-use authkey_trust::ledger::{Excerpt, MAX_KEYS, Manager};
-use authkey_trust::{Clock, Grant, JobCredential, Roots};
+use authkey_proto::{Clock, DenyReason, Identity};
+use authkey_telemetry::LatencyHistogram;
+use authkey_trust::{Grant, JobCredential, Roots};
+use tracing::error;
 
 use super::node::{Node, State};
 use crate::rights::Rights;
 use crate::service::Service;
-use crate::{Bulletin, GrantSource, LedgerSource, lock};
+use crate::{GrantSource, PolicyCache, PolicySource, lock};
 
+/// The first and the longest pause after the authority refused a grant.
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
 /// News doesn't go stale: without the authority, it is the grant that runs out.
 const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
 #[derive(Debug)]
 pub(super) struct Job {
-    pub(super) posting: Posting,
+    pub(super) posting: JobAssignment,
     pub(super) sources: Arc<Sources>,
     pub(super) service: Option<(Arc<Service>, Arc<Held>)>,
     /// Why the last attempt to get it a grant failed.
     pub(super) refusal: Option<Refusal>,
-    /// When to ask for its next grant, and how many attempts in a row have failed.
+    /// When to ask for its next grant.
     pub(super) due: Instant,
-    pub(super) failures: u32,
+    pub(super) backoff: Backoff,
     /// What its processes will be told when it goes.
     pub(super) fate: DenyReason,
     /// The certificate and the roots that its service has.
@@ -55,26 +59,28 @@ pub(super) struct Sources {
     pub(super) us: Identity,
     node: Weak<Node>,
     clock: Arc<dyn Clock>,
-    bulletin: Bulletin,
+    policy_cache: PolicyCache,
     used: AtomicBool,
     /// The shared keys that it has used, and whether the authority has heard of each.
     pub(super) keys: Mutex<BTreeMap<SharedKey, bool>>,
 }
 
 impl Job {
-    fn new(node: &Arc<Node>, posting: Posting) -> io::Result<Self> {
-        let us = Identity { job: posting.job.clone(), uid: posting.uid, node: node.name.clone() };
-        let bulletin = Bulletin::new(us.clone())?;
-        let (clock, node, keys) = (node.clock.clone(), Arc::downgrade(node), Mutex::default());
-        let sources = Sources { us, node, clock, bulletin, used: false.into(), keys };
-        sources.post(posting.excerpt.clone());
+    fn new(node: &Arc<Node>, posting: JobAssignment) -> io::Result<Self> {
+        let us =
+            Identity { job: posting.job.clone(), uid: posting.uid, node: node.client.name.clone() };
+        let policy_cache = PolicyCache::new(us.clone())?;
+        let (clock, node, keys) =
+            (node.client.clock.clone(), Arc::downgrade(node), Mutex::default());
+        let sources = Sources { us, node, clock, policy_cache, used: false.into(), keys };
+        sources.post(posting.job_policy.clone());
         Ok(Self {
             posting,
             sources: sources.into(),
             service: None,
             refusal: None,
             due: Instant::now(),
-            failures: 0,
+            backoff: Backoff::new(FIRST_BACKOFF, MAX_BACKOFF),
             fate: DenyReason::JobEnded,
             equipped: None,
         })
@@ -86,28 +92,32 @@ impl Job {
         credential: JobCredential,
         grant: Grant,
         roots: Roots,
+        handshake_latency: LatencyHistogram,
     ) -> Result<(), crate::Error> {
         let held = Arc::new(Held(grant.into()));
         let rights = Rights::new(held.clone(), self.sources.clone(), self.sources.clock.clone());
-        self.service =
-            Some((Service::new(credential, rights, roots, self.sources.clone())?.into(), held));
+        self.service = Some((
+            Service::new(credential, rights, roots, self.sources.clone(), handshake_latency)?
+                .into(),
+            held,
+        ));
         Ok(())
     }
 }
 
 impl Sources {
     pub(super) fn record(&self, node: &Node, event: Event) -> Record {
-        Record { job: Some(self.us.job.clone()), uid: self.us.uid, ..node.record(event) }
+        Record { job: Some(self.us.job.clone()), uid: self.us.uid, ..node.client.record(event) }
     }
 
-    fn post(&self, excerpt: Excerpt) {
-        self.bulletin.post(Arc::new(excerpt.into()), FOR_EVER, self.clock.now());
+    fn post(&self, job_policy: JobPolicy) {
+        self.policy_cache.update(Arc::new(job_policy.into()), FOR_EVER, self.clock.now());
     }
 }
 
-impl LedgerSource for Sources {
-    fn bulletin(&self) -> &Bulletin {
-        &self.bulletin
+impl PolicySource for Sources {
+    fn policy_cache(&self) -> &PolicyCache {
+        &self.policy_cache
     }
 
     fn catch_up(&self) {
@@ -116,7 +126,7 @@ impl LedgerSource for Sources {
 
     fn manage(&self, request: KeyRequest) -> Result<KeyResponse, KeyError> {
         let stopped = || KeyError::Unavailable("the agent is stopping; try again".into());
-        let by = Manager { uid: self.us.uid, job: Some(self.us.job.clone()) };
+        let by = Requester { uid: self.us.uid, job: Some(self.us.job.clone()) };
         self.node.upgrade().ok_or_else(stopped)?.manage_keys(by, request)
     }
 
@@ -141,14 +151,14 @@ impl AuditSink for Sources {
         if record.event == Event::Open && !self.used.swap(true, Ordering::Relaxed) {
             node.change(|state| state.memory.outbox.used.insert(self.us.job.clone()));
         }
-        node.trail.write(record)
+        node.client.trail.write(record)
     }
 }
 
 impl Node {
     pub(super) fn manage_keys(
         self: &Arc<Self>,
-        by: Manager,
+        by: Requester,
         request: KeyRequest,
     ) -> Result<KeyResponse, KeyError> {
         let outcome = self.dial_for(by.uid).and_then(|mut link| {
@@ -158,7 +168,7 @@ impl Node {
             let _ = is_change.then(|| self.listen(&mut link));
             Ok(outcome)
         });
-        outcome.map_err(|error| KeyError::Unavailable(authkey_cluster::plain(error)))?
+        outcome.map_err(|error| KeyError::Unavailable(authkey_proto::text::one_line(error)))?
     }
 }
 
@@ -168,9 +178,9 @@ impl State {
         let memory = &mut self.memory;
         let Some(news) = &mut memory.news else { return };
         news.jobs.retain_mut(|posting| {
-            let had_slots = !posting.slots.is_empty();
-            posting.slots.retain(|slot| !memory.outbox.left.contains(slot));
-            !had_slots || !posting.slots.is_empty()
+            let had_slots = !posting.attempts.is_empty();
+            posting.attempts.retain(|attempt| !memory.outbox.finished.contains(attempt));
+            !had_slots || !posting.attempts.is_empty()
         });
         let posted: BTreeSet<_> = news.jobs.iter().map(|it| (&it.job, it.since)).collect();
         memory.grants.retain(|job, (since, _)| posted.contains(&(job, *since)));
@@ -189,8 +199,8 @@ impl State {
             else {
                 continue;
             };
-            if job.posting.excerpt != posting.excerpt {
-                job.sources.post(posting.excerpt.clone());
+            if job.posting.job_policy != posting.job_policy {
+                job.sources.post(posting.job_policy.clone());
             }
             job.posting = posting.clone();
             if let Some((service, held)) = &job.service {
@@ -199,7 +209,9 @@ impl State {
                 }
                 let due = certificate.as_ref().map(|it| (it.der().to_vec(), roots.clone()));
                 if let Some(certificate) = certificate.clone().filter(|_| due != job.equipped) {
-                    service.refresh(certificate, roots.clone()).unwrap_or_else(log);
+                    if let Err(why) = service.refresh(certificate, roots.clone()) {
+                        error!("{why}");
+                    }
                     job.equipped = due;
                 }
             }
@@ -207,8 +219,8 @@ impl State {
         }
         // Their processes stay connected, and learn of the end when they renew their leases.
         for Job { sources, service, fate, .. } in gone.into_values() {
-            sources.post(Excerpt::without(&sources.us, fate));
-            service.inspect(|_| node.note(sources.record(node, Event::JobEnd)));
+            sources.post(JobPolicy::without(&sources.us, fate));
+            service.inspect(|_| node.client.audit_best_effort(sources.record(node, Event::JobEnd)));
         }
     }
 }

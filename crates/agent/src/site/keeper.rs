@@ -6,17 +6,20 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use authkey_cluster::log;
-use authkey_cluster::wire::{Refusal, Token};
+use authkey_audit::Event;
+use authkey_authority_client::Backoff;
+use authkey_authority_client::enrolment::{self, tpm_failed};
+use authkey_cluster::wire::{JoinToken, Refusal};
+use authkey_io::WorkerContext;
 use authkey_proto::DenyReason::{NoAuthority, NoTpm, NotAdmitted, WrongTpm};
-use authkey_proto::audit::Event;
-use authkey_tpm::Resident;
-use authkey_trust::link::Credential;
+use authkey_tpm::LoadedNodeKey;
+use authkey_trust::mtls::ClientCredential;
+use tracing::{error, info};
 
 use self::chores::Chores;
-use super::enrolment::{self, tpm_failed};
 use super::node::Node;
 
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
 
 pub(super) struct Keeper {
@@ -24,27 +27,28 @@ pub(super) struct Keeper {
     working: Option<Chores>,
     /// The authority has refused the stored enrolment.
     disowned: bool,
-    /// When to try again to load the keys, and how many tries have failed of late.
+    /// When to try again to load the keys.
     retry: Instant,
-    failures: u32,
+    backoff: Backoff,
 }
 
 impl Keeper {
     pub(super) fn new(node: Arc<Node>) -> Self {
-        Self { node, working: None, disowned: false, retry: Instant::now(), failures: 0 }
+        Self {
+            node,
+            working: None,
+            disowned: false,
+            retry: Instant::now(),
+            backoff: Backoff::new(FIRST_BACKOFF, LONGEST_PAUSE),
+        }
     }
 
-    pub(super) fn run(mut self) {
+    pub(super) fn run(mut self, context: &WorkerContext) {
         // The remembered jobs are known before the TPM is, so that their processes wait for it.
         self.node.change(|_| ());
-        loop {
-            self.node.state().stirred = false;
-            let pause = self.turn().saturating_duration_since(Instant::now());
-            let woken =
-                self.node.wait_for(pause, |it| (it.stirred || it.stopping).then_some(it.stopping));
-            if woken == Some(true) {
-                return;
-            }
+        while !context.is_stopping() {
+            let next = self.turn();
+            context.wait_until(&[], Some(next));
         }
     }
 
@@ -55,10 +59,14 @@ impl Keeper {
             (state.order.take(), state.credential.is_none())
         };
         if self.working.is_some() && is_disowned {
-            (self.working, self.disowned, self.failures) = (None, true, 0);
+            self.working = None;
+            self.disowned = true;
+            self.backoff.reset();
         }
         if let Some((token, outcome)) = order {
-            (self.working, self.retry, self.failures) = (None, Instant::now(), 0);
+            self.working = None;
+            self.retry = Instant::now();
+            self.backoff.reset();
             let enrolled = self.enrol(token);
             self.begin();
             // They may have given up.
@@ -85,31 +93,32 @@ impl Keeper {
     fn fail(&mut self, why: Refusal) {
         // Keys that load and then fail to sign are no fresh start.
         if self.retry.elapsed() > 4 * LONGEST_PAUSE {
-            self.failures = 0;
+            self.backoff.reset();
         }
-        self.retry = Instant::now() + back_off(self.failures, LONGEST_PAUSE);
-        self.failures += 1;
+        self.retry = Instant::now() + self.backoff.next_delay();
         let failure = (why.reason == NoTpm).then(|| why.to_string());
         if self.node.state().tpm_failure != failure {
             self.node.change(|state| state.tpm_failure = failure);
         }
         // With a credential, the node still hears the authority and serves the jobs that it has.
         if self.node.state().credential.is_some() {
-            return log(why);
+            error!("{why}");
+            return;
         }
-        self.node.set_cut_off(Some(why));
+        self.node.set_offline_reason(Some(why));
     }
 
     /// Loads the enrolled key, after enrolling one if there is none that will do.
     fn load(&mut self) -> Result<Chores, Refusal> {
         let node = self.node.clone();
-        let stored = || enrolment::load(&node.config).map_err(|why| Refusal::new(NotAdmitted, why));
-        let resident = |seed| enrolment::resident(&node.config, seed);
+        let stored =
+            || enrolment::load(&node.client.config).map_err(|why| Refusal::new(NotAdmitted, why));
+        let resident = |seed| enrolment::load_key(&node.client.config, seed);
         let (old, mut is_foreign) = (stored()?.filter(|_| !self.disowned), false);
         if let Some(old) = &old {
             let resident = resident(&old.seed)?;
             is_foreign = resident.public() != old.record.node_key();
-            if !is_foreign && *old.record.name() == node.name {
+            if !is_foreign && *old.record.name() == node.client.name {
                 node.state().ek = Some(old.record.ek());
                 return self.equip(resident);
             }
@@ -123,13 +132,15 @@ impl Keeper {
         self.equip(resident(&new.seed)?)
     }
 
-    fn enrol(&mut self, token: Option<Token>) -> Result<Vec<IpAddr>, Refusal> {
+    fn enrol(&mut self, token: Option<JoinToken>) -> Result<Vec<IpAddr>, Refusal> {
         let (node, roots) = (&self.node, self.node.state().memory.roots().clone());
         let enrolled =
-            enrolment::enrol(&node.config, &roots, token, |ek| node.state().ek = Some(ek));
+            enrolment::enrol(&node.client.config, &roots, host_addresses()?, token, |ek| {
+                node.state().ek = Some(ek)
+            });
         let addresses = enrolled?;
-        node.note(node.record(Event::Enrol));
-        log(format_args!("enrolled {} with the addresses {addresses:?}", node.name));
+        node.client.audit_best_effort(node.client.record(Event::Enrol));
+        info!("enrolled {} with the addresses {addresses:?}", node.client.name);
         // Whatever names the old key is void.
         node.change(|state| {
             state.disown(WrongTpm.into());
@@ -139,11 +150,11 @@ impl Keeper {
         Ok(addresses)
     }
 
-    fn equip(&self, mut resident: Resident) -> Result<Chores, Refusal> {
+    fn equip(&self, mut resident: LoadedNodeKey) -> Result<Chores, Refusal> {
         let (node, key) = (&self.node, resident.public().clone());
-        let credential =
-            Credential::for_node(&node.name, &key, &mut resident).map_err(tpm_failed)?;
-        node.note(node.record(Event::TpmSign));
+        let credential = ClientCredential::for_node(&node.client.name, &key, &mut resident)
+            .map_err(tpm_failed)?;
+        node.client.audit_best_effort(node.client.record(Event::TpmSign));
         node.change(|state| {
             state.memory.certificate.take_if(|(der, _)| {
                 !authkey_trust::NodeCertificate::from_der(der).is_ok_and(|it| *it.key() == key)
@@ -154,7 +165,7 @@ impl Keeper {
     }
 }
 
-/// The pause after this many earlier failures in a row.
-fn back_off(failures: u32, longest: Duration) -> Duration {
-    (Duration::from_millis(250) * 2u32.pow(failures.min(10))).min(longest)
+/// The addresses that the node offers when it enrols.
+pub(super) fn host_addresses() -> Result<Vec<IpAddr>, Refusal> {
+    crate::embedded::host_addresses().map_err(|why| Refusal::new(NotAdmitted, why))
 }

@@ -1,13 +1,14 @@
 //! What the agent keeps on disk, so that it can be restarted while the authority is away.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::SystemTime;
 
-use authkey_cluster::wire::{News, Report};
-use authkey_cluster::{frame, memo};
-use authkey_proto::JobId;
-use authkey_trust::{Format, Grant, Roots};
+use authkey_authority_client::StateCache;
+use authkey_cluster::wire::{NodeReport, NodeSnapshot};
+use authkey_io::frame;
+use authkey_proto::{Format, JobId};
+use authkey_trust::{Grant, Roots};
 use serde::{Deserialize, Serialize};
 
 const FORMAT: Format =
@@ -18,13 +19,13 @@ const FORMAT: Format =
 pub(super) struct Memory {
     /// The configured roots, from which the rest was learned.
     pub(super) anchors: Roots,
-    pub(super) news: Option<News>,
+    pub(super) news: Option<NodeSnapshot>,
     /// The node's certificate, and the tag of the news that it was made for.
     pub(super) certificate: Option<(Vec<u8>, u64)>,
     /// Each with the start of the run that it is for.
     pub(super) grants: BTreeMap<JobId, (SystemTime, Grant)>,
     /// What the authority has yet to hear.
-    pub(super) outbox: Report,
+    pub(super) outbox: NodeReport,
 }
 
 impl Memory {
@@ -34,18 +35,14 @@ impl Memory {
             news: None,
             certificate: None,
             grants: BTreeMap::new(),
-            outbox: Report::default(),
+            outbox: NodeReport::default(),
         }
     }
 
     pub(super) fn load(state: &Path, anchors: Roots) -> Self {
         // Roots that the administrator has replaced outrank any that were learned.
-        let stored = memo::load::<Self>(&FORMAT, &path(state)).filter(|it| it.anchors == anchors);
+        let stored = cache(state).load::<Self>().filter(|it| it.anchors == anchors);
         stored.unwrap_or_else(|| Self::blank(anchors))
-    }
-
-    pub(super) fn store(&self, state: &Path) {
-        memo::store(&FORMAT, &path(state), self);
     }
 
     pub(super) fn roots(&self) -> &Roots {
@@ -53,6 +50,6 @@ impl Memory {
     }
 }
 
-fn path(state: &Path) -> PathBuf {
-    state.join("memory")
+pub(super) fn cache(state: &Path) -> StateCache {
+    StateCache::new(FORMAT, state.join("memory"))
 }

@@ -6,21 +6,21 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use authkey_cluster::ask;
+use authkey_audit::{Event, Record};
+use authkey_authority_client::{Client, ask};
 use authkey_cluster::wire::{self, NodeRequest, Refusal};
 use authkey_io::{frame, host};
+use authkey_policy::Requester;
 use authkey_proto::DenyReason::{self, JobEnded, Malformed, NoGrant, NoTpm, NotInJob, WrongUser};
 use authkey_proto::JobId;
-use authkey_proto::audit::{Event, Record};
 use authkey_proto::rpc::{self, Request, Response};
-use authkey_trust::ledger::Manager;
+use authkey_scheduler::JobStep;
 use nix::sys::socket::{
     ControlMessageOwned, MsgFlags, UnixCredentials, recvmsg, setsockopt, sockopt,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use super::cgroups::{Cgroups, Place};
 use super::job::Job;
 use super::node::{Node, State};
 use crate::client::{self, Caller};
@@ -81,10 +81,10 @@ impl Host for Reception {
             uid: caller.uid,
             pid: Some(caller.pid),
             step: caller.step,
-            ..node.record(Event::Deny)
+            ..node.client.record(Event::Deny)
         };
         let detail = claim.map(|claim| format!("its environment names job {claim}"));
-        node.deny(Record { detail, ..record }, &refusal);
+        node.client.audit_denial(Record { detail, ..record }, &refusal);
         frame::send(stream, &Response::from(refusal.reason))
     }
 }
@@ -98,7 +98,7 @@ fn identify(
     node: &Node,
     caller: &Caller,
     stream: &UnixStream,
-) -> io::Result<(Option<Place>, Option<JobId>)> {
+) -> io::Result<(Option<JobStep>, Option<JobId>)> {
     let pid = i32::try_from(caller.pid).ok().and_then(Pid::from_raw);
     let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
     let nonce = host::random()?;
@@ -112,7 +112,7 @@ fn identify(
     };
     let process =
         process.filter(|_| (sender.uid(), sender.pid().unsigned_abs()) == (caller.uid, caller.pid));
-    let place = Cgroups(&node.config.agent.cgroups).locate("/proc".as_ref(), caller.pid);
+    let place = node.scheduler.job_of_process(caller.pid);
     Ok((place.filter(|_| process.is_some_and(is_alive)), claim))
 }
 
@@ -128,7 +128,9 @@ fn receive_signed(stream: &UnixStream) -> io::Result<(UnixCredentials, Request)>
         MsgFlags::MSG_CMSG_CLOEXEC,
     )?;
     let (len, sender) = (message.bytes, message.cmsgs()?.next());
-    match (sender, bytes.get(4..len).and_then(rpc::decode)) {
+    let mut unread = &bytes[..len];
+    let request = frame::read(&mut unread, len).ok().filter(|_| unread.is_empty());
+    match (sender, request) {
         (Some(ControlMessageOwned::ScmCredentials(sender)), Some(request)) => Ok((sender, request)),
         _ => Err(io::Error::other(Malformed)),
     }
@@ -141,9 +143,9 @@ fn is_alive(process: OwnedFd) -> bool {
 /// Manages keys for a user outside any job.
 fn receive_visitor(node: &Arc<Node>, caller: &Caller, stream: &UnixStream) -> io::Result<()> {
     stream.set_write_timeout(Some(VISITOR_PATIENCE))?;
-    frame::send(stream, &Response::Visitor)?;
+    frame::send(stream, &Response::OutsideJob)?;
     while let Request::Keys(request) = frame::receive(stream)? {
-        let outcome = node.manage_keys(Manager { uid: caller.uid, job: None }, request);
+        let outcome = node.manage_keys(Requester { uid: caller.uid, job: None }, request);
         frame::send(stream, &Response::Keys(outcome))?;
     }
     Ok(())
@@ -151,23 +153,26 @@ fn receive_visitor(node: &Arc<Node>, caller: &Caller, stream: &UnixStream) -> io
 
 impl State {
     pub(super) fn numbered(&self, number: u32) -> Option<&Job> {
-        self.jobs.values().find(|job| job.posting.slots.iter().any(|slot| slot.id == number))
+        self.jobs
+            .values()
+            .find(|job| job.posting.attempts.iter().any(|attempt| attempt.id == number))
     }
 
     /// The scheduler's job of that number; or else a job of the user's own, by its name.
     fn job_of(&self, uid: u32, number: Option<u32>, claim: Option<&JobId>) -> Option<&Job> {
-        let own = |job: &&Job| job.posting.slots.is_empty() && job.posting.uid == uid;
+        let own = |job: &&Job| job.posting.attempts.is_empty() && job.posting.uid == uid;
         number.and_then(|it| self.numbered(it)).or_else(|| self.jobs.get(claim?).filter(own))
     }
 
     /// Why a job has no service yet, if waiting won't help.
-    pub(super) fn obstacle(&self, job: &Job) -> Option<Refusal> {
+    pub(super) fn obstacle(&self, job: &Job, client: &Client) -> Option<Refusal> {
         let is_granted = self.memory.grants.contains_key(&job.posting.job);
-        let cut_off = self.cut_off.clone().filter(|_| !is_granted && self.credential.is_some());
+        let offline_reason =
+            client.offline_reason().filter(|_| !is_granted && self.credential.is_some());
         job.refusal
             .clone()
             .or(self.tpm_failure.as_ref().map(|why| Refusal::new(NoTpm, why)))
-            .or(cut_off)
+            .or(offline_reason)
     }
 }
 
@@ -188,7 +193,7 @@ impl Node {
             let Some(job) = state.job_of(uid, number, claim) else { return Some(Err(None)) };
             match &job.service {
                 Some((service, _)) => Some(Ok(service.clone())),
-                None => state.obstacle(job).map(|why| Err(Some(why))),
+                None => state.obstacle(job, &self.client).map(|why| Err(Some(why))),
             }
         });
         match found.unwrap_or_else(|| Err(Some(self.delay(uid, number, claim)))) {
@@ -214,21 +219,21 @@ impl Node {
         }
         let Some(number) = number else {
             // A user's own job may be one that the node has not heard of.
-            return state
-                .cut_off
-                .clone()
+            return self
+                .client
+                .offline_reason()
                 .filter(|_| claim.is_some_and(|it| it.as_str().starts_with('u')));
         };
-        if state.memory.outbox.left.iter().any(|slot| slot.id == number) {
+        if state.memory.outbox.finished.iter().any(|attempt| attempt.id == number) {
             return Some(JobEnded.into());
         }
-        if state.cut_off.is_some() {
-            return state.cut_off.clone();
+        if let Some(why) = self.client.offline_reason() {
+            return Some(why);
         }
         drop(state);
         let explained = self.dial_for(uid).and_then(|mut link| {
-            link.set_patience(super::node::HASTE)?;
-            ask!(link, NodeRequest::Explain(number), wire::Response::Done => ())
+            link.set_timeout(super::node::HASTE)?;
+            ask!(link, NodeRequest::CheckJob(number), wire::Response::Done => ())
         });
         Some(explained.map_or_else(Refusal::from, |()| NoGrant.into()))
     }

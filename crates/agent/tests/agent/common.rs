@@ -1,30 +1,32 @@
 //! Agents made from parts, and a provider's side of the conversation with them.
 
-use std::fs;
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
-use std::thread;
 use std::time::{Duration, Instant, SystemTime};
+use std::{fs, thread};
 
-use authkey_agent::embedded::{Desk, Embedded, Home, HomeLedger, Node, Options, Store, TpmChoice};
+use authkey_agent::embedded::{
+    EmbeddedAgent, Home, HomePolicySource, KeyManager, LocalTpm, Options, PolicyStore, TpmChoice,
+};
 use authkey_agent::{Agent, Config};
-use authkey_io::{AgentClient, AuditLog, host};
-use authkey_proto::audit::{Event, Origin, Record};
+use authkey_audit::{AuditFile, Event, Origin, Record};
+use authkey_io::{AgentClient, host};
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, Member, SharedKey};
 use authkey_proto::{
-    Attempt, DenyReason, Identity, Key, Lease, Method, Refusal, Role, SessionId, Statement, Step,
+    Attempt, Clock, DenyReason, Identity, Key, Lease, Method, ProverError, Role, SessionId,
+    Statement, Step,
 };
 use authkey_tpm::SwtpmState;
 use authkey_trust::enrol::Enrolment;
-use authkey_trust::{Authority, Clock, Grant, JobCredential, NodeCertificate, Root};
+use authkey_trust::{Grant, JobCredential, NodeCertificate, Root, SigningAuthority};
 use tempfile::TempDir;
 
 pub const GRANT_LIFETIME: Duration = Duration::from_secs(120);
 pub const HOUR: Duration = Duration::from_secs(3600);
-pub const NO_SESSION: Response = Response::Refused(Refusal::NoSession);
+pub const NO_SESSION: Response = Response::Refused(ProverError::NoSession);
 
 /// A clock that moves only when told.
 #[derive(Debug)]
@@ -84,7 +86,7 @@ pub fn copy_tpm(to: &Path) -> SwtpmState {
 /// A state folder.
 pub struct Site {
     pub home: Home,
-    pub authority: Authority,
+    pub authority: SigningAuthority,
     scratch: TempDir,
 }
 
@@ -100,9 +102,9 @@ impl Site {
         self.home.path().join("nodes").join(name)
     }
 
-    fn files(&self) -> (PathBuf, Arc<AuditLog>) {
+    fn files(&self) -> (PathBuf, Arc<AuditFile>) {
         let dir = TempDir::new_in(&self.scratch).unwrap().keep();
-        (dir.join("socket"), Arc::new(AuditLog::open(&dir.join("audit")).unwrap()))
+        (dir.join("socket"), Arc::new(AuditFile::open(&dir.join("audit")).unwrap()))
     }
 
     pub fn options(&self, job: &str) -> Options {
@@ -110,16 +112,16 @@ impl Site {
         Options { tpm: TpmChoice::Software, ..Options::new(job.parse().unwrap(), socket, audit) }
     }
 
-    pub fn run(&self, job: &str) -> (Embedded, Rank) {
-        let embedded = Embedded::start(&self.home, self.options(job)).unwrap();
+    pub fn run(&self, job: &str) -> (EmbeddedAgent, Rank) {
+        let embedded = EmbeddedAgent::start(&self.home, self.options(job)).unwrap();
         let rank = Rank::new(embedded.socket(), [127, 0, 0, 1].into());
         (embedded, rank)
     }
 
     /// The authority as a command outside any job sees it.
-    pub fn desk(&self) -> Desk {
+    pub fn desk(&self) -> KeyManager {
         let origin = Origin { job: None, uid: host::uid(), node: host::node_name() };
-        Desk { store: Store::new(&self.home), origin, audit: Some(self.files().1) }
+        KeyManager { store: PolicyStore::new(&self.home), origin, audit: Some(self.files().1) }
     }
 
     #[track_caller]
@@ -143,18 +145,19 @@ impl Site {
 
     pub fn parts_showing(&self, name: &str, number: u8, copy: Option<NodeCertificate>) -> Parts {
         copy_tpm(&self.node_folder(name).join("swtpm"));
-        let mut node = Node::open(&self.home, name.parse().unwrap(), &TpmChoice::Software).unwrap();
+        let mut node =
+            LocalTpm::open(&self.home, name.parse().unwrap(), &TpmChoice::Software).unwrap();
         let enrolled = node.enrol().unwrap();
         let (ip, now) = (IpAddr::from([192, 0, 2, number]), SystemTime::now());
         let certificate = copy.unwrap_or_else(|| {
             let addresses = [ip, [127, 0, 0, 1].into()];
-            self.authority.certify(enrolled.record(), &addresses, now, Duration::MAX).unwrap()
+            self.authority.certify(&enrolled.record, &addresses, now, Duration::MAX).unwrap()
         });
         let job = "j".parse().unwrap();
         Parts {
             credential: node.credential(&enrolled, certificate, job, host::uid(), now).unwrap(),
-            grant: self.grant(enrolled.record(), host::uid(), now),
-            enrolment: enrolled.record().clone(),
+            grant: self.grant(&enrolled.record, host::uid(), now),
+            enrolment: enrolled.record.clone(),
             root: self.authority.root().clone(),
             clock: TestClock::at(now),
             ip,
@@ -169,8 +172,9 @@ impl Site {
         let (socket, audit) = self.files();
         let Parts { credential, grant, root, clock, .. } = parts.clone();
         let grants = Arc::new(grant);
-        let ledger = HomeLedger::start(&self.home, grants.clone(), clock.clone(), audit.clone());
-        Config { socket, credential, grants, ledger: Arc::new(ledger.unwrap()), root, clock, audit }
+        let policy =
+            HomePolicySource::start(&self.home, grants.clone(), clock.clone(), audit.clone());
+        Config { socket, credential, grants, policy: Arc::new(policy.unwrap()), root, clock, audit }
     }
 
     pub fn start(&self, parts: &Parts) -> (Agent, Rank) {
@@ -208,10 +212,10 @@ pub struct Rank {
 }
 
 /// Which end refused, and how.
-pub type Refused = (Role, Refusal);
+pub type Refused = (Role, ProverError);
 
 pub fn denied<T>(by: Role, reason: DenyReason) -> Result<T, Refused> {
-    Err((by, Refusal::Denied(reason)))
+    Err((by, ProverError::Denied(reason)))
 }
 
 impl Rank {
@@ -229,7 +233,7 @@ impl Rank {
     pub fn renew(&self, peer: Option<&str>) -> Result<Lease, DenyReason> {
         match self.ask(Request::Renew(self.key, peer.map(identity))) {
             Response::Lease(lease) => Ok(lease),
-            Response::Refused(Refusal::Denied(reason)) => Err(reason),
+            Response::Refused(ProverError::Denied(reason)) => Err(reason),
             other => panic!("unexpected {other:?}"),
         }
     }

@@ -6,11 +6,11 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use authkey_agent::embedded::{Embedded, Error, Home, Options, TpmChoice, TpmKind};
+use authkey_agent::embedded::{EmbeddedAgent, Error, Home, Options, TpmChoice, TpmKind};
+use authkey_audit::Event;
 use authkey_io::host;
 use authkey_proto::DenyReason::OtherJob;
-use authkey_proto::audit::Event;
-use authkey_proto::{Refusal, Role};
+use authkey_proto::{ProverError, Role};
 use authkey_tpm::Swtpm;
 
 use crate::common::*;
@@ -26,7 +26,8 @@ fn processes_in(folder: &Path) -> usize {
 fn jobs_that_start_together_from_nothing_share_one_enrolment_but_stay_apart() {
     let site = Site::new();
     fs::remove_dir_all(site.home.path()).unwrap();
-    let start = |job| Embedded::start(&Home::open(site.home.path()).unwrap(), site.options(job));
+    let start =
+        |job| EmbeddedAgent::start(&Home::open(site.home.path()).unwrap(), site.options(job));
     let jobs = thread::scope(|scope| {
         ["j", "j", "k"]
             .map(|job| scope.spawn(move || start(job)))
@@ -66,12 +67,12 @@ fn a_job_outlives_its_first_grant_without_the_tpm() {
     let site = Site::new();
     let grant_lifetime = Duration::from_secs(2);
     let agent =
-        Embedded::start(&site.home, Options { grant_lifetime, ..site.options("j") }).unwrap();
+        EmbeddedAgent::start(&site.home, Options { grant_lifetime, ..site.options("j") }).unwrap();
     let rank = Rank::new(agent.socket(), [127, 0, 0, 1].into());
     let signatures = rank.records(Event::TpmSign);
     let old = rank.call(&rank).unwrap();
     thread::sleep(grant_lifetime);
-    assert_eq!(rank.connect(&rank, old), Err((Role::Caller, Refusal::NoSession)));
+    assert_eq!(rank.connect(&rank, old), Err((Role::Caller, ProverError::NoSession)));
     rank.call(&rank).unwrap();
     assert_eq!(rank.records(Event::TpmSign), signatures);
 }
@@ -82,7 +83,7 @@ fn a_device_is_enrolled_apart_and_must_stay_the_same() {
     let folder = site.node_folder(&host::node_name());
     let start = |chip: &Swtpm| {
         let tpm = TpmChoice::Device(chip.device().into());
-        Embedded::start(&site.home, Options { tpm, ..site.options("j") })
+        EmbeddedAgent::start(&site.home, Options { tpm, ..site.options("j") })
     };
     assert!(site.run("j").0.newly_enrolled());
     let chip = Swtpm::start(&copy_tpm(&folder.join("chip"))).unwrap();
@@ -101,7 +102,7 @@ fn a_device_is_enrolled_apart_and_must_stay_the_same() {
 fn a_named_device_is_never_replaced_by_the_software_tpm() {
     let site = Site::new();
     let tpm = TpmChoice::Device(site.home.path().join("absent"));
-    let result = Embedded::start(&site.home, Options { tpm, ..site.options("j") });
+    let result = EmbeddedAgent::start(&site.home, Options { tpm, ..site.options("j") });
     assert!(matches!(result, Err(Error::Tpm(authkey_tpm::Error::Open { .. }))));
 }
 

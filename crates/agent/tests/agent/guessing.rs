@@ -2,15 +2,15 @@
 
 use std::time::Instant;
 
+use authkey_audit::Event;
 use authkey_io::host;
 use authkey_proto::DenyReason::{self, *};
-use authkey_proto::audit::Event;
-use authkey_proto::caller::{Dial, Knocking, Plan, Reply};
+use authkey_proto::caller::{ConnectParams, KnockOutcome, KnockPlan, Knocking};
 use authkey_proto::listener::{self, Listener};
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::shared::KeyRequest;
 use authkey_proto::{
-    Attempt, Denial, Identity, Lease, Mac, Method, Methods, Prover, Refusal, Role, SessionId,
+    Attempt, Denial, Identity, Lease, Mac, Method, Methods, Prover, ProverError, Role, SessionId,
     Statement,
 };
 
@@ -21,21 +21,21 @@ impl Prover for Rank {
         Method::Tpm.into()
     }
 
-    fn find_session(&self, attempt: &Attempt) -> Result<SessionId, Refusal> {
+    fn find_session(&self, attempt: &Attempt) -> Result<SessionId, ProverError> {
         match self.ask(Request::FindSession(*attempt)) {
             Response::Session(session) => Ok(session),
             other => Err(refusal(other)),
         }
     }
 
-    fn prove(&self, statement: &Statement) -> Result<Mac, Refusal> {
+    fn prove(&self, statement: &Statement) -> Result<Mac, ProverError> {
         match self.ask(Request::Prove(statement.clone())) {
             Response::Proof(mac) => Ok(mac),
             other => Err(refusal(other)),
         }
     }
 
-    fn verify(&self, it: &Statement, mac: &Mac) -> Result<Option<(Identity, Lease)>, Refusal> {
+    fn verify(&self, it: &Statement, mac: &Mac) -> Result<Option<(Identity, Lease)>, ProverError> {
         match self.ask(Request::Verify(it.clone(), *mac)) {
             Response::Verified(peer, lease) => Ok(Some((peer, lease))),
             other => Err(refusal(other)),
@@ -47,7 +47,7 @@ impl Prover for Rank {
     }
 }
 
-fn refusal(response: Response) -> Refusal {
+fn refusal(response: Response) -> ProverError {
     let Response::Refused(refusal) = response else { panic!("unexpected {response:?}") };
     refusal
 }
@@ -55,23 +55,23 @@ fn refusal(response: Response) -> Refusal {
 /// Knocks until `to` has proved itself. Gives the numbers of knocks and of handshakes.
 fn dial(from: &Rank, to: &Rank) -> Result<(u32, u32), DenyReason> {
     let Attempt { caller: source, listener, key, .. } = from.attempt(to, Role::Caller);
-    let dial = Dial { core: "tcp".into(), source, listener, key, user_data: Vec::new() };
+    let dial = ConnectParams { core: "tcp".into(), source, listener, key, user_data: Vec::new() };
     let (mut door, now) = (Listener::new("tcp".into(), to.key), Instant::now());
-    let (mut plan, mut handshakes) = (Plan::First, 0);
+    let (mut plan, mut handshakes) = (KnockPlan::First, 0);
     for knocks in 1..=3 {
         let (knocking, knock) = Knocking::start(from, &dial, plan, host::random().unwrap(), now)
             .map_err(|denial| denial.reason)?;
-        let (listener::Reply::Last(reply) | listener::Reply::Handshake(reply, _)) =
-            door.knocked(to, (source, listener), &knock, host::random().unwrap(), now);
-        plan = match knocking.replied(from, source, &reply, now).map_err(|denial| denial.reason)? {
-            Reply::Proved(_) => return Ok((knocks, handshakes)),
-            Reply::Again(plan) => plan,
-            Reply::Handshake(_) => match from.shake(to) {
+        let (listener::KnockReply::Last(reply) | listener::KnockReply::Handshake(reply, _)) =
+            door.on_knock(to, (source, listener), &knock, host::random().unwrap(), now);
+        plan = match knocking.on_reply(from, source, &reply, now).map_err(|denial| denial.reason)? {
+            KnockOutcome::Proved(_) => return Ok((knocks, handshakes)),
+            KnockOutcome::Again(plan) => plan,
+            KnockOutcome::Handshake(_) => match from.shake(to) {
                 Ok(session) => {
                     handshakes += 1;
-                    Plan::Session(session)
+                    KnockPlan::Session(session)
                 }
-                Err((_, Refusal::Denied(reason))) => return Err(reason),
+                Err((_, ProverError::Denied(reason))) => return Err(reason),
                 Err(other) => panic!("unexpected {other:?}"),
             },
         };

@@ -6,13 +6,13 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use authkey_agent::embedded::{Embedded, HomeLedger, Options};
+use authkey_agent::embedded::{EmbeddedAgent, HomePolicySource, Options};
+use authkey_audit::Event;
 use authkey_io::frame;
 use authkey_proto::DenyReason::*;
-use authkey_proto::audit::Event;
 use authkey_proto::rpc::{self, Request, Response};
 use authkey_proto::shared::KeyRequest;
-use authkey_proto::{Key, Refusal};
+use authkey_proto::{Key, ProverError};
 
 use crate::common::*;
 
@@ -33,7 +33,7 @@ fn a_running_peer_is_renewed_without_a_break_and_an_ended_one_runs_out() {
     let a = a.using(site.share(&["a", "b"]));
     eventually(|| a.renew(Some("b")) == Err(GrantExpired));
     let options = Options { grant_lifetime: Duration::from_secs(3), ..site.options("b") };
-    let b = Embedded::start(&site.home, options).unwrap();
+    let b = EmbeddedAgent::start(&site.home, options).unwrap();
     eventually(|| a.renew(Some("b")).is_ok());
     let first = a.renew(Some("b")).unwrap();
     eventually(|| a.renew(Some("b")).map(|_| SystemTime::now() > first.until).unwrap());
@@ -57,7 +57,8 @@ fn a_peer_that_stops_renewing_runs_out_with_its_grant() {
     let grant =
         site.authority.grant(&parts.enrolment, job, uid, SystemTime::now(), lifetime).unwrap();
     let (clock, audit) = (parts.clock.clone(), site.desk().audit.unwrap());
-    let _stuck = HomeLedger::start(&site.home, Arc::new(grant.clone()), clock, audit).unwrap();
+    let _stuck =
+        HomePolicySource::start(&site.home, Arc::new(grant.clone()), clock, audit).unwrap();
     let renew = || rank.ask(Request::Renew(key, Some(grant.identity().clone())));
     eventually(|| matches!(renew(), Response::Lease(lease) if lease.until == grant.expires()));
     // To the agent this is a suspend, after which the peer has a few seconds to renew.
@@ -101,14 +102,14 @@ fn a_watcher_hears_of_each_loss_and_of_nothing_else() {
 fn a_watcher_that_does_not_read_holds_up_nobody_and_gets_the_newest_epoch() {
     let site = Site::new();
     let config = site.config(&site.parts("a", 1));
-    let source = config.ledger.clone();
+    let source = config.policy.clone();
     let agent = authkey_agent::Agent::start(config).unwrap();
     let [(deaf, _), (keen, _)] = [(); 2].map(|()| open(agent.socket(), &WATCH));
-    let (bulletin, ledger) = (source.bulletin(), source.bulletin().read().1.unwrap());
+    let (policy_cache, policy) = (source.policy_cache(), source.policy_cache().read().1.unwrap());
     // Far more than a socket holds.
     for _ in 0..2000 {
-        bulletin.withdraw();
-        bulletin.post(ledger.clone(), HOUR, SystemTime::now());
+        policy_cache.invalidate();
+        policy_cache.update(policy.clone(), HOUR, SystemTime::now());
         frame::receive::<Response>(&keen).unwrap();
     }
     let newest = Rank::new(agent.socket(), [127, 0, 0, 1].into()).renew(None).unwrap().epoch;
@@ -117,10 +118,10 @@ fn a_watcher_that_does_not_read_holds_up_nobody_and_gets_the_newest_epoch() {
 
 #[test]
 fn a_ledger_that_is_not_confirmed_in_time_is_not_relied_on() {
-    let bulletin = authkey_agent::Bulletin::new(identity("a")).unwrap();
+    let policy_cache = authkey_agent::PolicyCache::new(identity("a")).unwrap();
     for (good_for, usable) in [(HOUR, true), (Duration::ZERO, false)] {
-        bulletin.post(Arc::default(), good_for, SystemTime::now());
-        assert_eq!(bulletin.read().1.is_some(), usable);
+        policy_cache.update(Arc::default(), good_for, SystemTime::now());
+        assert_eq!(policy_cache.read().1.is_some(), usable);
     }
 }
 
@@ -144,7 +145,24 @@ fn watching_and_managing_are_for_the_jobs_user_and_our_version() {
     {
         frame::send(&manager, &request).unwrap();
         let response: Response = frame::receive(&manager).unwrap();
-        assert_eq!(response == Response::Refused(Refusal::Denied(Malformed)), refused);
+        assert_eq!(response == Response::Refused(ProverError::Denied(Malformed)), refused);
     }
     assert_eq!(rank.records(Event::Open).len(), 1);
+}
+
+#[test]
+fn renewals_have_a_connection_of_their_own_that_serves_nothing_else() {
+    let site = Site::new();
+    let (agent, rank) = site.run("j");
+    let client = authkey_io::AgentClient::connect(agent.socket()).unwrap();
+    let renewals = client.renewal_client();
+    let opened = rank.records(Event::Open).len();
+    client.renewal_client().ensure_connected().unwrap();
+    let renew = Request::Renew(Key::Default, None);
+    assert!(matches!(renewals.call(&renew).unwrap(), Response::Lease(_)));
+    assert_eq!(rank.records(Event::Open).len(), opened);
+
+    let other = Request::Use(Key::Default);
+    assert!(matches!(client.call(&other).unwrap(), Response::Lease(_)));
+    assert_eq!(renewals.call(&other).unwrap(), authkey_proto::DenyReason::Malformed.into());
 }

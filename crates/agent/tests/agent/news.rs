@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, SystemTime};
 
-use authkey_agent::embedded::Store;
-use authkey_agent::{Agent, Bulletin, Config, LedgerSource};
+use authkey_agent::embedded::PolicyStore;
+use authkey_agent::{Agent, Config, PolicyCache, PolicySource};
 use authkey_proto::DenyReason::*;
 use authkey_proto::Role::Listener;
 use authkey_proto::rpc::{Request, Response};
@@ -16,8 +16,8 @@ use crate::common::*;
 /// Reads the ledger only when asked to, and counts that.
 #[derive(Debug)]
 struct Source {
-    store: Store,
-    bulletin: Bulletin,
+    store: PolicyStore,
+    policy_cache: PolicyCache,
     reads: AtomicUsize,
 }
 
@@ -28,13 +28,13 @@ impl Source {
     }
 
     fn poll(&self) {
-        self.bulletin.post(Arc::new(self.store.read().unwrap()), HOUR, SystemTime::now());
+        self.policy_cache.update(Arc::new(self.store.read().unwrap()), HOUR, SystemTime::now());
     }
 }
 
-impl LedgerSource for Source {
-    fn bulletin(&self) -> &Bulletin {
-        &self.bulletin
+impl PolicySource for Source {
+    fn policy_cache(&self) -> &PolicyCache {
+        &self.policy_cache
     }
 
     fn catch_up(&self) {
@@ -49,10 +49,11 @@ impl LedgerSource for Source {
 
 fn start(site: &Site) -> (Agent, Rank, Arc<Source>, Arc<TestClock>) {
     let parts = site.parts("a", 1);
-    let bulletin = Bulletin::new(parts.grant.identity().clone()).unwrap();
-    let source = Arc::new(Source { store: Store::new(&site.home), bulletin, reads: 0.into() });
+    let policy_cache = PolicyCache::new(parts.grant.identity().clone()).unwrap();
+    let source =
+        Arc::new(Source { store: PolicyStore::new(&site.home), policy_cache, reads: 0.into() });
     source.poll();
-    let agent = Agent::start(Config { ledger: source.clone(), ..site.config(&parts) }).unwrap();
+    let agent = Agent::start(Config { policy: source.clone(), ..site.config(&parts) }).unwrap();
     let rank = Rank::new(agent.socket(), parts.ip);
     (agent, rank, source, parts.clock)
 }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use authkey_agent::Agent;
+use authkey_audit::Event;
 use authkey_io::{AgentClient, AgentError, host};
 use authkey_proto::DenyReason::{self, *};
 use authkey_proto::Role::{Caller, Listener};
-use authkey_proto::audit::Event;
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::wire::MAX_FLIGHT;
 use authkey_proto::{Method, Step};

@@ -8,12 +8,12 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use authkey_agent::{Agent, Config};
-use authkey_io::{AuditLog, frame};
+use authkey_audit::{AuditFile, Event};
+use authkey_io::frame;
 use authkey_proto::DenyReason::*;
 use authkey_proto::Role::{Caller, Listener};
-use authkey_proto::audit::Event;
 use authkey_proto::rpc::{self, Request, Response};
-use authkey_proto::{Attempt, Denial, Refusal};
+use authkey_proto::{Attempt, Denial, ProverError};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 use crate::common::*;
@@ -62,8 +62,8 @@ fn a_session_ends_with_the_peers_grant_and_everything_with_our_own() {
     a.connect(&b, session).unwrap();
 
     ours.clock.advance(Duration::from_secs(30));
-    assert_eq!(a.connect(&b, session), Err((Caller, Refusal::NoSession)));
-    assert_eq!(b.connect(&a, session), Err((Listener, Refusal::NoSession)));
+    assert_eq!(a.connect(&b, session), Err((Caller, ProverError::NoSession)));
+    assert_eq!(b.connect(&a, session), Err((Listener, ProverError::NoSession)));
     assert_eq!(a.records(Event::Deny), []);
 
     theirs.clock.advance(GRANT_LIFETIME);
@@ -180,7 +180,7 @@ fn an_allow_that_cannot_be_written_is_a_denial() {
     let parts = site.parts("a", 1);
     let file = memfd_create("audit", MemfdFlags::ALLOW_SEALING | MemfdFlags::CLOEXEC).unwrap();
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-    let audit = Arc::new(AuditLog::open(path.as_ref()).unwrap());
+    let audit = Arc::new(AuditFile::open(path.as_ref()).unwrap());
     let agent = Agent::start(Config { audit, ..site.config(&parts) }).unwrap();
     let rank = Rank::new(agent.socket(), parts.ip);
     let session = rank.call(&rank).unwrap();

@@ -3,14 +3,14 @@
 use std::fs;
 use std::time::{Duration, SystemTime};
 
-use authkey_agent::embedded::Desk;
+use authkey_agent::embedded::KeyManager;
+use authkey_audit::{Event, Origin};
 use authkey_io::host;
 use authkey_proto::DenyReason::*;
 use authkey_proto::Role::{Caller, Listener};
-use authkey_proto::audit::{Event, Origin};
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, Member};
-use authkey_proto::{Key, Method, Refusal, Step};
+use authkey_proto::{Key, Method, ProverError, Step};
 
 use crate::common::*;
 
@@ -55,7 +55,7 @@ fn a_session_between_jobs_proves_only_keys_that_they_share() {
     ] {
         (a.key, b.key) = (key, key);
         assert_eq!(a.find(&b), NO_SESSION);
-        assert_eq!(a.connect(&b, session), Err((Caller, Refusal::NoSession)));
+        assert_eq!(a.connect(&b, session), Err((Caller, ProverError::NoSession)));
         let connect = a.statement(&b, session, Step::Connect, Caller);
         assert_eq!(a.ask(Request::Prove(connect)), reason.into());
         assert_eq!(a.call(&b), denied(Listener, reason));
@@ -169,7 +169,7 @@ fn a_job_cannot_let_itself_in_or_put_others_out() {
 fn a_job_cannot_shorten_its_revocation_before_its_agent_hears_of_it() {
     let site = Site::new();
     let origin = Origin { job: Some(identity("a").job), ..site.desk().origin };
-    let desk = Desk { origin, ..site.desk() };
+    let desk = KeyManager { origin, ..site.desk() };
     let revoke = || KeyRequest::RevokeJob(identity("a").job, HOUR);
     desk.ask(revoke(), SystemTime::now()).unwrap();
     assert!(desk.ask(revoke(), SystemTime::now()).unwrap_err().to_string().contains("only once"));
@@ -186,7 +186,7 @@ fn a_peer_that_keeps_shaking_hands_displaces_only_its_own_oldest_session() {
     let across: Vec<_> = (0..1024).map(|_| b.shake(&a).unwrap()).collect();
     a.connect(&b, across[0]).unwrap();
     b.shake(&a).unwrap();
-    assert_eq!(a.connect(&b, across[0]), Err((Caller, Refusal::NoSession)));
+    assert_eq!(a.connect(&b, across[0]), Err((Caller, ProverError::NoSession)));
     a.connect(&b, across[1]).unwrap();
     own.connect(&own, within).unwrap();
 }

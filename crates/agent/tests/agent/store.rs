@@ -7,20 +7,21 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use authkey_agent::embedded::{Desk, Embedded, Error, Store};
-use authkey_io::{AuditLog, host};
+use authkey_agent::embedded::{EmbeddedAgent, Error, KeyManager, PolicyStore};
+use authkey_audit::AuditFile;
+use authkey_io::host;
+use authkey_policy::Policy;
 use authkey_proto::DenyReason::NoLedger;
 use authkey_proto::Role::Caller;
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, Member};
-use authkey_trust::ledger::Ledger;
 use rustix::fs::{FlockOperation, MemfdFlags, SealFlags, fcntl_add_seals, flock, memfd_create};
 
 use crate::common::*;
 
 fn members(site: &Site) -> Option<usize> {
-    let ledger = Store::new(&site.home).read().unwrap();
-    ledger.next(host::uid(), None, SystemTime::now()).map(|listing| listing.members.len())
+    let policy = PolicyStore::new(&site.home).read().unwrap();
+    policy.next_key(host::uid(), None, SystemTime::now()).map(|listing| listing.members.len())
 }
 
 #[test]
@@ -94,7 +95,7 @@ fn a_bad_ledger_denies_everything_and_is_never_overwritten() {
         (vec![], "not a well-formed ledger"),
         (good[..good.len() - 1].to_vec(), "not a well-formed ledger"),
         (newer, "use the release that wrote it"),
-        (vec![0; Ledger::MAX_LEN + 1], "longer than"),
+        (vec![0; Policy::MAX_LEN + 1], "longer than"),
     ] {
         let epoch = rank.renew(None).unwrap().epoch;
         fs::write(&path, &bad).unwrap();
@@ -104,7 +105,7 @@ fn a_bad_ledger_denies_everything_and_is_never_overwritten() {
             panic!()
         };
         let outside = site.desk().ask(KeyRequest::Create(HOUR), SystemTime::now());
-        let start = Embedded::start(&site.home, site.options("k")).unwrap_err().to_string();
+        let start = EmbeddedAgent::start(&site.home, site.options("k")).unwrap_err().to_string();
         for said in [inside.unwrap_err().to_string(), outside.unwrap_err().to_string(), start] {
             assert!(said.contains(cause) && said.contains("restore that file"), "{said}");
         }
@@ -126,7 +127,7 @@ fn a_ledger_that_others_can_reach_is_refused() {
     let path = site.home.path().join("ledger");
     assert_eq!(members(&site), Some(0));
     fs::set_permissions(&path, Permissions::from_mode(0o660)).unwrap();
-    assert!(matches!(Store::new(&site.home).read(), Err(Error::Exposed(_, 0o660))));
+    assert!(matches!(PolicyStore::new(&site.home).read(), Err(Error::Exposed(_, 0o660))));
 }
 
 #[test]
@@ -146,7 +147,8 @@ fn a_ledger_that_only_seems_to_be_missing_is_not_replaced() {
 fn a_running_job_puts_its_record_back() {
     let site = Site::new();
     let (_agent, rank) = site.run("j");
-    let running = || Store::new(&site.home).read().unwrap().running(SystemTime::now()).count();
+    let running =
+        || PolicyStore::new(&site.home).read().unwrap().running(SystemTime::now()).count();
     assert_eq!(running(), 1);
     fs::remove_file(site.home.path().join("ledger")).unwrap();
     eventually(|| running() == 1);
@@ -158,8 +160,8 @@ fn a_full_audit_trail_stops_a_right_being_given_but_not_taken() {
     let site = Site::new();
     let key = site.share(&[]);
     let file = memfd_create("audit", MemfdFlags::ALLOW_SEALING | MemfdFlags::CLOEXEC).unwrap();
-    let audit = AuditLog::open(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref()).unwrap();
-    let desk = Desk { audit: Some(Arc::new(audit)), ..site.desk() };
+    let audit = AuditFile::open(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref()).unwrap();
+    let desk = KeyManager { audit: Some(Arc::new(audit)), ..site.desk() };
     let allow = |name| desk.ask(KeyRequest::Allow(key, job(name), None), SystemTime::now());
     allow("a").unwrap();
     fcntl_add_seals(&file, SealFlags::GROW).unwrap();

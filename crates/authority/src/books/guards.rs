@@ -5,7 +5,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 use authkey_cluster::wire::{Binding, Bindings};
-use authkey_filter::{Interface, MAX_PORTS, Mac};
+use authkey_net::{Interface, MAX_PORTS, MacAddress};
 use authkey_proto::NodeName;
 
 use super::Books;
@@ -37,7 +37,7 @@ pub(crate) struct Guards {
 /// What packets know a host by, so that only one may have it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Mark {
-    Mac(Mac),
+    Mac(MacAddress),
     Address(IpAddr),
 }
 
@@ -56,7 +56,7 @@ fn marks(binding: &Binding) -> impl Iterator<Item = Mark> {
 }
 
 impl Guards {
-    pub(super) fn load(store: &Store) -> Result<Self, Error> {
+    pub(super) fn load(store: &dyn Store) -> Result<Self, Error> {
         let mut guards = Self::default();
         guards.apply(store.all()?.into_iter().collect());
         Ok(guards)

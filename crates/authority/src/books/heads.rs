@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use authkey_monitor::Head;
+use authkey_audit::ChainHead;
 use authkey_proto::NodeName;
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +17,7 @@ const DAYS: u32 = 90;
 
 /// The oldest first. Only the last is ever replaced, so a node can't wash out what it has said.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(super) struct Heads(Vec<(SystemTime, Head)>);
+pub(super) struct Heads(Vec<(SystemTime, ChainHead)>);
 
 impl Stored for Heads {
     const SHELF: &str = "audit heads";
@@ -25,7 +25,7 @@ impl Stored for Heads {
 
 impl Heads {
     /// Also says what is odd about `head`, if anything.
-    fn add(&mut self, head: Head, now: SystemTime) -> Option<String> {
+    fn add(&mut self, head: ChainHead, now: SystemTime) -> Option<String> {
         let odd = self.0.last().and_then(|(_, last)| {
             if last.chain != head.chain {
                 return Some(format!(
@@ -53,7 +53,7 @@ impl Heads {
 }
 
 impl Books {
-    pub(crate) fn heads(&self, node: &NodeName) -> Result<Vec<Head>, Error> {
+    pub(crate) fn heads(&self, node: &NodeName) -> Result<Vec<ChainHead>, Error> {
         let heads: Heads = self.store.get(node.as_str())?.unwrap_or_default();
         Ok(heads.0.into_iter().map(|(_, head)| head).collect())
     }
@@ -62,7 +62,7 @@ impl Books {
     pub(crate) fn add_head(
         &self,
         node: &NodeName,
-        head: Head,
+        head: ChainHead,
         now: SystemTime,
         batch: &mut Batch,
     ) -> Result<Option<String>, Error> {
@@ -77,8 +77,8 @@ impl Books {
 mod tests {
     use super::*;
 
-    fn head(chain: &str, seq: u64) -> Head {
-        Head { chain: chain.into(), seq, hash: seq.to_string() }
+    fn head(chain: &str, seq: u64) -> ChainHead {
+        ChainHead { chain: chain.into(), seq, hash: seq.to_string() }
     }
 
     #[test]

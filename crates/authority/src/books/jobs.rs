@@ -7,9 +7,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::str::FromStr;
 use std::time::{Instant, SystemTime};
 
-use authkey_cluster::wire::Slot;
+use authkey_cluster::wire::JobAttempt;
+use authkey_policy::RemovedNodes;
 use authkey_proto::{DenyReason, JobId, NodeName};
-use authkey_trust::ledger::Absent;
 use serde::{Deserialize, Serialize};
 
 use super::Books;
@@ -41,7 +41,7 @@ impl Stored for Facts {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Seat {
     /// The numbers that the node has had in their present runs, and whether it has them still.
-    pub(crate) slots: BTreeMap<u32, bool>,
+    pub(crate) attempts: BTreeMap<u32, bool>,
     /// The node lost its enrolment.
     pub(crate) ousted: bool,
 }
@@ -52,7 +52,7 @@ impl Stored for Seat {
 
 impl Seat {
     pub(crate) fn absence(&self) -> Option<DenyReason> {
-        match (self.ousted, self.slots.values().any(|held| *held)) {
+        match (self.ousted, self.attempts.values().any(|held| *held)) {
             (true, _) => Some(DenyReason::NodeRevoked),
             (false, false) => Some(DenyReason::NotInGrant),
             (false, true) => None,
@@ -64,7 +64,7 @@ impl Seat {
 pub(crate) struct Job {
     pub(crate) facts: Facts,
     pub(crate) seats: BTreeMap<NodeName, Seat>,
-    pub(crate) absent: Absent,
+    pub(crate) absent: RemovedNodes,
     /// When the scheduler last said that it starts.
     pub(crate) announced: Option<Instant>,
     /// Since when the scheduler has said that all of it is finishing.
@@ -88,10 +88,11 @@ impl Job {
         self.seats.get(node).ok_or(DenyReason::NotInGrant)?.absence().map_or(Ok(()), Err)
     }
 
-    pub(crate) fn slots_on(&self, node: &NodeName) -> BTreeSet<Slot> {
-        let slots = self.seats.get(node).filter(|_| !self.facts.own).into_iter();
-        let held = slots.flat_map(|seat| &seat.slots).filter(|(_, held)| **held);
-        held.filter_map(|(id, _)| Some(Slot { id: *id, run: *self.facts.runs.get(id)? })).collect()
+    pub(crate) fn slots_on(&self, node: &NodeName) -> BTreeSet<JobAttempt> {
+        let attempts = self.seats.get(node).filter(|_| !self.facts.own).into_iter();
+        let held = attempts.flat_map(|seat| &seat.attempts).filter(|(_, held)| **held);
+        held.filter_map(|(id, _)| Some(JobAttempt { id: *id, run: *self.facts.runs.get(id)? }))
+            .collect()
     }
 }
 
@@ -140,7 +141,7 @@ pub(super) fn seat_name(job: &JobId, node: &NodeName) -> String {
 }
 
 impl Jobs {
-    pub(super) fn load(store: &Store) -> Result<Self, Error> {
+    pub(super) fn load(store: &dyn Store) -> Result<Self, Error> {
         let blank = |(name, facts)| (name, Change { facts, seats: BTreeMap::new() });
         let mut changes: Changes = store.all()?.into_iter().map(blank).collect();
         for (SeatName(job, node), seat) in store.all()? {
@@ -179,7 +180,7 @@ impl Jobs {
         let job = self.all.entry(name.clone()).or_insert_with(|| Job {
             facts: facts.clone(),
             seats: BTreeMap::new(),
-            absent: Absent::new(),
+            absent: RemovedNodes::new(),
             announced: None,
             finishing: None,
         });

@@ -4,12 +4,12 @@ use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::time::SystemTime;
 
-use authkey_cluster::wire::{Demand, News, Posting, Stamp};
+use authkey_cluster::wire::{JobAssignment, NodeSnapshot, QuoteChallenge, Revision};
 use authkey_io::host;
+use authkey_policy::ActiveJobs;
 use authkey_proto::shared::Member;
 use authkey_proto::{JobId, NodeName};
-use authkey_trust::boot::State;
-use authkey_trust::ledger::Roster;
+use authkey_trust::boot::PcrValues;
 use aws_lc_rs::digest::{SHA256, digest};
 use tokio::sync::{oneshot, watch};
 
@@ -17,19 +17,19 @@ use super::Books;
 use super::jobs::Job;
 
 pub(crate) struct Newsroom {
-    stamp: Stamp,
+    stamp: Revision,
     /// Rung when a node's news may have changed.
     bells: HashMap<NodeName, watch::Sender<()>>,
     /// Jobs whose news can wait for the next sweep.
     pub(crate) postponed: BTreeSet<JobId>,
     /// The quotes that administrators wait for.
-    pub(crate) demands: HashMap<NodeName, (Demand, oneshot::Sender<State>)>,
+    pub(crate) demands: HashMap<NodeName, (QuoteChallenge, oneshot::Sender<PcrValues>)>,
 }
 
 impl Newsroom {
     pub(super) fn new() -> io::Result<Self> {
         Ok(Self {
-            stamp: Stamp { start: u64::from_ne_bytes(host::random()?), serial: 0 },
+            stamp: Revision { start: u64::from_ne_bytes(host::random()?), serial: 0 },
             bells: HashMap::new(),
             postponed: BTreeSet::new(),
             demands: HashMap::new(),
@@ -57,7 +57,7 @@ impl Books {
     /// Tells the nodes of a job, and those of any job that it may share a key with.
     pub(crate) fn tell_of(&self, name: &JobId) {
         let Some(job) = self.jobs.all.get(name) else { return };
-        self.tell_members(&self.ledger.companions(job.facts.uid, name));
+        self.tell_members(&self.policy.related_members(job.facts.uid, name));
     }
 
     /// Tells the nodes of the jobs that `members` stand for, and their enforcers.
@@ -67,16 +67,22 @@ impl Books {
         all.for_each(|name| self.newsroom.tell(name));
     }
 
-    pub(crate) fn news(&mut self, node: &NodeName, now: SystemTime) -> (Stamp, News) {
-        let posting = |(name, job): (&JobId, &Job)| Posting {
+    pub(crate) fn news(&mut self, node: &NodeName, now: SystemTime) -> (Revision, NodeSnapshot) {
+        let posting = |(name, job): (&JobId, &Job)| JobAssignment {
             job: name.clone(),
             uid: job.facts.uid,
             since: job.facts.since,
-            slots: job.slots_on(node),
-            excerpt: self.ledger.excerpt(job.facts.uid, name, |members| self.roster(&members), now),
+            attempts: job.slots_on(node),
+            job_policy: self.policy.for_job(
+                job.facts.uid,
+                name,
+                |members| self.active_jobs(&members),
+                now,
+            ),
         };
-        let demand = self.newsroom.demands.get(node).filter(|(_, asker)| !asker.is_closed());
-        let news = News {
+        let quote_challenge =
+            self.newsroom.demands.get(node).filter(|(_, asker)| !asker.is_closed());
+        let news = NodeSnapshot {
             roots: self.keyring.roots.clone(),
             certificate: self.certificate_tag(node),
             jobs: self
@@ -85,7 +91,7 @@ impl Books {
                 .filter(|(_, job)| job.check(node).is_ok())
                 .map(posting)
                 .collect(),
-            demand: demand.map(|(demand, _)| *demand),
+            quote_challenge: quote_challenge.map(|(quote_challenge, _)| *quote_challenge),
         };
         self.newsroom.stamp.serial += 1;
         (self.newsroom.stamp, news)
@@ -99,9 +105,9 @@ impl Books {
     }
 
     /// The running jobs that `members` stand for.
-    pub(crate) fn roster(&self, members: &BTreeSet<Member>) -> Roster {
+    pub(crate) fn active_jobs(&self, members: &BTreeSet<Member>) -> ActiveJobs {
         let running = self.jobs_of(members).filter(|(_, job)| job.runs());
-        Roster(
+        ActiveJobs(
             running
                 .map(|(name, job)| ((job.facts.uid, name.clone()), job.absent.clone()))
                 .collect(),

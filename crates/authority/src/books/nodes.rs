@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::time::SystemTime;
 
-use authkey_cluster::wire::{Bindings, Token};
+use authkey_cluster::wire::{Bindings, JoinToken};
 use authkey_proto::NodeName;
 use authkey_trust::enrol::Enrolment;
 use authkey_trust::{Fingerprint, NodeCertificate};
@@ -53,12 +53,12 @@ pub(crate) struct Invitation {
 }
 
 impl Invitation {
-    pub(crate) fn new(token: &Token, pin: bool, expires: SystemTime) -> Self {
+    pub(crate) fn new(token: &JoinToken, pin: bool, expires: SystemTime) -> Self {
         Self { digest: digest(&SHA256, &*token.0).as_ref().into(), pin, expires }
     }
 
     /// Only digests are compared, so the time that it takes tells nothing of the token.
-    pub(crate) fn is_met_by(&self, token: &Token, now: SystemTime) -> bool {
+    pub(crate) fn is_met_by(&self, token: &JoinToken, now: SystemTime) -> bool {
         now < self.expires && self.digest == digest(&SHA256, &*token.0).as_ref()
     }
 }
@@ -148,7 +148,7 @@ impl Books {
         self.owners.extend(owners(&changes));
         for (name, node) in changes {
             if node.ek.is_some() {
-                self.applicants.dismiss(&name, node.ek);
+                self.pending_nodes.dismiss(&name, node.ek);
             }
             self.newsroom.tell(&name);
             self.readdress(&name);

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use authkey_cluster::wire::{Binding, Duty, Orders, Reach};
+use authkey_cluster::wire::{Binding, FilterPolicy, PeerAccess, PortPolicy};
 use authkey_proto::shared::SharedKey;
 use authkey_proto::{Identity, JobId, NodeName};
 
@@ -16,13 +16,13 @@ use super::jobs::Job;
 pub(crate) type Crew = Arc<[IpAddr]>;
 
 impl Books {
-    pub(crate) fn orders(&self, enforcer: &NodeName, now: SystemTime) -> Orders {
-        let duty = |binding: &Binding| Duty {
+    pub(crate) fn orders(&self, enforcer: &NodeName, now: SystemTime) -> FilterPolicy {
+        let duty = |binding: &Binding| PortPolicy {
             binding: binding.clone(),
-            reach: self.reach(&binding.host, now),
+            peer_access: self.peer_access(&binding.host, now),
         };
         let ports = self.guards.all.get(enforcer).into_iter().flatten();
-        Orders {
+        FilterPolicy {
             roots: self.keyring.roots.clone(),
             ports: ports.map(|(port, binding)| (port.clone(), duty(binding))).collect(),
         }
@@ -52,7 +52,7 @@ impl Books {
         }
     }
 
-    fn reach(&self, host: &NodeName, now: SystemTime) -> BTreeMap<JobId, Reach> {
+    fn peer_access(&self, host: &NodeName, now: SystemTime) -> BTreeMap<JobId, PeerAccess> {
         let is_enrolled = self.nodes.get(host).is_some_and(|node| node.enrolment.is_some());
         let is_ours = |(name, job): &(&JobId, &Job)| {
             is_enrolled
@@ -61,7 +61,8 @@ impl Books {
                 && self.stands(name, job, now)
         };
         let ours: Vec<_> = self.jobs.on(host).filter(is_ours).collect();
-        let whole = |job: &Job| Reach { uid: job.facts.uid, until: job.facts.until, key_id: None };
+        let whole =
+            |job: &Job| PeerAccess { uid: job.facts.uid, until: job.facts.until, key_id: None };
         let mut all: BTreeMap<_, _> =
             ours.iter().map(|(name, job)| ((*name).clone(), whole(job))).collect();
 
@@ -75,10 +76,10 @@ impl Books {
         }
         for (key, ours) in keys.into_iter().filter_map(|(key, until)| Some((key, until?))) {
             for name in self.uses.users_of(key) {
-                let Some(mut reach) = self.right(name, key, host, now) else { continue };
-                reach.until = reach.until.min(ours);
-                if all.get(name).is_none_or(|known| known.until < reach.until) {
-                    all.insert(name.clone(), reach);
+                let Some(mut peer_access) = self.right(name, key, host, now) else { continue };
+                peer_access.until = peer_access.until.min(ours);
+                if all.get(name).is_none_or(|known| known.until < peer_access.until) {
+                    all.insert(name.clone(), peer_access);
                 }
             }
         }
@@ -91,7 +92,7 @@ impl Books {
     }
 
     fn stands(&self, name: &JobId, job: &Job, now: SystemTime) -> bool {
-        job.runs() && now < job.facts.until && !self.ledger.is_revoked(job.facts.uid, name, now)
+        job.runs() && now < job.facts.until && !self.policy.is_revoked(job.facts.uid, name, now)
     }
 
     /// A job's right to `key`, if it has used that and may still. A list names no `node`.
@@ -101,12 +102,12 @@ impl Books {
         key: &SharedKey,
         node: &NodeName,
         now: SystemTime,
-    ) -> Option<Reach> {
+    ) -> Option<PeerAccess> {
         let counts =
             |job: &&Job| self.stands(name, job, now) && self.uses.is_vouched(name, job, key);
         let facts = &self.jobs.all.get(name).filter(counts)?.facts;
         let who = Identity { job: name.clone(), uid: facts.uid, node: node.clone() };
-        let until = self.ledger.listed_until(key, &who, now).ok()?.min(facts.until);
-        Some(Reach { uid: facts.uid, until, key_id: Some(key.id()) })
+        let until = self.policy.listed_until(key, &who, now).ok()?.min(facts.until);
+        Some(PeerAccess { uid: facts.uid, until, key_id: Some(key.id()) })
     }
 }

@@ -2,15 +2,15 @@
 
 use std::collections::HashMap;
 
-use authkey_cluster::config::{Config, Nodes};
-use authkey_cluster::log;
+use authkey_cluster::config::{Config, NodeSet};
 use authkey_cluster::wire::Refusal;
 use authkey_proto::{DenyReason, NodeName};
 use nix::unistd::User;
+use tracing::warn;
 
 pub(crate) struct Users {
-    named: HashMap<u32, Nodes>,
-    others: Option<Nodes>,
+    named: HashMap<u32, NodeSet>,
+    others: Option<NodeSet>,
 }
 
 impl Users {
@@ -26,10 +26,10 @@ impl Users {
             }
             // It might give that user more than their own line does.
             others = None;
-            log(format_args!(
+            warn!(
                 "the key {name:?} under [users] is no user of this host, so neither it nor \"*\" \
                  applies; correct it or write the uid, and restart the authority"
-            ));
+            );
         }
         Self { named, others }
     }

@@ -33,7 +33,7 @@ pub(crate) struct Uses {
 }
 
 impl Uses {
-    pub(super) fn load(store: &Store, jobs: &Jobs) -> Result<Self, Error> {
+    pub(super) fn load(store: &dyn Store, jobs: &Jobs) -> Result<Self, Error> {
         let mut uses = Self::default();
         for (SeatName(name, node), Word { since, keys }) in store.all()? {
             if jobs.all.get(&name).is_some_and(|job| job.facts.since == since) {
@@ -88,7 +88,7 @@ impl Books {
         now: SystemTime,
     ) -> Result<(), Error> {
         // So the ledger's limit on live keys bounds these.
-        self.uses.forget(&who.job, |key| !self.ledger.is_live(key, now));
+        self.uses.forget(&who.job, |key| !self.policy.is_live(key, now));
         let known = self.uses.witnesses.get(&who.job).into_iter().flatten();
         let known = known.filter(|(_, nodes)| nodes.contains(&who.node)).map(|(key, _)| *key);
         let mut keys: Vec<_> = known.collect();

@@ -3,14 +3,15 @@
 use std::fmt::Display;
 use std::net::SocketAddr;
 
-use authkey_cluster::files;
-use authkey_cluster::wire::{AdminRequest, BootState, Demand, IdentityInfo, Response, Role};
-use authkey_io::{host, lock};
-use authkey_proto::audit::{Event, Record};
-use authkey_proto::{JobId, NodeName};
-use authkey_trust::Clock;
-use authkey_trust::boot::{Selection, State};
-use authkey_trust::link::Badge;
+use authkey_audit::{Event, Record};
+use authkey_cluster::pem;
+use authkey_cluster::wire::{
+    AdminRequest, BootState, ClientRole, IdentityInfo, QuoteChallenge, Response,
+};
+use authkey_io::{file, host, lock};
+use authkey_proto::{Clock, Label, NodeName};
+use authkey_trust::boot::{PcrSelection, PcrValues};
+use authkey_trust::mtls::ClientIdentity;
 use tokio::sync::oneshot;
 
 use super::{Desk, Reply, Visit, failure};
@@ -27,7 +28,7 @@ const LOCAL_ADMIN: &str = "admin";
 /// One administrator at the desk.
 pub(super) struct Admin<'a> {
     pub(super) desk: &'a Desk,
-    name: JobId,
+    name: Label,
     from: SocketAddr,
 }
 
@@ -35,7 +36,7 @@ impl Desk {
     pub(super) fn answer_admin(
         &self,
         visit: &Visit,
-        name: JobId,
+        name: Label,
         request: AdminRequest,
     ) -> Result<Reply, Error> {
         let admin = Admin { desk: self, name, from: visit.from };
@@ -74,21 +75,22 @@ impl Desk {
     pub(super) fn equip_admin(&self) -> Result<(), Error> {
         let (mut books, path) = (self.books(), self.config.authority.admin_identity());
         let roots = books.keyring.roots.clone();
-        let known =
-            files::badge(&path).ok().filter(|it| books.identities.contains_key(&it.fingerprint()));
+        let known = pem::read_identity(&path)
+            .ok()
+            .filter(|it| books.identities.contains_key(&it.fingerprint()));
         let badge = match known {
             Some(badge) if *badge.roots() == roots => return Ok(()),
             Some(badge) => badge.with_roots(roots),
             None => {
-                let badge = Badge::generate(roots)?;
+                let badge = ClientIdentity::generate(roots)?;
                 let name = LOCAL_ADMIN.parse().expect("a plain word");
-                let new = IdentityInfo { name, role: Role::Admin, key: badge.fingerprint() };
+                let new = IdentityInfo { name, role: ClientRole::Admin, key: badge.fingerprint() };
                 set_identity(&mut books, &new.name.clone(), Some(new))?;
                 self.note(self.record(Event::Admin).detailed(format_args!("made {path:?}")));
                 badge
             }
         };
-        Ok(files::replace(&path, badge.to_pem()?.as_bytes())?)
+        Ok(file::replace(&path, badge.to_pem()?.as_bytes())?)
     }
 }
 
@@ -100,9 +102,9 @@ impl Admin<'_> {
 
     fn demand_quote(
         self,
-        name: JobId,
+        name: Label,
         node: NodeName,
-        selection: Selection,
+        selection: PcrSelection,
     ) -> Result<Reply, Error> {
         let mut books = self.desk.books();
         ensure!(
@@ -110,8 +112,8 @@ impl Admin<'_> {
             "{node} is not an enrolled node; see `authkey node list`"
         );
         let (asker, quoted) = oneshot::channel();
-        let demand = Demand { nonce: host::random()?, selection };
-        books.newsroom.demands.insert(node.clone(), (demand, asker));
+        let quote_challenge = QuoteChallenge { nonce: host::random()?, selection };
+        books.newsroom.demands.insert(node.clone(), (quote_challenge, asker));
         books.newsroom.tell(&node);
         let Self { name: admin, from, .. } = self;
         let finish = move |desk: &Desk, state| {
@@ -122,9 +124,9 @@ impl Admin<'_> {
 
     fn record_boot(
         &self,
-        name: JobId,
+        name: Label,
         node: NodeName,
-        state: Option<State>,
+        state: Option<PcrValues>,
     ) -> Result<Response, Error> {
         let state = state.ok_or_else(|| {
             Error::Invalid(format!("{node} gave no good quote; run `authkey status` there"))
@@ -146,7 +148,7 @@ impl Admin<'_> {
         Ok(Response::Boot(vec![allowed]))
     }
 
-    fn remove_boot(&self, name: &JobId) -> Result<Response, Error> {
+    fn remove_boot(&self, name: &Label) -> Result<Response, Error> {
         let mut books = self.desk.books();
         ensure!(books.boot.contains_key(name), "there is no state {name}; see `authkey boot list`");
         // Without its last state there is no policy, so this too may give a right.
@@ -184,7 +186,7 @@ impl Admin<'_> {
         set_identity(&mut books, &name, Some(new)).map(|()| Response::Done)
     }
 
-    fn remove_identity(&self, name: &JobId) -> Result<Response, Error> {
+    fn remove_identity(&self, name: &Label) -> Result<Response, Error> {
         let mut books = self.desk.books();
         ensure!(
             books.identities.values().any(|it| it.name == *name),
@@ -202,7 +204,7 @@ pub(super) fn about(node: &NodeName, record: Record) -> Record {
     Record { peer_node: Some(node.to_string()), ..record }
 }
 
-fn set_identity(books: &mut Books, name: &JobId, new: Option<IdentityInfo>) -> Result<(), Error> {
+fn set_identity(books: &mut Books, name: &Label, new: Option<IdentityInfo>) -> Result<(), Error> {
     let mut batch = Batch::default();
     for old in books.identities.values().filter(|old| old.name == *name) {
         batch.remove::<IdentityInfo>(old.key);

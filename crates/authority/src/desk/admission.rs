@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use authkey_cluster::Hosts;
-use authkey_cluster::wire::{Admission, Response, Token};
+use authkey_audit::Event;
+use authkey_cluster::NodeList;
+use authkey_cluster::wire::{Admission, JoinToken, Response};
 use authkey_io::host;
-use authkey_proto::NodeName;
-use authkey_proto::audit::Event;
-use authkey_trust::Clock;
+use authkey_proto::{Clock, NodeName};
 
 use super::admin::{Admin, about};
 use crate::Error;
@@ -33,9 +32,9 @@ impl Admin<'_> {
     }
 
     pub(super) fn approve(&self, nodes: &str, pin: bool) -> Result<Response, Error> {
-        let (hosts, mut books): (Hosts, _) = (nodes.parse()?, self.desk.books());
+        let (hosts, mut books): (NodeList, _) = (nodes.parse()?, self.desk.books());
         let mut waiting = BTreeMap::<_, Vec<_>>::new();
-        for applicant in books.applicants.recent(self.desk.clock.now()) {
+        for applicant in books.pending_nodes.recent(self.desk.clock.now()) {
             waiting.entry(&applicant.name).or_default().push(applicant);
         }
         let mut changes = BTreeMap::new();
@@ -52,7 +51,7 @@ impl Admin<'_> {
                 [only] => {
                     ensure!(!is_admitted, "{name} has another TPM; to replace that, run {admit}");
                     ensure!(
-                        !books.applicants.is_contested(only, self.desk.clock.now()),
+                        !books.pending_nodes.is_contested(only, self.desk.clock.now()),
                         "more TPMs have applied than are listed, perhaps as {name}; run `authkey \
                          enroll --show` there, and {admit}"
                     );
@@ -84,10 +83,10 @@ impl Admin<'_> {
             (SHORTEST_TOKEN..=LONGEST_TOKEN).contains(&lifetime),
             "a token lasts from a second to 30 days; name such a time"
         );
-        let (hosts, mut books): (Hosts, _) = (nodes.parse()?, self.desk.books());
+        let (hosts, mut books): (NodeList, _) = (nodes.parse()?, self.desk.books());
         let (mut changes, mut tokens) = (BTreeMap::new(), Vec::new());
         for name in hosts.names() {
-            let token = Token(host::random()?.into());
+            let token = JoinToken(host::random()?.into());
             let invitation = Some(Invitation::new(&token, pin, self.desk.clock.now() + lifetime));
             changes.insert(name.clone(), Node { invitation, ..books.node_or_new(name) });
             tokens.push((name.clone(), token));
@@ -96,7 +95,7 @@ impl Admin<'_> {
     }
 
     pub(super) fn revoke(&self, nodes: &str) -> Result<Response, Error> {
-        let (hosts, mut books): (Hosts, _) = (nodes.parse()?, self.desk.books());
+        let (hosts, mut books): (NodeList, _) = (nodes.parse()?, self.desk.books());
         let mut changes = BTreeMap::new();
         for name in hosts.names() {
             ensure!(
@@ -117,7 +116,7 @@ impl Admin<'_> {
     }
 
     pub(super) fn forget(&self, nodes: &str) -> Result<Response, Error> {
-        let (hosts, mut books): (Hosts, _) = (nodes.parse()?, self.desk.books());
+        let (hosts, mut books): (NodeList, _) = (nodes.parse()?, self.desk.books());
         let names: Vec<_> = hosts.names().iter().collect();
         for name in &names {
             ensure!(

@@ -2,14 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use authkey_cluster::plain;
+use authkey_audit::Event;
 use authkey_cluster::wire::{
-    Binding, Crews, EnforcerInfo, EnforcerRequest, Orders, QUIET, Response,
+    Binding, EnforcerInfo, EnforcerRequest, FilterPolicy, JobAddresses, Response, WATCH_TIMEOUT,
 };
-use authkey_filter::Interface;
-use authkey_proto::audit::Event;
-use authkey_proto::{JobId, NodeName};
-use authkey_trust::Clock;
+use authkey_net::Interface;
+use authkey_proto::text::one_line;
+use authkey_proto::{Clock, JobId, NodeName};
 
 use super::admin::{Admin, about};
 use super::{Desk, Reply, Visit, Wait, enrolment, status};
@@ -28,15 +27,15 @@ const MAX_TROUBLE: usize = 512;
 /// What was last said on an enforcer's link.
 #[derive(Default)]
 pub(super) struct Told {
-    orders: Option<Orders>,
+    orders: Option<FilterPolicy>,
     crews: HashMap<JobId, Crew>,
 }
 
 impl Told {
     /// Takes `orders` as said. Gives the crews that are new, or nothing if nothing is.
-    fn update(&mut self, books: &mut Books, orders: &Orders) -> Option<Crews> {
-        let (mut old, mut new) = (std::mem::take(&mut self.crews), Crews::new());
-        for name in orders.ports.values().flat_map(|duty| duty.reach.keys()) {
+    fn update(&mut self, books: &mut Books, orders: &FilterPolicy) -> Option<JobAddresses> {
+        let (mut old, mut new) = (std::mem::take(&mut self.crews), JobAddresses::new());
+        for name in orders.ports.values().flat_map(|duty| duty.peer_access.keys()) {
             self.crews.entry(name.clone()).or_insert_with(|| {
                 let crew = books.crew(name);
                 let is_same = |old: Crew| Crew::ptr_eq(&old, &crew) || old == crew;
@@ -62,13 +61,15 @@ impl Desk {
         let node = enrolment(&books, visit)?;
         let (name, mut nothing) = (node.name(), Told::default());
         let told = match request {
-            EnforcerRequest::Listen => &mut visit.told,
-            EnforcerRequest::Peek => &mut nothing,
-            EnforcerRequest::Trouble(trouble) => {
+            EnforcerRequest::Watch => &mut visit.told,
+            EnforcerRequest::Fetch => &mut nothing,
+            EnforcerRequest::ReportError(last_error) => {
                 let short =
-                    |text: String| plain(text.chars().take(MAX_TROUBLE).collect::<String>());
-                match trouble.filter(|_| books.guards.is_enforcer(name)) {
-                    Some(trouble) => books.guards.troubles.insert(name.clone(), short(trouble)),
+                    |text: String| one_line(text.chars().take(MAX_TROUBLE).collect::<String>());
+                match last_error.filter(|_| books.guards.is_enforcer(name)) {
+                    Some(last_error) => {
+                        books.guards.troubles.insert(name.clone(), short(last_error))
+                    }
                     None => books.guards.troubles.remove(name),
                 };
                 return Ok(Reply::Now(Response::Done));
@@ -76,11 +77,11 @@ impl Desk {
         };
         let orders = books.orders(name, now);
         Ok(match told.update(&mut books, &orders) {
-            Some(crews) => Reply::Now(Response::Orders(orders, crews, now)),
+            Some(crews) => Reply::Now(Response::FilterPolicy(orders, crews, now)),
             None => Reply::NoNews(Wait {
                 bell: books.newsroom.subscribe(name),
-                at_most: QUIET.min(self.lease() / POLLS),
-                again: EnforcerRequest::Listen.into(),
+                at_most: WATCH_TIMEOUT.min(self.lease() / POLLS),
+                again: EnforcerRequest::Watch.into(),
             }),
         })
     }
@@ -90,7 +91,7 @@ impl Desk {
         let info = books.guards.all.iter().map(|(name, ports)| EnforcerInfo {
             name: name.clone(),
             state: status::state_of(&books, name),
-            trouble: books.guards.troubles.get(name).cloned(),
+            last_error: books.guards.troubles.get(name).cloned(),
             ports: ports.clone(),
         });
         info.collect()

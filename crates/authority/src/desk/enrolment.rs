@@ -1,35 +1,36 @@
 //! A node's enrolment: first its TPM is proved, then an administrator's word for it is looked for.
 
-use std::fs;
-use std::io;
 use std::net::IpAddr;
 use std::path::Path;
+use std::{fs, io};
 
-use authkey_cluster::files::{self, FileError};
-use authkey_cluster::wire::{Application, Refusal, Response};
+use authkey_audit::Event;
+use authkey_cluster::wire::{JoinRequest, Refusal, Response};
+use authkey_io::file::{self, Access, FileError};
+use authkey_proto::Clock;
 use authkey_proto::DenyReason::{self, Malformed, NodeRevoked, NotAdmitted, WrongTpm};
-use authkey_proto::audit::Event;
-use authkey_trust::enrol::{self, EkPolicy, EnrolError, Pending};
-use authkey_trust::{Clock, Fingerprint};
+use authkey_trust::Fingerprint;
+use authkey_trust::enrol::{self, EkPolicy, EnrolError, PendingEnrolment};
 
 use super::{Desk, Visit};
 use crate::Error;
 use crate::books::Books;
-use crate::books::applicants::Applicant;
 use crate::books::nodes::{Node, reachable};
+use crate::books::pending_nodes::Applicant;
 
 const MAX_BUNDLE: usize = 8 << 20;
 
-pub(super) struct Enrolling(Pending, Application);
+pub(super) struct Enrolling(PendingEnrolment, JoinRequest);
 
 impl Desk {
     pub(super) fn begin_enrolment(
         &self,
         visit: &mut Visit,
-        application: Application,
+        application: JoinRequest,
     ) -> Result<Response, Error> {
         visit.applicant = Some(application.name.clone());
-        let begun = Pending::begin_unvetted(application.name.clone(), &application.request);
+        let begun =
+            PendingEnrolment::begin_without_policy(application.name.clone(), &application.request);
         let (pending, challenge) = begun.map_err(|why| Refusal::new(Malformed, why))?;
         visit.enrolling = Some(Enrolling(pending, application));
         Ok(Response::Challenge(challenge))
@@ -70,7 +71,7 @@ impl Desk {
         &self,
         books: &mut Books,
         visit: &Visit,
-        application: &Application,
+        application: &JoinRequest,
         (node, ek): (&Node, Fingerprint),
         certified: Result<(), EnrolError>,
     ) -> Result<(), Refusal> {
@@ -90,7 +91,7 @@ impl Desk {
         let (is_certified, from) = (certified.is_ok(), visit.from.ip());
         let applicant =
             Applicant { name: name.clone(), ek, certified: is_certified, from, asked: now };
-        books.applicants.add(applicant);
+        books.pending_nodes.add(applicant);
         let admit = format!("`authkey node admit {name} --ek {ek}`");
         Err(match certified {
             _ if node.ek.is_some() && !node.revoked => Refusal::new(
@@ -131,7 +132,10 @@ pub(super) fn manufacturers(folder: &Path) -> Result<EkPolicy, Error> {
     for entry in entries.map_err(FileError::at(folder))? {
         if !entry.file_name().to_string_lossy().starts_with('.') {
             let name = entry.path().display().to_string();
-            bundles.extend(files::read(&entry.path(), MAX_BUNDLE)?.map(|bytes| (name, bytes)));
+            bundles.extend(
+                file::read_optional(&entry.path(), Access::Any, MAX_BUNDLE)?
+                    .map(|bytes| (name, bytes)),
+            );
         }
     }
     EkPolicy::from_files(bundles.iter().map(|(name, bytes)| (name.as_str(), &bytes[..])))

@@ -4,12 +4,11 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering;
 
-use authkey_cluster::wire::{Demand, Evidence, Refusal, Response};
+use authkey_cluster::wire::{Evidence, QuoteChallenge, Refusal, Response};
 use authkey_io::host;
 use authkey_proto::DenyReason::{GrantExpired, Malformed, NoGrant, PcrMismatch};
-use authkey_proto::{Identity, JobId};
-use authkey_trust::Clock;
-use authkey_trust::boot::{Policy, Quote, State};
+use authkey_proto::{Clock, Identity, JobId};
+use authkey_trust::boot::{BootPolicy, PcrValues, Quote};
 use authkey_trust::enrol::Enrolment;
 
 use super::{Desk, Visit};
@@ -53,14 +52,14 @@ impl Desk {
         }
         let lifetime = facts.until.duration_since(now).map_err(|_| GrantExpired)?;
         let states = books.boot.values().map(|it| (it.name.to_string(), it.state.clone()));
-        let (policy, keyring): (Policy, _) = (states.collect(), books.keyring.clone());
+        let (policy, keyring): (BootPolicy, _) = (states.collect(), books.keyring.clone());
         let agent = Attested(visit.agent().ok_or(Malformed)?);
         let is_attested =
             !books.boot.is_empty() && books.store.get(node.name().as_str())? == Some(agent);
         drop(books);
 
         let us = Identity { job: name, uid: facts.uid, node: node.name().clone() };
-        match (policy.selection(), evidence, visit.demand.take()) {
+        match (policy.selection(), evidence, visit.quote_challenge.take()) {
             (None, ..) => {}
             // A grant's times are whole milliseconds.
             (_, Evidence::Grant(held), _)
@@ -69,11 +68,11 @@ impl Desk {
                     && held.check_live(now).is_ok()
                     && held.issued() + std::time::Duration::from_millis(1) > facts.since
                     && held.is_signed_by(&keyring.roots) => {}
-            (Some(selection), Evidence::Quote(quote), Some(demand))
-                if demand.selection == selection =>
+            (Some(selection), Evidence::Quote(quote), Some(quote_challenge))
+                if quote_challenge.selection == selection =>
             {
                 let name = node.name();
-                policy.check(&verify(node, &quote, demand)?).map_err(|mismatch| {
+                policy.check(&verify(node, &quote, quote_challenge)?).map_err(|mismatch| {
                     let remedy = "boot it as before, or allow this with `authkey boot record`";
                     Refusal::new(PcrMismatch, format_args!("on {name}, {mismatch}; {remedy}"))
                 })?;
@@ -82,8 +81,10 @@ impl Desk {
                 }
             }
             (Some(selection), ..) => {
-                let demand = Demand { nonce: host::random()?, selection };
-                return Ok(Response::Demand(*visit.demand.insert(demand)));
+                let quote_challenge = QuoteChallenge { nonce: host::random()?, selection };
+                return Ok(Response::QuoteChallenge(
+                    *visit.quote_challenge.insert(quote_challenge),
+                ));
             }
         }
         let grant = keyring.signer.grant(node, us.job, us.uid, now, lifetime)?;
@@ -98,16 +99,20 @@ pub(super) fn attest(
     node: &Enrolment,
     quote: &Quote,
 ) -> Result<Response, Error> {
-    let (demand, asker) = books.newsroom.demands.remove(node.name()).ok_or(Malformed)?;
+    let (quote_challenge, asker) = books.newsroom.demands.remove(node.name()).ok_or(Malformed)?;
     books.newsroom.tell(node.name());
     drop(books);
     // They may have given up.
-    let _ = asker.send(verify(node, quote, demand)?);
+    let _ = asker.send(verify(node, quote, quote_challenge)?);
     Ok(Response::Done)
 }
 
-fn verify(node: &Enrolment, quote: &Quote, demand: Demand) -> Result<State, Refusal> {
+fn verify(
+    node: &Enrolment,
+    quote: &Quote,
+    quote_challenge: QuoteChallenge,
+) -> Result<PcrValues, Refusal> {
     quote
-        .verify(node, &demand.nonce, demand.selection)
+        .verify(node, &quote_challenge.nonce, quote_challenge.selection)
         .map_err(|why| Refusal::new(PcrMismatch, why))
 }

@@ -4,12 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::MutexGuard;
 use std::time::{Duration, Instant, SystemTime};
 
-use authkey_cluster::Hosts;
-use authkey_cluster::wire::{Part, Report, Response, SchedulerRequest, Slot};
+use authkey_audit::{Event, Record};
+use authkey_cluster::NodeList;
+use authkey_cluster::wire::{JobAttempt, JobComponent, NodeReport, Response, SchedulerRequest};
 use authkey_proto::DenyReason::{Malformed, NoGrant};
-use authkey_proto::audit::{Event, Record};
-use authkey_proto::{JobId, NodeName};
-use authkey_trust::Clock;
+use authkey_proto::{Clock, JobId, NodeName};
 
 use super::{Desk, Visit};
 use crate::Error;
@@ -35,7 +34,7 @@ type Hold<'a> = (u32, &'a JobId, u32);
 struct Booking<'a> {
     uid: u32,
     own: bool,
-    slot: Slot,
+    attempt: JobAttempt,
     nodes: &'a BTreeSet<NodeName>,
     /// If the job has ended, this is a new run whatever its number says.
     is_start: bool,
@@ -49,7 +48,7 @@ impl Desk {
     ) -> Result<Response, Error> {
         let mut changes = Changes::new();
         match request {
-            SchedulerRequest::BeginSurvey => {
+            SchedulerRequest::BeginReconcile => {
                 visit.survey_began = Some(Instant::now());
                 return Ok(Response::Lease(self.lease()));
             }
@@ -60,7 +59,7 @@ impl Desk {
                 let job = books.jobs.all.get_mut(&scheduled(part.job));
                 job.ok_or(Malformed)?.announced = Some(Instant::now());
             }
-            SchedulerRequest::Survey(parts) => {
+            SchedulerRequest::Reconcile(parts) => {
                 let began = visit.survey_began.take().ok_or(Malformed)?;
                 self.survey(&mut self.books(), began, &parts)?;
             }
@@ -68,7 +67,12 @@ impl Desk {
         Ok(Response::Done)
     }
 
-    fn survey(&self, books: &mut Books, began: Instant, parts: &[Part]) -> Result<(), Error> {
+    fn survey(
+        &self,
+        books: &mut Books,
+        began: Instant,
+        parts: &[JobComponent],
+    ) -> Result<(), Error> {
         let (mut changes, now) = (Changes::new(), self.clock.now());
         let is_newer = |job: &Job| job.announced.is_some_and(|announced| began <= announced);
         let running = parts.iter().filter(|part| part.nodes.is_some());
@@ -86,10 +90,10 @@ impl Desk {
                 failure = failure.and(self.take_part(books, &mut changes, part, false));
             }
         }
-        let listed: BTreeSet<_> = parts.iter().map(|part| part.slot.id).collect();
-        let surveyed =
+        let listed: BTreeSet<_> = parts.iter().map(|part| part.attempt.id).collect();
+        let reconciled =
             books.jobs.all.iter().filter(|(_, it)| !it.facts.own && it.runs() && !is_newer(it));
-        for (name, job) in surveyed {
+        for (name, job) in reconciled {
             for id in job.facts.runs.keys().filter(|id| !listed.contains(id)) {
                 let change = changes.entry(name.clone()).or_insert_with(|| Change::of(job));
                 match change.facts.runs.keys().any(|other| listed.contains(other)) {
@@ -99,7 +103,7 @@ impl Desk {
             }
         }
         books.set_jobs(changes, Batch::default())?;
-        books.surveyed = Some(now);
+        books.reconciled = Some(now);
         failure
     }
 
@@ -107,7 +111,7 @@ impl Desk {
         &self,
         books: &Books,
         changes: &mut Changes,
-        part: &Part,
+        part: &JobComponent,
         is_start: bool,
     ) -> Result<(), Error> {
         let name = scheduled(part.job);
@@ -120,9 +124,14 @@ impl Desk {
             }
             return Ok(());
         };
-        let hosts: Hosts = nodes.parse()?;
-        let booking =
-            Booking { uid: part.uid, own: false, slot: part.slot, nodes: hosts.names(), is_start };
+        let hosts: NodeList = nodes.parse()?;
+        let booking = Booking {
+            uid: part.uid,
+            own: false,
+            attempt: part.attempt,
+            nodes: hosts.names(),
+            is_start,
+        };
         self.book(books, changes, name, booking)
     }
 
@@ -132,12 +141,12 @@ impl Desk {
         books: &Books,
         changes: &mut Changes,
         name: JobId,
-        Booking { uid, own, slot, nodes, is_start }: Booking<'_>,
+        Booking { uid, own, attempt, nodes, is_start }: Booking<'_>,
     ) -> Result<(), Error> {
         let (job, now) = (books.jobs.all.get(&name), self.clock.now());
         let known = changes.get(&name).map(|it| &it.facts).or(job.map(|it| &it.facts));
         let goes_on = known.is_some_and(|it| {
-            let is_requeued = it.runs.get(&slot.id).is_some_and(|run| *run != slot.run);
+            let is_requeued = it.runs.get(&attempt.id).is_some_and(|run| *run != attempt.run);
             it.uid == uid && !is_requeued && !(is_start && it.ended.is_some())
         });
         if !goes_on {
@@ -158,7 +167,7 @@ impl Desk {
             // The last run's grants may be live still, so its nodes stay on record as absent.
             let emptied = |(node, seat): (&NodeName, &Seat)| {
                 let is_back = books.nodes.get(node).is_some_and(|it| it.enrolment.is_some());
-                (node.clone(), Seat { slots: BTreeMap::new(), ousted: seat.ousted && !is_back })
+                (node.clone(), Seat { attempts: BTreeMap::new(), ousted: seat.ousted && !is_back })
             };
             let seats = job.iter().flat_map(|job| &job.seats).map(emptied).collect();
             changes.insert(name.clone(), Change { facts, seats });
@@ -168,12 +177,12 @@ impl Desk {
             (std::collections::btree_map::Entry::Occupied(entry), None) => entry.into_mut(),
             (_, None) => return Err(NoGrant.into()),
         };
-        change.facts.runs.insert(slot.id, slot.run);
+        change.facts.runs.insert(attempt.id, attempt.run);
         for node in nodes {
-            change.seat(job, node).slots.entry(slot.id).or_insert(true);
+            change.seat(job, node).attempts.entry(attempt.id).or_insert(true);
         }
         if let Some(job) = job {
-            vacate(change, job, slot.id, job.seats.keys().filter(|it| !nodes.contains(it)), now);
+            vacate(change, job, attempt.id, job.seats.keys().filter(|it| !nodes.contains(it)), now);
         }
         // A job that ended only because nobody spoke for it in time carries on.
         if change.seats.values().any(|seat| seat.absence().is_none()) {
@@ -188,7 +197,7 @@ impl Desk {
         mut books: MutexGuard<'_, Books>,
         visit: &mut Visit,
         here: &NodeName,
-        (uid, name, holder): Hold<'_>,
+        (uid, name, run_id): Hold<'_>,
         others: &str,
     ) -> Result<Response, Error> {
         // The prefix keeps a user from taking the name of a job that some key lists.
@@ -200,7 +209,7 @@ impl Desk {
         visit.concern = Some((Some(name.clone()), uid));
         books.users.check(uid, here)?;
         // A user writes the list, and all else waits while it is expanded.
-        let hosts = Hosts::within(&format!("{here},{others}"), books.nodes.len() + SPARE_NAMES)?;
+        let hosts = NodeList::within(&format!("{here},{others}"), books.nodes.len() + SPARE_NAMES)?;
         for node in hosts.names() {
             books.users.check(uid, node)?;
             ensure!(
@@ -208,24 +217,24 @@ impl Desk {
                 "{node} is not an enrolled node; name hosts as `authkey node list` does"
             );
         }
-        if books.ledger.is_revoked(uid, &name, self.clock.now()) {
+        if books.policy.is_revoked(uid, &name, self.clock.now()) {
             return Err(authkey_proto::DenyReason::JobRevoked.into());
         }
         let running = books.jobs.all.get(&name).filter(|job| job.runs());
         let theirs = books.jobs.all.values().filter(|job| job.facts.own && job.facts.uid == uid);
         let has_room = match running {
-            Some(job) => job.facts.runs.len() < MAX_HOLDS || job.facts.runs.contains_key(&holder),
+            Some(job) => job.facts.runs.len() < MAX_HOLDS || job.facts.runs.contains_key(&run_id),
             None => {
                 theirs.clone().count() < MAX_REMEMBERED
                     && theirs.filter(|it| it.runs()).count() < MAX_OWN
             }
         };
         ensure!(has_room, "you have too many jobs of your own, or runs of this one; let some end");
-        let (mut changes, slot) = (Changes::new(), Slot { id: holder, run: 0 });
-        let booking = Booking { uid, own: true, slot, nodes: hosts.names(), is_start: true };
+        let (mut changes, attempt) = (Changes::new(), JobAttempt { id: run_id, run: 0 });
+        let booking = Booking { uid, own: true, attempt, nodes: hosts.names(), is_start: true };
         self.book(&books, &mut changes, name.clone(), booking)?;
         books.set_jobs(changes, Batch::default())?;
-        Ok(Response::Held(name, self.lease()))
+        Ok(Response::UserJobRegistered(name, self.lease()))
     }
 
     pub(super) fn release(
@@ -233,13 +242,13 @@ impl Desk {
         mut books: MutexGuard<'_, Books>,
         visit: &mut Visit,
         here: &NodeName,
-        (uid, name, holder): Hold<'_>,
+        (uid, name, run_id): Hold<'_>,
     ) -> Result<Response, Error> {
         visit.concern = Some((Some(name.clone()), uid));
         let job = books.jobs.all.get(name).filter(|it| it.facts.own && it.facts.uid == uid);
         let job = job.filter(|job| job.seats.contains_key(here)).ok_or(NoGrant)?;
         let (mut change, used) = (Change::of(job), job.facts.used);
-        vacate(&mut change, job, holder, job.seats.keys(), self.clock.now());
+        vacate(&mut change, job, run_id, job.seats.keys(), self.clock.now());
         books.set_jobs([(name.clone(), change)].into(), Batch::default())?;
         Ok(Response::Used(used))
     }
@@ -250,14 +259,14 @@ impl Desk {
         mut books: MutexGuard<'_, Books>,
         visit: &Visit,
         node: &NodeName,
-        Report { used, left, head }: Report,
+        NodeReport { used, finished, head }: NodeReport,
     ) -> Result<Response, Error> {
         let (mut changes, mut batch, now) = (Changes::new(), Batch::default(), self.clock.now());
         for (name, job) in books.jobs.on(node) {
             let mut change = Change::of(job);
             change.facts.used |= used.contains(name);
-            for slot in job.slots_on(node).intersection(&left) {
-                vacate(&mut change, job, slot.id, [node].into_iter(), now);
+            for attempt in job.slots_on(node).intersection(&finished) {
+                vacate(&mut change, job, attempt.id, [node].into_iter(), now);
             }
             changes.insert(name.clone(), change);
         }
@@ -275,7 +284,7 @@ impl Desk {
         let record =
             |event| Record { job: Some(name.clone()), uid: job.facts.uid, ..self.record(event) };
         self.note(record(Event::JobEnd));
-        let nodes = job.seats.values().filter(|seat| !seat.slots.is_empty()).count();
+        let nodes = job.seats.values().filter(|seat| !seat.attempts.is_empty()).count();
         if nodes > 1 && !job.facts.used {
             self.note(record(Event::Unprotected).detailed(format_args!("{nodes} nodes")));
         }
@@ -291,7 +300,7 @@ fn vacate<'a>(
     now: SystemTime,
 ) {
     for node in nodes {
-        change.seat(Some(job), node).slots.entry(id).and_modify(|held| *held = false);
+        change.seat(Some(job), node).attempts.entry(id).and_modify(|held| *held = false);
     }
     let is_seated = change.seats.values().any(|seat| seat.absence().is_none())
         || job.nodes().any(|node| !change.seats.contains_key(node));

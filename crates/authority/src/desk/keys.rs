@@ -3,14 +3,13 @@
 use std::sync::MutexGuard;
 use std::time::SystemTime;
 
+use authkey_audit::{Event, Origin, Record};
 use authkey_cluster::wire::Response;
 use authkey_io::{host, lock};
+use authkey_policy::Requester;
 use authkey_proto::DenyReason::{JobRevoked, NoGrant, NotPermitted};
-use authkey_proto::audit::{Event, Origin, Record};
 use authkey_proto::shared::{KeyRequest, Member, SharedKey};
-use authkey_proto::{Identity, JobId, NodeName};
-use authkey_trust::Clock;
-use authkey_trust::ledger::Manager;
+use authkey_proto::{Clock, Identity, JobId, NodeName};
 
 use super::admin::Admin;
 use super::{Desk, Visit, quota};
@@ -25,13 +24,13 @@ impl Desk {
         mut books: MutexGuard<'_, Books>,
         visit: &mut Visit,
         node: &NodeName,
-        by: Manager,
+        by: Requester,
         request: KeyRequest,
     ) -> Result<Response, Error> {
         let now = self.clock.now();
         visit.concern = Some((by.job.clone(), by.uid));
         match &by.job {
-            Some(name) if books.ledger.is_revoked(by.uid, name, now) => {
+            Some(name) if books.policy.is_revoked(by.uid, name, now) => {
                 return Err(JobRevoked.into());
             }
             Some(name) => {
@@ -41,7 +40,7 @@ impl Desk {
             None => books.users.check(by.uid, node)?,
         }
         if let KeyRequest::Next(after) = request {
-            return Ok(Response::Keys(Ok(books.ledger.list(by.uid, after, &self.clock))));
+            return Ok(Response::Keys(Ok(books.policy.list(by.uid, after, &self.clock))));
         }
 
         // The users whose running jobs bear on the answer.
@@ -49,16 +48,16 @@ impl Desk {
         if let KeyRequest::Revoke(_, Some(member)) = &request {
             users.insert(member.clone());
         }
-        let mut ledger = books.ledger.clone().among(books.roster(&users));
-        ledger.prune(now);
-        if ledger.holdings(by.uid, now).places >= quota::MAX_PLACES {
-            ledger.forget_lapsed(by.uid, now);
+        let mut policy = books.policy.clone().with_active_jobs(books.active_jobs(&users));
+        policy.prune(now);
+        if policy.usage(by.uid, now).acl_entries >= quota::MAX_PLACES {
+            policy.remove_expired_entries(by.uid, now);
         }
         let origin = Origin { job: by.job, uid: by.uid, node: self.origin.node.clone() };
-        let (before, fresh) = (ledger.holdings(by.uid, now), SharedKey::new(host::random()?));
-        let change = ledger.change(&origin, request, fresh, now, &self.clock).and_then(|change| {
-            quota::check(before, ledger.holdings(by.uid, now), change.gives)?;
-            lock(&self.debts).charge(by.uid, change.gives, now).map(|()| change)
+        let (before, fresh) = (policy.usage(by.uid, now), SharedKey::new(host::random()?));
+        let change = policy.apply(&origin, request, fresh, now, &self.clock).and_then(|change| {
+            quota::check(before, policy.usage(by.uid, now), change.adds_rights)?;
+            lock(&self.debts).charge(by.uid, change.adds_rights, now).map(|()| change)
         });
         let change = match change {
             Ok(change) => change,
@@ -70,10 +69,10 @@ impl Desk {
             peer_node: peer_node.clone(),
             ..record
         });
-        if change.gives {
+        if change.adds_rights {
             records.try_for_each(|record| self.permit(record))?;
         }
-        books.set_ledger(ledger.among(Default::default()))?;
+        books.set_ledger(policy.with_active_jobs(Default::default()))?;
         records.for_each(|record| self.note(record));
         Ok(Response::Keys(Ok(change.response)))
     }
@@ -94,7 +93,7 @@ impl Desk {
         let is_news = !books.uses.is_vouched(&name, job, &key);
         let who = Identity { job: name, uid: job.facts.uid, node: node.clone() };
         let now = self.clock.now();
-        if books.ledger.listed_until(&key, &who, now).is_err() {
+        if books.policy.listed_until(&key, &who, now).is_err() {
             return Ok(Response::Done);
         }
         visit.concern = Some((Some(who.job.clone()), who.uid));
@@ -112,13 +111,13 @@ impl Desk {
 impl Admin<'_> {
     pub(super) fn revoke_keys(&self, uid: u32) -> Result<Response, Error> {
         let mut books = self.desk.books();
-        let mut ledger = books.ledger.clone();
-        let keys = ledger.revoke_all(uid, self.desk.clock.now());
+        let mut policy = books.policy.clone();
+        let keys = policy.revoke_all(uid, self.desk.clock.now());
         ensure!(
             !keys.is_empty(),
             "uid {uid} has no live key, so nothing was revoked; check the uid"
         );
-        books.set_ledger(ledger)?;
+        books.set_ledger(policy)?;
         for key in keys {
             let record = self.record(Event::KeyRevoke, "revoked all of the user's keys");
             self.desk.note(Record { uid, key_id: Some(key.id()), ..record });

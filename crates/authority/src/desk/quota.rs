@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
+use authkey_policy::Usage;
+use authkey_proto::RateLimiter;
 use authkey_proto::shared::KeyError;
-use authkey_trust::ledger::Holdings;
 
 const MAX_KEYS: usize = 32;
 const MAX_REVOKED: usize = 128;
@@ -16,34 +17,33 @@ const BURST: u32 = 256;
 const PACE: Duration = Duration::from_millis(250);
 
 /// Checks that a change from `before` to `after` takes no more than a user may have.
-pub(super) fn check(before: Holdings, after: Holdings, gives: bool) -> Result<(), KeyError> {
-    let places = if gives { MAX_PLACES } else { 2 * MAX_PLACES };
+pub(super) fn check(before: Usage, after: Usage, adds_rights: bool) -> Result<(), KeyError> {
+    let acl_entries = if adds_rights { MAX_PLACES } else { 2 * MAX_PLACES };
     let fits = after.keys <= MAX_KEYS.max(before.keys)
         && after.revoked <= MAX_REVOKED.max(before.revoked)
-        && after.places <= places.max(before.places);
+        && after.acl_entries <= acl_entries.max(before.acl_entries);
     fits.then_some(()).ok_or(KeyError::Full)
 }
 
-/// When each user will have paid for their changes. Every change is a write, and news to nodes.
+/// Limits how often each user changes keys. Every change is a write, and news to nodes.
 #[derive(Debug, Default)]
-pub(super) struct Debts(HashMap<u32, SystemTime>);
+pub(super) struct Debts(HashMap<u32, RateLimiter<SystemTime>>);
 
 impl Debts {
     pub(super) fn charge(
         &mut self,
         uid: u32,
-        gives: bool,
+        adds_rights: bool,
         now: SystemTime,
     ) -> Result<(), KeyError> {
-        // The upper bound forgives what a clock that was set back would add.
-        self.0.retain(|_, paid| now < *paid && *paid <= now + 4 * BURST * PACE);
-        let (paid, burst) =
-            (self.0.entry(uid).or_insert(now), if gives { BURST } else { 2 * BURST });
-        if *paid >= now + burst * PACE {
+        self.0.retain(|_, limiter| !limiter.is_full(now));
+        let limiter = self.0.entry(uid).or_insert_with(|| RateLimiter::new(2 * BURST, PACE));
+        let reserved = if adds_rights { BURST } else { 0 };
+        if !(limiter.has(reserved + 1, now) && limiter.try_take(1, now)) {
             let why = "you have changed keys too often; wait a minute, and make 4 changes a second at most";
             return Err(KeyError::Unavailable(why.into()));
         }
-        *paid += PACE;
+
         Ok(())
     }
 }
@@ -55,8 +55,8 @@ mod tests {
     #[test]
     fn a_user_who_has_given_too_much_can_still_revoke_and_hinders_nobody() {
         let (mut debts, now) = (Debts::default(), SystemTime::now());
-        for gives in [true, false] {
-            let made = (0..4 * BURST).filter(|_| debts.charge(1, gives, now).is_ok());
+        for adds_rights in [true, false] {
+            let made = (0..4 * BURST).filter(|_| debts.charge(1, adds_rights, now).is_ok());
             assert_eq!(made.count(), BURST as usize);
         }
         assert!(debts.charge(2, true, now).is_ok());
@@ -65,7 +65,7 @@ mod tests {
 
     #[test]
     fn full_lists_can_still_shut_members_out() {
-        let with = |places| Holdings { keys: 1, places, revoked: 0 };
+        let with = |acl_entries| Usage { keys: 1, acl_entries, revoked: 0 };
         assert_eq!(check(with(MAX_PLACES - 1), with(MAX_PLACES), true), Ok(()));
         assert_eq!(check(with(MAX_PLACES), with(MAX_PLACES + 1), true), Err(KeyError::Full));
         assert_eq!(check(with(MAX_PLACES), with(MAX_PLACES + 1), false), Ok(()));

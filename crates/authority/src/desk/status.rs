@@ -4,9 +4,8 @@ use std::sync::atomic::Ordering;
 use std::time::UNIX_EPOCH;
 
 use authkey_cluster::wire::{JobInfo, NodeInfo, NodeState, Overview};
-use authkey_monitor::{counter, gauge};
-use authkey_proto::NodeName;
-use authkey_trust::Clock;
+use authkey_proto::{Clock, NodeName};
+use authkey_telemetry::Metrics;
 
 use super::Desk;
 use crate::books::Books;
@@ -23,37 +22,33 @@ impl Desk {
             lease: self.lease(),
             enrolled: enrolled.clone().count() as u64,
             online: enrolled.filter(|(name, _)| books.newsroom.is_listening(name)).count() as u64,
-            applicants: books.applicants.recent(self.clock.now()).count() as u64,
+            pending_nodes: books.pending_nodes.recent(self.clock.now()).count() as u64,
             jobs: books.jobs.all.values().filter(|job| job.runs()).count() as u64,
-            surveyed: books.surveyed.map(to_wall),
+            reconciled: books.reconciled.map(to_wall),
             audit_failure: self.trail.health().failing,
         }
     }
 
     pub(crate) fn metrics(&self) -> String {
         let now = self.overview();
-        let surveyed = now.surveyed.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        let reconciled = now.reconciled.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
         let [enforcers, online, troubled] = self.count_enforcers();
-        let gauges = [
-            ("nodes_enrolled", "Nodes that are enrolled", now.enrolled),
-            ("nodes_online", "Nodes whose agents listen for news", now.online),
-            ("nodes_pending", "TPMs that wait to be admitted", now.applicants),
-            ("jobs", "Jobs that run", now.jobs),
-            ("enforcers", "Enforcers that have a bound port", enforcers),
-            ("enforcers_online", "Those of them that listen for orders", online),
-            ("enforcers_troubled", "Those of them that can't carry theirs out", troubled),
-            (
+        Metrics::new(&self.trail)
+            .gauge("nodes_enrolled", "Nodes that are enrolled", now.enrolled)
+            .gauge("nodes_online", "Nodes whose agents are connected", now.online)
+            .gauge("nodes_pending", "TPMs that wait to be admitted", now.pending_nodes)
+            .gauge("jobs", "Jobs that run", now.jobs)
+            .gauge("enforcers", "Enforcers that have a bound port", enforcers)
+            .gauge("enforcers_online", "Those of them that are connected", online)
+            .gauge("enforcers_troubled", "Those of them that can't enforce their policy", troubled)
+            .gauge(
                 "survey_timestamp_seconds",
                 "When the scheduler last listed its jobs",
-                surveyed.unwrap_or_default().as_secs(),
-            ),
-        ];
-        let gauges =
-            gauges.map(|(name, help, it)| gauge(&format!("authkey_{name}"), help, it as f64));
-        let grants = self.grants.load(Ordering::Relaxed);
-        gauges.concat()
-            + &counter("authkey_grants_total", "Grants signed", grants)
-            + &self.trail.metrics()
+                reconciled.unwrap_or_default().as_secs(),
+            )
+            .counter("grants", "Grants signed", self.grants.load(Ordering::Relaxed))
+            .histogram("request_duration_seconds", "Deciding a request", &self.request_latency)
+            .encode()
     }
 
     pub(super) fn list_nodes(&self) -> Vec<NodeInfo> {
@@ -64,7 +59,7 @@ impl Desk {
             ek: node.ek,
             addresses: node.addresses.clone(),
         });
-        let waiting = books.applicants.recent(self.clock.now()).map(|it| NodeInfo {
+        let waiting = books.pending_nodes.recent(self.clock.now()).map(|it| NodeInfo {
             name: it.name.clone(),
             state: if it.certified { NodeState::Pending } else { NodeState::Uncertified },
             ek: Some(it.ek),

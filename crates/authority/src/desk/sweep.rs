@@ -3,10 +3,10 @@
 use std::mem;
 use std::time::Duration;
 
-use authkey_cluster::log;
+use authkey_audit::Event;
 use authkey_io::lock;
-use authkey_proto::audit::Event;
-use authkey_trust::{CLOCK_JITTER, CLOCK_SKEW, Clock};
+use authkey_proto::{CLOCK_JITTER, CLOCK_SKEW, Clock};
+use tracing::warn;
 
 use super::Desk;
 use crate::books::jobs::{Change, Changes, Facts};
@@ -33,13 +33,13 @@ impl Desk {
             let books = self.books();
             let mut running = books.jobs.all.values().filter(|job| job.runs()).peekable();
             if running.peek().is_none() || running.any(|job| job.facts.since > now + CLOCK_SKEW) {
-                self.clock.take_over_step();
-                log(format_args!(
+                self.clock.advance_to_wall();
+                warn!(
                     "the cluster's time moved {:.1} s forward, to this host's wall clock. If that \
                      clock is wrong: set it, stop the authority while no job runs, and remove {:?}",
                     step.as_secs_f64(),
                     self.config.authority.state.join(CLOCK_FILE),
-                ));
+                );
             }
         }
     }

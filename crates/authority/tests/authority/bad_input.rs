@@ -4,9 +4,9 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use authkey_cluster::frame;
 use authkey_cluster::wire::{NodeRequest, Request, Response};
-use authkey_simulator::Stream;
+use authkey_io::frame;
+use authkey_simulator::TlsStream;
 
 use crate::site::{Site, eventually};
 
@@ -21,9 +21,9 @@ fn certify() -> Vec<u8> {
 }
 
 #[track_caller]
-fn assert_answered(link: &mut Stream, bytes: &[u8]) {
+fn assert_answered(link: &mut TlsStream, bytes: &[u8]) {
     link.write_all(bytes).unwrap();
-    assert!(matches!(frame::receive(link, frame::MAX_LEN).unwrap(), Response::Certificate(..)));
+    assert!(matches!(frame::read(link, frame::MAX_LEN).unwrap(), Response::Certificate(..)));
 }
 
 /// What the authority sent before it hung up.

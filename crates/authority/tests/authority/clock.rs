@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use authkey_authority::{backup, restore};
-use authkey_cluster::ask;
+use authkey_authority_client::ask;
 use authkey_cluster::wire::{AdminRequest, Response};
 
 use crate::site::{ALICE, LEASE, Site, eventually};

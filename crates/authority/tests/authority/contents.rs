@@ -3,19 +3,19 @@
 use std::thread;
 use std::time::Duration;
 
-use authkey_cluster::ask;
+use authkey_audit::ChainHead;
+use authkey_authority_client::ask;
 use authkey_cluster::wire::{
-    AdminRequest, Admission, NodeRequest, NodeState, Report, Response, Role, Token,
+    AdminRequest, Admission, ClientRole, JoinToken, NodeReport, NodeRequest, NodeState, Response,
 };
-use authkey_monitor::Head;
+use authkey_policy::Requester;
 use authkey_proto::DenyReason::{NodeRevoked, NotInGrant, PcrMismatch};
 use authkey_proto::shared::{KeyRequest, KeyResponse, Member};
-use authkey_simulator::{Chip, Node};
-use authkey_trust::boot::Selection;
-use authkey_trust::ledger::Manager;
+use authkey_simulator::{SimulatedNode, SimulatedTpm};
+use authkey_trust::boot::PcrSelection;
 use authkey_trust::{Root, Roots};
 
-use crate::enforcers::{binding, enforcers, guard, reach, uses};
+use crate::enforcers::{binding, enforcers, guard, peer_access, uses};
 use crate::rights::hold;
 use crate::site::{ALICE, BOB, LEASE, Site, address, eventually, refusal};
 
@@ -26,16 +26,14 @@ pub struct Contents {
     /// The root from before any rotation.
     pub first_root: Root,
     /// n4's, which it has not used.
-    pub token: Token,
-    /// Whether it is of a version that has enforcers, and with them a second member of the key.
-    pub has_enforcer: bool,
+    pub token: JoinToken,
 }
 
 impl Contents {
     pub fn create(site: &Site) -> Self {
         let first_root = site.roots().iter().next().unwrap().clone();
         let ([n1, ..], admin) = (["n1", "n2", "n3"].map(|name| site.enrol(name)), site.admin());
-        let (name, ek) = ("n5".parse().unwrap(), Some(Chip::new("n5").ek()));
+        let (name, ek) = ("n5".parse().unwrap(), Some(SimulatedTpm::new("n5").ek()));
         let listed = Admission { name, ek, addresses: vec![address("n9")] };
         admin.call(AdminRequest::Admit(vec![listed])).unwrap();
 
@@ -49,7 +47,8 @@ impl Contents {
         manage(&n1, KeyRequest::Allow(key, Member::Job(own.clone()), None));
         [&job, &own].into_iter().for_each(|job| uses(&n1, job, key));
         guard(site, "d2", "n2");
-        let report = Report { used: [job.clone()].into(), head: Some(head()), ..Report::default() };
+        let report =
+            NodeReport { used: [job.clone()].into(), head: Some(head()), ..NodeReport::default() };
         n1.call(NodeRequest::Report(report)).unwrap();
         record_boot(site, &n1);
         n1.grant(&job).unwrap();
@@ -57,7 +56,7 @@ impl Contents {
         for now in [true, false] {
             admin.call(AdminRequest::Rotate { now }).unwrap();
         }
-        Self { first_root, token: site.token("n4", true), has_enforcer: true }
+        Self { first_root, token: site.token("n4", true) }
     }
 
     /// It uses up the token.
@@ -83,49 +82,51 @@ impl Contents {
         assert_eq!(jobs, [(&job, 2, true), (&own, 1, false)]);
 
         n2.grant(&job).unwrap();
-        n2.chip.pcr = [2; 32];
+        n2.tpm.pcr = [2; 32];
         assert_eq!(refusal(n2.grant(&job)), PcrMismatch);
 
         assert!(n2.certificate().unwrap().owns(address("n2")));
         assert_eq!(refusal(n3.grant(&job)), NodeRevoked);
         assert_eq!(site.state_of("n4"), Some(NodeState::Admitted));
-        site.apply("n4", Chip::new("n4"), Some(&self.token)).unwrap();
-        let n5 = site.apply("n5", Chip::new("n5"), None).unwrap().certificate().unwrap();
+        site.apply("n4", SimulatedTpm::new("n4"), Some(&self.token)).unwrap();
+        let n5 = site.apply("n5", SimulatedTpm::new("n5"), None).unwrap().certificate().unwrap();
         assert!(n5.owns(address("n9")) && !n5.owns(address("n5")));
 
         let KeyResponse::Next(Some(key)) = manage(&n1, KeyRequest::Next(None)) else {
             panic!("no key")
         };
         assert!(key.members.contains(&(Member::Uid(BOB), site.now() + KEY_LIFETIME)));
-        assert_eq!(key.members.len(), 1 + usize::from(self.has_enforcer));
+        assert_eq!(key.members.len(), 2);
         let bound = enforcers(site).into_iter().flat_map(|it| it.ports.into_values());
-        assert_eq!(Vec::from_iter(bound), Vec::from_iter(self.has_enforcer.then(|| binding("n2"))));
-        if self.has_enforcer {
-            assert_eq!(reach(&site.node("d2")), ["7: 1 2", "u1000.own: 1"]);
-        }
+        assert_eq!(Vec::from_iter(bound), [binding("n2")]);
+        assert_eq!(peer_access(&site.node("d2")), ["7: 1 2", "u1000.own: 1"]);
         assert_eq!(ask!(n1, NodeRequest::Heads, Response::Heads(it) => it).unwrap(), [head()]);
         let all = ask!(admin, AdminRequest::Identities, Response::Identities(it) => it).unwrap();
         let mut all: Vec<_> = all.iter().map(|it| (it.name.as_str(), it.role)).collect();
         all.sort_by_key(|(name, _)| *name);
-        assert_eq!(all, [("admin", Role::Admin), ("slurm", Role::Scheduler)]);
+        assert_eq!(all, [("admin", ClientRole::Admin), ("slurm", ClientRole::Scheduler)]);
     }
 }
 
-fn head() -> Head {
-    Head { chain: "ab".repeat(16), seq: 5, hash: "cd".repeat(32) }
+fn head() -> ChainHead {
+    ChainHead { chain: "ab".repeat(16), seq: 5, hash: "cd".repeat(32) }
 }
 
-pub fn manage(node: &Node, request: KeyRequest) -> KeyResponse {
-    let request = NodeRequest::Keys(Manager { uid: ALICE, job: None }, request);
+pub fn manage(node: &SimulatedNode, request: KeyRequest) -> KeyResponse {
+    let request = NodeRequest::Keys(Requester { uid: ALICE, job: None }, request);
     ask!(node, request, Response::Keys(it) => it).unwrap().unwrap()
 }
 
-fn record_boot(site: &Site, node: &Node) {
-    let (admin, name, selection) = (site.admin(), "good".parse().unwrap(), Selection::default());
+fn record_boot(site: &Site, node: &SimulatedNode) {
+    let (admin, name, selection) = (site.admin(), "good".parse().unwrap(), PcrSelection::default());
     let request = AdminRequest::RecordBoot { name, node: node.name.clone(), selection };
     let recording = thread::spawn(move || admin.call(request));
     eventually(|| {
-        let quote = node.news().unwrap().demand.map(|demand| node.chip.quote(demand));
+        let quote = node
+            .snapshot()
+            .unwrap()
+            .quote_challenge
+            .map(|quote_challenge| node.tpm.quote(quote_challenge));
         quote.map(|quote| node.call(NodeRequest::Attest(quote)).unwrap()).is_some()
     });
     recording.join().unwrap().unwrap();

@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
+use authkey_audit::Event;
+use authkey_authority_client::{CallError, ask};
 use authkey_cluster::wire::{
-    AdminRequest, Binding, EnforcerInfo, EnforcerRequest, NodeRequest, NodeState, Part, Response,
-    Role, SchedulerRequest, Slot,
+    AdminRequest, Binding, ClientRole, EnforcerInfo, EnforcerRequest, JobAttempt, JobComponent,
+    NodeRequest, NodeState, Response, SchedulerRequest,
 };
-use authkey_cluster::{CallError, ask};
 use authkey_proto::DenyReason::{NodeRevoked, NotPermitted};
 use authkey_proto::JobId;
-use authkey_proto::audit::Event;
 use authkey_proto::shared::{KeyRequest, KeyResponse, Member, SharedKey};
-use authkey_simulator::{Chip, Node, Office};
+use authkey_simulator::{IdentityClient, SimulatedNode, SimulatedTpm};
 
 use crate::contents::manage;
 use crate::rights::{hold, records};
@@ -29,17 +29,18 @@ pub fn bind_request(enforcer: &str, port: &str, binding: Binding) -> AdminReques
 }
 
 /// Enrols an enforcer whose port `p` leads to `host`.
-pub fn guard(site: &Site, name: &str, host: &str) -> Node {
+pub fn guard(site: &Site, name: &str, host: &str) -> SimulatedNode {
     let token = site.token(name, true);
     site.admin().call(bind_request(name, "p", binding(host))).unwrap();
-    site.apply(name, Chip::new(name), Some(&token)).unwrap()
+    site.apply(name, SimulatedTpm::new(name), Some(&token)).unwrap()
 }
 
 /// Each job that the enforcer's hosts may reach, with the last numbers of its addresses.
-pub fn reach(enforcer: &Node) -> Vec<String> {
-    let request = EnforcerRequest::Peek;
-    let (orders, crews) = ask!(enforcer, request, Response::Orders(a, b, _) => (a, b)).unwrap();
-    let jobs = orders.ports.values().flat_map(|duty| duty.reach.keys());
+pub fn peer_access(enforcer: &SimulatedNode) -> Vec<String> {
+    let request = EnforcerRequest::Fetch;
+    let (orders, crews) =
+        ask!(enforcer, request, Response::FilterPolicy(a, b, _) => (a, b)).unwrap();
+    let jobs = orders.ports.values().flat_map(|duty| duty.peer_access.keys());
     let line = |job: &JobId| {
         let hosts = crews[job].iter().map(|ip| ip.to_string().replace("192.0.2.", " "));
         format!("{job}:{}", hosts.collect::<String>())
@@ -47,9 +48,9 @@ pub fn reach(enforcer: &Node) -> Vec<String> {
     jobs.map(line).collect()
 }
 
-pub fn uses(node: &Node, job: &JobId, key: SharedKey) {
-    let since = node.news().unwrap().jobs.iter().find(|it| it.job == *job).unwrap().since;
-    node.call(NodeRequest::Uses(job.clone(), since, key)).unwrap();
+pub fn uses(node: &SimulatedNode, job: &JobId, key: SharedKey) {
+    let since = node.snapshot().unwrap().jobs.iter().find(|it| it.job == *job).unwrap().since;
+    node.call(NodeRequest::ReportKeyUse(job.clone(), since, key)).unwrap();
 }
 
 pub fn enforcers(site: &Site) -> Vec<EnforcerInfo> {
@@ -57,19 +58,19 @@ pub fn enforcers(site: &Site) -> Vec<EnforcerInfo> {
 }
 
 /// Tells of these jobs, each with its nodes or as finishing, and ends the rest.
-fn survey(scheduler: &Office, jobs: &[(u32, u32, Option<&str>)]) {
-    let part = |&(job, id, nodes): &(u32, u32, Option<&str>)| Part {
+fn survey(scheduler: &IdentityClient, jobs: &[(u32, u32, Option<&str>)]) {
+    let part = |&(job, id, nodes): &(u32, u32, Option<&str>)| JobComponent {
         job,
-        slot: Slot { id, run: 0 },
+        attempt: JobAttempt { id, run: 0 },
         uid: ALICE,
         nodes: nodes.map(Into::into),
     };
-    let mut link = scheduler.dial().unwrap();
-    link.call(SchedulerRequest::BeginSurvey).unwrap();
-    link.call(SchedulerRequest::Survey(jobs.iter().map(part).collect())).unwrap();
+    let mut link = scheduler.connect().unwrap();
+    link.call(SchedulerRequest::BeginReconcile).unwrap();
+    link.call(SchedulerRequest::Reconcile(jobs.iter().map(part).collect())).unwrap();
 }
 
-fn create_key(node: &Node) -> SharedKey {
+fn create_key(node: &SimulatedNode) -> SharedKey {
     let KeyResponse::Created(key) = manage(node, KeyRequest::Create(2 * LEASE)) else { panic!() };
     key
 }
@@ -79,20 +80,20 @@ fn a_host_reaches_the_hosts_of_its_live_jobs() {
     let site = Site::running();
     let _nodes = ["n1", "n2", "n3", "n4"].map(|name| site.enrol(name));
     let (d1, scheduler) = (guard(&site, "d1", "n1"), site.scheduler());
-    assert!(reach(&d1).is_empty());
+    assert!(peer_access(&d1).is_empty());
     scheduler.start(7, ALICE, "n[1-3]").unwrap();
     scheduler.start(8, BOB, "n[2-4]").unwrap();
-    assert_eq!(reach(&d1), ["7: 1 2 3"]);
+    assert_eq!(peer_access(&d1), ["7: 1 2 3"]);
 
     site.admin().call(AdminRequest::Revoke("n3".into())).unwrap();
-    assert_eq!(reach(&d1), ["7: 1 2"]);
+    assert_eq!(peer_access(&d1), ["7: 1 2"]);
     site.advance(LEASE / 2);
     scheduler.start(9, BOB, "n[1,4]").unwrap();
-    assert_eq!(reach(&d1), ["7: 1 2", "9: 1 4"]);
+    assert_eq!(peer_access(&d1), ["7: 1 2", "9: 1 4"]);
     site.advance(LEASE / 2);
-    assert_eq!(reach(&d1), ["9: 1 4"]);
+    assert_eq!(peer_access(&d1), ["9: 1 4"]);
     site.admin().call(AdminRequest::Revoke("n1".into())).unwrap();
-    assert!(reach(&d1).is_empty());
+    assert!(peer_access(&d1).is_empty());
 }
 
 #[test]
@@ -100,11 +101,11 @@ fn a_listener_hears_of_each_change_and_of_each_crew_once() {
     let site = Site::running();
     let [n1, _n2] = ["n1", "n2"].map(|name| site.enrol(name));
     let (d1, scheduler) = (guard(&site, "d1", "n1"), site.scheduler());
-    let mut link = d1.dial().unwrap();
+    let mut link = d1.connect().unwrap();
     let mut listen = || {
-        let heard = ask!(link, EnforcerRequest::Listen, Response::Orders(a, b, _) => (a, b));
+        let heard = ask!(link, EnforcerRequest::Watch, Response::FilterPolicy(a, b, _) => (a, b));
         heard.map(|(orders, crews)| {
-            let ends = orders.ports.values().flat_map(|duty| duty.reach.values());
+            let ends = orders.ports.values().flat_map(|duty| duty.peer_access.values());
             (ends.map(|it| it.until).collect::<Vec<_>>(), crews.len())
         })
     };
@@ -134,13 +135,13 @@ fn a_shared_key_opens_paths_once_both_jobs_use_it() {
     let (key, brief) = (create_key(&n1), Duration::from_secs(60));
     manage(&n1, KeyRequest::Allow(key, Member::Job(ours.clone()), None));
     manage(&n1, KeyRequest::Allow(key, Member::Uid(BOB), Some(brief)));
-    let both = || [reach(&d1), reach(&d2)].map(|all| all.join(", "));
+    let both = || [peer_access(&d1), peer_access(&d2)].map(|all| all.join(", "));
 
     uses(&n1, &ours, key);
     uses(&n3, &unlisted, key);
     // No node speaks for a job that it is not in.
-    let since = n2.news().unwrap().jobs[0].since;
-    n1.call(NodeRequest::Uses(theirs.clone(), since, key)).unwrap();
+    let since = n2.snapshot().unwrap().jobs[0].since;
+    n1.call(NodeRequest::ReportKeyUse(theirs.clone(), since, key)).unwrap();
     assert_eq!(both(), ["1: 1", "2: 2"]);
     uses(&n2, &theirs, key);
     assert_eq!(both(), ["1: 1, 2: 2"; 2]);
@@ -172,11 +173,11 @@ fn a_use_counts_only_while_a_node_that_told_of_it_is_in_the_job() {
     site.stop();
     site.start().unwrap();
     let (d1, scheduler) =
-        (site.node("d1"), site.admin().appoint("other", Role::Scheduler).unwrap());
+        (site.node("d1"), site.admin().add_identity("other", ClientRole::Scheduler).unwrap());
     survey(&scheduler, &[(1, 1, Some("n1")), (2, 2, Some("n[3-4]"))]);
-    assert_eq!(reach(&d1), ["1: 1", "2: 3 4"]);
+    assert_eq!(peer_access(&d1), ["1: 1", "2: 3 4"]);
     site.admin().call(AdminRequest::Revoke("n4".into())).unwrap();
-    assert_eq!(reach(&d1), ["1: 1"]);
+    assert_eq!(peer_access(&d1), ["1: 1"]);
 }
 
 #[test]
@@ -189,14 +190,14 @@ fn a_new_run_of_a_job_has_used_no_key() {
     manage(&n1, KeyRequest::Allow(key, Member::Uid(ALICE), None));
     uses(&n1, &jobs[0], key);
     uses(&n2, &jobs[1], key);
-    assert_eq!(reach(&d1), ["1: 1", "2: 2"]);
+    assert_eq!(peer_access(&d1), ["1: 1", "2: 2"]);
     survey(&scheduler, &[(1, 1, Some("n1"))]);
     site.advance(Duration::from_secs(1));
     scheduler.start(2, ALICE, "n2").unwrap();
-    assert_eq!(reach(&d1), ["1: 1"]);
+    assert_eq!(peer_access(&d1), ["1: 1"]);
     site.stop();
     site.start().unwrap();
-    assert_eq!(reach(&site.node("d1")), ["1: 1"]);
+    assert_eq!(peer_access(&site.node("d1")), ["1: 1"]);
 }
 
 #[test]
@@ -209,11 +210,11 @@ fn a_host_that_stalls_its_epilog_keeps_the_job_for_ten_minutes_only() {
     for _minute in 0..10 {
         // One component of job 8 runs on.
         survey(&scheduler, &[(7, 7, None), (8, 8, Some("n1")), (8, 9, None)]);
-        assert_eq!(reach(&d1), ["7: 1 2", "8: 1 2"]);
+        assert_eq!(peer_access(&d1), ["7: 1 2", "8: 1 2"]);
         site.advance(Duration::from_secs(60));
     }
     survey(&scheduler, &[(7, 7, None), (8, 8, Some("n1")), (8, 9, None)]);
-    assert_eq!(reach(&d1), ["8: 1 2"]);
+    assert_eq!(peer_access(&d1), ["8: 1 2"]);
 }
 
 #[test]
@@ -222,12 +223,12 @@ fn a_users_own_job_loses_the_hosts_that_the_user_has_lost() {
     let [n1, _n2] = ["n1", "n2"].map(|name| site.enrol(name));
     let [d1, d2] = [guard(&site, "d1", "n1"), guard(&site, "d2", "n2")];
     hold(&n1, ALICE, "own", "n2").unwrap();
-    assert_eq!([reach(&d1), reach(&d2)], [["u1000.own: 1 2"]; 2]);
+    assert_eq!([peer_access(&d1), peer_access(&d2)], [["u1000.own: 1 2"]; 2]);
     site.stop();
     site.config.users.insert(ALICE.to_string(), "n1".to_owned().try_into().unwrap());
     site.start().unwrap();
     let [d1, d2] = ["d1", "d2"].map(|name| site.node(name));
-    assert_eq!((reach(&d1), reach(&d2)), (vec!["u1000.own: 1".into()], vec![]));
+    assert_eq!((peer_access(&d1), peer_access(&d2)), (vec!["u1000.own: 1".into()], vec![]));
 }
 
 #[test]
@@ -242,12 +243,12 @@ fn a_host_has_no_say_in_its_enforcers_orders() {
     assert_eq!(refusal(site.scheduler().call(rebind())), NotPermitted);
     assert_eq!(refusal(hold(&d1, ALICE, "own", "n[1-2]")), NotPermitted);
     assert_eq!(refusal(d1.certificate()), NotPermitted);
-    n1.call(EnforcerRequest::Trouble(Some("lies".into()))).unwrap();
-    assert_eq!(enforcers(&site)[0].trouble, None);
+    n1.call(EnforcerRequest::ReportError(Some("lies".into()))).unwrap();
+    assert_eq!(enforcers(&site)[0].last_error, None);
 
     hold(&n1, ALICE, "own", "n2").unwrap();
-    assert!(reach(&n1).is_empty());
-    assert_eq!(reach(&d1), ["u1000.own: 1 2"]);
+    assert!(peer_access(&n1).is_empty());
+    assert_eq!(peer_access(&d1), ["u1000.own: 1 2"]);
     site.admin().call(rebind()).unwrap();
 }
 
@@ -257,12 +258,12 @@ fn an_address_that_is_bound_is_no_other_nodes() {
     let _nodes = ["n1", "n2", "n3"].map(|name| site.enrol(name));
     let d1 = guard(&site, "d1", "n1");
     site.scheduler().start(7, ALICE, "n[1-2]").unwrap();
-    assert_eq!(reach(&d1), ["7: 1 2"]);
+    assert_eq!(peer_access(&d1), ["7: 1 2"]);
     // n2 named that address itself, and the administrator says that it is n3's.
     site.token("d3", true);
     let claim = Binding { addresses: [address("n2")].into(), ..binding("n3") };
     site.admin().call(bind_request("d3", "p", claim)).unwrap();
-    assert_eq!(reach(&d1), ["7: 1"]);
+    assert_eq!(peer_access(&d1), ["7: 1"]);
 }
 
 #[test]
@@ -314,11 +315,11 @@ fn a_host_is_not_forgotten_while_a_port_is_bound_to_it() {
 fn an_enforcers_trouble_is_kept_short_and_plain() {
     let site = Site::running();
     let (_n1, d1) = (site.enrol("n1"), guard(&site, "d1", "n1"));
-    d1.call(EnforcerRequest::Trouble(Some("a\n\x1b".repeat(1000)))).unwrap();
-    let [EnforcerInfo { trouble: Some(trouble), state, .. }] = &enforcers(&site)[..] else {
+    d1.call(EnforcerRequest::ReportError(Some("a\n\x1b".repeat(1000)))).unwrap();
+    let [EnforcerInfo { last_error: Some(last_error), state, .. }] = &enforcers(&site)[..] else {
         panic!("no trouble")
     };
-    assert_eq!((trouble.len(), &trouble[..4], *state), (512, "a  a", NodeState::Offline));
-    d1.call(EnforcerRequest::Trouble(None)).unwrap();
-    assert_eq!(enforcers(&site)[0].trouble, None);
+    assert_eq!((last_error.len(), &last_error[..4], *state), (512, "a  a", NodeState::Offline));
+    d1.call(EnforcerRequest::ReportError(None)).unwrap();
+    assert_eq!(enforcers(&site)[0].last_error, None);
 }

@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use authkey_cluster::CallError;
+use authkey_authority_client::CallError;
 use authkey_cluster::wire::{AdminRequest, Admission, NodeState};
 use authkey_proto::DenyReason::{NotAdmitted, Unenrolled, WrongAddress, WrongTpm};
-use authkey_simulator::Chip;
+use authkey_simulator::SimulatedTpm;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
 use crate::site::{LEASE, Site, address, refusal};
@@ -33,11 +33,11 @@ impl Manufacturer {
         Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
     }
 
-    fn chip(&self, serial: &str) -> Chip {
-        let mut chip = Chip::new(serial);
-        let certificate = CertificateParams::default().signed_by(&Ek(chip.ek_point()), &self.0);
-        chip.certificate = Some(certificate.unwrap().der().to_vec());
-        chip
+    fn tpm(&self, serial: &str) -> SimulatedTpm {
+        let mut tpm = SimulatedTpm::new(serial);
+        let certificate = CertificateParams::default().signed_by(&Ek(tpm.ek_point()), &self.0);
+        tpm.certificate = Some(certificate.unwrap().der().to_vec());
+        tpm
     }
 }
 
@@ -59,14 +59,14 @@ fn approve(site: &Site, node: &str, pin: bool) -> Result<(), CallError> {
 fn a_genuine_tpm_waits_until_it_is_approved() {
     let (site, trusted) = site();
     for _ in 0..2 {
-        assert_eq!(refusal(site.apply("n1", trusted.chip("n1"), None)), NotAdmitted);
+        assert_eq!(refusal(site.apply("n1", trusted.tpm("n1"), None)), NotAdmitted);
     }
     assert_eq!(site.state_of("n1"), Some(NodeState::Pending));
     assert_eq!(refusal(site.node("n1").certificate()), NotAdmitted);
 
     approve(&site, "n1", false).unwrap();
-    assert_eq!(refusal(site.apply("n1", trusted.chip("another"), None)), WrongTpm);
-    let node = site.apply("n1", trusted.chip("n1"), None).unwrap();
+    assert_eq!(refusal(site.apply("n1", trusted.tpm("another"), None)), WrongTpm);
+    let node = site.apply("n1", trusted.tpm("n1"), None).unwrap();
     assert!(node.certificate().unwrap().owns(address("n1")));
 }
 
@@ -74,7 +74,7 @@ fn a_genuine_tpm_waits_until_it_is_approved() {
 fn of_two_applicants_for_a_name_neither_is_approved() {
     let (site, trusted) = site();
     for (name, serial) in [("n1", "a"), ("n1", "b"), ("n2", "c")] {
-        assert_eq!(refusal(site.apply(name, trusted.chip(serial), None)), NotAdmitted);
+        assert_eq!(refusal(site.apply(name, trusted.tpm(serial), None)), NotAdmitted);
     }
     assert!(approve(&site, "n1", false).unwrap_err().to_string().contains("2 TPMs"));
     approve(&site, "n2", false).unwrap();
@@ -84,9 +84,9 @@ fn of_two_applicants_for_a_name_neither_is_approved() {
 fn a_token_admits_one_tpm_under_its_own_name() {
     let (site, trusted) = site();
     let (token, _other) = (site.token("n1", false), site.token("n2", false));
-    assert_eq!(refusal(site.apply("n2", trusted.chip("a"), Some(&token))), NotAdmitted);
-    let node = site.apply("n1", trusted.chip("a"), Some(&token)).unwrap();
-    assert_eq!(refusal(site.apply("n1", trusted.chip("b"), Some(&token))), NotAdmitted);
+    assert_eq!(refusal(site.apply("n2", trusted.tpm("a"), Some(&token))), NotAdmitted);
+    let node = site.apply("n1", trusted.tpm("a"), Some(&token)).unwrap();
+    assert_eq!(refusal(site.apply("n1", trusted.tpm("b"), Some(&token))), NotAdmitted);
     node.certificate().unwrap();
 }
 
@@ -95,29 +95,29 @@ fn a_token_expires() {
     let (site, trusted) = site();
     let [first, second] = ["n1", "n2"].map(|name| site.token(name, false));
     site.advance(LEASE / 2);
-    site.apply("n1", trusted.chip("n1"), Some(&first)).unwrap();
+    site.apply("n1", trusted.tpm("n1"), Some(&first)).unwrap();
     site.advance(LEASE / 2);
-    assert_eq!(refusal(site.apply("n2", trusted.chip("n2"), Some(&second))), NotAdmitted);
+    assert_eq!(refusal(site.apply("n2", trusted.tpm("n2"), Some(&second))), NotAdmitted);
 }
 
 #[test]
 fn a_tpm_of_no_trusted_manufacturer_needs_a_token_that_pins() {
     let (site, trusted) = site();
     let (unknown, token) = (Manufacturer::new(), site.token("n1", false));
-    let mut borrower = Chip::new("a");
-    borrower.certificate = trusted.chip("b").certificate;
-    for chip in [unknown.chip("a"), Chip::new("a"), borrower] {
-        assert_eq!(refusal(site.apply("n1", chip, Some(&token))), Unenrolled);
+    let mut borrower = SimulatedTpm::new("a");
+    borrower.certificate = trusted.tpm("b").certificate;
+    for tpm in [unknown.tpm("a"), SimulatedTpm::new("a"), borrower] {
+        assert_eq!(refusal(site.apply("n1", tpm, Some(&token))), Unenrolled);
     }
-    site.apply("n1", trusted.chip("b"), Some(&token)).unwrap();
-    site.apply("n2", unknown.chip("a"), Some(&site.token("n2", true))).unwrap();
+    site.apply("n1", trusted.tpm("b"), Some(&token)).unwrap();
+    site.apply("n2", unknown.tpm("a"), Some(&site.token("n2", true))).unwrap();
 }
 
 #[test]
 fn a_tpm_of_no_trusted_manufacturer_is_approved_or_listed_only_by_a_pin() {
     let (site, _) = site();
     let unknown = Manufacturer::new();
-    let apply = |name| site.apply(name, unknown.chip(name), None);
+    let apply = |name| site.apply(name, unknown.tpm(name), None);
     assert_eq!([refusal(apply("n1")), refusal(apply("n2"))], [NotAdmitted; 2]);
     assert_eq!(site.state_of("n1"), Some(NodeState::Uncertified));
     assert!(approve(&site, "n1", false).unwrap_err().to_string().contains("--pin"));
@@ -125,7 +125,7 @@ fn a_tpm_of_no_trusted_manufacturer_is_approved_or_listed_only_by_a_pin() {
 
     approve(&site, "n1", true).unwrap();
     apply("n1").unwrap();
-    let (name, ek) = ("n2".parse().unwrap(), Some(Chip::new("n2").ek()));
+    let (name, ek) = ("n2".parse().unwrap(), Some(SimulatedTpm::new("n2").ek()));
     let listed = Admission { name, ek, addresses: Vec::new() };
     site.admin().call(AdminRequest::Admit(vec![listed])).unwrap();
     apply("n2").unwrap();
@@ -135,7 +135,7 @@ fn a_tpm_of_no_trusted_manufacturer_is_approved_or_listed_only_by_a_pin() {
 fn a_tpm_or_an_address_is_one_nodes_until_that_node_gives_it_up() {
     let mut site = Site::running();
     let enrol = |site: &Site, name, serial| {
-        site.apply(name, Chip::new(serial), Some(&site.token(name, true)))
+        site.apply(name, SimulatedTpm::new(serial), Some(&site.token(name, true)))
     };
     let readdress = |site: &Site, pairs: &[(&str, &str)]| {
         let admission = |(name, like): &(&str, &str)| Admission {

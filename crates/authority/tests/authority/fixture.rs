@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use authkey_authority::{Error, backup, restore};
-use authkey_cluster::files;
+use authkey_io::file::{self, Access};
 use authkey_trust::Root;
 use rusqlite::Connection;
 
@@ -24,7 +24,7 @@ fn load(version: u32, path: &Path) -> (Connection, Contents) {
     let database = Connection::open(path).unwrap();
     database.execute_batch(&sql).unwrap();
     let token = note("-- token: ").parse().unwrap();
-    (database, Contents { first_root, token, has_enforcer: version >= 2 })
+    (database, Contents { first_root, token })
 }
 
 fn column(database: &Connection, query: &str) -> Vec<String> {
@@ -57,36 +57,36 @@ fn dump(database: &Connection, contents: &Contents) -> String {
 
 /// Where a stopped site's database is to be.
 fn database_of(site: &Site) -> PathBuf {
-    files::private_folder(&site.config.authority.state).unwrap();
+    file::create_folder(&site.config.authority.state, Access::PrivateOrRoot).unwrap();
     site.config.authority.state.join("authority.db")
 }
 
 #[test]
-fn every_version_opens_whole() {
-    for number in 1..=2 {
-        let mut site = Site::stopped();
-        let (database, contents) = load(number, &database_of(&site));
-        site.start().unwrap();
-        contents.check(&site);
-        assert_eq!(version(&database), 2);
-    }
+fn the_stored_version_opens_whole() {
+    let mut site = Site::stopped();
+    let (database, contents) = load(2, &database_of(&site));
+    site.start().unwrap();
+    contents.check(&site);
+    assert_eq!(version(&database), 2);
 }
 
 #[test]
-fn a_newer_version_is_refused_and_left_alone() {
+fn another_version_is_refused_and_left_alone() {
     let mut site = Site::stopped();
     let (path, elsewhere) = (database_of(&site), site.path("elsewhere"));
-    let (database, _) = load(1, &path);
+    let (database, _) = load(2, &path);
     let rows = || column(&database, "SELECT shelf || name || hex(record) FROM records");
-    database.pragma_update(None, "user_version", 1000).unwrap();
     let before = rows();
-    for error in [site.start().unwrap_err(), restore(&elsewhere, &path, false).unwrap_err()] {
-        assert!(matches!(error, Error::Version(_, 1000)), "{error}");
-        assert!(error.to_string().contains("use the release that wrote it"), "{error}");
+    for other in [1, 1000] {
+        database.pragma_update(None, "user_version", other).unwrap();
+        for error in [site.start().unwrap_err(), restore(&elsewhere, &path, false).unwrap_err()] {
+            assert!(matches!(error, Error::Version(_, found) if found == other), "{error}");
+            assert!(error.to_string().contains("use the release that wrote it"), "{error}");
+        }
+        assert_eq!((version(&database), &rows()), (other, &before));
     }
-    assert_eq!((version(&database), rows()), (1000, before));
 
-    database.pragma_update(None, "user_version", 1).unwrap();
+    database.pragma_update(None, "user_version", 2).unwrap();
     unlocked(|| restore(&elsewhere, &path, false)).unwrap();
     site.start().unwrap();
 }

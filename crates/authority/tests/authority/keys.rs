@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use authkey_cluster::CallError;
+use authkey_authority_client::CallError;
 use authkey_cluster::wire::AdminRequest;
 use authkey_tpm::{Swtpm, SwtpmState};
 
@@ -15,7 +15,7 @@ fn a_new_key_is_trusted_before_it_signs_and_the_old_one_after() {
     let (old_key, job) = (site.overview().key, scheduler.start(7, ALICE, "n1").unwrap());
     // The node and the scheduler know only the old root throughout.
     let renew = || scheduler.start(7, ALICE, "n1").and_then(|_| n1.grant(&job)).unwrap();
-    let since = n1.news().unwrap().jobs[0].since;
+    let since = n1.snapshot().unwrap().jobs[0].since;
     let advance = |quarters| {
         for _ in 0..quarters {
             site.advance(LEASE / 4);
@@ -26,18 +26,18 @@ fn a_new_key_is_trusted_before_it_signs_and_the_old_one_after() {
     site.admin().call(AdminRequest::Rotate { now: false }).unwrap();
     let again = site.admin().call(AdminRequest::Rotate { now: false });
     assert!(again.unwrap_err().to_string().contains("still under way"));
-    let (both, first) = (n1.news().unwrap().roots, renew());
+    let (both, first) = (n1.snapshot().unwrap().roots, renew());
     assert!(both.iter().count() == 2 && first.is_signed_by(&old));
 
     advance(4);
     eventually(|| site.overview().key != old_key);
     let second = renew();
     assert!(second.is_signed_by(&both) && !second.is_signed_by(&old));
-    assert!(first.is_signed_by(&n1.news().unwrap().roots));
+    assert!(first.is_signed_by(&n1.snapshot().unwrap().roots));
 
     advance(8);
     eventually(|| site.overview().rotation.is_none());
-    let news = n1.news().unwrap();
+    let news = n1.snapshot().unwrap();
     assert!(second.is_signed_by(&news.roots) && !first.is_signed_by(&news.roots));
     assert_eq!(news.jobs[0].since, since, "the job ran on");
 }
@@ -46,10 +46,10 @@ fn a_new_key_is_trusted_before_it_signs_and_the_old_one_after() {
 fn a_key_can_be_replaced_at_once() {
     let site = Site::running();
     let (n1, job) = (site.enrol("n1"), site.scheduler().start(7, ALICE, "n1").unwrap());
-    let (before, grant) = (n1.news().unwrap(), n1.grant(&job).unwrap());
+    let (before, grant) = (n1.snapshot().unwrap(), n1.grant(&job).unwrap());
     assert!(grant.is_signed_by(&before.roots));
     site.admin().call(AdminRequest::Rotate { now: true }).unwrap();
-    let after = n1.news().unwrap();
+    let after = n1.snapshot().unwrap();
     assert!(!grant.is_signed_by(&after.roots));
     assert!(n1.grant(&job).unwrap().is_signed_by(&after.roots));
     assert_ne!(before.certificate, after.certificate);
@@ -59,9 +59,9 @@ fn a_key_can_be_replaced_at_once() {
 fn a_caller_trusts_no_other_authority() {
     let (site, other) = (Site::running(), Site::running());
     let mut n1 = site.enrol("n1");
-    other.enrol("n1").news().unwrap();
+    other.enrol("n1").snapshot().unwrap();
     n1.authority = other.admin().address;
-    assert!(matches!(n1.news(), Err(CallError::Untrusted(_))));
+    assert!(matches!(n1.snapshot(), Err(CallError::Untrusted(_))));
 }
 
 #[test]

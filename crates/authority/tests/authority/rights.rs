@@ -2,31 +2,31 @@
 
 use std::fs;
 
-use authkey_cluster::wire::{AdminRequest, Evidence, NodeRequest, Response, Role};
-use authkey_cluster::{CallError, ask};
+use authkey_audit::{Event, Record};
+use authkey_authority_client::{CallError, ask};
+use authkey_cluster::wire::{AdminRequest, ClientRole, Evidence, NodeRequest, Response};
 use authkey_proto::DenyReason::{
     GrantExpired, JobEnded, NoGrant, NodeRevoked, NotAdmitted, NotInGrant, NotPermitted, WrongTpm,
 };
-use authkey_proto::audit::{Event, Record};
 use authkey_proto::{Identity, JobId};
-use authkey_simulator::{Chip, Node, Office};
-use authkey_trust::link::Badge;
+use authkey_simulator::{IdentityClient, SimulatedNode, SimulatedTpm};
+use authkey_trust::mtls::ClientIdentity;
 
 use crate::site::{ALICE, BOB, LEASE, Site, refusal};
 
-pub fn hold(node: &Node, uid: u32, name: &str, others: &str) -> Result<JobId, CallError> {
+pub fn hold(node: &SimulatedNode, uid: u32, name: &str, others: &str) -> Result<JobId, CallError> {
     let (name, nodes) = (name.parse().unwrap(), others.into());
-    ask!(node, NodeRequest::Hold { uid, name, holder: 1, nodes }, Response::Held(job, _) => job)
+    ask!(node, NodeRequest::RegisterUserJob { uid, name, run_id: 1, nodes }, Response::UserJobRegistered(job, _) => job)
 }
 
 #[test]
 fn only_the_scheduler_starts_jobs_for_any_user() {
     let site = Site::running();
     let (n1, admin, job) = (site.enrol("n1"), site.admin(), "7".parse().unwrap());
-    let start = || Office::start_request(7, BOB, "n1");
+    let start = || IdentityClient::start_request(7, BOB, "n1");
     assert_eq!(refusal(admin.call(start())), NotPermitted);
     assert_eq!(refusal(n1.call(start())), NotPermitted);
-    assert_eq!(refusal(admin.dial_unknown().unwrap().call(start())), NotPermitted);
+    assert_eq!(refusal(admin.connect_anonymously().unwrap().call(start())), NotPermitted);
     assert_eq!(refusal(hold(&n1, BOB, "7", "")), NotPermitted);
     assert_eq!(refusal(n1.grant(&job)), NoGrant);
 
@@ -78,8 +78,8 @@ fn a_token_outlasts_the_old_tpms_enrolments_and_its_new_tpm_inherits_no_job() {
     site.enrol("n1");
     let job = site.scheduler().start(7, ALICE, "n1").unwrap();
     let token = site.token("n1", true);
-    site.apply("n1", Chip::new("n1"), None).unwrap().grant(&job).unwrap();
-    let replaced = site.apply("n1", Chip::new("spare"), Some(&token)).unwrap();
+    site.apply("n1", SimulatedTpm::new("n1"), None).unwrap().grant(&job).unwrap();
+    let replaced = site.apply("n1", SimulatedTpm::new("spare"), Some(&token)).unwrap();
     assert_eq!(refusal(replaced.grant(&job)), NodeRevoked);
 }
 
@@ -100,7 +100,7 @@ fn a_node_hears_of_and_gets_grants_for_its_own_jobs_only() {
     let scheduler = site.scheduler();
     let jobs = [(7, "n1"), (8, "n2")].map(|(id, node)| scheduler.start(id, ALICE, node).unwrap());
     for (node, ours, theirs) in [(&n1, &jobs[0], &jobs[1]), (&n2, &jobs[1], &jobs[0])] {
-        let heard: Vec<_> = node.news().unwrap().jobs.into_iter().map(|it| it.job).collect();
+        let heard: Vec<_> = node.snapshot().unwrap().jobs.into_iter().map(|it| it.job).collect();
         assert_eq!(heard, std::slice::from_ref(ours));
         assert_eq!(node.grant(ours).unwrap().identity().node, node.name);
         assert_eq!(refusal(node.grant(theirs)), NotInGrant);
@@ -123,12 +123,13 @@ fn no_grant_outlasts_its_jobs_lease() {
 fn an_identity_counts_only_while_the_authority_knows_it() {
     let site = Site::running();
     let admin = site.admin();
-    let unknown = Office::of(admin.address, &Badge::generate(site.roots()).unwrap());
+    let unknown =
+        IdentityClient::of(admin.address, &ClientIdentity::generate(site.roots()).unwrap());
     assert_eq!(refusal(unknown.call(AdminRequest::Nodes)), NotPermitted);
     assert_eq!(refusal(unknown.start(7, ALICE, "n1")), NotPermitted);
 
-    let deputy = admin.appoint("deputy", Role::Admin).unwrap();
-    let mut open = deputy.dial().unwrap();
+    let deputy = admin.add_identity("deputy", ClientRole::Admin).unwrap();
+    let mut open = deputy.connect().unwrap();
     open.call(AdminRequest::Nodes).unwrap();
     admin.call(AdminRequest::RemoveIdentity("deputy".parse().unwrap())).unwrap();
     assert_eq!(refusal(open.call(AdminRequest::Nodes)), NotPermitted);
@@ -139,7 +140,7 @@ fn an_identity_counts_only_while_the_authority_knows_it() {
 fn only_the_enrolled_tpm_speaks_for_a_node() {
     let site = Site::running();
     let (n1, job) = (site.enrol("n1"), site.scheduler().start(7, ALICE, "n[1-2]").unwrap());
-    let impostor = Node::new(&site.admin(), n1.name.clone(), Chip::new("another"));
+    let impostor = SimulatedNode::new(&site.admin(), n1.name.clone(), SimulatedTpm::new("another"));
     assert_eq!(refusal(impostor.grant(&job)), WrongTpm);
     assert_eq!(refusal(impostor.certificate()), WrongTpm);
     assert_eq!(refusal(site.node("n2").grant(&job)), NotAdmitted);
@@ -154,15 +155,15 @@ fn a_revoked_node_gets_nothing_more_even_on_an_open_link() {
     let [n1, n2] = ["n1", "n2"].map(|name| site.enrol(name));
     let job = site.scheduler().start(7, ALICE, "n[1-2]").unwrap();
     let (mut open, request) =
-        (n1.dial().unwrap(), || NodeRequest::Grant(job.clone(), Evidence::None));
+        (n1.connect().unwrap(), || NodeRequest::Grant(job.clone(), Evidence::None));
     open.call(request()).unwrap();
 
     site.admin().call(AdminRequest::Revoke("n1".into())).unwrap();
     assert_eq!(refusal(open.call(request())), NodeRevoked);
     assert_eq!(refusal(n1.grant(&job)), NodeRevoked);
     assert_eq!(refusal(n1.certificate()), NodeRevoked);
-    assert_eq!(refusal(n1.news()), NodeRevoked);
-    assert_eq!(refusal(site.apply("n1", Chip::new("n1"), None)), NodeRevoked);
+    assert_eq!(refusal(n1.snapshot()), NodeRevoked);
+    assert_eq!(refusal(site.apply("n1", SimulatedTpm::new("n1"), None)), NodeRevoked);
     n2.grant(&job).unwrap();
 }
 

@@ -7,13 +7,13 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
-use authkey_authority::{Error, Service};
-use authkey_cluster::config::{Config, Span};
-use authkey_cluster::wire::{AdminRequest, NodeState, Overview, Response, Role, Token};
-use authkey_cluster::{CallError, ask};
-use authkey_proto::DenyReason;
-use authkey_simulator::{Chip, Node, Office};
-use authkey_trust::{Clock, Roots};
+use authkey_authority::{AuthorityService, Error};
+use authkey_authority_client::{CallError, ask};
+use authkey_cluster::config::{Config, ConfigDuration};
+use authkey_cluster::wire::{AdminRequest, ClientRole, JoinToken, NodeState, Overview, Response};
+use authkey_proto::{Clock, DenyReason};
+use authkey_simulator::{IdentityClient, SimulatedNode, SimulatedTpm};
+use authkey_trust::Roots;
 use tempfile::TempDir;
 
 pub const LEASE: Duration = Duration::from_secs(600);
@@ -39,7 +39,7 @@ impl Clock for TestClock {
 }
 
 pub struct Site {
-    service: Option<Service>,
+    service: Option<AuthorityService>,
     pub config: Config,
     clock: Arc<TestClock>,
     scratch: TempDir,
@@ -50,7 +50,7 @@ impl Site {
     pub fn stopped() -> Self {
         let (scratch, mut config) = (TempDir::new().unwrap(), Config::default());
         config.authority.listen = Some((Ipv4Addr::LOCALHOST, 0).into());
-        config.authority.lease = Span(LEASE);
+        config.authority.lease = ConfigDuration(LEASE);
         config.authority.state = scratch.path().join("state");
         config.authority.audit = scratch.path().join("audit");
         config.authority.manufacturers = scratch.path().join("manufacturers");
@@ -71,7 +71,8 @@ impl Site {
     /// Starts it, or starts it again, on a new port.
     pub fn start(&mut self) -> Result<(), Error> {
         self.stop();
-        self.service = Some(unlocked(|| Service::start(self.config.clone(), self.clock.clone()))?);
+        self.service =
+            Some(unlocked(|| AuthorityService::start(self.config.clone(), self.clock.clone()))?);
         Ok(())
     }
 
@@ -98,34 +99,45 @@ impl Site {
         *self.clock.wall.lock().unwrap() = wall;
     }
 
-    pub fn admin(&self) -> Office {
+    pub fn admin(&self) -> IdentityClient {
         let address = self.service.as_ref().unwrap().address();
-        Office::open(address, &self.config.authority.admin_identity()).unwrap()
+        IdentityClient::open(address, &self.config.authority.admin_identity()).unwrap()
     }
 
     /// A new identity of the scheduler's.
-    pub fn scheduler(&self) -> Office {
-        self.admin().appoint("slurm", Role::Scheduler).unwrap()
+    pub fn scheduler(&self) -> IdentityClient {
+        self.admin().add_identity("slurm", ClientRole::Scheduler).unwrap()
     }
 
-    pub fn token(&self, node: &str, pin: bool) -> Token {
+    pub fn token(&self, node: &str, pin: bool) -> JoinToken {
         let request = AdminRequest::Tokens { nodes: node.into(), pin, lifetime: LEASE };
         ask!(self.admin(), request, Response::Tokens(mut all) => all.remove(0).1).unwrap()
     }
 
     /// `name` ends in a digit, which also ends its address.
-    pub fn apply(&self, name: &str, chip: Chip, token: Option<&Token>) -> Result<Node, CallError> {
-        Node::enrol(&self.admin(), name.parse().unwrap(), chip, address(name), token.cloned())
+    pub fn apply(
+        &self,
+        name: &str,
+        tpm: SimulatedTpm,
+        token: Option<&JoinToken>,
+    ) -> Result<SimulatedNode, CallError> {
+        SimulatedNode::enrol(
+            &self.admin(),
+            name.parse().unwrap(),
+            tpm,
+            address(name),
+            token.cloned(),
+        )
     }
 
     /// Enrols the node with its own chip.
-    pub fn enrol(&self, name: &str) -> Node {
-        self.apply(name, Chip::new(name), Some(&self.token(name, true))).unwrap()
+    pub fn enrol(&self, name: &str) -> SimulatedNode {
+        self.apply(name, SimulatedTpm::new(name), Some(&self.token(name, true))).unwrap()
     }
 
     /// The node with its own chip, enrolled or not.
-    pub fn node(&self, name: &str) -> Node {
-        Node::new(&self.admin(), name.parse().unwrap(), Chip::new(name))
+    pub fn node(&self, name: &str) -> SimulatedNode {
+        SimulatedNode::new(&self.admin(), name.parse().unwrap(), SimulatedTpm::new(name))
     }
 
     pub fn state_of(&self, name: &str) -> Option<NodeState> {

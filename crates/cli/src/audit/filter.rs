@@ -3,8 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, SystemTime};
 
+use authkey_audit::{Event, Record};
 use authkey_cluster::config;
-use authkey_proto::audit::{Event, Record};
 use authkey_proto::{DenyReason, JobId};
 use nix::unistd::User;
 use serde::de::{DeserializeOwned, IntoDeserializer, value};

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use anyhow::Result;
-use authkey_monitor::{ascii, name};
+use authkey_audit::{ascii, name_of};
 use authkey_proto::JobId;
 use serde_json::json;
 
@@ -114,7 +114,7 @@ fn label(ours: &JobId, Vertex { node, pid, step, address, job }: &Vertex) -> Str
 
 fn outcome(edge: &Edge) -> String {
     match edge.denied {
-        Some(reason) => format!("{} DENIED, {}", edge.count, name(reason)),
+        Some(reason) => format!("{} DENIED, {}", edge.count, name_of(reason)),
         None => format!("{} allowed", edge.count),
     }
 }

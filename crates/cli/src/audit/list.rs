@@ -5,9 +5,8 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use authkey_monitor::name;
+use authkey_audit::{Coalescer, Record, name_of};
 use authkey_proto::Role;
-use authkey_proto::audit::{Folder, Record};
 
 use super::filter::Filter;
 use super::source::{Paths, Sources};
@@ -93,13 +92,13 @@ fn cells(record: &Record) -> [String; COLUMNS.len()] {
     ];
     [
         record.time.split_once('.').map_or(record.time.clone(), |(time, _)| format!("{time}Z")),
-        name(record.event),
+        name_of(record.event),
         record.node.clone(),
         labelled("", record.job.as_ref()),
-        labelled("", Some(record.uid).filter(|uid| *uid != Folder::SEVERAL_USERS)),
+        labelled("", Some(record.uid).filter(|uid| *uid != Coalescer::SEVERAL_USERS)),
         labelled("", record.pid),
         labelled(arrow, record.peer),
-        name(record.reason),
+        name_of(record.reason),
         more.into_iter().filter(|text| !text.is_empty()).collect::<Vec<_>>().join(" "),
     ]
 }

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use authkey_monitor::{Entry, Reader};
+use authkey_audit::{Entry, Reader};
 
 use super::places::{self, unreadable};
 use crate::say;

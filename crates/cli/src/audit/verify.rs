@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
-use authkey_monitor::{Head, Report, verify};
+use authkey_audit::{ChainHead, VerifyReport, verify};
 use serde_json::json;
 
 use super::places::{self, unreadable};
@@ -26,7 +26,7 @@ pub struct Verify {
     json: bool,
 }
 
-pub fn run(args: Verify, kept: impl FnOnce(&Path) -> Result<Option<Vec<Head>>>) -> Result<u8> {
+pub fn run(args: Verify, kept: impl FnOnce(&Path) -> Result<Option<Vec<ChainHead>>>) -> Result<u8> {
     let folder = args.folder.map_or_else(places::to_verify, Ok)?;
     if folder.is_file() {
         bail!(
@@ -57,7 +57,7 @@ pub fn run(args: Verify, kept: impl FnOnce(&Path) -> Result<Option<Vec<Head>>>) 
     Ok((!report.is_intact()).into())
 }
 
-fn read_heads(path: &Path) -> Result<Vec<Head>> {
+fn read_heads(path: &Path) -> Result<Vec<ChainHead>> {
     let mut bytes = Vec::new();
     let mut read = |input: &mut dyn Read| input.take(MAX_HEADS_LEN + 1).read_to_end(&mut bytes);
     match path == Path::new("-") {
@@ -69,7 +69,7 @@ fn read_heads(path: &Path) -> Result<Vec<Head>> {
         bail!("{path:?} is larger than {} MiB; give only the newer heads", MAX_HEADS_LEN >> 20);
     }
     let remedy = r#"give a JSON array of {"chain": ..., "seq": ..., "hash": ...}"#;
-    let heads: Vec<Head> = serde_json::from_slice(&bytes)
+    let heads: Vec<ChainHead> = serde_json::from_str(&authkey_proto::text::decode(&bytes).text)
         .map_err(|error| anyhow!("cannot read the heads in {path:?}: {error}; {remedy}"))?;
     match heads.iter().position(|head| !head.is_well_formed()) {
         Some(at) => bail!("head {} in {path:?} is malformed; copy the heads again", at + 1),
@@ -77,10 +77,10 @@ fn read_heads(path: &Path) -> Result<Vec<Head>> {
     }
 }
 
-fn text(folder: &Path, report: &Report, heads: usize) -> String {
+fn text(folder: &Path, report: &VerifyReport, heads: usize) -> String {
     let verdict = if report.is_intact() { "intact" } else { "BROKEN" };
     let mut lines = vec![match (report.first, &report.last) {
-        (Some(first), Some(Head { chain, seq, .. })) => {
+        (Some(first), Some(ChainHead { chain, seq, .. })) => {
             format!("{folder:?} is {verdict}: records {first} to {seq} of chain {chain}")
         }
         _ => format!("{folder:?} is {verdict}: no records"),

@@ -1,23 +1,21 @@
 //! Time limits: on programs, which are killed, and on calls, which are left behind in a thread.
 
-use std::io::{self, Read};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, Stdio};
+use std::os::unix::process::ExitStatusExt;
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
+use std::{fmt, io, thread};
 
-use rustix::process::{
-    Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, kill_process_group, setrlimit, waitid,
-};
+use authkey_process::{Limits, Outcome};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::low_level::signal_name;
 
 const POLL: Duration = Duration::from_millis(5);
-/// For a killed program to go, and for its caller to clear up.
-const GRACE: Duration = Duration::from_millis(500);
+/// How long a killed program has to go, and its caller to clear up.
+const GRACE: Duration = authkey_process::KILL_TIMEOUT;
 /// Of each stream. `ompi_info --all` prints about 600 KB.
 const MAX_OUTPUT: u64 = 8 << 20;
 
@@ -34,6 +32,7 @@ pub enum Failure {
     Late(Duration),
     Crashed(i32),
     Status(i32),
+    TooMuchOutput,
 }
 
 pub struct Output {
@@ -80,43 +79,25 @@ impl Bounds {
     /// Runs `command`, and then kills whatever is left of its process group.
     pub fn run(&self, command: &mut Command) -> Output {
         // The PSM libraries, which libfabric may link, write a file when their process crashes.
-        command.env("IPATH_NO_BACKTRACE", "1").env("HFI_NO_BACKTRACE", "1").process_group(0);
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = match command.spawn() {
-            Ok(child) => child,
+        command.env("IPATH_NO_BACKTRACE", "1").env("HFI_NO_BACKTRACE", "1");
+        let limits = Limits { total: self.limit, idle: None, output: MAX_OUTPUT };
+        let output = match authkey_process::run(command, b"", limits, || self.signal().is_some()) {
+            Ok(output) => output,
             Err(error) => {
                 let ending = Err(Failure::Unstarted(error));
                 return Output { ending, stdout: String::new(), stderr: String::new() };
             }
         };
-        let (stdout, stderr) = (drain(child.stdout.take()), drain(child.stderr.take()));
-        let ending = self.finish(child);
-        let deadline = Instant::now() + GRACE;
-        let text = |pieces: Receiver<Vec<u8>>| {
-            let next = || pieces.recv_timeout(deadline.saturating_duration_since(Instant::now()));
-            let bytes: Vec<_> = std::iter::from_fn(|| next().ok()).flatten().collect();
-            String::from_utf8_lossy(&bytes).into_owned()
-        };
-        Output { ending, stdout: text(stdout), stderr: text(stderr) }
-    }
-
-    fn finish(&self, mut child: Child) -> Result<(), Failure> {
-        let pid = Pid::from_child(&child);
-        // It is not reaped until after the kill, so that its group's number can't pass to another.
-        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        let runs = || matches!(waitid(WaitId::Pid(pid), options), Ok(None));
-        pause_while(self.limit, || runs() && self.signal().is_none());
-        let is_late = runs();
-        let _ = kill_process_group(pid, Signal::KILL);
-        pause_while(GRACE, runs);
-        match child.try_wait().map_err(Failure::Unstarted)? {
-            Some(status) if status.success() => Ok(()),
-            Some(status) if !is_late => Err(match status.signal() {
+        let ending = match output.outcome {
+            Outcome::Exited(status) if status.success() => Ok(()),
+            Outcome::Exited(status) => Err(match status.signal() {
                 Some(signal) => Failure::Crashed(signal),
                 None => Failure::Status(status.code().unwrap_or_default()),
             }),
-            _ => Err(Failure::Late(self.limit)),
-        }
+            Outcome::TimedOut => Err(Failure::Late(self.limit)),
+            Outcome::TooMuchOutput => Err(Failure::TooMuchOutput),
+        };
+        Output { ending, stdout: output.stdout, stderr: output.stderr }
     }
 }
 
@@ -159,28 +140,7 @@ impl fmt::Display for Failure {
                 write!(f, "crashed with {}", signal_name(*signal).unwrap_or("a signal"))
             }
             Self::Status(status) => write!(f, "exited with {status}"),
+            Self::TooMuchOutput => write!(f, "printed more than {} MiB", MAX_OUTPUT >> 20),
         }
     }
-}
-
-fn pause_while(limit: Duration, condition: impl Fn() -> bool) {
-    let deadline = Instant::now() + limit;
-    while condition() && Instant::now() < deadline {
-        thread::sleep(POLL);
-    }
-}
-
-/// Passes on a stream in pieces, since a stray descendant may hold it open for ever.
-fn drain(stream: Option<impl Read + Send + 'static>) -> Receiver<Vec<u8>> {
-    let (pass, pieces) = mpsc::channel();
-    if let Some(mut stream) = stream.map(|stream| stream.take(MAX_OUTPUT)) {
-        // Without the thread the stream closes, and the probe's failure is reported.
-        let _ = thread::Builder::new().spawn(move || {
-            let mut piece = [0; 16 * 1024];
-            while let Ok(len @ 1..) = stream.read(&mut piece) {
-                let _ = pass.send(piece[..len].to_vec());
-            }
-        });
-    }
-    pieces
 }

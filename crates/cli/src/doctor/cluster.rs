@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use authkey_cluster::config::Config;
 use authkey_cluster::control::Status;
 use authkey_cluster::wire::Overview;
-use authkey_filter::Interface;
+use authkey_net::Interface;
 use nix::net::if_::if_nametoindex;
 
 use super::Finding;
@@ -61,7 +61,7 @@ fn judge_node(status: Status) -> Vec<Finding> {
         (None, Some(ek)) => Finding::ok("tpm", format_args!("the agent's, with EK {ek}")),
         (None, None) => Finding::warning("tpm", "the agent has yet to open it", "wait a moment"),
     });
-    findings.push(match (&status.cut_off, &status.certificate) {
+    findings.push(match (&status.offline_reason, &status.certificate) {
         (Some(why), _) => Finding::from_error("enrolment", why, RESTART),
         (None, Some((until, addresses))) => {
             let addresses: Vec<_> = addresses.iter().map(ToString::to_string).collect();
@@ -72,7 +72,7 @@ fn judge_node(status: Status) -> Vec<Finding> {
             Finding::problem("enrolment", "the node has no certificate", "run `authkey enroll`")
         }
     });
-    findings.push(clock(status.skew, status.cut_off.is_none()));
+    findings.push(clock(status.skew, status.offline_reason.is_none()));
     let boot = "boot the node in an allowed state, or allow this one with `authkey boot`";
     findings.extend(status.boot_failure.map(|why| Finding::from_error("boot", why, boot)));
     findings.extend(status.audit_failure.map(|why| unaudited("agent", &why)));
@@ -135,9 +135,10 @@ pub fn authority(admin: &Admin, config: &Config) -> Vec<Finding> {
 }
 
 fn judge_authority(state: &Overview, has_scheduler: bool) -> Vec<Finding> {
-    let Overview { online, enrolled, applicants, .. } = state;
-    let nodes = format!("{online} of {enrolled} nodes online, {applicants} waiting to be admitted");
-    let mut findings = vec![match online == enrolled && *applicants == 0 {
+    let Overview { online, enrolled, pending_nodes, .. } = state;
+    let nodes =
+        format!("{online} of {enrolled} nodes online, {pending_nodes} waiting to be admitted");
+    let mut findings = vec![match online == enrolled && *pending_nodes == 0 {
         true => Finding::ok("authority", nodes),
         false => Finding::warning("authority", nodes, "see which with `authkey node list`"),
     }];
@@ -146,7 +147,7 @@ fn judge_authority(state: &Overview, has_scheduler: bool) -> Vec<Finding> {
     let is_recent = |heard: &SystemTime| heard.elapsed().unwrap_or_default() < state.lease / 4;
     let fix = "on slurmctld's host, run `systemctl enable --now authkey-slurm`, and read \
                `journalctl -u authkey-slurm`";
-    findings.extend(match state.surveyed {
+    findings.extend(match state.reconciled {
         Some(heard) => {
             let detail = format!("Slurm last listed its jobs at {}", time(heard));
             Some(match is_recent(&heard) {
@@ -197,7 +198,7 @@ mod tests {
                 version: env!("CARGO_PKG_VERSION").into(),
                 ek: "ab".repeat(32).parse().ok(),
                 tpm_failure: None,
-                cut_off: None,
+                offline_reason: None,
                 skew: Some(0),
                 certificate: Some((SystemTime::now(), Vec::new())),
                 boot_failure: None,
@@ -227,9 +228,9 @@ mod tests {
                 lease: Duration::from_secs(3600),
                 enrolled: 2,
                 online: 2,
-                applicants: 0,
+                pending_nodes: 0,
                 jobs: 0,
-                surveyed: Some(SystemTime::now()),
+                reconciled: Some(SystemTime::now()),
                 audit_failure: None,
             };
             spoil(&mut state);
@@ -241,8 +242,8 @@ mod tests {
             judged(|it| it.audit_failure = Some("full".into())),
             [("audit", Level::Problem)]
         );
-        assert_eq!(judged(|it| it.surveyed = None), [("scheduler", Level::Warning)]);
-        let stale = |it: &mut Overview| it.surveyed = Some(SystemTime::now() - it.lease / 2);
+        assert_eq!(judged(|it| it.reconciled = None), [("scheduler", Level::Warning)]);
+        let stale = |it: &mut Overview| it.reconciled = Some(SystemTime::now() - it.lease / 2);
         assert_eq!(judged(stale), [("scheduler", Level::Problem)]);
     }
 }

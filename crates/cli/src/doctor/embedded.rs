@@ -7,7 +7,7 @@ use std::process::Command;
 use std::{env, io};
 
 use anyhow::Result;
-use authkey_agent::embedded::{Home, Node, Store, TpmChoice, TpmKind};
+use authkey_agent::embedded::{Home, LocalTpm, PolicyStore, TpmChoice, TpmKind};
 use authkey_io::host;
 use rustix::fs::{Access, access};
 use tempfile::TempDir;
@@ -30,7 +30,7 @@ pub fn state() -> Finding {
         if folder.join("authority").exists() {
             home.authority()?;
         }
-        Store::new(&home).read()?;
+        PolicyStore::new(&home).read()?;
         Ok(folder.display().to_string())
     };
     match look() {
@@ -51,7 +51,8 @@ pub fn writable(path: &Path) -> io::Result<()> {
 
 /// The child's part: enrols the TPM that a job would use, in a state folder that is thrown away.
 pub fn probe(folder: &Path) -> Result<()> {
-    let mut node = Node::open(&Home::open(folder)?, host::node_name().parse()?, &TpmChoice::Auto)?;
+    let mut node =
+        LocalTpm::open(&Home::open(folder)?, host::node_name().parse()?, &TpmChoice::Auto)?;
     node.enrol()?;
     print(&node.tpm().to_string())
 }

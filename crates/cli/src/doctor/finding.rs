@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use authkey_cluster::plain;
+use authkey_proto::text::one_line;
 use serde::Serialize;
 use serde_json::json;
 
@@ -56,7 +56,7 @@ impl Finding {
 }
 
 fn line(text: impl Display) -> String {
-    plain(text).chars().take(MAX_TEXT).collect()
+    one_line(text).chars().take(MAX_TEXT).collect()
 }
 
 fn count(findings: &[Finding], level: Level) -> usize {

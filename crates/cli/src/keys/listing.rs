@@ -2,25 +2,25 @@
 
 use std::time::SystemTime;
 
-use authkey_proto::shared::{Listing, Member};
+use authkey_proto::shared::{KeyListing, Member};
 use serde_json::{Value, json};
 
 /// A line for each key, and under it an indented one for each member.
-pub fn text(keys: &[Listing]) -> String {
+pub fn text(keys: &[KeyListing]) -> String {
     let mut text = String::new();
-    for Listing { key, expires, members } in keys {
+    for KeyListing { key, expires, members } in keys {
         text += &format!("{key} until {}\n", time(*expires));
         text.extend(members.iter().map(|(who, until)| format!("  {who} until {}\n", time(*until))));
     }
     text
 }
 
-pub fn json(keys: &[Listing]) -> String {
+pub fn json(keys: &[KeyListing]) -> String {
     let member = |(who, until): &(Member, SystemTime)| match who {
         Member::Job(job) => json!({ "job": job, "expires": time(*until) }),
         Member::Uid(uid) => json!({ "uid": uid, "expires": time(*until) }),
     };
-    let key = |Listing { key, expires, members }: &Listing| {
+    let key = |KeyListing { key, expires, members }: &KeyListing| {
         json!({
             "key": key.to_string(),
             "id": key.id(),

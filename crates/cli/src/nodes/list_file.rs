@@ -1,14 +1,14 @@
 //! Files with a line for each node, as people, scripts and spreadsheets write them.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Error, Result, anyhow, bail, ensure};
-use authkey_cluster::files;
-use authkey_cluster::wire::{Admission, Binding, Token};
-use authkey_filter::Interface;
-use authkey_proto::NodeName;
+use authkey_cluster::wire::{Admission, Binding, JoinToken};
+use authkey_net::Interface;
+use authkey_proto::{NodeName, text};
 
 const MAX_LEN: usize = 32 << 20;
 /// What a spreadsheet writes for a failed formula. As a comment it would hide the rest of its line.
@@ -25,8 +25,9 @@ pub fn read(path: &Path) -> Result<String> {
     }
     .map_err(|error| anyhow!("cannot read {path:?}: {error}; name another file"))?;
     ensure!(bytes.len() <= MAX_LEN, "{path:?} is longer than {MAX_LEN} bytes; split it");
-    ensure!(!bytes.contains(&0), "{path:?} is not plain text; save it as UTF-8");
-    Ok(String::from_utf8_lossy(&files::tidy(&bytes)).into())
+    let text = text::decode(&bytes).text;
+    ensure!(!text.contains('\0'), "{path:?} is not plain text; save it as UTF-8");
+    Ok(text.to_string())
 }
 
 /// Names the file of an error.
@@ -70,8 +71,9 @@ pub fn bindings(text: &str) -> Result<Vec<(NodeName, Interface, Binding)>> {
 }
 
 /// A token alone on its line, or after the name of `node`.
-pub fn token(text: &str, node: &NodeName) -> Result<Token> {
-    let ours = lines(text).find_map(|(number, fields)| match fields[..] {
+pub fn token(text: &str, node: &NodeName) -> Result<JoinToken> {
+    let rows = rows(text)?;
+    let ours = rows.iter().find_map(|(number, fields)| match &fields[..] {
         [token] => Some((number, token)),
         [name, token] if name == node.as_str() => Some((number, token)),
         _ => None,
@@ -83,20 +85,49 @@ pub fn token(text: &str, node: &NodeName) -> Result<Token> {
 }
 
 fn each_line<T>(text: &str, parse: impl Fn(&[&str]) -> Result<T>) -> Result<Vec<T>> {
-    lines(text)
-        .map(|(number, fields)| parse(&fields).map_err(|why| anyhow!("line {number}: {why}")))
-        .collect()
+    let mut all = Vec::new();
+    for (number, fields) in rows(text)? {
+        let fields: Vec<_> = fields.iter().map(String::as_str).collect();
+        all.push(parse(&fields).map_err(|why| anyhow!("line {number}: {why}"))?);
+    }
+    Ok(all)
 }
 
-/// The number and the fields of each line that is not blank or a comment.
-fn lines(text: &str) -> impl Iterator<Item = (usize, Vec<&str>)> {
-    let all = text.lines().zip(1..).map(|(line, number)| {
-        let is_comment = |&at: &usize| !ERROR_CELLS.iter().any(|it| line[at..].starts_with(it));
-        let end = line.match_indices('#').map(|(at, _)| at).find(is_comment).unwrap_or(line.len());
-        let fields = line[..end].split(|c: char| c.is_whitespace() || ",;\"".contains(c));
-        (number, fields.filter(|field| !field.is_empty()).collect::<Vec<_>>())
-    });
-    all.filter(|(_, fields)| !fields.is_empty())
+/// The line number and the fields of each row that is not blank or a comment.
+///
+/// A row is a record of CSV. No field holds a blank, a semicolon or a quote, so those divide a
+/// cell further.
+fn rows(text: &str) -> Result<Vec<(u64, Vec<String>)>> {
+    let mut records = String::new();
+    for line in text.replace("\r\n", "\n").split(['\r', '\n']) {
+        // The blank keeps csv from skipping an empty line, and so miscounting the next one.
+        records.extend([&without_comment(line), " \n"]);
+    }
+    let mut reader =
+        csv::ReaderBuilder::new().has_headers(false).flexible(true).from_reader(records.as_bytes());
+    let mut rows = Vec::new();
+    for record in reader.records() {
+        let record = record?;
+        let fields = record
+            .iter()
+            .flat_map(|cell| cell.split(|c: char| c.is_whitespace() || ",;\"".contains(c)));
+        let fields: Vec<_> = fields.filter(|field| !field.is_empty()).map(String::from).collect();
+        if !fields.is_empty() {
+            rows.push((record.position().map_or(0, csv::Position::line), fields));
+        }
+    }
+    Ok(rows)
+}
+
+/// A comment may start within quotes, as a spreadsheet writes one that holds a comma. The open quote
+/// is closed, or it would swallow the next line.
+fn without_comment(line: &str) -> Cow<'_, str> {
+    let is_comment = |&at: &usize| !ERROR_CELLS.iter().any(|cell| line[at..].starts_with(cell));
+    match line.match_indices('#').map(|(at, _)| at).find(is_comment) {
+        Some(at) if line[..at].matches('"').count() % 2 == 1 => format!("{}\"", &line[..at]).into(),
+        Some(at) => line[..at].into(),
+        None => line.into(),
+    }
 }
 
 #[cfg(test)]
@@ -123,7 +154,10 @@ mod tests {
         let expected = admissions(&format!("n1 {ek} 192.0.2.1 ::2")).unwrap();
         assert_eq!((expected.len(), expected[0].addresses.len()), (1, 2));
         for text in [
+            format!("\"# a, b\",,\nn1,{ek},192.0.2.1,::2\n"),
             format!("# ours\n\n\"n1\",\"{ek}\",192.0.2.1,::2,\n"),
+            format!("n1,{ek},\"192.0.2.1\r\n::2\"\r\n"),
+            format!("\"n1\";\"{ek}\";\"192.0.2.1\";\"::2\"\r# a, \"b\r"),
             format!("n1;{}\t192.0.2.1 ::2 # rack 4", ["AB"; 32].join(":")),
         ] {
             assert_eq!(admissions(&text).unwrap(), expected);

@@ -12,9 +12,9 @@ use std::time::Duration;
 use std::{env, thread};
 
 use anyhow::{Result, anyhow};
-use authkey_agent::embedded::{Embedded, Options};
+use authkey_agent::embedded::{EmbeddedAgent, Options};
+use authkey_audit::AuditFile;
 use authkey_cluster::control::{self, Request, Response};
-use authkey_io::AuditLog;
 use authkey_proto::JobId;
 use authkey_proto::shared::SharedKey;
 use rustix::process::{self, Pid, Resource, Rlimit};
@@ -49,7 +49,7 @@ pub struct Agent {
 pub struct Hold {
     pub(super) socket: OsString,
     pub(super) name: JobId,
-    pub(super) holder: u32,
+    pub(super) run_id: u32,
     pub(super) nodes: String,
 }
 
@@ -122,8 +122,8 @@ pub fn serve() -> Result<()> {
 }
 
 impl Agent {
-    fn start(self) -> Result<(String, Embedded)> {
-        let audit = Arc::new(AuditLog::open(Path::new(&self.audit))?);
+    fn start(self) -> Result<(String, EmbeddedAgent)> {
+        let audit = Arc::new(AuditFile::open(Path::new(&self.audit))?);
         let defaults = Options::new(self.job, self.socket.into(), audit);
         let options = Options {
             tpm: self.tpm.map(Into::into).unwrap_or_default(),
@@ -131,7 +131,7 @@ impl Agent {
             key: self.key,
             ..defaults
         };
-        let agent = Embedded::start(&home()?, options)?;
+        let agent = EmbeddedAgent::start(&home()?, options)?;
         let enrolled = if agent.newly_enrolled() { ", enrolled just now" } else { "" };
         Ok((format!("{}{enrolled}", agent.tpm()), agent))
     }
@@ -152,9 +152,12 @@ impl Hold {
     }
 
     fn renew(&self) -> Result<(JobId, Duration)> {
-        let (name, holder, nodes) = (self.name.clone(), self.holder, self.nodes.clone());
-        match control::ask(Path::new(&self.socket), &Request::Hold { name, holder, nodes })? {
-            Response::Held(job, lease) => Ok((job, lease)),
+        let (name, run_id, nodes) = (self.name.clone(), self.run_id, self.nodes.clone());
+        match control::ask(
+            Path::new(&self.socket),
+            &Request::RegisterUserJob { name, run_id, nodes },
+        )? {
+            Response::UserJobRegistered(job, lease) => Ok((job, lease)),
             _ => Err(status::confused()),
         }
     }

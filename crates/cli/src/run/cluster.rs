@@ -43,9 +43,9 @@ pub fn run(mut run: Run, name: JobId) -> Result<Ending> {
         });
     }
 
-    let (nodes, holder) =
+    let (nodes, run_id) =
         (run.args.hosts.clone().unwrap_or_default(), u32::from_ne_bytes(host::random()?));
-    let task = Task::Hold(Hold { socket: socket.clone().into(), name, holder, nodes });
+    let task = Task::Hold(Hold { socket: socket.clone().into(), name, run_id, nodes });
     let renewal = match Background::start(&task, &mut run.supervisor)? {
         Ok(renewal) => renewal,
         Err(ending) => return Ok(ending),
@@ -58,7 +58,7 @@ pub fn run(mut run: Run, name: JobId) -> Result<Ending> {
     });
     drop(renewal);
 
-    let released = control::ask(&socket, &Request::Release(job.clone(), holder));
+    let released = control::ask(&socket, &Request::ReleaseUserJob(job.clone(), run_id));
     let ending = match judged? {
         Ok(ending) => ending,
         Err(ending) => return Ok(ending),

@@ -10,11 +10,11 @@ mod sockets;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::thread::{self, JoinHandle};
+use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
-use std::{fs, io};
+use std::{fs, io, thread};
 
+use authkey_io::{Worker, WorkerContext};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
@@ -57,21 +57,24 @@ pub struct Finding {
 
 /// Watches this process's descendants, from a thread.
 pub struct Observer {
-    stop: Sender<()>,
-    thread: io::Result<JoinHandle<io::Result<Vec<Finding>>>>,
+    worker: io::Result<Worker>,
+    findings: Receiver<io::Result<Vec<Finding>>>,
 }
 
 impl Observer {
     pub fn start() -> Self {
-        let (stop, stopped) = mpsc::channel();
-        let watch = |destroyed| move || Scanner::new(destroyed).run(&stopped);
-        let thread = Destroyed::subscribe().and_then(|it| thread::Builder::new().spawn(watch(it)));
-        Self { stop, thread }
+        let (sender, findings) = mpsc::channel();
+        let worker = Destroyed::subscribe().and_then(|destroyed| {
+            Worker::spawn("authkey-observer", move |context| {
+                let _ = sender.send(Scanner::new(destroyed).run(context));
+            })
+        });
+        Self { worker, findings }
     }
 
     pub fn finish(self) -> io::Result<Vec<Finding>> {
-        drop(self.stop);
-        self.thread?.join().unwrap_or_else(|_| Err(io::Error::other("the observer panicked")))
+        self.worker?.stop();
+        self.findings.recv().unwrap_or_else(|_| Err(io::Error::other("the observer panicked")))
     }
 }
 
@@ -111,7 +114,7 @@ impl Scanner {
         }
     }
 
-    fn run(mut self, stopped: &Receiver<()>) -> io::Result<Vec<Finding>> {
+    fn run(mut self, context: &WorkerContext) -> io::Result<Vec<Finding>> {
         let (mut last_pid, mut changed, mut scanned) = (None, Instant::now(), Instant::now());
         let mut owed = Duration::ZERO;
         loop {
@@ -129,7 +132,8 @@ impl Scanner {
             owed += (processor_time() - began) * PAUSE_FACTOR;
             let pause = interval.min(START_INTERVAL).max(owed.saturating_sub(BURST * PAUSE_FACTOR));
             owed = owed.saturating_sub(pause);
-            if stopped.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
+            context.sleep(pause);
+            if context.is_stopping() {
                 break;
             }
         }

@@ -16,8 +16,8 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow};
+use authkey_io::file_lock::FileLock;
 use authkey_io::host;
-use rustix::fs::{FlockOperation, flock};
 use serde::{Deserialize, Serialize};
 
 use super::verdict::HostReport;
@@ -131,12 +131,12 @@ pub fn run(words: Vec<OsString>) -> Result<u8> {
     ssh.args(&words[..=host]).arg(remote_command(&plan.prefix, &words[host + 1..]));
 
     // The lock shows that more may come. The first line says whose reports they are.
-    let (mut file, _) = tempfile::Builder::new().prefix("host-").tempfile_in(&folder)?.keep()?;
-    flock(&file, FlockOperation::LockExclusive)?;
-    writeln!(file, "{}", authkey_cluster::plain(words[host].display()))?;
+    let (file, _) = tempfile::Builder::new().prefix("host-").tempfile_in(&folder)?.keep()?;
+    let lock = FileLock::exclusive(file, Duration::MAX)?.expect("it waits for ever");
+    writeln!(lock.file(), "{}", authkey_proto::text::one_line(words[host].display()))?;
     let mut child = ssh.stderr(Stdio::piped()).spawn().map_err(cannot_run)?;
     let stderr = child.stderr.take().expect("it is piped");
-    let sorting = thread::Builder::new().spawn(move || take_reports(stderr, file))?;
+    let sorting = thread::Builder::new().spawn(move || take_reports(stderr, lock.file()))?;
     let status = child.wait()?;
     // A master connection that ssh has left behind may hold the stream open.
     let deadline = Instant::now() + REPORT_TIMEOUTS[1];
@@ -215,7 +215,7 @@ fn quote(word: &[u8]) -> Vec<u8> {
 }
 
 /// Copies `stream` to the standard error, but its reports to `file`.
-fn take_reports(stream: impl Read, mut file: File) -> io::Result<()> {
+fn take_reports(stream: impl Read, mut file: &File) -> io::Result<()> {
     let (mut stream, mut line) = (BufReader::new(stream), Vec::new());
     while stream.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? > 0 {
         // A report may follow a line that the daemon left unfinished.
@@ -243,11 +243,8 @@ pub(super) fn send_reports(outcome: &Outcome) -> Ending {
 pub fn await_reports(private: &Path, ending: Ending) {
     let deadline = Instant::now() + REPORT_TIMEOUTS[usize::from(ending != Ending::Status(0))];
     for file in report_files(private).filter_map(|path| File::open(path).ok()) {
-        while flock(&file, FlockOperation::NonBlockingLockShared).is_err()
-            && Instant::now() < deadline
-        {
-            thread::sleep(Duration::from_millis(2));
-        }
+        // After a failure, or at the deadline, the reports are read as they are.
+        let _ = FileLock::shared(file, deadline.saturating_duration_since(Instant::now()));
     }
 }
 

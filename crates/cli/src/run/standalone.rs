@@ -5,9 +5,9 @@ use std::path::{self, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Result, anyhow, ensure};
-use authkey_io::{AuditLog, host, key_file};
+use authkey_audit::{AuditFile, Event, Origin, Record};
+use authkey_io::{host, key_file};
 use authkey_proto::JobId;
-use authkey_proto::audit::{Event, Origin, Record};
 
 use super::background::{self, Background, Task};
 use super::tally::Trail;
@@ -108,7 +108,7 @@ fn make_key(run: &Run, job: &JobId) -> Result<Secret> {
     Ok(Secret::KeyFile(path))
 }
 
-fn open_audit(path: Option<PathBuf>, run: &str) -> Result<(Trail, AuditLog)> {
+fn open_audit(path: Option<PathBuf>, run: &str) -> Result<(Trail, AuditFile)> {
     let (path, remedy) = match path {
         Some(path) => (path, "name another with --audit"),
         None => (
@@ -119,7 +119,7 @@ fn open_audit(path: Option<PathBuf>, run: &str) -> Result<(Trail, AuditLog)> {
     // The job's processes may change folder.
     let open = || {
         let path = path::absolute(&path)?;
-        let log = AuditLog::open(&path)?;
+        let log = AuditFile::open(&path)?;
         io::Result::Ok((Trail::start(path)?, log))
     };
     open().map_err(|error| anyhow!("cannot use the audit file {path:?}: {error}; {remedy}"))

@@ -6,8 +6,8 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
+use authkey_audit::{Event, Record};
 use authkey_io::host;
-use authkey_proto::audit::{Event, Record};
 use authkey_proto::{JobId, Role};
 use serde::{Deserialize, Serialize};
 

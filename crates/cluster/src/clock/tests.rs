@@ -128,7 +128,7 @@ fn a_step_that_was_taken_over_moves_other_processes_only_once_it_is_published() 
     let host = Host::new();
     let clock = host.open("first", None);
     host.set(START + DAY, 100);
-    clock.take_over_step();
+    clock.advance_to_wall();
     assert_eq!([clock.now(), host.open("first", None).now()], [at(START + DAY), at(START)]);
     clock.publish(&host.scratch.path().join("shared"));
     assert_eq!(host.open("first", None).now(), at(START + DAY));

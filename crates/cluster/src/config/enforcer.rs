@@ -1,31 +1,31 @@
 //! The `[enforcer]` table.
 
-use authkey_filter::{Allow, Interface};
+use authkey_net::{AllowRule, Interface};
 use ipnet::IpNet;
 use serde::Deserialize;
 
 /// The `[enforcer]` table. The enforcer's name, TPM, folders and metrics are under `[agent]`.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Enforcer {
+pub struct EnforcerConfig {
     /// The ports that it guards. Each is closed until the administrator binds it.
     pub ports: Vec<Interface>,
     /// The networks that jobs' traffic uses.
     pub networks: Vec<IpNet>,
     /// How rules reach the kernel.
-    pub backend: Backend,
+    pub backend: BackendKind,
     /// Whether the NIC forwards what is allowed.
-    pub offload: Offload,
+    pub offload: OffloadMode,
     /// The port that leads to the wire, for offload.
     pub uplink: Option<Interface>,
     /// What hosts may reach with no job.
-    pub allow: Vec<Allow>,
+    pub allow: Vec<AllowRule>,
 }
 
 /// A kind of rules.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Backend {
+pub enum BackendKind {
     /// nftables, in the bridge family.
     #[default]
     Nftables,
@@ -36,7 +36,7 @@ pub enum Backend {
 /// What is asked of the NIC.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Offload {
+pub enum OffloadMode {
     /// Nothing.
     #[default]
     Off,

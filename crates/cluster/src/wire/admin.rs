@@ -1,14 +1,14 @@
-//! Between an administrator and the authority. Nodes are named by a [list](crate::Hosts).
+//! Between an administrator and the authority. Nodes are named by a [list](crate::NodeList).
 
 use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
-use authkey_filter::Interface;
-use authkey_proto::{JobId, NodeName};
+use authkey_net::Interface;
+use authkey_proto::{JobId, Label, NodeName};
 use authkey_trust::Fingerprint;
-use authkey_trust::boot::{Selection, State};
+use authkey_trust::boot::{PcrSelection, PcrValues};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
@@ -55,14 +55,14 @@ pub enum AdminRequest {
     /// Allows the state that a node is in now. Gives `Boot`, with that state alone.
     RecordBoot {
         /// What to call the state.
-        name: JobId,
+        name: Label,
         /// The node.
         node: NodeName,
         /// The PCRs that count.
-        selection: Selection,
+        selection: PcrSelection,
     },
     /// Stops allowing a state.
-    RemoveBoot(JobId),
+    RemoveBoot(Label),
     /// Gives `Roots`.
     Roots,
     /// Makes a new signing key. Gives `Overview`.
@@ -75,7 +75,7 @@ pub enum AdminRequest {
     /// Adds an identity.
     AddIdentity(IdentityInfo),
     /// Removes one.
-    RemoveIdentity(JobId),
+    RemoveIdentity(Label),
     /// Revokes every shared key of this user.
     RevokeKeys(u32),
     /// Gives `Enforcers`.
@@ -99,9 +99,9 @@ pub struct Admission {
 
 /// Admits one TPM under one name, once.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Token(pub Zeroizing<[u8; 32]>);
+pub struct JoinToken(pub Zeroizing<[u8; 32]>);
 
-impl Token {
+impl JoinToken {
     const PREFIX: &str = "authkey-token-1-";
 
     /// Its text, which is secret.
@@ -110,7 +110,7 @@ impl Token {
     }
 }
 
-impl FromStr for Token {
+impl FromStr for JoinToken {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -124,7 +124,7 @@ impl FromStr for Token {
     }
 }
 
-impl fmt::Debug for Token {
+impl fmt::Debug for JoinToken {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Token(..)")
     }
@@ -133,7 +133,7 @@ impl fmt::Debug for Token {
 /// What an identity may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Role {
+pub enum ClientRole {
     /// Manage nodes, policy, keys and identities.
     Admin,
     /// Make grants for any user.
@@ -144,9 +144,9 @@ pub enum Role {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct IdentityInfo {
     /// Its name in the audit trail.
-    pub name: JobId,
+    pub name: Label,
     /// What it may do.
-    pub role: Role,
+    pub role: ClientRole,
     /// Its key.
     pub key: Fingerprint,
 }
@@ -201,11 +201,11 @@ pub struct JobInfo {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BootState {
     /// What the administrator calls it.
-    pub name: JobId,
+    pub name: Label,
     /// The node that it was recorded from.
     pub node: NodeName,
     /// The PCRs.
-    pub state: State,
+    pub state: PcrValues,
 }
 
 /// The state of the whole.
@@ -224,11 +224,11 @@ pub struct Overview {
     /// How many of them are listening.
     pub online: u64,
     /// How many TPMs wait to be admitted.
-    pub applicants: u64,
+    pub pending_nodes: u64,
     /// How many jobs run.
     pub jobs: u64,
     /// When the scheduler last listed its jobs.
-    pub surveyed: Option<SystemTime>,
+    pub reconciled: Option<SystemTime>,
     /// Why the audit trail can't be written, if it can't.
     pub audit_failure: Option<String>,
 }

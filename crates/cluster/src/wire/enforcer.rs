@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::SystemTime;
 
-use authkey_filter::{Interface, Mac, Port, Vlan};
+use authkey_net::{Interface, MacAddress, Port, Vlan};
 use authkey_proto::{JobId, NodeName};
 use authkey_trust::Roots;
 use serde::{Deserialize, Serialize};
@@ -14,40 +14,40 @@ use super::NodeState;
 /// What an enforcer asks. It is enrolled as a node is, and reports its trail's head as one does.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum EnforcerRequest {
-    /// Gives `Orders` at once on a new link, and after that when they differ. Meanwhile it gives
-    /// empty `News` now and then.
-    Listen,
-    /// Gives `Orders` at once and whole. The caller doesn't count as listening.
-    Peek,
+    /// Gives `FilterPolicy` at once on a new link, and after that when they differ. Meanwhile it gives
+    /// empty `NodeSnapshot` now and then.
+    Watch,
+    /// Gives `FilterPolicy` at once and whole. The caller doesn't count as listening.
+    Fetch,
     /// Says what keeps it from carrying out its orders, if anything. Gives `Done`.
-    Trouble(Option<String>),
+    ReportError(Option<String>),
 }
 
 /// All that an enforcer needs to know.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Orders {
+pub struct FilterPolicy {
     /// The roots to trust.
     pub roots: Roots,
     /// The ports that are bound.
-    pub ports: BTreeMap<Interface, Duty>,
+    pub ports: BTreeMap<Interface, PortPolicy>,
 }
 
-/// The addresses of jobs' hosts, in order. [`Orders`] come with those of the jobs that they name,
+/// The addresses of jobs' hosts, in order. [`FilterPolicy`] come with those of the jobs that they name,
 /// but for what is the same as in the last orders on that link.
-pub type Crews = BTreeMap<JobId, Vec<IpAddr>>;
+pub type JobAddresses = BTreeMap<JobId, Vec<IpAddr>>;
 
 /// The orders for one port.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Duty {
+pub struct PortPolicy {
     /// Who is behind it.
     pub binding: Binding,
     /// The jobs whose hosts that one may reach.
-    pub reach: BTreeMap<JobId, Reach>,
+    pub peer_access: BTreeMap<JobId, PeerAccess>,
 }
 
 /// A host's leave to exchange fabric traffic with the hosts of one job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Reach {
+pub struct PeerAccess {
     /// That job's user.
     pub uid: u32,
     /// When it ends unless it is renewed, by the authority's clock.
@@ -62,7 +62,7 @@ pub struct Binding {
     /// The node.
     pub host: NodeName,
     /// Its MAC addresses on this port.
-    pub macs: BTreeSet<Mac>,
+    pub macs: BTreeSet<MacAddress>,
     /// Its IP addresses on this port.
     pub addresses: BTreeSet<IpAddr>,
     /// The VLANs that it may use.
@@ -88,7 +88,7 @@ pub struct EnforcerInfo {
     /// Where it stands.
     pub state: NodeState,
     /// What it last said keeps it from carrying out its orders.
-    pub trouble: Option<String>,
+    pub last_error: Option<String>,
     /// Its ports.
     pub ports: Bindings,
 }

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
-use authkey_monitor::Head;
+use authkey_audit::ChainHead;
+use authkey_policy::{JobPolicy, Requester};
 use authkey_proto::JobId;
 use authkey_proto::shared::{KeyRequest, SharedKey};
-use authkey_trust::boot::{Quote, Selection};
-use authkey_trust::ledger::{Excerpt, Manager};
+use authkey_trust::boot::{PcrSelection, Quote};
 use authkey_trust::{Grant, Roots};
 use serde::{Deserialize, Serialize};
 
@@ -15,45 +15,45 @@ use serde::{Deserialize, Serialize};
 /// for users whom the administrator allows that node.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum NodeRequest {
-    /// Gives `News` at once on a new link, and after that when there is any.
-    Listen,
+    /// Gives `NodeSnapshot` at once on a new link, and after that when there is any.
+    Watch,
     /// Gives `Certificate`.
     Certify,
-    /// Gives `Grant`, or `Demand` if the site has a boot policy and the evidence won't do.
+    /// Gives `Grant`, or `QuoteChallenge` if the site has a boot policy and the evidence won't do.
     Grant(JobId, Evidence),
     /// Asks whether the scheduler's job of this number is on this node. Gives `Done` if it is.
-    Explain(u32),
+    CheckJob(u32),
     /// Gives `Done`.
-    Report(Report),
-    /// Answers [`News::demand`]. Gives `Done`.
+    Report(NodeReport),
+    /// Answers [`NodeSnapshot::quote_challenge`]. Gives `Done`.
     Attest(Quote),
     /// Gives `Keys`.
-    Keys(Manager, KeyRequest),
-    /// Starts or renews a job of a user's own, on this node and others. Gives `Held`.
-    Hold {
+    Keys(Requester, KeyRequest),
+    /// Starts or renews a job of a user's own, on this node and others. Gives `UserJobRegistered`.
+    RegisterUserJob {
         /// The user.
         uid: u32,
         /// What the user calls it.
         name: JobId,
         /// Tells apart the runs that hold one job.
-        holder: u32,
-        /// The other [nodes](crate::Hosts).
+        run_id: u32,
+        /// The other [nodes](crate::NodeList).
         nodes: String,
     },
     /// Ends a hold. Gives `Used`.
-    Release {
+    ReleaseUserJob {
         /// The user.
         uid: u32,
-        /// As `Held` named it.
+        /// As `UserJobRegistered` named it.
         job: JobId,
         /// As in the hold.
-        holder: u32,
+        run_id: u32,
     },
     /// Gives `Heads` of this node.
     Heads,
     /// Says that the run of a job that began at this time uses a shared key, so that enforcers
     /// open paths to the key's other users. Gives `Done`.
-    Uses(JobId, SystemTime, SharedKey),
+    ReportKeyUse(JobId, SystemTime, SharedKey),
 }
 
 /// Why a node should be believed to have booted well.
@@ -63,22 +63,22 @@ pub enum Evidence {
     None,
     /// It is in the job already.
     Grant(Grant),
-    /// The answer to the last [`Demand`] on this link.
+    /// The answer to the last [`QuoteChallenge`] on this link.
     Quote(Quote),
 }
 
 /// What to quote.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Demand {
+pub struct QuoteChallenge {
     /// Makes the quote fresh.
     pub nonce: [u8; 32],
     /// The PCRs.
-    pub selection: Selection,
+    pub selection: PcrSelection,
 }
 
 /// One run of one of the scheduler's numbers, by which a cgroup is named.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Slot {
+pub struct JobAttempt {
     /// The number.
     pub id: u32,
     /// How often it has been requeued.
@@ -87,7 +87,7 @@ pub struct Slot {
 
 /// Orders the news from one start of the authority.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct Revision {
     /// Random for each start.
     pub start: u64,
     /// Greater in later news.
@@ -96,20 +96,20 @@ pub struct Stamp {
 
 /// All that a node needs to know.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct News {
+pub struct NodeSnapshot {
     /// The roots to trust.
     pub roots: Roots,
     /// Changes when the node needs a new certificate.
     pub certificate: u64,
     /// Its jobs.
-    pub jobs: Vec<Posting>,
+    pub jobs: Vec<JobAssignment>,
     /// An administrator wants to record its state.
-    pub demand: Option<Demand>,
+    pub quote_challenge: Option<QuoteChallenge>,
 }
 
 /// A job on one node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Posting {
+pub struct JobAssignment {
     /// Its name.
     pub job: JobId,
     /// Its user.
@@ -117,18 +117,18 @@ pub struct Posting {
     /// When this run of it began.
     pub since: SystemTime,
     /// The scheduler's numbers for it on this node. A user's own job has none.
-    pub slots: BTreeSet<Slot>,
+    pub attempts: BTreeSet<JobAttempt>,
     /// What bears on its rights.
-    pub excerpt: Excerpt,
+    pub job_policy: JobPolicy,
 }
 
 /// What a node has to tell. Telling it twice does no harm.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Report {
+pub struct NodeReport {
     /// Jobs that have used the provider.
     pub used: BTreeSet<JobId>,
     /// What the scheduler has ended on this node.
-    pub left: BTreeSet<Slot>,
+    pub finished: BTreeSet<JobAttempt>,
     /// The head of its audit trail.
-    pub head: Option<Head>,
+    pub head: Option<ChainHead>,
 }

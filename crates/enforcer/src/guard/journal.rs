@@ -4,10 +4,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use authkey_filter::{Change, Filter, Interface};
-use authkey_io::AuditSink;
+use authkey_audit::{AuditSink, Event, Record};
+use authkey_filter::{Filter, PathChange};
+use authkey_net::Interface;
 use authkey_proto::JobId;
-use authkey_proto::audit::{Event, Record};
 
 use crate::post::{self, Leave, Post};
 use crate::station::Station;
@@ -30,14 +30,18 @@ impl Journal<'_> {
                 if !gone.is_empty() {
                     let record = self.about(Event::PathClose, job, leave, &gone);
                     let ran_out = leave.end <= SystemTime::now();
-                    self.station.note(if ran_out { record.until(leave.end) } else { record });
+                    self.station.client.audit_best_effort(if ran_out {
+                        record.until(leave.end)
+                    } else {
+                        record
+                    });
                 }
             }
         }
         for (job, leave) in new.iter_mut().flat_map(|post| &mut post.leaves) {
             let come = self.lacking(leave, old.and_then(|post| post.leaves.get(job)));
             let record = || self.about(Event::PathOpen, job, leave, &come).until(leave.end);
-            if !come.is_empty() && self.station.trail.write(record()).is_err() {
+            if !come.is_empty() && self.station.client.trail.write(record()).is_err() {
                 let crew = Arc::make_mut(&mut leave.crew);
                 come.iter().filter(|peer| !self.is_open(**peer)).for_each(|peer| {
                     crew.remove(peer);
@@ -48,11 +52,13 @@ impl Journal<'_> {
     }
 
     /// Records the closing of paths that an earlier process opened, for jobs that it alone knew.
-    pub(super) fn record_leftovers(&self, cuts: &[Change]) {
+    pub(super) fn record_leftovers(&self, cuts: &[PathChange]) {
         let closed = cuts.iter().filter(|(_, end)| end.is_none()).map(|(path, _)| path.peer);
         let closed: Vec<_> = closed.collect();
         if !closed.is_empty() {
-            self.station.note(self.station.record(Event::PathClose).detailed(self.list(&closed)));
+            self.station.client.audit_best_effort(
+                self.station.client.record(Event::PathClose).detailed(self.list(&closed)),
+            );
         }
     }
 
@@ -73,7 +79,7 @@ impl Journal<'_> {
 
     fn about(&self, event: Event, job: &JobId, leave: &Leave, peers: &[IpAddr]) -> Record {
         let (job, key_id) = (Some(job.clone()), leave.key_id.clone());
-        Record { job, uid: leave.uid, key_id, ..self.station.record(event) }
+        Record { job, uid: leave.uid, key_id, ..self.station.client.record(event) }
             .detailed(self.list(peers))
     }
 

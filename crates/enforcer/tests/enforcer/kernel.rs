@@ -3,7 +3,8 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::SystemTime;
 
-use authkey_filter::{Backend, Change, Drops, Error, Interface, Layout, Path, Paths};
+use authkey_filter::{Backend, Drops, Error, Layout, Path, PathChange, Paths};
+use authkey_net::Interface;
 
 #[derive(Clone, Default)]
 pub struct Kernel(Arc<Mutex<State>>);
@@ -76,7 +77,7 @@ impl Backend for Kernel {
         Ok(())
     }
 
-    fn update(&mut self, _: &Layout, changes: &[Change]) -> Result<(), Error> {
+    fn update(&mut self, _: &Layout, changes: &[PathChange]) -> Result<(), Error> {
         let mut state = self.working()?;
         for (path, end) in changes {
             let old = state.paths.remove(path);
@@ -91,10 +92,10 @@ impl Backend for Kernel {
 
     fn drops(&mut self, _: &Layout) -> Result<Drops, Error> {
         let drops = &mut self.working()?.drops;
-        Ok(Drops { counts: drops.counts.clone(), strangers: drops.strangers.split_off(0) })
+        Ok(Drops { counts: drops.counts.clone(), dropped_peers: drops.dropped_peers.split_off(0) })
     }
 
-    fn trouble(&self) -> Option<Error> {
+    fn last_error(&self) -> Option<Error> {
         self.state().missing.clone().map(Error::Missing)
     }
 

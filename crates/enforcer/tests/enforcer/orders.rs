@@ -3,9 +3,9 @@
 use std::thread;
 use std::time::{Duration, SystemTime};
 
+use authkey_audit::Event;
 use authkey_cluster::wire::AdminRequest;
-use authkey_filter::{Direction, Dropped, Reason, Stranger};
-use authkey_proto::audit::Event;
+use authkey_filter::{Direction, DropCount, DropReason, DroppedPeer};
 
 use crate::site::{LONG, Site, UID, settles};
 
@@ -126,13 +126,13 @@ fn drops_are_counted_and_recorded() {
     let site = Site::guarded(LONG);
     let (port, direction) = (site.config.enforcer.ports[0].clone(), Direction::ToHost);
     let count =
-        |packets| Dropped { port: port.clone(), direction, reason: Reason::NoPath, packets };
+        |packets| DropCount { port: port.clone(), direction, reason: DropReason::NoPath, packets };
     let total = r#"authkey_dropped_packets_total{port="p1",direction="to-host",reason="no-path"}"#;
     {
         let drops = &mut site.kernel.state().drops;
         drops.counts = vec![count(5)];
-        drops.strangers =
-            vec![Stranger { port: port.clone(), direction, peer: [192, 0, 2, 9].into() }];
+        drops.dropped_peers =
+            vec![DroppedPeer { port: port.clone(), direction, peer: [192, 0, 2, 9].into() }];
     }
     settles(|| site.journal(Event::Drop).join(", "), "- p1 to-host no-path 9".into());
     // A new layout begins new counters.
@@ -147,12 +147,12 @@ fn drops_are_counted_and_recorded() {
 #[test]
 fn the_administrator_hears_of_a_port_that_is_bound_but_not_guarded() {
     let site = Site::guarded(LONG);
-    assert_eq!((site.trouble().as_str(), site.metric("authkey_enforcer_up")), ("", 1.0));
+    assert_eq!((site.last_error().as_str(), site.metric("authkey_enforcer_up")), ("", 1.0));
     site.bind("p3", 3);
-    settles(|| site.trouble().starts_with("p3 is bound but not guarded"), true);
+    settles(|| site.last_error().starts_with("p3 is bound but not guarded"), true);
     assert_eq!((site.kernel.bound().as_str(), site.metric("authkey_enforcer_up")), ("p1 p2", 0.0));
     site.admin.call(AdminRequest::Unbind("d".parse().unwrap(), "p3".parse().unwrap())).unwrap();
-    settles(|| site.trouble(), String::new());
+    settles(|| site.last_error(), String::new());
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use authkey_proto::audit::Event;
+use authkey_audit::Event;
 
 use crate::site::{LONG, Site, settles};
 
@@ -82,12 +82,12 @@ fn a_rule_that_is_refused_is_reported_and_tried_again() {
     site.opens("p1>3");
     site.kernel.state().is_broken = true;
     site.keep(&[(8, "n[2,4]")]);
-    settles(|| site.trouble().starts_with("the hardware refused a rule"), true);
+    settles(|| site.last_error().starts_with("the hardware refused a rule"), true);
     assert_eq!((site.kernel.open().as_str(), site.metric("authkey_enforcer_up")), ("p1>3", 0.0));
 
     site.kernel.state().is_broken = false;
     site.opens("p2>4");
-    settles(|| site.trouble(), String::new());
+    settles(|| site.last_error(), String::new());
 }
 
 #[test]
@@ -96,8 +96,8 @@ fn a_missing_port_is_reported_while_the_others_are_served() {
     site.kernel.state().missing = Some("p2".parse().unwrap());
     site.run(7, "n[1,3]");
     site.opens("p1>3");
-    settles(|| site.trouble().starts_with("there is no interface p2"), true);
+    settles(|| site.last_error().starts_with("there is no interface p2"), true);
 
     site.kernel.state().missing = None;
-    settles(|| site.trouble(), String::new());
+    settles(|| site.last_error(), String::new());
 }

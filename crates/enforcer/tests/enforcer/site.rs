@@ -7,18 +7,18 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 use std::{fs, thread};
 
-use authkey_agent::site;
-use authkey_authority::Service;
-use authkey_cluster::ask;
-use authkey_cluster::config::{Config, Span};
+use authkey_audit::{Event, Record};
+use authkey_authority::AuthorityService;
+use authkey_authority_client::{Error as ClientError, ask, enrolment};
+use authkey_cluster::config::{Config, ConfigDuration};
 use authkey_cluster::wire::{
-    AdminRequest, Admission, Binding, Part, Response, Role, SchedulerRequest, Slot,
+    AdminRequest, Admission, Binding, ClientRole, JobAttempt, JobComponent, Response,
+    SchedulerRequest,
 };
 use authkey_enforcer::{Enforcer, Error};
-use authkey_proto::audit::{Event, Record};
-use authkey_simulator::{Chip, Node, Office};
+use authkey_proto::Clock;
+use authkey_simulator::{IdentityClient, SimulatedNode, SimulatedTpm};
 use authkey_tpm::{Swtpm, SwtpmState};
-use authkey_trust::Clock;
 use tempfile::TempDir;
 
 use crate::kernel::Kernel;
@@ -38,11 +38,11 @@ impl Clock for Skewed {
 
 pub struct Site {
     pub enforcer: Option<Enforcer>,
-    pub authority: Option<Service>,
+    pub authority: Option<AuthorityService>,
     pub kernel: Kernel,
     pub config: Config,
-    pub admin: Office,
-    pub scheduler: Office,
+    pub admin: IdentityClient,
+    pub scheduler: IdentityClient,
     pub clock: Arc<Skewed>,
     _tpm: Swtpm,
     _scratch: TempDir,
@@ -55,7 +55,7 @@ impl Site {
         let path = |name| scratch.path().join(name);
         let tpm = Swtpm::start(&SwtpmState::open(&path("tpm")).unwrap()).unwrap();
         config.authority.listen = Some((Ipv4Addr::LOCALHOST, 0).into());
-        config.authority.lease = Span(lease);
+        config.authority.lease = ConfigDuration(lease);
         config.authority.state = path("authority");
         config.authority.audit = path("authority's audit");
         config.authority.manufacturers = path("none");
@@ -67,22 +67,23 @@ impl Site {
         config.enforcer.networks = vec!["192.0.2.0/24".parse().unwrap()];
 
         let clock = Arc::new(Skewed::default());
-        let authority = Service::start(config.clone(), clock.clone()).unwrap();
+        let authority = AuthorityService::start(config.clone(), clock.clone()).unwrap();
         config.authority.listen = Some(authority.address());
         config.cluster.authority = Some(authority.address().into());
-        let admin = Office::open(authority.address(), &config.authority.admin_identity()).unwrap();
+        let admin =
+            IdentityClient::open(authority.address(), &config.authority.admin_identity()).unwrap();
         fs::write(&config.cluster.root, admin.roots.to_pem()).unwrap();
         let request = AdminRequest::Tokens { nodes: "n[1-4]".into(), pin: true, lifetime: LONG };
         let tokens = ask!(admin, request, Response::Tokens(it) => it).unwrap();
         for ((name, token), number) in tokens.into_iter().zip(1..) {
-            let (chip, address) = (Chip::new(name.as_str()), [192, 0, 2, number].into());
-            Node::enrol(&admin, name, chip, address, Some(token)).unwrap();
+            let (chip, address) = (SimulatedTpm::new(name.as_str()), [192, 0, 2, number].into());
+            SimulatedNode::enrol(&admin, name, chip, address, Some(token)).unwrap();
         }
         Self {
             enforcer: None,
             authority: Some(authority),
             kernel: Kernel::default(),
-            scheduler: admin.appoint("slurm", Role::Scheduler).unwrap(),
+            scheduler: admin.add_identity("slurm", ClientRole::Scheduler).unwrap(),
             config,
             admin,
             clock,
@@ -103,7 +104,7 @@ impl Site {
     }
 
     pub fn admit(&self) {
-        let ek = Some(site::endorsement_key(&self.config).unwrap());
+        let ek = Some(enrolment::endorsement_key(&self.config).unwrap());
         let admission = Admission { name: "d".parse().unwrap(), ek, addresses: Vec::new() };
         self.admin.call(AdminRequest::Admit(vec![admission])).unwrap();
     }
@@ -127,10 +128,8 @@ impl Site {
         let mut is_locked = || {
             let started = Enforcer::start_with(self.config.clone(), Box::new(self.kernel.clone()));
             match outcome.insert(started) {
-                Err(Error::Site(site::Error::Running(_))) => true,
-                Err(Error::Site(site::Error::File(it))) => {
-                    it.source.kind() == ErrorKind::ResourceBusy
-                }
+                Err(Error::Client(ClientError::Running(_))) => true,
+                Err(Error::Client(ClientError::File(it))) => it.is(ErrorKind::ResourceBusy),
                 _ => false,
             }
         };
@@ -140,7 +139,7 @@ impl Site {
 
     pub fn start_authority(&mut self) {
         let mut start = || {
-            self.authority = Service::start(self.config.clone(), self.clock.clone()).ok();
+            self.authority = AuthorityService::start(self.config.clone(), self.clock.clone()).ok();
             self.authority.is_some()
         };
         settles(&mut start, true);
@@ -153,12 +152,12 @@ impl Site {
     /// Renews these jobs, and ends the rest.
     pub fn keep(&self, jobs: &[(u32, &str)]) {
         let part = |(job, nodes): &(u32, &str)| {
-            let (slot, nodes) = (Slot { id: *job, run: 0 }, Some((*nodes).into()));
-            Part { job: *job, slot, uid: UID, nodes }
+            let (attempt, nodes) = (JobAttempt { id: *job, run: 0 }, Some((*nodes).into()));
+            JobComponent { job: *job, attempt, uid: UID, nodes }
         };
-        let mut link = self.scheduler.dial().unwrap();
-        link.call(SchedulerRequest::BeginSurvey).unwrap();
-        link.call(SchedulerRequest::Survey(jobs.iter().map(part).collect())).unwrap();
+        let mut link = self.scheduler.connect().unwrap();
+        link.call(SchedulerRequest::BeginReconcile).unwrap();
+        link.call(SchedulerRequest::Reconcile(jobs.iter().map(part).collect())).unwrap();
     }
 
     #[track_caller]
@@ -173,9 +172,9 @@ impl Site {
     }
 
     /// What the authority has heard keeps the enforcer from its orders.
-    pub fn trouble(&self) -> String {
+    pub fn last_error(&self) -> String {
         let all = ask!(self.admin, AdminRequest::Enforcers, Response::Enforcers(it) => it).unwrap();
-        all[0].trouble.clone().unwrap_or_default()
+        all[0].last_error.clone().unwrap_or_default()
     }
 
     pub fn records(&self, event: Event) -> Vec<Record> {

@@ -3,9 +3,10 @@
 
 use std::iter;
 
+use authkey_net::Interface;
+
 use crate::links::{Indexes, Links};
-use crate::tool;
-use crate::{Error, Interface};
+use crate::{Error, tool};
 
 /// Runs the commands in order, and stops at the first that fails. But if that names one of the
 /// `known` devices, which has since gone or been made anew, it goes on without that device's.

@@ -1,8 +1,8 @@
 //! Writes tests in the languages of the flower and u32 classifiers.
 
+use authkey_net::PortRange;
 use ipnet::IpNet;
 
-use crate::PortRange;
 use crate::rules::{Field, Link, TCP, UDP, octets};
 
 pub(super) const TO_GROUP: &str = "dst_mac 01:00:00:00:00:00/01:00:00:00:00:00";
@@ -27,7 +27,7 @@ pub(super) fn link(test: Link) -> Vec<(String, String)> {
 
 /// Flower's keys for the tests, if mlx5 can match them all and they are of TCP or UDP.
 pub(super) fn offloadable(fields: &[Field]) -> Option<String> {
-    let single = |ports: &PortRange| (ports.first == ports.last).then_some(ports.first);
+    let single = |ports: &PortRange| (ports.first() == ports.last()).then_some(ports.first());
     let key = |field: &Field| match field {
         Field::Source(network) => Some(format!("src_ip {network}")),
         Field::Destination(network) => Some(format!("dst_ip {network}")),
@@ -89,7 +89,7 @@ fn words(offset: usize, value: &[u8], mask: &[u8]) -> String {
 
 /// The fewest pairs of value and mask that cover the range.
 fn blocks(ports: PortRange) -> Vec<(u16, u16)> {
-    let (mut next, end) = (u32::from(ports.first), u32::from(ports.last) + 1);
+    let (mut next, end) = (u32::from(ports.first()), u32::from(ports.last()) + 1);
     let mut blocks = Vec::new();
     while next < end {
         let size = 1 << next.trailing_zeros().min((end - next).ilog2());

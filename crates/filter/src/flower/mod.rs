@@ -16,6 +16,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant, SystemTime};
 use std::{io, mem};
 
+use authkey_net::Interface;
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use self::batch::{batch, failed_line};
@@ -25,7 +26,7 @@ use self::survey::{Census, Survey, Timed};
 use crate::links::Links;
 use crate::placement::Placement;
 use crate::tool::{self, emit};
-use crate::{Backend, Change, Drops, Error, Interface, Layout, Paths, Reason};
+use crate::{Backend, DropReason, Drops, Error, Layout, PathChange, Paths};
 
 /// A port that joins a bridge takes a new installation, which holds up the other ports' orders and
 /// interrupts their shortcuts. A host may be able to bring that about, so it is done this seldom.
@@ -252,7 +253,7 @@ impl Backend for Flower {
         built
     }
 
-    fn update(&mut self, layout: &Layout, changes: &[Change]) -> Result<(), Error> {
+    fn update(&mut self, layout: &Layout, changes: &[PathChange]) -> Result<(), Error> {
         self.follow(layout)?;
         let scripts = self.plan.as_mut().ok_or_else(not_installed)?.changes(changes)?;
         let outcome = self.run(&scripts);
@@ -274,21 +275,22 @@ impl Backend for Flower {
         let served = || self.placement.bridged.iter().filter(|(port, _)| plan.serves(port));
         let bridges = BTreeSet::from_iter(served().map(|(_, bridge)| bridge)).len();
         // Each side of each port has a rule for this reason.
-        let sides = counts.iter().filter(|it| it.reason == Reason::Mac && plan.serves(&it.port));
+        let sides =
+            counts.iter().filter(|it| it.reason == DropReason::Mac && plan.serves(&it.port));
         let expected = 2 * served().count();
         if sides.count() < expected || entries < expected + bridges {
             return Err(not_installed());
         }
         counts.retain(|count| count.packets > 0);
-        Ok(Drops { counts, strangers: Vec::new() })
+        Ok(Drops { counts, dropped_peers: Vec::new() })
     }
 
     fn is_outdated(&self) -> bool {
         self.newcomer().is_some() && self.rejoined.is_none_or(|last| last.elapsed() >= REJOIN_PAUSE)
     }
 
-    fn trouble(&self) -> Option<Error> {
-        self.placement.trouble().or_else(|| {
+    fn last_error(&self) -> Option<Error> {
+        self.placement.last_error().or_else(|| {
             let port = self.newcomer()?;
             Some(Error::Invalid(format!(
                 "{port} has joined its bridge, and stays closed until {} s after the last port \
@@ -337,7 +339,7 @@ impl Backend for Flower {
 
     /// The ports' bridge is called `BRIDGE`, since only the kernel knows its name.
     fn render(&self, layout: &Layout, paths: &Paths) -> String {
-        let rendered = "BRIDGE".parse().and_then(|bridge: Interface| {
+        let rendered = "BRIDGE".parse().map_err(Error::from).and_then(|bridge: Interface| {
             let ports: Vec<_> = layout.interfaces().collect();
             let others: Vec<_> = self.offload.uplink().into_iter().chain([&bridge]).collect();
             let mut script = String::new();

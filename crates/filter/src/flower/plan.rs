@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::SystemTime;
 
+use authkey_net::Interface;
+
 use super::cookie::{Cookie, nanos};
 use super::shortcuts::{Shortcuts, trap};
 use super::slot::{Hook, Rule};
 use super::{Offload, software};
 use crate::tool::emit;
-use crate::{Change, Error, Interface, Layout, Path, Paths};
+use crate::{Error, Layout, Path, PathChange, Paths};
 
 /// Commands, in the order in which they must run.
 #[derive(Default)]
@@ -81,7 +83,7 @@ impl Plan {
         Ok((plan, scripts))
     }
 
-    pub(super) fn changes(&mut self, changes: &[Change]) -> Result<Scripts, Error> {
+    pub(super) fn changes(&mut self, changes: &[PathChange]) -> Result<Scripts, Error> {
         let mut scripts = Scripts::default();
         for (path, end) in changes {
             self.change(&mut scripts, path, *end)?;

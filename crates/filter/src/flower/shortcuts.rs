@@ -3,12 +3,13 @@
 //! mlx5 offloads only ingress rules, so each shortcut makes every test at once and forwards the
 //! packet itself. None drops anything: what they don't match is trapped, and judged in software.
 
+use authkey_net::{Interface, Port};
 use ipnet::IpNet;
 
 use super::keys;
 use super::slot::{Hook, LISTED_SHORTCUT_PRIORITY, PATH_SHORTCUT_PRIORITY, Rule, TRAP_PRIORITY};
+use crate::Layout;
 use crate::rules::{Family, Field, Side, TCP, Test, Verdict};
-use crate::{Interface, Layout, Port};
 
 pub(super) struct Shortcuts<'a> {
     pub(super) layout: &'a Layout,

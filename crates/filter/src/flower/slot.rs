@@ -2,8 +2,10 @@
 
 use std::fmt;
 
+use authkey_net::Interface;
+
+use crate::Direction;
 use crate::rules::{Side, Stage};
-use crate::{Direction, Interface};
 
 /// Each installation of a layout has chains of its own, this far from the next one's.
 pub(super) const CHAINS_PER_GENERATION: u32 = 100;

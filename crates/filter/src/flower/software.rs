@@ -2,6 +2,8 @@
 
 use std::net::IpAddr;
 
+use authkey_net::{Interface, Port};
+
 use super::cookie::Cookie;
 use super::keys;
 use super::slot::{
@@ -10,7 +12,7 @@ use super::slot::{
 use crate::drops::Counter;
 use crate::rules::{Chain, Family, Side, Stage, Test, Verdict};
 use crate::tool::emit;
-use crate::{Direction, Interface, Layout, Port, Reason};
+use crate::{Direction, DropReason, Layout};
 
 /// Each chain ends with a rule for everything, since tc passes what no rule matches.
 const LAST_PRIORITY: u32 = 1000;
@@ -65,7 +67,7 @@ pub(super) fn shield<'a>(
     for (index, port) in ports {
         let writer =
             Writer { hook: hook.clone(), direction: Direction::FromHost, index, generation };
-        let action = writer.action(Verdict::Drop(Reason::Local));
+        let action = writer.action(Verdict::Drop(DropReason::Local));
         let priority = RULE_PRIORITY + 2 * index as u32;
         for mac in &port.macs {
             // The bridge's own copy of a broadcast is not counted, since the frame itself went on.

@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::SystemTime;
 
+use authkey_net::Interface;
+
 use super::cookie::Cookie;
 use super::slot::{CHAINS_PER_GENERATION, Hook, TAGGED_PATH_PRIORITY};
 use crate::drops::Counter;
 use crate::tool::{self, emit, word_after};
-use crate::{Error, Interface, Path, Paths};
+use crate::{Error, Path, Paths};
 
 /// What is on one hook.
 #[derive(Default)]

@@ -37,7 +37,7 @@ pub(super) fn counts(listing: &str) -> Result<Vec<(Counter, u64)>, Error> {
     })
 }
 
-pub(super) fn strangers(listing: &str, set: &str) -> Result<Vec<(Counter, IpAddr)>, Error> {
+pub(super) fn dropped_peers(listing: &str, set: &str) -> Result<Vec<(Counter, IpAddr)>, Error> {
     elements(listing, set, |text| Some((counter(text)?, word_after(text, ".")?.parse().ok()?)))
 }
 

@@ -9,7 +9,7 @@ use crate::drops::Counter;
 use crate::placement::Placement;
 use crate::rules::Family;
 use crate::tool::{self, emit};
-use crate::{Backend, Change, Direction, Drops, Error, Layout, Paths, Reason, Stranger};
+use crate::{Backend, Direction, DropReason, DroppedPeer, Drops, Error, Layout, PathChange, Paths};
 
 const TABLE: &str = "bridge authkey";
 const PORT_TABLE: &str = "netdev authkey";
@@ -72,7 +72,7 @@ impl Backend for Nftables {
         let table = list_table()?;
         let ended =
             listing::paths(&table, now)?.into_keys().filter(|path| !keep.contains_key(path));
-        let ended: Vec<Change> = ended.map(|path| (path, None)).collect();
+        let ended: Vec<PathChange> = ended.map(|path| (path, None)).collect();
         let rules = render::layout(layout, &table);
         commit(&[rules.script.as_str(), &render::changes(&ended, now)].concat())?;
         self.sampled_at = 0;
@@ -81,7 +81,7 @@ impl Backend for Nftables {
         self.follow(layout)
     }
 
-    fn update(&mut self, _: &Layout, changes: &[Change]) -> Result<(), Error> {
+    fn update(&mut self, _: &Layout, changes: &[PathChange]) -> Result<(), Error> {
         commit(&render::changes(changes, SystemTime::now()))
     }
 
@@ -99,16 +99,16 @@ impl Backend for Nftables {
         }
         let counts = listing::counts(&list_set(DROPS)?)?.into_iter();
         let counts: Vec<_> = counts.filter_map(|(id, packets)| id.read(layout, packets)).collect();
-        let refused = counts.iter().filter(|count| count.reason == Reason::NoPath);
+        let refused = counts.iter().filter(|count| count.reason == DropReason::NoPath);
         let refused = refused.map(|count| count.packets).sum();
-        let strangers =
+        let dropped_peers =
             if refused == self.sampled_at { Vec::new() } else { take_strangers(layout)? };
         self.sampled_at = refused;
-        Ok(Drops { counts, strangers })
+        Ok(Drops { counts, dropped_peers })
     }
 
-    fn trouble(&self) -> Option<Error> {
-        self.placement.as_ref()?.trouble()
+    fn last_error(&self) -> Option<Error> {
+        self.placement.as_ref()?.last_error()
     }
 
     fn expire(&mut self) -> Result<(), Error> {
@@ -132,16 +132,21 @@ fn lacks_egress(said: &str) -> bool {
     ["Operation not supported", "unknown chain hook"].iter().any(|words| said.contains(words))
 }
 
-fn take_strangers(layout: &Layout) -> Result<Vec<Stranger>, Error> {
-    let (mut strangers, mut flush) = (Vec::new(), String::new());
+fn take_strangers(layout: &Layout) -> Result<Vec<DroppedPeer>, Error> {
+    let (mut dropped_peers, mut flush) = (Vec::new(), String::new());
     for set in Family::ALL.map(stranger_set) {
         let named = |(id, peer): (Counter, _)| {
-            id.read(layout, 0).map(|at| Stranger { port: at.port, direction: at.direction, peer })
+            id.read(layout, 0).map(|at| DroppedPeer {
+                port: at.port,
+                direction: at.direction,
+                peer,
+            })
         };
-        strangers.extend(listing::strangers(&list_set(set)?, set)?.into_iter().filter_map(named));
+        dropped_peers
+            .extend(listing::dropped_peers(&list_set(set)?, set)?.into_iter().filter_map(named));
         emit!(flush, "flush set {TABLE} {set}");
     }
-    commit(&flush).map(|()| strangers)
+    commit(&flush).map(|()| dropped_peers)
 }
 
 /// Runs the script as one transaction.

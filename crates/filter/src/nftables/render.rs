@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
+use authkey_net::Interface;
+
 use super::{DROPS, PORT_TABLE, TABLE, listing, path_set, stranger_set};
 use crate::drops::Counter;
 use crate::rules::{Chain, Family, Field, Link, Side, Stage, Test, Verdict};
 use crate::tool::emit;
-use crate::{Change, Direction, Interface, Layout, Path, Paths, Reason};
+use crate::{Direction, DropReason, Layout, Path, PathChange, Paths};
 
 /// How many strangers of each family are remembered between two readings.
 const MAX_STRANGERS: usize = 256;
@@ -60,8 +62,10 @@ pub(super) fn layout(layout: &Layout, old: &str) -> Rules {
             }
         }
         let name = &port.interface;
-        local
-            .push(format!("iifname \"{name}\" {}", sides[0].verdict(Verdict::Drop(Reason::Local))));
+        local.push(format!(
+            "iifname \"{name}\" {}",
+            sides[0].verdict(Verdict::Drop(DropReason::Local))
+        ));
     }
     rules.chain("from_hosts", Some("prerouting"), &["iifname vmap @from_port".into()]);
     rules.chain("to_hosts", Some("forward"), &["oifname vmap @to_port".into()]);
@@ -207,7 +211,7 @@ impl Writer<'_> {
             Verdict::Drop(reason) => {
                 let Counter(mark) = Counter::new(self.index, self.side.direction, reason);
                 let chain = match reason {
-                    Reason::NoPath => &format!("stranger_{}", way(self.side.direction)),
+                    DropReason::NoPath => &format!("stranger_{}", way(self.side.direction)),
                     _ => "refuse",
                 };
                 format!("meta mark set {mark:#x} goto {chain} comment \"{}\"", reason.name())
@@ -288,7 +292,7 @@ pub(super) fn paths(paths: &Paths, now: SystemTime) -> String {
 
 /// Linux 5.15 can neither change an element's timeout nor delete one that may be missing. So each
 /// is added, deleted, and added again if it goes on; packets see only the transaction's result.
-pub(super) fn changes(changes: &[Change], now: SystemTime) -> String {
+pub(super) fn changes(changes: &[PathChange], now: SystemTime) -> String {
     let mut script = String::new();
     for family in Family::ALL {
         let set = path_set(family);

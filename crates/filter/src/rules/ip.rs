@@ -1,16 +1,17 @@
 //! The rules for IP packets.
 
-use super::Field::{Bytes, DestinationPort, Flag, IcmpType, SourcePort, Whole};
+use authkey_net::{AllowRule, Opener, PortRange, Protocol};
+
+use super::Field::{self, Bytes, DestinationPort, Flag, IcmpType, SourcePort, Whole};
 use super::Verdict::{Drop, Goto, Pass};
-use super::{Chain, Family, Field, Side, Stage, TCP, UDP, neighbour};
-use crate::allow::ROCE_PORT;
-use crate::{Allow, Opener, PortRange, Protocol, Reason};
+use super::{Chain, Family, Side, Stage, TCP, UDP, neighbour};
+use crate::DropReason;
 
 const RST: u8 = 0x04;
 const ACK: u8 = 0x10;
 
 pub(super) fn chains(side: Side<'_>, family: Family) -> [Chain; 5] {
-    let mut address = Chain::new(Stage::Address(family), Drop(Reason::Address));
+    let mut address = Chain::new(Stage::Address(family), Drop(DropReason::Address));
     for own in side.addresses(family) {
         address.packet([side.host(own)], Goto(Stage::Transport(family)));
     }
@@ -20,17 +21,17 @@ pub(super) fn chains(side: Side<'_>, family: Family) -> [Chain; 5] {
 
 /// Lets on only packets whose transport header is where the later rules look for it.
 fn header(side: Side<'_>, family: Family) -> Chain {
-    let mut chain = Chain::new(Stage::Header(family), Drop(Reason::Protocol));
+    let mut chain = Chain::new(Stage::Header(family), Drop(DropReason::Protocol));
     let onward = Goto(Stage::Address(family));
     if family == Family::V4 {
         let no_options = || Bytes(0, vec![0x45]);
         chain.packet([no_options(), Whole], onward);
-        chain.packet([no_options()], Drop(Reason::Fragment));
+        chain.packet([no_options()], Drop(DropReason::Fragment));
     } else {
         let next_header = |number| [Bytes(6, vec![number])];
         chain.packet(next_header(UDP), onward);
         chain.packet(next_header(TCP), onward);
-        chain.packet(next_header(44), Drop(Reason::Fragment));
+        chain.packet(next_header(44), Drop(DropReason::Fragment));
         neighbour::divert(side, &mut chain);
         chain.packet(next_header(family.icmp()), onward);
     }
@@ -38,7 +39,7 @@ fn header(side: Side<'_>, family: Family) -> Chain {
 }
 
 fn transport(side: Side<'_>, family: Family) -> Chain {
-    let mut chain = Chain::new(Stage::Transport(family), Drop(Reason::Protocol));
+    let mut chain = Chain::new(Stage::Transport(family), Drop(DropReason::Protocol));
     for fields in Field::fabric(family) {
         chain.packet(fields, Goto(Stage::Paths(family)));
     }
@@ -59,23 +60,23 @@ fn transport(side: Side<'_>, family: Family) -> Chain {
 
 /// RoCE is settled first, so that no choice of source port gets it through another entry.
 pub(super) fn listed(side: Side<'_>, family: Family) -> Chain {
-    let mut chain = Chain::new(Stage::Listed(family), Drop(Reason::NoPath));
+    let mut chain = Chain::new(Stage::Listed(family), Drop(DropReason::NoPath));
     let entries = side.allow.iter().filter(|entry| Family::of(entry.network.addr()) == family);
     let (rdma, others): (Vec<_>, Vec<_>) =
         entries.partition(|entry| entry.protocol == Some(Protocol::Roce));
-    let add = |chain: &mut Chain, entry: &Allow| {
+    let add = |chain: &mut Chain, entry: &AllowRule| {
         for fields in ways(side, family, entry) {
             chain.packet([vec![side.peer(entry.network)], fields].concat(), Pass);
         }
     };
     rdma.into_iter().for_each(|entry| add(&mut chain, entry));
-    chain.packet(roce(family), Drop(Reason::NoPath));
+    chain.packet(roce(family), Drop(DropReason::NoPath));
     others.into_iter().for_each(|entry| add(&mut chain, entry));
     chain
 }
 
 /// The kinds of packet that an entry lets through on this side.
-fn ways(side: Side<'_>, family: Family, entry: &Allow) -> Vec<Vec<Field>> {
+fn ways(side: Side<'_>, family: Family, entry: &AllowRule) -> Vec<Vec<Field>> {
     let only = |protocol| vec![Field::Protocol(family, protocol)];
     let protocol = match entry.protocol {
         None => return vec![only(TCP), only(UDP), only(family.icmp())],
@@ -103,7 +104,7 @@ fn ways(side: Side<'_>, family: Family, entry: &Allow) -> Vec<Vec<Field>> {
 }
 
 fn roce(family: Family) -> Vec<Field> {
-    let port = PortRange { first: ROCE_PORT, last: ROCE_PORT };
+    let port = PortRange::ROCE;
     vec![Field::Protocol(family, UDP), DestinationPort(family, port)]
 }
 

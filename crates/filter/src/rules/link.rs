@@ -2,13 +2,13 @@
 
 use super::Verdict::{Drop, Goto};
 use super::{Chain, Family, Link, Side, Stage};
-use crate::Reason;
+use crate::DropReason;
 
 pub(super) fn chains(side: Side<'_>) -> Vec<Chain> {
-    let mut mac = Chain::new(Stage::Mac, Drop(Reason::Mac));
+    let mut mac = Chain::new(Stage::Mac, Drop(DropReason::Mac));
     let macs = side.port.macs.iter().copied();
     if side.is_from_host() {
-        mac.link(Link::ToBridge, Drop(Reason::Local));
+        mac.link(Link::ToBridge, Drop(DropReason::Local));
         macs.for_each(|own| mac.link(Link::From(own), Goto(Stage::Tag)));
     } else {
         macs.for_each(|own| mac.link(Link::To(own), Goto(Stage::Tag)));
@@ -20,10 +20,10 @@ pub(super) fn chains(side: Side<'_>) -> Vec<Chain> {
     for vlan in side.port.vlans.iter().map(|vlan| u16::from(*vlan)).chain([0]) {
         tag.link(Link::Vlan(vlan), Goto(Stage::Kind));
     }
-    tag.link(Link::Tagged(0x8100), Drop(Reason::Vlan));
-    tag.link(Link::Tagged(0x88a8), Drop(Reason::Protocol));
+    tag.link(Link::Tagged(0x8100), Drop(DropReason::Vlan));
+    tag.link(Link::Tagged(0x88a8), Drop(DropReason::Protocol));
 
-    let mut kind = Chain::new(Stage::Kind, Drop(Reason::Protocol));
+    let mut kind = Chain::new(Stage::Kind, Drop(DropReason::Protocol));
     kind.link(Link::Carries(0x0800), Goto(Stage::Header(Family::V4)));
     kind.link(Link::Carries(0x86dd), Goto(Stage::Header(Family::V6)));
     kind.link(Link::Carries(0x0806), Goto(Stage::Arp));

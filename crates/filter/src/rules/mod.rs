@@ -7,9 +7,10 @@ mod neighbour;
 use std::fmt;
 use std::net::IpAddr;
 
+use authkey_net::{AllowRule, MacAddress, Port, PortRange};
 use ipnet::IpNet;
 
-use crate::{Allow, Direction, Layout, Mac, Port, PortRange, Reason};
+use crate::{Direction, DropReason, Layout};
 
 pub(crate) const TCP: u8 = 6;
 pub(crate) const UDP: u8 = 17;
@@ -42,7 +43,7 @@ impl Family {
     }
 }
 
-/// A chain's name. A frame starts at `Mac`, and only ever moves down this list.
+/// A chain's name. A frame starts at `MacAddress`, and only ever moves down this list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stage {
     Mac,
@@ -94,15 +95,15 @@ impl fmt::Display for Stage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
     Pass,
-    Drop(Reason),
+    Drop(DropReason),
     Goto(Stage),
 }
 
 /// A test of the Ethernet header.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Link {
-    From(Mac),
-    To(Mac),
+    From(MacAddress),
+    To(MacAddress),
     /// To a multicast or the broadcast address.
     ToGroup,
     /// To one of the addresses that a bridge hands to its own machine and doesn't forward.
@@ -166,7 +167,7 @@ impl Chain {
 pub(crate) struct Side<'a> {
     pub(crate) port: &'a Port,
     pub(crate) direction: Direction,
-    allow: &'a [Allow],
+    allow: &'a [AllowRule],
 }
 
 impl<'a> Side<'a> {
@@ -176,7 +177,7 @@ impl<'a> Side<'a> {
 
     pub(crate) fn chains(self) -> Vec<Chain> {
         if self.port.macs.is_empty() {
-            return vec![Chain::new(Stage::Mac, Verdict::Drop(Reason::Mac))];
+            return vec![Chain::new(Stage::Mac, Verdict::Drop(DropReason::Mac))];
         }
         let mut chains = link::chains(self);
         chains.extend(neighbour::chains(self));

@@ -2,11 +2,13 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use authkey_net::Protocol;
+
 use super::Family::{V4, V6};
-use super::Field::{Bytes, IcmpType, Source};
+use super::Field::{self, Bytes, IcmpType, Source};
 use super::Verdict::{Drop, Goto, Pass};
-use super::{Chain, Field, Side, Stage, octets};
-use crate::{Protocol, Reason};
+use super::{Chain, Side, Stage, octets};
+use crate::DropReason;
 
 const ROUTER_SOLICITATION: u8 = 133;
 const ROUTER_ADVERTISEMENT: u8 = 134;
@@ -54,7 +56,7 @@ fn is_link_local(address: IpAddr) -> bool {
 }
 
 fn refusing(stage: Stage) -> Chain {
-    Chain::new(stage, Drop(Reason::Neighbour))
+    Chain::new(stage, Drop(DropReason::Neighbour))
 }
 
 fn arp(side: Side<'_>) -> Chain {

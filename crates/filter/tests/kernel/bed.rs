@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
-use authkey_filter::{Backend, Filter, Layout, Path, Paths, Port};
+use authkey_filter::{Backend, Filter, Layout, Path, Paths};
+use authkey_net::Port;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{self, RecvFlags, SendFlags, SocketAddrAny};
 

@@ -1,8 +1,8 @@
 //! Frames to refuse, each with a like one that must get through. The policy is `bed::layout`.
 
 use authkey_filter::Direction::{self, FromHost, ToHost};
+use authkey_filter::DropReason::{self, Address, Fragment, Mac, Neighbour, NoPath, Protocol, Vlan};
 use authkey_filter::Path;
-use authkey_filter::Reason::{self, Address, Fragment, Mac, Neighbour, NoPath, Protocol, Vlan};
 
 use crate::frame::{ACK, Frame, RST, SYN};
 use crate::network::At::{self, A, B, Wire};
@@ -14,7 +14,7 @@ const LINK_LOCAL: &str = "fe80::ff:fe00:1";
 pub type Case = (&'static str, Frame, Frame);
 
 /// Cases, and where and why they are dropped.
-pub type Group = ((At, Direction, Reason), Vec<Case>);
+pub type Group = ((At, Direction, DropReason), Vec<Case>);
 
 /// A and B have paths to each other over IPv4, but over IPv6 only A has one. B has none to the wire.
 pub fn paths() -> Vec<Path> {

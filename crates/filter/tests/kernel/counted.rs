@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use authkey_filter::{Backend, Change, Drops, Error, Layout, Paths};
+use authkey_filter::{Backend, Drops, Error, Layout, PathChange, Paths};
 
 pub struct Counted(Box<dyn Backend>, Arc<AtomicUsize>);
 
@@ -24,7 +24,7 @@ impl Backend for Counted {
         self.0.install(layout, keep)
     }
 
-    fn update(&mut self, layout: &Layout, changes: &[Change]) -> Result<(), Error> {
+    fn update(&mut self, layout: &Layout, changes: &[PathChange]) -> Result<(), Error> {
         self.0.update(layout, changes)
     }
 
@@ -36,8 +36,8 @@ impl Backend for Counted {
         self.0.is_outdated()
     }
 
-    fn trouble(&self) -> Option<Error> {
-        self.0.trouble()
+    fn last_error(&self) -> Option<Error> {
+        self.0.last_error()
     }
 
     fn expire(&mut self) -> Result<(), Error> {

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 
-use authkey_filter::{Direction, Filter, Reason, Stranger};
+use authkey_filter::{Direction, DropReason, DroppedPeer, Filter};
 
 use crate::bed::{Bed, NewBackend, guard, lasting};
 use crate::cases;
@@ -38,9 +38,9 @@ pub fn judges_crafted_frames(backend: NewBackend) {
 
     assert!(!bed.arrives(&Frame::between(Wire, A).src("10.0.0.7")));
     let (port, peer) = (A.bound().interface, [10, 0, 0, 7].into());
-    let named = [Stranger { port, direction: Direction::ToHost, peer }];
+    let named = [DroppedPeer { port, direction: Direction::ToHost, peer }];
     let sampled = backend().render(filter.layout(), filter.paths()).contains("strangers");
-    assert_eq!(filter.drops().unwrap().strangers, named[..usize::from(sampled)]);
+    assert_eq!(filter.drops().unwrap().dropped_peers, named[..usize::from(sampled)]);
 }
 
 /// Linux's own ARP, neighbour discovery and TCP.
@@ -114,5 +114,5 @@ pub fn reserved_frames_teach_the_bridge_nothing(backend: NewBackend) {
 
 fn dropped_as_local(filter: &mut Filter) -> u64 {
     let counts = filter.drops().unwrap().counts;
-    counts.iter().filter(|count| count.reason == Reason::Local).map(|count| count.packets).sum()
+    counts.iter().filter(|count| count.reason == DropReason::Local).map(|count| count.packets).sum()
 }

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
-use authkey_filter::{Filter, Paths, Port};
+use authkey_filter::{Filter, Paths};
+use authkey_net::Port;
 
 use crate::bed::{Bed, NewBackend, guard, lasting, layout, layout_of};
 use crate::frame::{Frame, SYN};

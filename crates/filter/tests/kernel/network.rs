@@ -1,13 +1,13 @@
 //! A bridge with two hosts and a wire, each in a namespace that ends with the test.
 
-use std::fs;
 use std::net::UdpSocket;
 use std::os::fd::OwnedFd;
 use std::process::Command;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
-use authkey_filter::{Path, Port};
+use authkey_filter::Path;
+use authkey_net::Port;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrAny, SocketType};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 

@@ -38,7 +38,7 @@ pub fn a_port_that_keeps_rejoining_waits_closed(backend: NewBackend) {
         await_forwarding(A);
         let (out, control) = (Frame::between(A, Wire), Frame::between(B, Wire));
         let passed = [out.arp(), out].map(|frame| bed.arrives_before(&frame, &control));
-        (passed, filter.trouble().is_some())
+        (passed, filter.last_error().is_some())
     };
     assert_eq!([rejoin(), rejoin()], [([true; 2], false), ([false; 2], true)]);
 }
@@ -107,7 +107,7 @@ pub fn a_refused_path_holds_up_no_other(backend: NewBackend) {
     assert!(matches!(refused, Err(Error::Offload(_))), "{refused:?}");
     filter.update([(A.path("10.0.0.5"), later)]).unwrap();
     filter.maintain().unwrap();
-    assert!(matches!(filter.trouble(), Some(Error::Offload(_))));
+    assert!(matches!(filter.last_error(), Some(Error::Offload(_))));
     assert!(!bed.arrives_before(&out.v6(), &out) && !bed.arrives_before(&out.v6().vlan(5), &out));
     assert!(!bed.arrives_before(&out.dst("10.0.0.4"), &out.dst("10.0.0.5")));
     filter.update([(A.path("fd00::4"), later)]).unwrap_err();
@@ -115,7 +115,7 @@ pub fn a_refused_path_holds_up_no_other(backend: NewBackend) {
 
     tc("filter del dev a ingress prio 2\n");
     filter.maintain().unwrap();
-    assert!(filter.trouble().is_none() && bed.arrives(&out.v6()));
+    assert!(filter.last_error().is_none() && bed.arrives(&out.v6()));
     assert!(!bed.arrives_before(&out.v6().dst("fd00::4").vlan(5), &out));
     assert_eq!(installs.load(Ordering::Relaxed), 1);
 }

@@ -5,7 +5,8 @@ use std::process::Command;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
-use authkey_filter::{Backend, Filter, Flower, Offload, Path, Port, Reason};
+use authkey_filter::{Backend, DropReason, Filter, Flower, Offload, Path};
+use authkey_net::Port;
 
 use crate::bed::{Bed, NewBackend, guard, lasting, layout, layout_of};
 use crate::counted::Counted;
@@ -20,21 +21,21 @@ pub fn a_port_in_trouble_holds_up_no_other(backend: NewBackend) {
     feed("tc", &["-batch", "-"], "qdisc add dev b ingress\n");
     let (backend, installs) = Counted::wrap(backend());
     let mut filter = guard(backend, lasting([A.path("10.0.0.3")], 600));
-    assert!(filter.trouble().is_none());
+    assert!(filter.last_error().is_none());
     let from_b = Frame::between(B, Wire);
     let mut after = |change: &str, peer: &str| {
         assert!(!bed.arrives(&from_b.dst(peer)));
         ip(change);
         let counts = filter.drops().unwrap().counts;
-        assert!(counts.iter().any(|it| (it.port.as_str(), it.reason) == ("b", Reason::NoPath)));
+        assert!(counts.iter().any(|it| (it.port.as_str(), it.reason) == ("b", DropReason::NoPath)));
         let paths = [A.path("10.0.0.3"), B.path("10.0.0.1"), B.path(peer)];
         filter.replace(layout(), lasting(paths, 600)).unwrap();
         assert!(bed.arrives(&from_b.dst(peer)));
-        filter.trouble().map(|trouble| trouble.to_string()).unwrap_or_default()
+        filter.last_error().map(|last_error| last_error.to_string()).unwrap_or_default()
     };
 
-    let trouble = after("link set dev a nomaster", "10.0.0.4");
-    assert!(trouble.contains("a is not a port of a Linux bridge"), "{trouble}");
+    let last_error = after("link set dev a nomaster", "10.0.0.4");
+    assert!(last_error.contains("a is not a port of a Linux bridge"), "{last_error}");
     assert!(!bed.arrives_before(&Frame::between(A, Wire), &from_b.arp()));
     assert_eq!(installs.load(Ordering::Relaxed), 1);
     assert_eq!(after("link set dev a master BRIDGE", "10.0.0.5"), "");
@@ -42,8 +43,8 @@ pub fn a_port_in_trouble_holds_up_no_other(backend: NewBackend) {
     assert!(bed.arrives(&Frame::between(A, Wire)));
 
     let before = installs.load(Ordering::Relaxed);
-    let trouble = after("link del dev a", "10.0.0.6");
-    assert!(trouble.contains("there is no interface a"), "{trouble}");
+    let last_error = after("link del dev a", "10.0.0.6");
+    assert!(last_error.contains("there is no interface a"), "{last_error}");
     after("link add name a master BRIDGE type veth peer name host", "10.0.0.7");
     assert_eq!(installs.load(Ordering::Relaxed), before);
 }
@@ -79,8 +80,8 @@ pub fn a_port_that_goes_midway_holds_up_no_other(backend: NewBackend) {
         Flower::new(Offload::Off).expire().unwrap();
         filter.drops().unwrap();
         filter.update([(A.path("10.0.0.9"), None)]).unwrap();
-        let trouble = filter.trouble().unwrap().to_string();
-        assert!(trouble.contains("there is no interface 0c"), "{words}: {trouble}");
+        let last_error = filter.last_error().unwrap().to_string();
+        assert!(last_error.contains("there is no interface 0c"), "{words}: {last_error}");
         assert_eq!(installs.load(Ordering::Relaxed), 1, "{words}");
     }
 }
@@ -100,11 +101,11 @@ pub fn a_port_that_goes_at_every_try_holds_up_no_other(backend: NewBackend) {
     filter.drops().unwrap();
     let out = Frame::between(A, Wire);
     assert!(!bed.arrives_before(&out.dst("10.0.0.4"), &out));
-    assert!(filter.trouble().unwrap().to_string().contains("there is no interface b"));
+    assert!(filter.last_error().unwrap().to_string().contains("there is no interface b"));
 
     wrap("nft", r#"nft "$@""#);
     filter.drops().unwrap();
-    assert!(filter.trouble().is_none());
+    assert!(filter.last_error().is_none());
 }
 
 pub fn the_ports_own_rules_are_put_back(backend: NewBackend) {
@@ -179,7 +180,7 @@ pub fn a_port_off_its_bridge_is_closed(backend: NewBackend) {
     let reaches_a = || own.send_to(&[0], (to_a, 9)).and_then(|_| tap.recv(&mut [0])).is_ok();
     assert_eq!((heard(), reaches_a()), (1, true));
     let filter = Filter::start(backend(), layout_of(vec![A.bound()])).unwrap();
-    let error = filter.trouble().unwrap().to_string();
+    let error = filter.last_error().unwrap().to_string();
     assert!(error.contains("a is not a port of a Linux bridge"), "{error}");
     assert_eq!((heard(), reaches_a()), (0, false));
 }

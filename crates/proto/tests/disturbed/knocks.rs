@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use authkey_proto::caller::{self, Connecting, Dial, Knocking, Plan};
+use authkey_proto::caller::{self, ConnectParams, Connecting, KnockPlan, Knocking};
 use authkey_proto::listener::{self, Listener};
 use authkey_proto::*;
 use proptest::collection::vec;
@@ -32,17 +32,21 @@ impl Prover for Process {
         self.methods
     }
 
-    fn find_session(&self, _: &Attempt) -> Result<SessionId, Refusal> {
+    fn find_session(&self, _: &Attempt) -> Result<SessionId, ProverError> {
         Ok([5; 16])
     }
 
-    fn prove(&self, statement: &Statement) -> Result<Mac, Refusal> {
+    fn prove(&self, statement: &Statement) -> Result<Mac, ProverError> {
         Ok(self.secret().prove(statement))
     }
 
-    fn verify(&self, what: &Statement, mac: &Mac) -> Result<Option<(Identity, Lease)>, Refusal> {
+    fn verify(
+        &self,
+        what: &Statement,
+        mac: &Mac,
+    ) -> Result<Option<(Identity, Lease)>, ProverError> {
         if self.is_member {
-            self.secret().verify(what, mac).map_err(Refusal::Denied)?;
+            self.secret().verify(what, mac).map_err(ProverError::Denied)?;
         }
         Ok(None)
     }
@@ -141,7 +145,7 @@ impl World {
         match event {
             Event::Dial(process) => {
                 self.callers.push(Caller { process: *process, state: State::Ended, sent: vec![] });
-                self.knock(self.callers.len() - 1, Plan::First);
+                self.knock(self.callers.len() - 1, KnockPlan::First);
             }
             Event::Deliver if !self.queue.is_empty() => {
                 let packet = self.queue.remove(0);
@@ -181,9 +185,10 @@ impl World {
         self.queue.push(Packet { caller, to_listener: true, bytes });
     }
 
-    fn knock(&mut self, caller: usize, plan: Plan) {
+    fn knock(&mut self, caller: usize, plan: KnockPlan) {
         let ((source, listener), user_data) = (ends(caller), vec![caller as u8]);
-        let dial = Dial { core: "tcp".into(), source, listener, key: Key::Default, user_data };
+        let dial =
+            ConnectParams { core: "tcp".into(), source, listener, key: Key::Default, user_data };
         let process = self.callers[caller].process;
         let (state, bytes) =
             Knocking::start(&process, &dial, plan, self.fresh(), self.now).unwrap();
@@ -195,11 +200,11 @@ impl World {
         let (host, now) = (self.host, self.now);
         let bytes = if listener::is_knock(data) {
             let ticket = self.fresh();
-            let (listener::Reply::Last(bytes) | listener::Reply::Handshake(bytes, _)) =
-                self.listener.knocked(&host, ends(caller), data, ticket, now);
+            let (listener::KnockReply::Last(bytes) | listener::KnockReply::Handshake(bytes, _)) =
+                self.listener.on_knock(&host, ends(caller), data, ticket, now);
             bytes
         } else {
-            match self.listener.called(&host, ends(caller), data, now) {
+            match self.listener.on_connect(&host, ends(caller), data, now) {
                 Ok((admitted, user_data)) => {
                     if host.is_member {
                         let Caller { process, sent, .. } = &self.callers[caller];
@@ -221,20 +226,20 @@ impl World {
     /// `caller` gets `data` from the listener's address.
     fn hear(&mut self, caller: usize, data: &[u8]) {
         let Caller { process, state, sent } = &mut self.callers[caller];
-        let is_true = self.host.is_member && self.replies.get(data) == Some(sent);
-        let may_believe = is_true || !process.is_member;
+        let is_certified_by = self.host.is_member && self.replies.get(data) == Some(sent);
+        let may_believe = is_certified_by || !process.is_member;
         match std::mem::replace(state, State::Ended) {
-            State::Knocking(it) => match it.replied(process, ends(caller).0, data, self.now) {
-                Ok(caller::Reply::Proved(answered)) => {
+            State::Knocking(it) => match it.on_reply(process, ends(caller).0, data, self.now) {
+                Ok(caller::KnockOutcome::Proved(answered)) => {
                     assert!(may_believe, "a false answer was believed");
                     let (_, bytes, connecting) = answered.connect(self.now).unwrap();
                     self.send(caller, State::Connecting(connecting), bytes);
                 }
-                Ok(caller::Reply::Again(plan)) => self.knock(caller, plan),
-                Ok(caller::Reply::Handshake(_)) | Err(_) => {}
+                Ok(caller::KnockOutcome::Again(plan)) => self.knock(caller, plan),
+                Ok(caller::KnockOutcome::Handshake(_)) | Err(_) => {}
             },
             State::Connecting(it) => {
-                if let Ok(Some(_)) = it.accepted(process, data) {
+                if let Ok(Some(_)) = it.on_accept(process, data) {
                     assert!(may_believe, "a false accept was believed");
                     *state = State::Connected;
                 }

@@ -5,9 +5,10 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
+use authkey_io::file_lock::FileLock;
 use authkey_trust::enrol::EkPolicy;
-use rustix::fs::{FlockOperation, flock};
 use rustls_pki_types::CertificateDer;
 use rustls_pki_types::pem::PemObject;
 
@@ -73,12 +74,13 @@ impl SwtpmState {
         let log = tempfile::tempfile_in(work.path()).map_err(io_error)?;
         // The tool inherits the lock, and so holds it for as long as it runs, even as an orphan.
         let busy = File::create_new(work.path().join(BUSY)).map_err(io_error)?;
-        flock(&busy, FlockOperation::LockExclusive).map_err(|error| io_error(error.into()))?;
+        let busy = FileLock::exclusive(busy, Duration::ZERO).map_err(io_error)?;
+        let busy = busy.ok_or_else(|| io_error(io::ErrorKind::ResourceBusy.into()))?;
         let status = Command::new(SWTPM_SETUP.name)
             .args(["--tpm2", "--tpm-state", ".", "--config", "setup.conf"])
             .args(["--create-ek-cert", "--lock-nvram"])
             .current_dir(work.path())
-            .stdin(busy)
+            .stdin(busy.file().try_clone().map_err(io_error)?)
             .stdout(log.try_clone().map_err(io_error)?)
             .stderr(log.try_clone().map_err(io_error)?)
             .status()
@@ -96,8 +98,9 @@ impl SwtpmState {
         for entry in fs::read_dir(parent)?.flatten() {
             // An orphaned swtpm_setup whose folder is taken away waits for its swtpm for ever.
             let in_use = || {
-                File::open(entry.path().join(BUSY))
-                    .is_ok_and(|busy| flock(busy, FlockOperation::NonBlockingLockShared).is_err())
+                File::open(entry.path().join(BUSY)).is_ok_and(|busy| {
+                    !matches!(FileLock::shared(busy, Duration::ZERO), Ok(Some(_)))
+                })
             };
             if entry.file_name().to_string_lossy().starts_with(UNFINISHED_PREFIX) && !in_use() {
                 // A leftover does no harm.

@@ -2,22 +2,22 @@
 
 use std::fmt;
 
-use super::{Selection, State};
+use super::{PcrSelection, PcrValues};
 
 /// Named states, any one of which a node may be in. With none, every state is allowed.
 #[derive(Clone, Debug, Default)]
-pub struct Policy {
-    allowed: Vec<(String, State)>,
+pub struct BootPolicy {
+    allowed: Vec<(String, PcrValues)>,
 }
 
-impl Policy {
+impl BootPolicy {
     /// The PCRs to ask a node for, or `None` if there is no policy.
-    pub fn selection(&self) -> Option<Selection> {
-        self.allowed.iter().map(|(_, state)| state.selection()).reduce(Selection::union)
+    pub fn selection(&self) -> Option<PcrSelection> {
+        self.allowed.iter().map(|(_, state)| state.selection()).reduce(PcrSelection::union)
     }
 
     /// Passes if `state` has all the values of one allowed state.
-    pub fn check(&self, state: &State) -> Result<(), Mismatch> {
+    pub fn check(&self, state: &PcrValues) -> Result<(), Mismatch> {
         let differences = self.allowed.iter().map(|(name, allowed)| {
             let missing = allowed.values().filter(|pcr| !state.values().any(|held| held == *pcr));
             (name, missing.map(|(index, _)| index).collect::<Vec<_>>())
@@ -29,8 +29,8 @@ impl Policy {
     }
 }
 
-impl FromIterator<(String, State)> for Policy {
-    fn from_iter<I: IntoIterator<Item = (String, State)>>(allowed: I) -> Self {
+impl FromIterator<(String, PcrValues)> for BootPolicy {
+    fn from_iter<I: IntoIterator<Item = (String, PcrValues)>>(allowed: I) -> Self {
         Self { allowed: allowed.into_iter().collect() }
     }
 }
@@ -58,12 +58,12 @@ impl std::error::Error for Mismatch {}
 mod tests {
     use super::*;
 
-    fn state(selection: &str, values: &[u8]) -> State {
+    fn state(selection: &str, values: &[u8]) -> PcrValues {
         let values: Vec<_> = values.iter().map(|&byte| [byte; 32]).collect();
-        State::new(selection.parse().unwrap(), &values).unwrap()
+        PcrValues::new(selection.parse().unwrap(), &values).unwrap()
     }
 
-    fn policy(old: State, new: State) -> Policy {
+    fn policy(old: PcrValues, new: PcrValues) -> BootPolicy {
         [("old".into(), old), ("new".into(), new)].into_iter().collect()
     }
 
@@ -93,7 +93,7 @@ mod tests {
 
     #[test]
     fn no_states_is_no_policy() {
-        assert_eq!(Policy::default().selection(), None);
-        assert_eq!(Policy::default().check(&state("0", &[1])), Ok(()));
+        assert_eq!(BootPolicy::default().selection(), None);
+        assert_eq!(BootPolicy::default().check(&state("0", &[1])), Ok(()));
     }
 }

@@ -6,7 +6,7 @@ use tss_esapi::constants::tss::TPM2_GENERATED_VALUE;
 use tss_esapi::interface_types::algorithm::HashingAlgorithm;
 use tss_esapi::structures::{Attest, AttestInfo, PcrSelectionList};
 
-use super::{Selection, State};
+use super::{PcrSelection, PcrValues};
 use crate::enrol::{Enrolment, unmarshal};
 
 /// A node's answer when asked for its PCRs.
@@ -26,8 +26,8 @@ impl Quote {
         &self,
         node: &Enrolment,
         nonce: &[u8; 32],
-        selection: Selection,
-    ) -> Result<State, BadQuote> {
+        selection: PcrSelection,
+    ) -> Result<PcrValues, BadQuote> {
         if !node.attestation_key.signed(&self.attestation, &self.signature) {
             return Err(BadQuote::Signature);
         }
@@ -49,7 +49,7 @@ impl Quote {
         if digest(&SHA256, self.values.as_flattened()).as_ref() != info.pcr_digest().value() {
             return Err(BadQuote::Values);
         }
-        State::new(selection, &self.values).ok_or(BadQuote::Values)
+        PcrValues::new(selection, &self.values).ok_or(BadQuote::Values)
     }
 }
 
@@ -80,7 +80,7 @@ pub enum BadQuote {
     Nonce,
     /// It covers something other than these PCRs.
     #[error("the quote does not cover exactly PCRs {0} of the SHA-256 bank")]
-    Selection(Selection),
+    Selection(PcrSelection),
     /// The values beside it are not the quoted ones.
     #[error("the PCR values are not the ones that the TPM quoted")]
     Values,
@@ -111,7 +111,7 @@ mod tests {
                 [&magic.to_be_bytes()[..], &kind.to_be_bytes(), &common, body].concat();
             let signature = key.signature(&attestation).unwrap();
             let quote = Quote { attestation, signature, values: values.clone() };
-            quote.verify(&node, &nonce, Selection::default()).err()
+            quote.verify(&node, &nonce, PcrSelection::default()).err()
         };
         let of = |banks: &[u16]| {
             let mut body = (banks.len() as u32).to_be_bytes().to_vec();
@@ -126,7 +126,7 @@ mod tests {
         assert_eq!(verify(magic - 1, quote, &good), Some(BadQuote::NotAQuote));
         assert_eq!(verify(magic, TPM2_ST_ATTEST_CERTIFY, &[0; 4]), Some(BadQuote::NotAQuote));
         for banks in [&[][..], &[TPM2_ALG_SM3_256], &[TPM2_ALG_SHA256, TPM2_ALG_SHA1]] {
-            let refused = Some(BadQuote::Selection(Selection::default()));
+            let refused = Some(BadQuote::Selection(PcrSelection::default()));
             assert_eq!(verify(magic, quote, &of(banks)), refused);
         }
     }

@@ -13,9 +13,9 @@ const LAST: u8 = 23;
 /// dynamic launch by the processor resets 17 to 19, so those are allowed.
 #[derive(Clone, Copy, Eq, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "u32", into = "u32")]
-pub struct Selection(u32);
+pub struct PcrSelection(u32);
 
-impl Selection {
+impl PcrSelection {
     /// The PCRs that are in either.
     pub fn union(self, other: Self) -> Self {
         Self(self.0 | other.0)
@@ -28,51 +28,51 @@ impl Selection {
 }
 
 /// PCRs 0 to 7, which the firmware extends.
-impl Default for Selection {
+impl Default for PcrSelection {
     fn default() -> Self {
         Self(0xff)
     }
 }
 
 /// Bit `n` stands for PCR `n`.
-impl TryFrom<u32> for Selection {
-    type Error = BadSelection;
+impl TryFrom<u32> for PcrSelection {
+    type Error = BadPcrSelection;
 
-    fn try_from(mask: u32) -> Result<Self, BadSelection> {
+    fn try_from(mask: u32) -> Result<Self, BadPcrSelection> {
         if mask == 0 || mask >> LAST > 1 {
-            return Err(BadSelection::Syntax);
+            return Err(BadPcrSelection::Syntax);
         }
         match Self(mask).indexes().find(|index| matches!(index, 16 | 20..)) {
-            Some(index) => Err(BadSelection::Resettable(index)),
+            Some(index) => Err(BadPcrSelection::Resettable(index)),
             None => Ok(Self(mask)),
         }
     }
 }
 
-impl From<Selection> for u32 {
-    fn from(selection: Selection) -> Self {
+impl From<PcrSelection> for u32 {
+    fn from(selection: PcrSelection) -> Self {
         selection.0
     }
 }
 
-impl FromStr for Selection {
-    type Err = BadSelection;
+impl FromStr for PcrSelection {
+    type Err = BadPcrSelection;
 
-    fn from_str(text: &str) -> Result<Self, BadSelection> {
+    fn from_str(text: &str) -> Result<Self, BadPcrSelection> {
         let index = |text: &str| text.trim().parse().ok().filter(|index: &u8| *index <= LAST);
         let mut mask = 0_u32;
         for item in text.split(',') {
             let (first, last) = item.split_once('-').unwrap_or((item, item));
             match (index(first), index(last)) {
                 (Some(first), Some(last)) if first <= last => mask |= (2 << last) - (1 << first),
-                _ => return Err(BadSelection::Syntax),
+                _ => return Err(BadPcrSelection::Syntax),
             }
         }
         mask.try_into()
     }
 }
 
-impl fmt::Display for Selection {
+impl fmt::Display for PcrSelection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let indexes: Vec<_> = self.indexes().collect();
         let runs = indexes.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
@@ -83,7 +83,7 @@ impl fmt::Display for Selection {
     }
 }
 
-impl fmt::Debug for Selection {
+impl fmt::Debug for PcrSelection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
@@ -91,7 +91,7 @@ impl fmt::Debug for Selection {
 
 /// Why a list of PCRs was refused.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
-pub enum BadSelection {
+pub enum BadPcrSelection {
     /// It is empty, or is not numbers and ranges up to 23.
     #[error("not a list of PCRs; give numbers up to {LAST} and ranges, such as 0,2,4-7")]
     Syntax,
@@ -106,22 +106,22 @@ mod tests {
 
     #[test]
     fn lists_are_read_and_written() {
-        let parse = |text: &str| text.parse::<Selection>().unwrap();
+        let parse = |text: &str| text.parse::<PcrSelection>().unwrap();
         assert_eq!(parse("0,2,4-7").indexes().collect::<Vec<_>>(), [0, 2, 4, 5, 6, 7]);
         assert_eq!(parse("7, 4-6,0,5,17-19").to_string(), "0,4-7,17-19");
-        assert_eq!(parse("0-3").union(parse("3-7")), Selection::default());
+        assert_eq!(parse("0-3").union(parse("3-7")), PcrSelection::default());
         for text in ["", ",", "1,", "-1", "7-4", "1-2-3", "24", "0-255", "256", "seven"] {
-            assert_eq!(text.parse::<Selection>(), Err(BadSelection::Syntax), "{text}");
+            assert_eq!(text.parse::<PcrSelection>(), Err(BadPcrSelection::Syntax), "{text}");
         }
         for (text, index) in [("0-17", 16), ("20", 20), ("21", 21), ("22", 22), ("7,23", 23)] {
-            assert_eq!(text.parse::<Selection>(), Err(BadSelection::Resettable(index)));
+            assert_eq!(text.parse::<PcrSelection>(), Err(BadPcrSelection::Resettable(index)));
         }
     }
 
     #[test]
     fn decoding_checks_as_parsing_does() {
         let decode = |mask: u32| postcard::from_bytes(&postcard::to_allocvec(&mask).unwrap()).ok();
-        assert_eq!(decode(0xff), Some(Selection::default()));
+        assert_eq!(decode(0xff), Some(PcrSelection::default()));
         for mask in [0, 1 << 16, 1 << 23, 1 << 24, 1 << 31] {
             assert_eq!(decode(mask), None);
         }

@@ -1,22 +1,22 @@
 //! What a node's PCRs held.
 
+use authkey_proto::{Format, FormatError};
 use serde::{Deserialize, Serialize};
 
-use super::Selection;
-use crate::{Format, FormatError};
+use super::PcrSelection;
 
 /// PCR values that a node's TPM vouched for.
 #[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Unchecked")]
-pub struct State {
-    selection: Selection,
+pub struct PcrValues {
+    selection: PcrSelection,
     values: Vec<[u8; 32]>,
 }
 
 #[derive(Deserialize)]
-struct Unchecked(Selection, Vec<[u8; 32]>);
+struct Unchecked(PcrSelection, Vec<[u8; 32]>);
 
-impl TryFrom<Unchecked> for State {
+impl TryFrom<Unchecked> for PcrValues {
     type Error = &'static str;
 
     fn try_from(Unchecked(selection, values): Unchecked) -> Result<Self, Self::Error> {
@@ -24,17 +24,17 @@ impl TryFrom<Unchecked> for State {
     }
 }
 
-impl State {
+impl PcrValues {
     const FORMAT: Format = Format { name: "boot state", tag: *b"AKBS", version: 1, max_len: 1024 };
 
     /// Needs one value for each PCR, in ascending order.
-    pub(super) fn new(selection: Selection, values: &[[u8; 32]]) -> Option<Self> {
+    pub(super) fn new(selection: PcrSelection, values: &[[u8; 32]]) -> Option<Self> {
         (values.len() == selection.indexes().count())
             .then(|| Self { selection, values: values.into() })
     }
 
     /// The PCRs that it has values for.
-    pub fn selection(&self) -> Selection {
+    pub fn selection(&self) -> PcrSelection {
         self.selection
     }
 
@@ -69,9 +69,9 @@ mod tests {
     #[test]
     fn a_stored_state_has_one_value_for_each_pcr() {
         let stored = |mask: u8| [&b"AKBS\x01"[..], &[mask, 1], &[9; 32]].concat();
-        let state = State::from_bytes(&stored(0b100)).unwrap();
+        let state = PcrValues::from_bytes(&stored(0b100)).unwrap();
         assert_eq!(state.values().collect::<Vec<_>>(), [(2, [9; 32])]);
         assert_eq!(state.to_bytes().unwrap(), stored(0b100));
-        assert_eq!(State::from_bytes(&stored(0b101)), Err(State::FORMAT.malformed()));
+        assert_eq!(PcrValues::from_bytes(&stored(0b101)), Err(PcrValues::FORMAT.malformed()));
     }
 }

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, SystemTime};
 
-use authkey_proto::JobId;
+use authkey_proto::{JobId, NodeName};
 use rcgen::{ExtendedKeyUsagePurpose, IsCa, KeyUsagePurpose, SigningKey};
 use rustls::pki_types::CertificateDer;
 
 use super::{Parsed, issuer, params, uri};
-use crate::{Error, NodeName, PublicKey};
+use crate::{Error, PublicKey};
 
 const URI_PREFIX: &str = "authkey:v1:job:";
 

@@ -7,6 +7,7 @@ mod root;
 
 use std::time::{Duration, SystemTime};
 
+use authkey_proto::{CLOCK_SKEW, since_epoch};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyUsagePurpose,
     SanType, SigningKey,
@@ -19,8 +20,7 @@ pub(crate) use self::job::JobCertificate;
 pub use self::node::NodeCertificate;
 pub(crate) use self::plain::Plain;
 pub use self::root::{Root, Roots};
-use crate::clock::since_epoch;
-use crate::{CLOCK_SKEW, Error, PublicKey};
+use crate::{Error, PublicKey};
 
 /// 9999-12-31T23:59:59Z, which RFC 5280 reserves for "no expiry".
 const END_OF_TIME: Duration = Duration::from_secs(253_402_300_799);

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, SystemTime};
 
+use authkey_proto::{FormatError, NodeName};
 use rcgen::SanType;
 use rustls::pki_types::CertificateDer;
 use x509_parser::extensions::GeneralName;
@@ -10,7 +11,7 @@ use x509_parser::extensions::GeneralName;
 use super::{Parsed, Root, make_ca, params, uri};
 use crate::enrol::Enrolment;
 use crate::key::Signer;
-use crate::{Error, FormatError, NodeName, PublicKey};
+use crate::{Error, PublicKey};
 
 const URI_PREFIX: &str = "authkey:v1:node:";
 

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use authkey_proto::FormatError;
 use rcgen::Issuer;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, TrustAnchor};
@@ -9,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Parsed, issuer, make_ca, params};
 use crate::key::Signer;
-use crate::{Error, Fingerprint, FormatError, PublicKey};
+use crate::{Error, Fingerprint, PublicKey};
 
 /// The certificate of an authority: all that an agent needs in order to trust it.
 #[derive(Clone, Debug)]

@@ -2,11 +2,12 @@
 
 use std::fmt;
 
+use authkey_proto::{Format, FormatError, NodeName};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use super::{EnrolError, ek_fingerprint};
-use crate::{Fingerprint, Format, FormatError, NodeName, PublicKey};
+use crate::{Fingerprint, PublicKey};
 
 /// A node's request to be enrolled. TPM structures are in the TPM's own encoding.
 #[derive(Clone, Debug, Serialize, Deserialize)]

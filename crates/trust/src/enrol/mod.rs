@@ -1,7 +1,7 @@
 //! Enrolment: the authority's proof that a node's key lives in an admitted TPM.
 //!
-//! The node sends a [`Request`]. [`Pending::begin`] checks it and makes a [`Challenge`]. The
-//! node's TPM turns that into a [`Response`], and [`Pending::finish`] gives the [`Enrolment`].
+//! The node sends a [`Request`]. [`PendingEnrolment::begin`] checks it and makes a [`Challenge`]. The
+//! node's TPM turns that into a [`Response`], and [`PendingEnrolment::finish`] gives the [`Enrolment`].
 
 mod attested;
 mod endorsement;
@@ -15,6 +15,7 @@ mod x509;
 use std::fmt;
 use std::time::SystemTime;
 
+use authkey_proto::NodeName;
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use aws_lc_rs::error::Unspecified;
 use aws_lc_rs::rand;
@@ -28,15 +29,15 @@ pub use self::endorsement::ek_fingerprint;
 pub use self::messages::{Challenge, Enrolment, Request, Response};
 pub use self::policy::{BadManufacturer, EkPolicy};
 pub use self::x509::ChainError;
-use crate::{Fingerprint, NodeName};
+use crate::Fingerprint;
 
 /// An enrolment that waits for its [`Response`].
-pub struct Pending {
+pub struct PendingEnrolment {
     secret: Zeroizing<[u8; 32]>,
     enrolment: Enrolment,
 }
 
-impl Pending {
+impl PendingEnrolment {
     /// Checks `request` and challenges its TPM.
     pub fn begin(
         name: NodeName,
@@ -45,14 +46,14 @@ impl Pending {
         now: SystemTime,
     ) -> Result<(Self, Challenge), EnrolError> {
         policy.check(request, now)?;
-        Self::begin_unvetted(name, request)
+        Self::begin_without_policy(name, request)
     }
 
     /// Like [`begin`](Self::begin), but for any endorsement key, even one made up in software.
     ///
     /// The caller must decide whether to trust that key, as [`EkPolicy::check`] does, before it
     /// acts on the [`Enrolment`].
-    pub fn begin_unvetted(
+    pub fn begin_without_policy(
         name: NodeName,
         request: &Request,
     ) -> Result<(Self, Challenge), EnrolError> {
@@ -77,7 +78,7 @@ impl Pending {
     }
 }
 
-impl fmt::Debug for Pending {
+impl fmt::Debug for PendingEnrolment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pending").field("enrolment", &self.enrolment).finish_non_exhaustive()
     }

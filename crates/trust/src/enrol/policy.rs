@@ -63,7 +63,7 @@ impl EkPolicy {
 
     /// Checks that the endorsement key in `request` is a trusted one.
     ///
-    /// Anyone can copy such a key: only [`Pending::finish`](super::Pending::finish) shows that
+    /// Anyone can copy such a key: only [`PendingEnrolment::finish`](super::Pending::finish) shows that
     /// the sender has its TPM.
     pub fn check(&self, request: &Request, now: SystemTime) -> Result<(), EnrolError> {
         let ek = EndorsementKey::parse(&request.ek_public)?;
@@ -87,7 +87,7 @@ impl EkPolicy {
 
 /// A file's PEM certificates, wherever on a line they start, or else the file itself.
 fn split(contents: &[u8]) -> Result<Vec<CertificateDer<'_>>, Problem> {
-    let text = String::from_utf8_lossy(contents);
+    let text = authkey_proto::text::decode(contents).text;
     if !text.contains(PEM_START) {
         return Ok(vec![contents.into()]);
     }

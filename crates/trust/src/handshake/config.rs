@@ -1,7 +1,9 @@
 //! rustls, cut down to one version, suite, group and signature scheme.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
+use authkey_proto::{Clock, since_epoch};
 use rustls::client::Resumption;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::aws_lc_rs::{cipher_suite, default_provider, kx_group};
@@ -20,8 +22,7 @@ use webpki::KeyUsage;
 use webpki::aws_lc_rs::ECDSA_P256_SHA256;
 
 use super::verify;
-use crate::clock::unix_time;
-use crate::{Clock, JobCredential, Roots};
+use crate::{JobCredential, Roots};
 
 /// The ALPN name, which versions the handshake.
 pub(super) const PROTOCOL: &[u8] = b"authkey/1";
@@ -155,4 +156,8 @@ impl ClientCertVerifier for Verifier {
     }
 
     signature_methods!();
+}
+
+pub(crate) fn unix_time(time: SystemTime) -> UnixTime {
+    UnixTime::since_unix_epoch(since_epoch(time))
 }

@@ -21,21 +21,21 @@ mod verify;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use authkey_proto::DenyReason;
+use authkey_proto::{Clock, DenyReason, Identity};
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
 
 pub use self::session::Session;
-use crate::{Clock, Error, Grant, Identity, JobCredential, Roots};
+use crate::{Error, Grant, JobCredential, Roots};
 
 /// Says whether we have any business with a peer that has proved who it is.
-pub trait Judge: FnOnce(&Identity) -> Result<(), DenyReason> {}
+pub trait PeerCheck: FnOnce(&Identity) -> Result<(), DenyReason> {}
 
-impl<F: FnOnce(&Identity) -> Result<(), DenyReason>> Judge for F {}
+impl<F: FnOnce(&Identity) -> Result<(), DenyReason>> PeerCheck for F {}
 
 /// One agent's end of any number of handshakes.
 #[derive(Debug)]
-pub struct Endpoint {
+pub struct TlsEndpoint {
     credential: JobCredential,
     roots: Roots,
     clock: Arc<dyn Clock>,
@@ -43,7 +43,7 @@ pub struct Endpoint {
     server: Arc<ServerConfig>,
 }
 
-impl Endpoint {
+impl TlsEndpoint {
     /// An end that shows `credential` and trusts `roots`. Judging the credential is left to peers.
     pub fn new(
         credential: JobCredential,
@@ -108,10 +108,10 @@ impl Answering {
     /// Takes the third flight and, if it admits the caller, gives the fourth: our `grant`.
     pub fn finish(
         mut self,
-        endpoint: &Endpoint,
+        endpoint: &TlsEndpoint,
         third: &[u8],
         grant: Grant,
-        judge: impl Judge,
+        judge: impl PeerCheck,
     ) -> Result<(Session, Vec<u8>), DenyReason> {
         let theirs = flight::read_finished(&mut self.tls, third)?;
         let peer = verify::admit(endpoint, &self.tls, &theirs, self.peer, judge)?;
@@ -132,9 +132,9 @@ impl Called {
     /// Takes the fourth flight, and judges the listener.
     pub fn finish(
         mut self,
-        endpoint: &Endpoint,
+        endpoint: &TlsEndpoint,
         fourth: &[u8],
-        judge: impl Judge,
+        judge: impl PeerCheck,
     ) -> Result<Session, DenyReason> {
         let theirs = flight::read_finished(&mut self.tls, fourth)?;
         let peer = verify::admit(endpoint, &self.tls, &theirs, self.peer, judge)?;

@@ -1,11 +1,11 @@
 //! What a handshake leaves behind.
 
-use authkey_proto::{DenyReason, Mac, Secret, SessionId, Statement};
+use authkey_proto::{DenyReason, Identity, Mac, Secret, SessionId, Statement};
 use rustls::Connection;
 use zeroize::Zeroizing;
 
 use super::verify::Admitted;
-use crate::{Grant, Identity, NodeCertificate};
+use crate::{Grant, NodeCertificate};
 
 const ID_LABEL: &[u8] = b"EXPORTER-authkey-v1-session-id";
 const SECRET_LABEL: &[u8] = b"EXPORTER-authkey-v1-proof-secret";

@@ -7,9 +7,9 @@ use std::net::Ipv6Addr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use authkey_proto::DenyReason::*;
-use authkey_proto::pieces::Pieces;
+use authkey_proto::fragments::Fragments;
 use authkey_proto::wire::{MAX_FLIGHT, Message};
-use authkey_proto::{Attempt, Key, Method, Role, Statement, Step};
+use authkey_proto::{Attempt, CLOCK_SKEW, Key, Method, Role, Statement, Step};
 use aws_lc_rs::error::Unspecified;
 use proptest::prelude::{prop, prop_assert, prop_assert_eq, proptest};
 use rustls::sign::CertifiedKey;
@@ -18,7 +18,7 @@ use self::faults::{Fault, fault, seeded};
 use super::*;
 use crate::enrol::Enrolment;
 use crate::key::{PrivateKey, Signer};
-use crate::{Authority, CLOCK_SKEW, NodeCertificate, NodeSigner, Root};
+use crate::{NodeCertificate, NodeSigner, Root, SigningAuthority};
 
 const MINUTE: Duration = Duration::from_secs(60);
 const MOMENT: Duration = Duration::from_millis(1);
@@ -55,7 +55,7 @@ struct Party {
 }
 
 impl Party {
-    fn new(authority: &Authority, name: &str, host: u8) -> Self {
+    fn new(authority: &SigningAuthority, name: &str, host: u8) -> Self {
         let mut key = PrivateKey::generate().unwrap();
         let enrolment = Enrolment {
             name: name.parse().unwrap(),
@@ -82,7 +82,7 @@ impl Party {
                 .unwrap();
     }
 
-    fn get_grant(&mut self, authority: &Authority, job: &str, uid: u32, issued: SystemTime) {
+    fn get_grant(&mut self, authority: &SigningAuthority, job: &str, uid: u32, issued: SystemTime) {
         self.grant =
             authority.grant(&self.enrolment, job.parse().unwrap(), uid, issued, MINUTE).unwrap();
     }
@@ -93,18 +93,18 @@ impl Party {
         self.credential.certified = Arc::new(CertifiedKey::new(chain, key));
     }
 
-    fn judge(&self) -> impl Judge {
+    fn judge(&self) -> impl PeerCheck {
         |peer: &Identity| peer.same_job(self.credential.identity()).then_some(()).ok_or(OtherJob)
     }
 
-    fn endpoint(&self) -> Endpoint {
-        Endpoint::new(self.credential.clone(), self.root.clone(), Arc::new(Stopped)).unwrap()
+    fn endpoint(&self) -> TlsEndpoint {
+        TlsEndpoint::new(self.credential.clone(), self.root.clone(), Arc::new(Stopped)).unwrap()
     }
 }
 
 /// An authority and two of its nodes, which are first seen to admit each other.
-fn world() -> (Authority, Party, Party) {
-    let authority = Authority::generate(now()).unwrap();
+fn world() -> (SigningAuthority, Party, Party) {
+    let authority = SigningAuthority::generate(now()).unwrap();
     let (a, b) = (Party::new(&authority, "a", 1), Party::new(&authority, "b", 2));
     shake(&a, &b).unwrap();
     (authority, a, b)
@@ -188,7 +188,7 @@ fn either_half_of_a_session_with_oneself_serves_as_both() {
 #[test]
 fn a_node_of_another_authority_is_unenrolled() {
     let (_, a, b) = world();
-    let mut rogue = Party::new(&Authority::generate(now()).unwrap(), "b", 2);
+    let mut rogue = Party::new(&SigningAuthority::generate(now()).unwrap(), "b", 2);
     (rogue.root, rogue.grant) = (b.root, b.grant);
     assert_refuses(&a, &rogue, Unenrolled);
 }
@@ -244,7 +244,7 @@ fn an_expired_node_certificate_is_refused() {
 #[test]
 fn a_forged_grant_is_bad() {
     let (_, a, mut b) = world();
-    b.get_grant(&Authority::generate(now()).unwrap(), "j", 1000, now());
+    b.get_grant(&SigningAuthority::generate(now()).unwrap(), "j", 1000, now());
     assert_refuses(&a, &b, BadGrant);
 }
 
@@ -347,18 +347,19 @@ fn damaged_flights_fail_where_they_arrive() {
 fn a_stored_authority_is_the_same_authority() {
     let (authority, a, _) = world();
     let stored = authority.to_bytes().unwrap();
-    shake(&a, &Party::new(&Authority::from_bytes(&stored).unwrap(), "c", 3)).unwrap();
-    assert!(Authority::from_bytes(&stored[..stored.len() - 1]).is_err());
+    shake(&a, &Party::new(&SigningAuthority::from_bytes(&stored).unwrap(), "c", 3)).unwrap();
+    assert!(SigningAuthority::from_bytes(&stored[..stored.len() - 1]).is_err());
 }
 
 /// Carries `flight` in pieces, as connection data does, and gives the first message to arrive.
 fn in_pieces(flight: Vec<u8>, faults: &[&Fault]) -> Vec<u8> {
-    let (mut sender, mut receiver) = (Pieces::new([1; 16]), Pieces::new([1; 16]));
+    let (mut sender, mut receiver) = (Fragments::new([1; 16]), Fragments::new([1; 16]));
     sender.queue(flight);
-    let mut queue = Vec::from_iter(std::iter::from_fn(|| sender.has_more().then(|| sender.give())));
+    let mut queue =
+        Vec::from_iter(std::iter::from_fn(|| sender.has_more().then(|| sender.next_fragment())));
     faults.iter().for_each(|fault| fault.strike(&mut queue));
     let mut taken = queue.iter().map_while(|bytes| match Message::decode(bytes) {
-        Ok(Message::Piece(piece)) => receiver.take(piece).ok(),
+        Ok(Message::Fragment(fragment)) => receiver.receive(fragment).ok(),
         _ => None,
     });
     taken.find_map(|whole| whole).unwrap_or_default()

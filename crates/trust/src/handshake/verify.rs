@@ -3,14 +3,15 @@
 use std::net::IpAddr;
 
 use authkey_proto::DenyReason::{self, BadGrant, HandshakeFailed, Unenrolled, WrongAddress};
+use authkey_proto::Identity;
 use rustls::Connection;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use webpki::{EndEntityCert, KeyUsage};
 
 use super::config::SIGNATURES;
-use super::{Endpoint, Judge};
+use super::{PeerCheck, TlsEndpoint};
 use crate::certificate::JobCertificate;
-use crate::{Grant, Identity, NodeCertificate, Roots};
+use crate::{Grant, NodeCertificate, Roots};
 
 /// A peer that passed every step. Only [`admit`] makes one.
 #[derive(Debug)]
@@ -52,11 +53,11 @@ pub(super) fn chain(
 
 /// The remaining steps, for a peer at `ip` that has finished TLS and sent `grant`.
 pub(super) fn admit(
-    endpoint: &Endpoint,
+    endpoint: &TlsEndpoint,
     tls: &Connection,
     grant: &[u8],
     ip: IpAddr,
-    judge: impl Judge,
+    judge: impl PeerCheck,
 ) -> Result<Admitted, DenyReason> {
     let (identity, node) = read_chain(tls).ok_or(Unenrolled)?;
     let grant = read_grant(grant)?;

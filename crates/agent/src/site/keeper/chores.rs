@@ -5,49 +5,48 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use authkey_cluster::wire::{Demand, Evidence, NodeRequest, Refusal, Response};
-use authkey_cluster::{CallError, Link, log};
-use authkey_monitor::Head;
+use authkey_audit::Event;
+use authkey_authority_client::enrolment::tpm_failed;
+use authkey_authority_client::{Backoff, CallError, Connection, HeadReporter, REQUEST_TIMEOUT};
+use authkey_cluster::wire::{Evidence, NodeRequest, QuoteChallenge, Refusal, Response};
+use authkey_proto::Clock;
 use authkey_proto::DenyReason::{NoAuthority, NoTpm, PcrMismatch};
-use authkey_proto::audit::Event;
-use authkey_tpm::Resident;
+use authkey_tpm::LoadedNodeKey;
 use authkey_trust::boot::Quote;
-use authkey_trust::{Clock, Grant, JobCredential, NodeCertificate};
+use authkey_trust::{Grant, JobCredential, NodeCertificate};
+use tracing::warn;
 
-use super::back_off;
 use crate::lock;
-use crate::site::enrolment::tpm_failed;
 use crate::site::job::{Job, Sources};
-use crate::site::node::{Node, PATIENCE, State};
+use crate::site::node::{Node, State};
 
-/// How often the head of the audit trail is reported, if it has moved.
-const HEAD_INTERVAL: Duration = Duration::from_secs(10);
 const SHORTEST_RENEWAL: Duration = Duration::from_millis(250);
-/// The longest pauses after the authority was away, and after it refused a grant.
+/// The first and the longest pause after the authority was away.
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const AWAY_PAUSE: Duration = Duration::from_secs(2);
-const REFUSED_PAUSE: Duration = Duration::from_secs(60);
+/// The lifetime that is assumed of a certificate which seems to have expired already.
+const FALLBACK_LIFETIME: Duration = Duration::from_secs(240);
 
 pub(super) struct Chores {
     node: Arc<Node>,
     /// Gone once it has failed. Live grants are renewed without it.
-    tpm: Option<Resident>,
+    tpm: Option<LoadedNodeKey>,
     /// For the keeper to take.
     pub(super) tpm_failure: Option<Refusal>,
     /// Open only during a turn.
-    link: Option<Link>,
-    /// Until when the authority is left alone, and how many calls in a row have failed.
+    link: Option<Connection>,
+    /// Until when the authority is left alone.
     resume: Instant,
-    failures: u32,
+    backoff: Backoff,
     /// From when until when the certificate needs no renewal. It goes by the authority's time,
     /// which may jump, or turn out to differ from what this node took it to be.
     certificate_fresh: Range<SystemTime>,
-    head_due: Instant,
-    reported: Option<Head>,
-    attested: Option<Demand>,
+    heads: HeadReporter,
+    attested: Option<QuoteChallenge>,
 }
 
 impl Chores {
-    pub(super) fn new(node: Arc<Node>, tpm: Resident) -> Self {
+    pub(super) fn new(node: Arc<Node>, tpm: LoadedNodeKey) -> Self {
         let now = Instant::now();
         Self {
             node,
@@ -55,10 +54,9 @@ impl Chores {
             tpm_failure: None,
             link: None,
             resume: now,
-            failures: 0,
+            backoff: Backoff::new(FIRST_BACKOFF, AWAY_PAUSE),
             certificate_fresh: UNIX_EPOCH..UNIX_EPOCH,
-            head_due: now,
-            reported: None,
+            heads: HeadReporter::default(),
             attested: None,
         }
     }
@@ -75,23 +73,25 @@ impl Chores {
             let outcome = self.deal();
             self.link = None;
             match outcome {
-                Ok(()) => self.failures = 0,
+                Ok(()) => self.backoff.reset(),
                 Err(why) => {
-                    if self.failures == 0 && why.reason != NoAuthority {
-                        log(why);
+                    if !self.backoff.is_failing() && why.reason != NoAuthority {
+                        warn!("{why}");
                     }
-                    self.resume = Instant::now() + back_off(self.failures, AWAY_PAUSE);
-                    self.failures += 1;
+                    self.resume = Instant::now() + self.backoff.next_delay();
                 }
             }
         }
-        if self.failures > 0 {
+        if self.backoff.is_failing() {
             return self.resume;
         }
         let renewals = self.node.state().jobs.values().map(|job| job.due).min();
-        let wait =
-            self.certificate_fresh.end.duration_since(self.node.clock.now()).unwrap_or_default();
-        renewals.into_iter().fold(self.head_due.min(Instant::now() + wait), Instant::min)
+        let wait = self
+            .certificate_fresh
+            .end
+            .duration_since(self.node.client.clock.now())
+            .unwrap_or_default();
+        renewals.into_iter().fold(self.heads.due().min(Instant::now() + wait), Instant::min)
     }
 
     fn deal(&mut self) -> Result<(), Refusal> {
@@ -109,7 +109,7 @@ impl Chores {
     }
 
     fn call(&mut self, request: NodeRequest) -> Result<Response, CallError> {
-        let link = self.link.take().map_or_else(|| self.node.dial(PATIENCE), Ok)?;
+        let link = self.link.take().map_or_else(|| self.node.dial(REQUEST_TIMEOUT), Ok)?;
         self.link.insert(link).call(request)
     }
 
@@ -119,23 +119,23 @@ impl Chores {
             let wanted = memory.news.as_ref().map(|news| news.certificate);
             memory.certificate.as_ref().is_some_and(|(_, tag)| wanted.is_none_or(|it| it == *tag))
         };
-        if is_current && self.certificate_fresh.contains(&self.node.clock.now()) {
+        if is_current && self.certificate_fresh.contains(&self.node.client.clock.now()) {
             return Ok(());
         }
         let Response::Certificate(der, tag) = self.call(NodeRequest::Certify)? else {
             return confused();
         };
         let Ok(certificate) = NodeCertificate::from_der(&der) else { return confused() };
-        let now = self.node.clock.now();
+        let now = self.node.client.clock.now();
         let lifetime = certificate.expires().duration_since(now);
-        self.certificate_fresh = now..now + renewal_wait(lifetime.unwrap_or(4 * REFUSED_PAUSE));
+        self.certificate_fresh = now..now + renewal_wait(lifetime.unwrap_or(FALLBACK_LIFETIME));
         let is_ahead = self.node.change(|state| {
             state.memory.certificate = Some((der, tag));
             state.memory.news.as_ref().is_some_and(|news| news.certificate != tag)
         });
         if is_ahead {
             // Or it would be asked for again and again until the listener has caught up.
-            self.node.listen(&mut self.node.dial(PATIENCE)?)?;
+            self.node.listen(&mut self.node.dial(REQUEST_TIMEOUT)?)?;
         }
         Ok(())
     }
@@ -145,8 +145,8 @@ impl Chores {
         let evidence = held.map_or(Evidence::None, Evidence::Grant);
         let mut answer = self.call(NodeRequest::Grant(name.clone(), evidence));
         let mut quoted = false;
-        if let Ok(Response::Demand(demand)) = answer {
-            let quote = self.quote(demand).map(Evidence::Quote).map_err(CallError::from);
+        if let Ok(Response::QuoteChallenge(quote_challenge)) = answer {
+            let quote = self.quote(quote_challenge).map(Evidence::Quote).map_err(CallError::from);
             answer = quote.and_then(|quote| self.call(NodeRequest::Grant(name.clone(), quote)));
             quoted = true;
         }
@@ -168,19 +168,20 @@ impl Chores {
             let Some(job) = same(state, sources) else { return };
             match outcome {
                 Ok(grant) => {
-                    (job.due, job.failures, job.refusal) =
-                        (Instant::now() + renewal_wait(grant.lifetime()), 0, None);
+                    job.due = Instant::now() + renewal_wait(grant.lifetime());
+                    job.refusal = None;
+                    job.backoff.reset();
                     let since = job.posting.since;
                     if state.memory.grants.insert(name.clone(), (since, grant)).is_none() {
-                        node.note(sources.record(node, Event::JobStart));
+                        node.client.audit_best_effort(sources.record(node, Event::JobStart));
                     }
                 }
                 Err(why) => {
                     if job.refusal.as_ref() != Some(&why) {
-                        node.deny(sources.record(node, Event::Deny), &why);
+                        node.client.audit_denial(sources.record(node, Event::Deny), &why);
                     }
-                    job.due = Instant::now() + back_off(job.failures, REFUSED_PAUSE);
-                    (job.failures, job.refusal) = (job.failures + 1, Some(why));
+                    job.due = Instant::now() + job.backoff.next_delay();
+                    job.refusal = Some(why);
                 }
             }
         });
@@ -197,15 +198,20 @@ impl Chores {
             Some((granted.next()?.sources.clone(), state.certificate()?))
         };
         while let Some((sources, certificate)) = { next(&node.state()) } {
-            let (us, now) = (&sources.us, node.clock.now());
+            let (us, now) = (&sources.us, node.client.clock.now());
             let sign =
                 |tpm: &mut _| JobCredential::new(certificate, tpm, us.job.clone(), us.uid, now);
             let Ok(credential) = self.with_tpm(sign) else { return };
-            node.note(sources.record(&node, Event::TpmSign));
+            node.client.audit_best_effort(sources.record(&node, Event::TpmSign));
             let served = node.change(|state| {
                 let (grant, roots) =
                     (state.memory.grants.get(&us.job).cloned(), state.memory.roots().clone());
-                Some(same(state, &sources)?.serve(credential, grant?.1, roots))
+                Some(same(state, &sources)?.serve(
+                    credential,
+                    grant?.1,
+                    roots,
+                    node.handshake_latency.clone(),
+                ))
             });
             if let Some(Err(why)) = served {
                 return self.give_up_tpm(tpm_failed(why));
@@ -215,9 +221,10 @@ impl Chores {
 
     fn with_tpm<T, E: Display>(
         &mut self,
-        work: impl FnOnce(&mut Resident) -> Result<T, E>,
+        work: impl FnOnce(&mut LoadedNodeKey) -> Result<T, E>,
     ) -> Result<T, Refusal> {
-        let outcome = work(self.tpm.as_mut().ok_or(NoTpm)?).map_err(tpm_failed);
+        let tpm = self.tpm.as_mut().ok_or(NoTpm)?;
+        let outcome = self.node.tpm_latency.time(|| work(tpm)).map_err(tpm_failed);
         outcome.inspect_err(|why| self.give_up_tpm(why.clone()))
     }
 
@@ -226,40 +233,43 @@ impl Chores {
     }
 
     fn attest(&mut self) -> Result<(), Refusal> {
-        let demand = self.node.state().memory.news.as_ref().and_then(|news| news.demand);
-        if let Some(demand) = demand.filter(|_| demand != self.attested) {
-            self.attested = Some(demand);
-            let quote = self.quote(demand)?;
+        let quote_challenge =
+            self.node.state().memory.news.as_ref().and_then(|news| news.quote_challenge);
+        if let Some(quote_challenge) = quote_challenge.filter(|_| quote_challenge != self.attested)
+        {
+            self.attested = Some(quote_challenge);
+            let quote = self.quote(quote_challenge)?;
             self.call(NodeRequest::Attest(quote))?;
         }
         Ok(())
     }
 
-    fn quote(&mut self, demand: Demand) -> Result<Quote, Refusal> {
-        let quote = self.with_tpm(|tpm| tpm.quote(&demand.nonce, demand.selection))?;
-        self.node.note(self.node.record(Event::TpmSign).detailed("quote"));
+    fn quote(&mut self, quote_challenge: QuoteChallenge) -> Result<Quote, Refusal> {
+        let quote =
+            self.with_tpm(|tpm| tpm.quote(&quote_challenge.nonce, quote_challenge.selection))?;
+        self.node
+            .client
+            .audit_best_effort(self.node.client.record(Event::TpmSign).detailed("quote"));
         Ok(quote)
     }
 
     fn report(&mut self) -> Result<(), Refusal> {
         let mut report = self.node.state().memory.outbox.clone();
-        if self.head_due <= Instant::now() {
-            self.head_due = Instant::now() + HEAD_INTERVAL;
-            report.head =
-                self.node.trail.head().filter(|head| Some(head) != self.reported.as_ref());
-        }
+        report.head = self.heads.take_due(&self.node.client.trail);
         if report == Default::default() {
             return Ok(());
         }
         self.call(NodeRequest::Report(report.clone()))?;
-        if let Some(mut link) = self.link.take().filter(|_| !report.left.is_empty()) {
+        if let Some(mut link) = self.link.take().filter(|_| !report.finished.is_empty()) {
             // Older news, which may yet arrive, would bring those jobs back.
             self.node.listen(&mut link)?;
         }
-        self.reported = report.head.or(self.reported.take());
+        if let Some(head) = report.head {
+            self.heads.confirm(head);
+        }
         self.node.change(|state| {
             state.memory.outbox.used.retain(|job| !report.used.contains(job));
-            state.memory.outbox.left.retain(|slot| !report.left.contains(slot));
+            state.memory.outbox.finished.retain(|attempt| !report.finished.contains(attempt));
         });
         Ok(())
     }
@@ -271,7 +281,7 @@ impl Chores {
         for (sources, since) in runs {
             let keys = lock(&sources.keys).clone();
             for (key, _) in keys.into_iter().filter(|(_, is_told)| !is_told) {
-                self.call(NodeRequest::Uses(sources.us.job.clone(), since, key))?;
+                self.call(NodeRequest::ReportKeyUse(sources.us.job.clone(), since, key))?;
                 lock(&sources.keys).insert(key, true);
             }
         }
@@ -286,8 +296,8 @@ fn next_due(state: &State) -> Option<(Arc<Sources>, Option<Grant>)> {
     let due = state
         .jobs
         .values()
-        .filter(|job| job.due <= Instant::now() || (job.failures == 0 && is_void(job)));
-    let job = due.min_by_key(|job| (job.posting.slots.is_empty(), job.due))?;
+        .filter(|job| job.due <= Instant::now() || (!job.backoff.is_failing() && is_void(job)));
+    let job = due.min_by_key(|job| (job.posting.attempts.is_empty(), job.due))?;
     Some((job.sources.clone(), held(job).cloned()))
 }
 
@@ -302,5 +312,5 @@ fn renewal_wait(lifetime: Duration) -> Duration {
 }
 
 fn confused() -> Result<(), Refusal> {
-    Err(CallError::Confused.into())
+    Err(CallError::UnexpectedResponse.into())
 }

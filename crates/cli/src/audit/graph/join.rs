@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use anyhow::{Result, ensure};
-use authkey_proto::audit::{Event, Record};
+use authkey_audit::{Event, Record};
 use authkey_proto::{DenyReason, JobId, Role};
 use serde::Serialize;
 

@@ -5,10 +5,13 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
-use authkey_cluster::wire::{AdminRequest, News, NodeRequest, Request, Response, Role};
-use authkey_cluster::{ask, frame};
+use authkey_authority_client::ask;
+use authkey_cluster::wire::{
+    AdminRequest, ClientRole, NodeRequest, NodeSnapshot, Request, Response,
+};
+use authkey_io::frame;
 use authkey_proto::{Identity, JobId};
-use authkey_simulator::{Chip, Node, Office, Stream};
+use authkey_simulator::{IdentityClient, SimulatedNode, SimulatedTpm, TlsStream};
 
 use crate::in_parallel;
 
@@ -19,8 +22,8 @@ const TICK_MS: f64 = 10.0;
 pub const UID: u32 = 1000;
 
 pub struct Fleet {
-    pub nodes: Vec<Node>,
-    scheduler: Office,
+    pub nodes: Vec<SimulatedNode>,
+    scheduler: IdentityClient,
     /// The authority's.
     pid: u32,
     /// Every job's number, like every node's, has as many digits.
@@ -28,17 +31,22 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    pub fn enrol(admin: &Office, pid: u32, count: usize) -> Result<Self> {
+    pub fn enrol(admin: &IdentityClient, pid: u32, count: usize) -> Result<Self> {
         ensure!(count >= 2, "a handshake takes two nodes");
         let (began, lifetime) = (Instant::now(), std::time::Duration::from_secs(3600));
         let request = AdminRequest::Tokens { nodes: first(count), pin: true, lifetime };
         let tokens = ask!(admin, request, Response::Tokens(it) => it)?;
         let nodes = in_parallel(AT_ONCE, tokens.into_iter().enumerate(), |(at, (name, token))| {
-            let chip = Chip::new(name.as_str());
-            Ok(Node::enrol(admin, name, chip, address(at), Some(token))?)
+            let tpm = SimulatedTpm::new(name.as_str());
+            Ok(SimulatedNode::enrol(admin, name, tpm, address(at), Some(token))?)
         })?;
         println!("enrol_seconds {}", began.elapsed().as_secs_f64());
-        Ok(Self { nodes, scheduler: admin.appoint("bench", Role::Scheduler)?, pid, last_job: 1000 })
+        Ok(Self {
+            nodes,
+            scheduler: admin.add_identity("bench", ClientRole::Scheduler)?,
+            pid,
+            last_job: 1000,
+        })
     }
 
     /// Starts a job on the first `count` nodes.
@@ -97,15 +105,15 @@ fn first(count: usize) -> String {
     format!("s[00001-{count:05}]")
 }
 
-fn listen(link: &mut Stream) -> Result<()> {
-    Ok(frame::send(link, &Request::from(NodeRequest::Listen))?)
+fn listen(link: &mut TlsStream) -> Result<()> {
+    Ok(frame::write(link, &Request::from(NodeRequest::Watch))?)
 }
 
-fn hear(link: &mut Stream) -> Result<News> {
+fn hear(link: &mut TlsStream) -> Result<NodeSnapshot> {
     loop {
-        match frame::receive(&mut *link, frame::MAX_LEN)? {
-            Response::News(Some((_, news)), _) => return Ok(news),
-            Response::News(None, _) => listen(link)?,
+        match frame::read(&mut *link, frame::MAX_LEN)? {
+            Response::NodeSnapshot(Some((_, news)), _) => return Ok(news),
+            Response::NodeSnapshot(None, _) => listen(link)?,
             other => bail!("the authority answered {other:?}"),
         }
     }

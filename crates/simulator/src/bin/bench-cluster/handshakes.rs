@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
+use authkey_io::host::SystemClock;
 use authkey_proto::{JobId, rpc};
-use authkey_simulator::Node;
-use authkey_trust::handshake::Endpoint;
-use authkey_trust::{Grant, JobCredential, SystemClock};
+use authkey_simulator::SimulatedNode;
+use authkey_trust::handshake::TlsEndpoint;
+use authkey_trust::{Grant, JobCredential};
 
 use crate::fleet::{Fleet, UID, address};
 
@@ -18,7 +19,7 @@ pub fn measure(fleet: &mut Fleet) -> Result<()> {
     let all = fleet.nodes.len();
     for size in [2, 100].into_iter().filter(|size| *size < all).chain([all]) {
         let job = fleet.start(size)?;
-        let posting = fleet.nodes[0].news()?.jobs.into_iter().find(|it| it.job == job);
+        let posting = fleet.nodes[0].snapshot()?.jobs.into_iter().find(|it| it.job == job);
         println!(
             "posting_{size} {}",
             rpc::encode(&posting.context("the news lacks the job")?).len()
@@ -38,8 +39,8 @@ pub fn measure(fleet: &mut Fleet) -> Result<()> {
     Ok(())
 }
 
-fn equip(node: &Node, job: &JobId) -> Result<(Endpoint, Grant)> {
+fn equip(node: &SimulatedNode, job: &JobId) -> Result<(TlsEndpoint, Grant)> {
     let (certificate, now) = (node.certificate()?, SystemTime::now());
-    let credential = JobCredential::new(certificate, &mut &node.chip, job.clone(), UID, now)?;
-    Ok((Endpoint::new(credential, node.roots.clone(), Arc::new(SystemClock))?, node.grant(job)?))
+    let credential = JobCredential::new(certificate, &mut &node.tpm, job.clone(), UID, now)?;
+    Ok((TlsEndpoint::new(credential, node.roots.clone(), Arc::new(SystemClock))?, node.grant(job)?))
 }

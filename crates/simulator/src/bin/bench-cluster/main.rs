@@ -12,7 +12,7 @@ use std::thread;
 
 use anyhow::{Result, bail};
 use authkey_io::lock;
-use authkey_simulator::Office;
+use authkey_simulator::IdentityClient;
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::fleet::Fleet;
@@ -29,13 +29,13 @@ fn main() -> Result<()> {
             let mut limit = getrlimit(Resource::Nofile);
             limit.current = limit.maximum;
             setrlimit(Resource::Nofile, limit)?;
-            let admin = Office::open(address.parse()?, Path::new(identity))?;
+            let admin = IdentityClient::open(address.parse()?, Path::new(identity))?;
             let mut fleet = Fleet::enrol(&admin, pid.parse()?, nodes.parse()?)?;
             fleet.time_grants(rounds.parse()?)?;
             handshakes::measure(&mut fleet)
         }
         ["paths", address, identity, pid, metrics, host, peer, jobs, rounds] => {
-            let admin = Office::open(address.parse()?, Path::new(identity))?;
+            let admin = IdentityClient::open(address.parse()?, Path::new(identity))?;
             let (host, peer) = (host.parse()?, peer.parse()?);
             let bed = paths::Bed { metrics: metrics.parse()?, host, peer };
             paths::measure(&admin, pid.parse()?, &bed, jobs.parse()?, rounds.parse()?)

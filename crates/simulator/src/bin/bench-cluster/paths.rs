@@ -8,8 +8,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use authkey_cluster::wire::{AdminRequest, Binding, Part, Role, SchedulerRequest, Slot};
-use authkey_simulator::Office;
+use authkey_cluster::wire::{
+    AdminRequest, Binding, ClientRole, JobAttempt, JobComponent, SchedulerRequest,
+};
+use authkey_simulator::IdentityClient;
 use rustix::thread::move_into_link_name_space;
 
 use crate::fleet::{Fleet, UID, address};
@@ -30,7 +32,7 @@ pub struct Bed {
     pub peer: u32,
 }
 
-pub fn measure(admin: &Office, pid: u32, bed: &Bed, jobs: u32, rounds: u32) -> Result<()> {
+pub fn measure(admin: &IdentityClient, pid: u32, bed: &Bed, jobs: u32, rounds: u32) -> Result<()> {
     let fleet = Fleet::enrol(admin, pid, (1 + (jobs + 1) * OTHERS) as usize)?;
     let binding = Binding {
         host: fleet.nodes[0].name.clone(),
@@ -40,7 +42,7 @@ pub fn measure(admin: &Office, pid: u32, bed: &Bed, jobs: u32, rounds: u32) -> R
     };
     admin.call(AdminRequest::Bind(vec![("dpu".parse()?, "host".parse()?, binding)]))?;
 
-    let mut scheduler = admin.appoint("paths", Role::Scheduler)?.dial()?;
+    let mut scheduler = admin.add_identity("paths", ClientRole::Scheduler)?.connect()?;
     let standing: Vec<_> = (1..=jobs).map(|job| part(job, job)).collect();
     for part in &standing {
         scheduler.call(SchedulerRequest::Start(part.clone()))?;
@@ -57,9 +59,9 @@ pub fn measure(admin: &Office, pid: u32, bed: &Bed, jobs: u32, rounds: u32) -> R
         println!("open_ms {}", began.elapsed().as_secs_f64() * 1e3);
 
         wait(|| Ok(paths(bed.metrics)? == (jobs + 1) * OTHERS))?;
-        scheduler.call(SchedulerRequest::BeginSurvey)?;
+        scheduler.call(SchedulerRequest::BeginReconcile)?;
         let began = Instant::now();
-        scheduler.call(SchedulerRequest::Survey(standing.clone()))?;
+        scheduler.call(SchedulerRequest::Reconcile(standing.clone()))?;
         wait(|| Ok(!probe.passes()?))?;
         println!("close_ms {}", began.elapsed().as_secs_f64() * 1e3);
     }
@@ -68,10 +70,10 @@ pub fn measure(admin: &Office, pid: u32, bed: &Bed, jobs: u32, rounds: u32) -> R
 }
 
 /// A job on the first node and on the `group`th group of others. The second node is in group 0.
-fn part(job: u32, group: u32) -> Part {
+fn part(job: u32, group: u32) -> JobComponent {
     let first = 2 + group * OTHERS;
     let nodes = format!("s[00001,{first:05}-{:05}]", first + OTHERS - 1);
-    Part { job, slot: Slot { id: job, run: 0 }, uid: UID, nodes: Some(nodes) }
+    JobComponent { job, attempt: JobAttempt { id: job, run: 0 }, uid: UID, nodes: Some(nodes) }
 }
 
 struct Probe {

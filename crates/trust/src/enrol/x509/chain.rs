@@ -2,10 +2,10 @@
 
 use std::time::SystemTime;
 
+use authkey_proto::since_epoch;
 use rustls::pki_types::CertificateDer;
 
 use super::Certificate;
-use crate::clock::since_epoch;
 
 const MAX_INTERMEDIATES: u8 = 4;
 const MAX_SIGNATURES: usize = 64;

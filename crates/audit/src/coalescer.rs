@@ -1,0 +1,194 @@
+//! Keeps a flood of records from filling the disk.
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use authkey_proto::{DenyReason, JobId, RateLimiter, Role};
+
+use crate::record::{Event, Record};
+
+/// What the events of one count have in common.
+#[derive(Debug, PartialEq)]
+struct Kind {
+    what: (Event, Option<DenyReason>, Option<Role>),
+    who: Option<Parties>,
+}
+
+#[derive(Debug, PartialEq)]
+struct Parties {
+    ours: (u32, Option<JobId>),
+    peer: (Option<IpAddr>, Option<JobId>),
+}
+
+/// Passes records one by one until they come too fast, then folds them into counts.
+#[derive(Debug)]
+pub struct Coalescer {
+    limiter: RateLimiter,
+    /// The end and the length of the latest window of folding.
+    window: Option<(Instant, Duration)>,
+    folded: Vec<(Kind, Record)>,
+}
+
+/// The allowance for denials.
+impl Default for Coalescer {
+    fn default() -> Self {
+        Self::new(128, Duration::from_secs(10))
+    }
+}
+
+impl Coalescer {
+    /// The `uid` of a count that stands for several users. No user has it.
+    pub const SEVERAL_USERS: u32 = u32::MAX;
+    /// Windows double while a flood lasts, so that a long one takes little disk.
+    const FIRST_WINDOW: Duration = Duration::from_secs(1);
+    const LONGEST_WINDOW: Duration = Duration::from_secs(64);
+    /// Parties that a window counts apart. The rest are counted by event, reason and role alone.
+    const PEERS: usize = 32;
+
+    /// Passes `burst` records at once, and one each `interval` after that.
+    pub fn new(burst: u32, interval: Duration) -> Self {
+        Self { limiter: RateLimiter::new(burst, interval), window: None, folded: Vec::new() }
+    }
+
+    /// Takes a record, and gives those to write now.
+    pub fn admit(&mut self, record: Record, now: Instant) -> Vec<Record> {
+        let mut due = self.take_due(now);
+        if self.try_take(1, now) {
+            due.push(record);
+        } else {
+            self.coalesce(record, now);
+        }
+        due
+    }
+
+    /// Takes the price of `records` from the allowance, if it has that much.
+    pub fn try_take(&mut self, records: u32, now: Instant) -> bool {
+        self.limiter.try_take(records, now)
+    }
+
+    /// Adds a record to the counts.
+    pub fn coalesce(&mut self, mut record: Record, now: Instant) {
+        if self.folded.is_empty() {
+            let length = match self.window {
+                Some((end, length)) if now < end + Self::LONGEST_WINDOW => {
+                    (length * 2).min(Self::LONGEST_WINDOW)
+                }
+                _ => Self::FIRST_WINDOW,
+            };
+            self.window = Some((now + length, length));
+        }
+        let who = Parties {
+            ours: (record.uid, record.job.clone()),
+            peer: (record.peer.map(|peer| peer.ip()), record.peer_job.clone()),
+        };
+        let mut kind = Kind { what: (record.event, record.reason, record.role), who: Some(who) };
+        if self.folded.len() >= Self::PEERS && self.folded.iter().all(|(known, _)| *known != kind) {
+            kind.who = None;
+            record =
+                Record { peer: None, peer_node: None, peer_job: None, peer_uid: None, ..record };
+        }
+        record.connection = None;
+        match self.folded.iter_mut().find(|(known, _)| *known == kind) {
+            Some((_, first)) => merge(first, &record),
+            None => self.folded.push((kind, record)),
+        }
+    }
+
+    /// Whether it holds no counts, and has its whole allowance.
+    pub fn is_idle(&self, now: Instant) -> bool {
+        self.folded.is_empty() && self.limiter.is_full(now)
+    }
+
+    /// When [`take_due`](Self::take_due) will next give something.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.window.filter(|_| !self.folded.is_empty()).map(|(end, _)| end)
+    }
+
+    /// The counts of a window that has ended.
+    pub fn take_due(&mut self, now: Instant) -> Vec<Record> {
+        match self.deadline() {
+            Some(end) if end <= now => self.take_all(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// The counts so far.
+    pub fn take_all(&mut self) -> Vec<Record> {
+        self.folded.drain(..).map(|(_, record)| record).collect()
+    }
+}
+
+/// A count keeps its first event's time and addresses, and otherwise only what all have in common.
+fn merge(first: &mut Record, next: &Record) {
+    macro_rules! keep_common {
+        ($($field:ident),*) => {
+            $(first.$field.take_if(|value| Some(&*value) != next.$field.as_ref());)*
+        };
+    }
+    keep_common!(by_peer, method, job, peer_node, peer_uid, key_id, expires, pid, step, detail);
+    if first.uid != next.uid {
+        first.uid = Coalescer::SEVERAL_USERS;
+    }
+    first.count = first.count.saturating_add(next.count);
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+    use std::time::SystemTime;
+
+    use authkey_proto::Denial;
+
+    use super::*;
+    use crate::Origin;
+
+    fn denial(ip: u32) -> Record {
+        let origin = Origin { job: None, uid: 1, node: "n".into() };
+        let record = Record::new(SystemTime::now(), Event::Deny, &origin);
+        Record {
+            peer: Some((Ipv4Addr::from(ip), 1).into()),
+            ..record.because(Denial::ours(DenyReason::BadProof))
+        }
+    }
+
+    fn total(records: &[Record]) -> u64 {
+        records.iter().map(|record| record.count).sum()
+    }
+
+    #[test]
+    fn a_burst_is_bounded_and_every_denial_is_counted() {
+        let (mut folder, start) = (Coalescer::default(), Instant::now());
+        let mut written: Vec<_> =
+            (0..10_000).flat_map(|ip| folder.admit(denial(ip), start)).collect();
+        assert_eq!(written.len(), 128);
+        assert!(folder.take_due(start).is_empty());
+
+        written.extend(folder.take_due(start + Duration::from_secs(1)));
+        assert_eq!((written.len(), total(&written)), (128 + 32 + 1, 10_000));
+        assert_eq!(folder.deadline(), None);
+        assert_eq!(folder.admit(denial(1), start + Duration::from_secs(10)).len(), 1);
+    }
+
+    #[test]
+    fn an_hour_of_flood_takes_few_records() {
+        let (mut folder, start) = (Coalescer::default(), Instant::now());
+        let at = |tick: u32| start + Duration::from_millis(100) * tick;
+        let mut written: Vec<_> =
+            (0..36_000).flat_map(|tick| folder.admit(denial(1), at(tick))).collect();
+        written.extend(folder.take_all());
+        assert_eq!(total(&written), 36_000);
+        assert!(written.len() < 600, "{}", written.len());
+    }
+
+    #[test]
+    fn a_count_claims_only_what_its_events_share() {
+        let (mut folder, now) = (Coalescer::default(), Instant::now());
+        let of = |pid, count| Record { pid: Some(pid), step: Some("0".into()), count, ..denial(1) };
+        folder.coalesce(of(7, 1), now);
+        folder.coalesce(of(8, 5), now);
+        folder.coalesce(Record { event: Event::Cut, ..of(9, 1) }, now);
+        let counts = folder.take_all();
+        let seen: Vec<_> = counts.iter().map(|it| (it.pid, it.step.as_deref(), it.count)).collect();
+        assert_eq!(seen, [(None, Some("0"), 6), (Some(9), Some("0"), 1)]);
+    }
+}

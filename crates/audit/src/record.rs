@@ -1,0 +1,223 @@
+//! Audit records, one JSON object a line, as `docs/audit.md` describes them.
+
+use std::net::SocketAddr;
+use std::time::SystemTime;
+
+use authkey_proto::shared::Member;
+use authkey_proto::{Attempt, Denial, DenyReason, Identity, JobId, Method, Role};
+use serde::{Deserialize, Serialize};
+
+/// The version of the record format.
+pub const VERSION: u32 = 1;
+
+/// What a record reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    /// A process of the job began to use the provider.
+    Open,
+    /// The peer of a connection proved itself.
+    Allow,
+    /// A connection was refused.
+    Deny,
+    /// Two agents finished a handshake.
+    Session,
+    /// The node's TPM made a signature.
+    TpmSign,
+    /// An established connection lost its right to its key.
+    Cut,
+    /// A shared key was made.
+    KeyCreate,
+    /// A job or a user was put on a shared key's list.
+    KeyAllow,
+    /// A shared key was ended, or a job or a user was shut out of it.
+    KeyRevoke,
+    /// A job was revoked.
+    JobRevoke,
+    /// An allowed connection ended, or its process did.
+    Close,
+    /// A job got its grant on a node, or the authority learned of it.
+    JobStart,
+    /// A job ended on a node, or on all of them.
+    JobEnd,
+    /// Traffic of a job went around the provider, or a job of several nodes never used it.
+    Unprotected,
+    /// A node proved its TPM, and was enrolled.
+    Enrol,
+    /// A node was revoked.
+    NodeRevoke,
+    /// An administrator changed something else, which `detail` names.
+    Admin,
+    /// A service started.
+    Start,
+    /// Records are missing from a trail, or a node's trail is not the one that it reported before.
+    AuditGap,
+    /// An enforcer let a host reach the hosts of a job.
+    PathOpen,
+    /// It stopped doing so, for all of them or for some.
+    PathClose,
+    /// An enforcer dropped packets.
+    Drop,
+    /// A node was the first to say that its job uses a shared key.
+    KeyUse,
+}
+
+/// Whose records these are.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    /// The job, if the process was told of one.
+    pub job: Option<JobId>,
+    /// The user.
+    pub uid: u32,
+    /// The node's name.
+    pub node: String,
+}
+
+/// One line of the audit trail. A field that doesn't apply is null.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    /// The format's [`VERSION`].
+    pub v: u32,
+    /// RFC 3339, in UTC.
+    pub time: String,
+    /// What happened.
+    pub event: Event,
+    /// Why a connection was denied or cut.
+    pub reason: Option<DenyReason>,
+    /// Whether the denial, and so its reason, came from the peer.
+    pub by_peer: Option<bool>,
+    /// The method in use.
+    pub method: Option<Method>,
+    /// Our job.
+    pub job: Option<JobId>,
+    /// Our user.
+    pub uid: u32,
+    /// Our node.
+    pub node: String,
+    /// Our end of the connection.
+    pub role: Option<Role>,
+    /// Our address.
+    pub local: Option<SocketAddr>,
+    /// The peer's address.
+    pub peer: Option<SocketAddr>,
+    /// The peer's node, where a certificate proves it.
+    pub peer_node: Option<String>,
+    /// The peer's job, likewise; or the job that was allowed or revoked.
+    pub peer_job: Option<JobId>,
+    /// The peer's user, likewise; or the user who was allowed or revoked.
+    pub peer_uid: Option<u32>,
+    /// See [`Secret::key_id`](authkey_proto::Secret::key_id).
+    pub key_id: Option<String>,
+    /// The same in both ends' records of one connection.
+    pub connection: Option<String>,
+    /// When a new key, a place on its list or a job's revocation ends. RFC 3339, in UTC.
+    pub expires: Option<String>,
+    /// The process that asked the agent.
+    pub pid: Option<u32>,
+    /// That process's step of a scheduler's job.
+    pub step: Option<String>,
+    /// More about it, for people to read.
+    pub detail: Option<String>,
+    /// How many events this record stands for.
+    pub count: u64,
+}
+
+impl Record {
+    /// A record that concerns no connection.
+    pub fn new(time: SystemTime, event: Event, origin: &Origin) -> Self {
+        Self {
+            v: VERSION,
+            time: rfc3339(time),
+            event,
+            reason: None,
+            by_peer: None,
+            method: None,
+            job: origin.job.clone(),
+            uid: origin.uid,
+            node: origin.node.clone(),
+            role: None,
+            local: None,
+            peer: None,
+            peer_node: None,
+            peer_job: None,
+            peer_uid: None,
+            key_id: None,
+            connection: None,
+            expires: None,
+            pid: None,
+            step: None,
+            detail: None,
+            count: 1,
+        }
+    }
+
+    /// Adds the connection that it concerns.
+    pub fn about(self, attempt: &Attempt, key_id: String) -> Self {
+        Self {
+            method: attempt.method,
+            role: Some(attempt.role),
+            local: Some(attempt.local()),
+            peer: Some(attempt.peer()),
+            key_id: Some(key_id),
+            connection: attempt.nonce.map(|nonce| hex::encode(&nonce[..8])),
+            ..self
+        }
+    }
+
+    /// Adds who the peer has proved to be.
+    pub fn with_peer(self, peer: &Identity) -> Self {
+        Self {
+            peer_node: Some(peer.node.to_string()),
+            peer_job: Some(peer.job.clone()),
+            peer_uid: Some(peer.uid),
+            ..self
+        }
+    }
+
+    /// Adds whom a change to a key's list, or a revocation, concerns.
+    pub fn with_member(self, member: &Member) -> Self {
+        match member {
+            Member::Job(job) => Self { peer_job: Some(job.clone()), ..self },
+            Member::Uid(uid) => Self { peer_uid: Some(*uid), ..self },
+        }
+    }
+
+    /// Adds when what it reports will end.
+    pub fn until(self, time: SystemTime) -> Self {
+        Self { expires: Some(rfc3339(time)), ..self }
+    }
+
+    /// Adds the cause of a denial or a cut.
+    pub fn because(self, denial: Denial) -> Self {
+        Self { reason: Some(denial.reason), by_peer: Some(denial.by_peer), ..self }
+    }
+
+    /// Adds more about it, for people to read.
+    pub fn detailed(self, detail: impl ToString) -> Self {
+        Self { detail: Some(detail.to_string()), ..self }
+    }
+
+    /// The record's line, with its newline.
+    pub fn to_line(&self) -> String {
+        let mut line = serde_json::to_string(self).expect("a record is plain data");
+        line.push('\n');
+        line
+    }
+
+    /// Reads one line. Fields that this release doesn't know are ignored.
+    pub fn from_line(line: &[u8]) -> Option<Self> {
+        serde_json::from_slice(line).ok()
+    }
+}
+
+/// The name that an event, a reason or a role has in records and labels. That of `None` is empty.
+pub fn name_of(value: impl Serialize) -> String {
+    match serde_json::to_value(value) {
+        Ok(serde_json::Value::String(name)) => name,
+        _ => String::new(),
+    }
+}
+
+fn rfc3339(time: SystemTime) -> String {
+    humantime::format_rfc3339_micros(time.max(SystemTime::UNIX_EPOCH)).to_string()
+}

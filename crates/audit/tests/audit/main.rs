@@ -1,0 +1,9 @@
+//! The trail, on real files and sockets.
+
+mod common;
+mod floods;
+mod full_disk;
+mod reading;
+mod restarts;
+mod syslog;
+mod tampering;

@@ -1,0 +1,219 @@
+//! What an agent and an enforcer have in common, as enrolled clients of the authority.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant, SystemTime};
+
+use authkey_audit::{AuditSink, AuditTrail, ChainHead, Event, Origin, Record};
+use authkey_cluster::SteadyClock;
+use authkey_cluster::config::{AuthorityAddress, Config};
+use authkey_cluster::wire::{Refusal, Request, Response};
+use authkey_io::file::{self, Access, FileError};
+use authkey_io::file_lock::{self, FileLock};
+use authkey_io::host::{self, SystemClock};
+use authkey_io::lock;
+use authkey_proto::{Clock, Denial, DenyReason, NodeName};
+use authkey_telemetry::{Exporter, Metrics};
+use authkey_trust::Roots;
+use authkey_trust::mtls::ClientCredential;
+use tracing::{info, warn};
+
+use crate::connection::{CallError, Connection, Connector};
+use crate::error::Error;
+
+/// How often the head of the audit trail is reported, if it has moved.
+const HEAD_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Which service a client is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ServiceKind {
+    /// A node's agent.
+    Agent,
+    /// An enforcer.
+    Enforcer,
+}
+
+/// A service's audit trail, its copy of the authority's clock, and whether it reaches the authority.
+#[derive(Debug)]
+pub struct Client {
+    /// The site's configuration.
+    pub config: Config,
+    /// The name that the service is enrolled under.
+    pub name: NodeName,
+    /// Its audit trail.
+    pub trail: AuditTrail,
+    /// The authority's time, as this host counts it between answers.
+    pub clock: Arc<SteadyClock>,
+    kind: ServiceKind,
+    authority: AuthorityAddress,
+    origin: Origin,
+    offline_reason: Mutex<Option<Refusal>>,
+    skew: Mutex<Option<i64>>,
+}
+
+/// Takes the state folder, which one agent or enforcer has at a time.
+pub fn lock_state(config: &Config) -> Result<FileLock, Error> {
+    let state = &config.agent.state;
+    file::create_folder(state, Access::PrivateOrRoot)?;
+    file_lock::own_folder(state)?.ok_or_else(|| Error::Running(state.clone()))
+}
+
+impl Client {
+    /// Opens the trail and the clock. The caller holds the [state folder](lock_state).
+    pub fn open(config: Config, kind: ServiceKind) -> Result<Self, Error> {
+        let authority = config.cluster.authority.clone().ok_or(Error::NoAuthority)?;
+        let name = config.agent.node_name()?;
+        let origin = Origin { job: None, uid: host::uid(), node: name.to_string() };
+        let audit = &config.agent.audit;
+        file::create_folder(audit, Access::PrivateOrRoot)?;
+        let trail = AuditTrail::open(audit, origin.clone(), config.audit.settings())
+            .map_err(FileError::at(audit))?;
+        let clock =
+            SteadyClock::open(Arc::new(SystemClock), config.agent.state.join("clock"), None).into();
+        let starting =
+            Refusal::new(DenyReason::NoAuthority, "the agent is starting; wait a moment");
+        Ok(Self {
+            config,
+            name,
+            trail,
+            clock,
+            kind,
+            authority,
+            origin,
+            offline_reason: Some(starting).into(),
+            skew: Mutex::default(),
+        })
+    }
+
+    /// Connects to the authority as the holder of `credential`.
+    pub fn connect(
+        &self,
+        roots: &Roots,
+        credential: &ClientCredential,
+        timeout: Duration,
+    ) -> Result<Connection, CallError> {
+        Connector::new(self.authority.clone(), roots, Some(credential))?.connect(timeout)
+    }
+
+    /// Makes a request that waits for a change, and sets the clock by its answer. Also gives how far
+    /// the clock moved.
+    pub fn watch(
+        &self,
+        connection: &mut Connection,
+        request: impl Into<Request>,
+    ) -> Result<(Response, Duration), CallError> {
+        let asked = self.clock.uptime();
+        let response = connection.call(request)?;
+        let (Response::NodeSnapshot(_, time) | Response::FilterPolicy(.., time)) = response else {
+            return Err(CallError::UnexpectedResponse);
+        };
+        *lock(&self.skew) = Some(match time.duration_since(SystemTime::now()) {
+            Ok(ahead) => ahead.as_millis() as i64,
+            Err(behind) => -(behind.duration().as_millis() as i64),
+        });
+        Ok((response, self.clock.follow(time, asked)))
+    }
+
+    /// By how many milliseconds the authority's clock was last ahead of this host's wall clock.
+    pub fn skew(&self) -> Option<i64> {
+        *lock(&self.skew)
+    }
+
+    /// Why the service is not in touch with the authority, if it isn't.
+    pub fn offline_reason(&self) -> Option<Refusal> {
+        lock(&self.offline_reason).clone()
+    }
+
+    /// Sets that reason. A change is logged, and audited if it is a denial. Gives whether it changed.
+    pub fn set_offline_reason(&self, reason: Option<Refusal>) -> bool {
+        if std::mem::replace(&mut *lock(&self.offline_reason), reason.clone()) == reason {
+            return false;
+        }
+        if let Some(why) = reason {
+            warn!("{why}");
+            if why.reason != DenyReason::NoAuthority {
+                self.audit_denial(self.record(Event::Deny), &why);
+            }
+        } else {
+            let kind = match self.kind {
+                ServiceKind::Agent => "node",
+                ServiceKind::Enforcer => "enforcer",
+            };
+            info!("{kind} {} hears the authority at {}", self.name, self.authority);
+        }
+        true
+    }
+
+    /// A record of the service's own.
+    pub fn record(&self, event: Event) -> Record {
+        Record::new(SystemTime::now(), event, &self.origin)
+    }
+
+    /// Records something that holds even if it can't be written. A failure shows in the trail's health.
+    pub fn audit_best_effort(&self, record: Record) {
+        let _ = self.trail.write(record);
+    }
+
+    /// Records a denial, with its reason and detail.
+    pub fn audit_denial(&self, record: Record, refusal: &Refusal) {
+        let detail = refusal.detail.clone().or(record.detail.clone());
+        self.audit_best_effort(Record { detail, ..record.because(Denial::ours(refusal.reason)) });
+    }
+
+    /// The metrics that both services have.
+    pub fn metrics(&self) -> Metrics {
+        let skew = self.skew().unwrap_or_default() as f64 / 1000.0;
+        Metrics::new(&self.trail)
+            .flag(
+                "authority_up",
+                "Whether the authority is answering",
+                self.offline_reason().is_none(),
+            )
+            .seconds("clock_skew_seconds", "How far the authority's clock is ahead", skew)
+    }
+
+    /// Serves what `render` gives, if the configuration names an address for metrics.
+    pub fn export_metrics(
+        &self,
+        render: impl Fn() -> String + Send + Sync + 'static,
+    ) -> Result<Option<Exporter>, Error> {
+        let start = |address: SocketAddr| {
+            Exporter::start(address, render).map_err(|why| Error::Metrics(address, why))
+        };
+        self.config.agent.metrics.map(start).transpose()
+    }
+}
+
+/// Decides when to report the head of a trail, by which the authority can show a later rewrite.
+#[derive(Debug)]
+pub struct HeadReporter {
+    due: Instant,
+    reported: Option<ChainHead>,
+}
+
+impl Default for HeadReporter {
+    fn default() -> Self {
+        Self { due: Instant::now(), reported: None }
+    }
+}
+
+impl HeadReporter {
+    /// When [`take_due`](Self::take_due) next looks at the trail.
+    pub fn due(&self) -> Instant {
+        self.due
+    }
+
+    /// The trail's head, if it is time to report it and it has moved.
+    pub fn take_due(&mut self, trail: &AuditTrail) -> Option<ChainHead> {
+        if Instant::now() < self.due {
+            return None;
+        }
+        self.due = Instant::now() + HEAD_INTERVAL;
+        trail.head().filter(|head| Some(head) != self.reported.as_ref())
+    }
+
+    /// Notes that the authority has stored `head`.
+    pub fn confirm(&mut self, head: ChainHead) {
+        self.reported = Some(head);
+    }
+}

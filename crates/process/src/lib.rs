@@ -1,0 +1,187 @@
+//! Runs another program to its end, within limits.
+//!
+//! Waiting installs a handler for `SIGCHLD`, so the provider must not link this crate.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::fs::{MemfdFlags, OFlags, fcntl_setfl, memfd_create};
+use rustix::process::{Pid, Signal, kill_process_group};
+use wait_timeout::ChildExt;
+
+/// How often a running program is checked against its limits.
+const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+/// How long a killed program has to end.
+pub const KILL_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// When a program is killed.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// How long it may run.
+    pub total: Duration,
+    /// How long it may go without using the processor.
+    pub idle: Option<Duration>,
+    /// How many bytes it may write to each of stdout and stderr.
+    pub output: u64,
+}
+
+/// How a program ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// It ended by itself.
+    Exited(ExitStatus),
+    /// It ran into a time limit, or the caller cancelled it.
+    TimedOut,
+    /// It wrote too much, and its output is incomplete.
+    TooMuchOutput,
+}
+
+/// What a program left behind.
+#[derive(Debug)]
+pub struct Output {
+    /// How it ended.
+    pub outcome: Outcome,
+    /// Its standard output.
+    pub stdout: String,
+    /// Its standard error.
+    pub stderr: String,
+    /// The program, if it was killed but is stuck in the kernel.
+    pub survivor: Option<Child>,
+}
+
+/// Runs `command` with `input` in a process group of its own, until it ends, runs into `limits` or
+/// `is_cancelled`. Then kills whatever is left of that group.
+///
+/// The streams are files in memory. With pipes, our death would cut the input short, and `tc` would
+/// take half a line for a wider rule. A stray descendant could also hold a pipe open for ever.
+pub fn run(
+    command: &mut Command,
+    input: &[u8],
+    limits: Limits,
+    is_cancelled: impl Fn() -> bool,
+) -> io::Result<Output> {
+    let stdout = output_file()?;
+    let stderr = output_file()?;
+    command.stdin(input_file(input)?).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+    let mut child = command.process_group(0).spawn()?;
+    let is_too_long = |file: &File| file.metadata().is_ok_and(|file| file.len() > limits.output);
+    let wrote_too_much = || is_too_long(&stdout) || is_too_long(&stderr);
+
+    let status = wait(&mut child, limits, || is_cancelled() || wrote_too_much());
+    // The kernel keeps a group's number from other processes for as long as the group has a member.
+    let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
+    // The program may have left its group. If it has been reaped, this does nothing.
+    let _ = child.kill();
+    let has_ended = matches!(status, Ok(Some(_))) || child.wait_timeout(KILL_TIMEOUT)?.is_some();
+    let outcome = match status? {
+        _ if wrote_too_much() => Outcome::TooMuchOutput,
+        Some(status) => Outcome::Exited(status),
+        None => Outcome::TimedOut,
+    };
+    Ok(Output {
+        outcome,
+        stdout: read_text(&stdout, limits.output)?,
+        stderr: read_text(&stderr, limits.output)?,
+        survivor: (!has_ended).then_some(child),
+    })
+}
+
+/// Gives `None` if the program is still running when it must be stopped.
+fn wait(
+    child: &mut Child,
+    limits: Limits,
+    must_stop: impl Fn() -> bool,
+) -> io::Result<Option<ExitStatus>> {
+    let started = Instant::now();
+    let mut last_active = started;
+    let mut last_ticks = None;
+    loop {
+        if let Some(status) = child.wait_timeout(CHECK_INTERVAL)? {
+            return Ok(Some(status));
+        }
+        let ticks = processor_ticks(child);
+        if ticks > last_ticks {
+            last_ticks = ticks;
+            last_active = Instant::now();
+        }
+        let is_idle = limits.idle.is_some_and(|idle| last_active.elapsed() >= idle);
+        if is_idle || started.elapsed() >= limits.total || must_stop() {
+            return child.try_wait();
+        }
+    }
+}
+
+/// `utime` and `stime`, as proc(5) has them.
+fn processor_ticks(child: &Child) -> Option<u64> {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", child.id())).ok()?;
+    let fields = stat.rsplit_once(')')?.1.split_whitespace();
+    fields.skip(11).take(2).map(|ticks| ticks.parse::<u64>().ok()).sum()
+}
+
+fn input_file(input: &[u8]) -> io::Result<Stdio> {
+    if input.is_empty() {
+        return Ok(Stdio::null());
+    }
+    let file = File::from(memfd_create("authkey-input", MemfdFlags::CLOEXEC)?);
+    file.write_all_at(input, 0)?;
+    Ok(file.into())
+}
+
+fn output_file() -> io::Result<File> {
+    let file = memfd_create("authkey-output", MemfdFlags::CLOEXEC)?;
+    // Without this, processes that write at the same moment could overwrite each other.
+    fcntl_setfl(&file, OFlags::APPEND)?;
+    Ok(file.into())
+}
+
+fn read_text(file: &File, limit: u64) -> io::Result<String> {
+    let mut bytes = vec![0; file.metadata()?.len().min(limit) as usize];
+    file.read_exact_at(&mut bytes, 0)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+
+    const LIMITS: Limits = Limits { total: Duration::from_secs(30), idle: None, output: 4 };
+
+    fn shell(script: &str, limits: Limits, is_cancelled: bool) -> Output {
+        run(Command::new("sh").args(["-c", script]), b"", limits, || is_cancelled).unwrap()
+    }
+
+    #[test]
+    fn output_over_the_limit_is_never_taken_for_whole() {
+        let whole = shell("printf 1234; printf ab >&2", LIMITS, false);
+        assert!(matches!(whole.outcome, Outcome::Exited(status) if status.success()));
+        assert_eq!([whole.stdout, whole.stderr], ["1234", "ab"]);
+        assert_eq!(shell("printf 12345", LIMITS, false).outcome, Outcome::TooMuchOutput);
+    }
+
+    #[test]
+    fn a_late_or_cancelled_program_is_killed() {
+        let brief = Limits { total: CHECK_INTERVAL, ..LIMITS };
+        for output in [shell("sleep 20", brief, false), shell("sleep 20", LIMITS, true)] {
+            assert!(output.outcome == Outcome::TimedOut && output.survivor.is_none());
+        }
+    }
+
+    #[test]
+    fn what_a_program_leaves_running_is_killed() {
+        let output = shell("sleep 60 & echo $!", Limits { output: 100, ..LIMITS }, false);
+        let pid: u32 = output.stdout.trim().parse().unwrap();
+        let started = Instant::now();
+        while fs::read_to_string(format!("/proc/{pid}/stat"))
+            .is_ok_and(|stat| !stat.contains(") Z"))
+        {
+            assert!(started.elapsed() < LIMITS.total);
+            thread::sleep(CHECK_INTERVAL);
+        }
+    }
+}

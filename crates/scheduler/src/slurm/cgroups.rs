@@ -1,0 +1,159 @@
+//! Finds the Slurm job that a process is in, by its cgroup.
+//!
+//! A cgroup counts only if root alone can move processes into it. Under version 1 a step's folder
+//! is its user's, who could make a cgroup in it and move any process of theirs there.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use crate::interface::JobStep;
+
+/// How far below a job's folder a task may be.
+const MAX_DEPTH: usize = 6;
+
+/// The cgroup file systems under one mount point.
+#[derive(Debug)]
+pub struct Cgroups<'a>(pub &'a Path);
+
+impl Cgroups<'_> {
+    /// The folders in which Slurm keeps its jobs' cgroups, of either version.
+    fn slurm_folders(&self) -> Vec<PathBuf> {
+        let tops = ["freezer", "system.slice"].map(|top| self.0.join(top));
+        let all = tops.iter().flat_map(|top| folders(top));
+        all.filter(|folder| self.below_slurm(folder).is_some()).collect()
+    }
+
+    /// The job that the process `pid` is in. `proc` is where procfs is mounted.
+    pub fn locate(&self, proc: &Path, pid: u32) -> Option<JobStep> {
+        match fs::read_to_string(proc.join(format!("{pid}/cgroup"))) {
+            Ok(lines) => lines.lines().find_map(|line| self.place(&self.folder(line)?)),
+            // `hidepid` hides other users' processes, but not the members of a cgroup.
+            Err(_) => {
+                self.slurm_folders().iter().find_map(|it| self.search(it, &pid.to_string(), 0))
+            }
+        }
+    }
+
+    /// The folder that a line of `/proc/PID/cgroup` names, if its hierarchy is one that Slurm uses.
+    fn folder(&self, line: &str) -> Option<PathBuf> {
+        let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
+        match controllers {
+            "" => Some(self.0.join(path)).filter(|_| path.starts_with("system.slice/")),
+            "freezer" => Some(self.0.join("freezer").join(path)),
+            _ => None,
+        }
+    }
+
+    fn search(&self, folder: &Path, pid: &str, depth: usize) -> Option<JobStep> {
+        if depth > MAX_DEPTH + 2 || !self.is_roots(folder) {
+            return None;
+        }
+        let members = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
+        if members.lines().any(|member| member == pid) {
+            return self.place(folder);
+        }
+        folders(folder).iter().find_map(|below| self.search(below, pid, depth + 1))
+    }
+
+    fn place(&self, folder: &Path) -> Option<JobStep> {
+        let (job, rest) = match &self.below_slurm(folder)?[..] {
+            [user, job, rest @ ..] if user.starts_with("uid_") => (*job, rest.to_vec()),
+            [job, rest @ ..] => (*job, rest.to_vec()),
+            [] => return None,
+        };
+        let is_plain =
+            |step: &&str| step.len() <= 32 && step.bytes().all(|it| it.is_ascii_alphanumeric());
+        let step = rest.first().and_then(|step| step.strip_prefix("step_")).filter(is_plain);
+        let place =
+            JobStep { number: job.strip_prefix("job_")?.parse().ok()?, step: step.map(Into::into) };
+        (rest.len() <= MAX_DEPTH && self.is_roots(folder)).then_some(place)
+    }
+
+    /// What follows Slurm's own folder in the path of `folder`. Some builds add the node's name.
+    fn below_slurm<'a>(&self, folder: &'a Path) -> Option<Vec<&'a str>> {
+        let names: Vec<_> = folder.strip_prefix(self.0).ok()?.to_str()?.split('/').collect();
+        let is_slurms = match names[..] {
+            ["freezer", name, ..] => name == "slurm" || name.starts_with("slurm_"),
+            ["system.slice", name, ..] => {
+                name == "slurmstepd.scope" || name.ends_with("_slurmstepd.scope")
+            }
+            _ => false,
+        };
+        (is_slurms && !names.contains(&"..")).then(|| names[2..].to_vec())
+    }
+
+    /// Root is whoever owns the mount point.
+    fn is_roots(&self, folder: &Path) -> bool {
+        let (top, members) = (fs::metadata(self.0), fs::metadata(folder.join("cgroup.procs")));
+        top.ok()
+            .zip(members.ok())
+            .is_some_and(|(top, it)| it.uid() == top.uid() && it.mode() & 0o022 == 0)
+    }
+}
+
+fn folders(parent: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+    entries
+        .filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir()))
+        .map(|it| it.path())
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::Permissions;
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    /// Where process 9 is found with `/proc` and without, if it is in `line`'s cgroup.
+    fn locate(line: &str, mode: u32) -> Option<(u32, Option<String>)> {
+        let scratch = tempfile::tempdir().unwrap();
+        let (top, proc) = (scratch.path().join("cgroup"), scratch.path().join("proc"));
+        let (controllers, path) = line.split_once(':').unwrap().1.split_once(":/").unwrap();
+        let folder = top.join(controllers).join(path);
+        fs::create_dir_all(&folder).unwrap();
+        for above in folder.ancestors().take_while(|it| it.starts_with(&top)) {
+            let (members, is_ours) = (above.join("cgroup.procs"), above == folder);
+            fs::write(&members, if is_ours { "1\n9\n" } else { "19\n99\n" }).unwrap();
+            fs::set_permissions(
+                members,
+                Permissions::from_mode(if is_ours { mode } else { 0o644 }),
+            )
+            .unwrap();
+        }
+        let hidden = Cgroups(&top).locate(&proc, 9);
+        fs::create_dir_all(proc.join("9")).unwrap();
+        fs::write(proc.join("9/cgroup"), format!("9:name=systemd:/\n{line}\n")).unwrap();
+        assert_eq!(Cgroups(&top).locate(&proc, 9), hidden, "{line}");
+        hidden.map(|place| (place.number, place.step))
+    }
+
+    #[test]
+    fn slurms_cgroups_name_the_job_and_the_step() {
+        for (line, step) in [
+            ("6:freezer:/slurm/uid_1/job_5/step_0", "0"),
+            ("6:freezer:/slurm_n1/uid_1/job_5/step_batch/job_6", "batch"),
+            ("0::/system.slice/slurmstepd.scope/job_5/step_extern/user/task_0", "extern"),
+            ("0::/system.slice/n2_slurmstepd.scope/job_5/step_12/user/task_special", "12"),
+        ] {
+            assert_eq!(locate(line, 0o644), Some((5, Some(step.into()))));
+            assert_eq!(locate(line, 0o666), None, "anyone could have moved in");
+        }
+    }
+
+    #[test]
+    fn a_likeness_elsewhere_is_no_job() {
+        for line in [
+            "0::/user.slice/user@1.service/system.slice/slurmstepd.scope/job_5/step_0",
+            "0::/system.slice/other.scope/job_5/step_0",
+            "0::/system.slice/slurmstepd.scope/system",
+            "6:freezer:/mine/slurm/uid_1/job_5/step_0",
+            "6:freezer:/slurm/uid_1/job_5x",
+            "4:memory:/slurm/uid_1/job_5/step_0",
+        ] {
+            assert_eq!(locate(line, 0o644), None, "{line}");
+        }
+    }
+}
