@@ -63,7 +63,9 @@ enum Fault {
     #[error("line {line}, key {key:?}: {why}")]
     Setting { line: usize, key: String, why: String },
     #[error("line {line}, at {found:?}: {why}")]
-    Syntax { line: usize, found: String, why: String },
+    Token { line: usize, found: String, why: String },
+    #[error("line {line}: {why}")]
+    Syntax { line: usize, why: String },
 }
 
 /// A list of methods of which the site permits none.
@@ -197,7 +199,8 @@ fn fault_at(text: &str, span: Range<usize>, why: &str) -> Fault {
     let (table, _) = DeTable::parse_recoverable(text);
     match key_at(table.get_ref(), span.start) {
         Some(key) => Fault::Setting { line, key: shorten(key), why },
-        None => Fault::Syntax { line, found: shorten(text.get(span).unwrap_or_default()), why },
+        None if span.is_empty() => Fault::Syntax { line, why },
+        None => Fault::Token { line, found: shorten(text.get(span).unwrap_or_default()), why },
     }
 }
 
@@ -254,7 +257,7 @@ mod tests {
             (b"[site]\nminimum_method = 'tpm'", r#"line 1, key "site": there is no such"#),
             (b"[agent]\nminimum_method = 'tpm'", r#"line 1, key "agent": minimum_method must"#),
             (b"authority = 'head'", r#"line 1, key "authority": it must be a table"#),
-            (b"\x1b[2J = 1", "line 1, "),
+            (b"\x1b[2J = 1", "line 1"),
             (b" \n", "it is empty"),
             (b"\n# caf\xe9\n", "line 2: it is not UTF-8"),
         ] {

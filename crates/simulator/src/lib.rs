@@ -1,6 +1,7 @@
 //! Callers of a real authority, for its tests and for `bench/cluster`. None of this is installed.
 //!
-//! A [`SimulatedNode`] asks what an agent asks, over the same link, but its [`SimulatedTpm`] is a few keys in memory.
+//! A [`SimulatedNode`] asks what an agent asks, over the same link, but its [`SimulatedTpm`] is
+//! a few keys in memory.
 
 mod identity_client;
 mod node;

@@ -1,7 +1,7 @@
 //! The default with no site agent: an authority in the user's own state folder.
 //!
-//! [`EmbeddedAgent::start`] does everything. [`Home`], [`LocalTpm`], [`HomePolicySource`] and [`host_addresses`]
-//! are its parts. A [`KeyManager`] manages keys with no job and no TPM.
+//! [`EmbeddedAgent::start`] does everything. [`Home`], [`LocalTpm`], [`HomePolicySource`] and
+//! [`host_addresses`] are its parts. A [`KeyManager`] manages keys with no job and no TPM.
 
 mod clock;
 mod desk;

@@ -25,7 +25,8 @@ use super::job::Job;
 use super::memory::{self, Memory};
 use crate::lock;
 
-/// How long the authority may take over news that a process waits on, and how long it isn't asked again if that ran out.
+/// How long the authority may take over news that a process waits on, and how long it isn't
+/// asked again if that ran out.
 pub(super) const HASTE: Duration = Duration::from_millis(700);
 const RESPITE: Duration = Duration::from_secs(5);
 /// The least time between one user's requests that go on to the authority, and between fetches.
@@ -61,9 +62,7 @@ pub(super) struct State {
     pub(super) ek: Option<Fingerprint>,
     pub(super) tpm_failure: Option<String>,
     pub(super) boot_failure: Option<String>,
-
     pub(super) order: Option<Order>,
-
     pub(super) stopping: bool,
     stamp: Option<Revision>,
     /// As it was last given to the cache's writer.
@@ -90,9 +89,7 @@ impl Node {
             ek: None,
             tpm_failure: None,
             boot_failure: None,
-
             order: None,
-
             stopping: false,
             stamp: None,
         };

@@ -5,6 +5,7 @@ mod embedded;
 mod guessing;
 mod leases;
 mod news;
+mod node_agent;
 mod refusals;
 mod service;
 mod sharing;

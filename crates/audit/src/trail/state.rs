@@ -26,7 +26,6 @@ pub struct State {
     pub health: TrailHealth,
     /// When [`tend`](Self::tend) next has work.
     pub alarm: Option<Instant>,
-
     origin: Origin,
     floods: Floods,
     syslog: Option<Syslog>,
@@ -43,7 +42,6 @@ impl State {
             store,
             health: TrailHealth::default(),
             alarm: None,
-
             origin,
             syslog: settings.syslog.as_deref().map(Syslog::new).transpose()?,
             gap: None,

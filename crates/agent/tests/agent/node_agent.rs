@@ -1,0 +1,143 @@
+//! A node's agent, with a real authority on loopback.
+
+use std::fs;
+use std::net::Ipv4Addr;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use authkey_agent::site::NodeAgent;
+use authkey_authority::AuthorityService;
+use authkey_authority_client::enrolment;
+use authkey_cluster::config::Config;
+use authkey_cluster::control;
+use authkey_cluster::wire::{AdminRequest, Admission};
+use authkey_io::frame;
+use authkey_io::host::{self, SystemClock};
+use authkey_proto::rpc::{self, Request, Response};
+use authkey_proto::{DenyReason, JobId, Key};
+use authkey_simulator::IdentityClient;
+use authkey_tpm::Swtpm;
+use tempfile::TempDir;
+
+use crate::common::{copy_tpm, eventually};
+
+/// The node n1, which is enrolled and runs one job of this user's.
+struct Cluster {
+    agent: Option<NodeAgent>,
+    authority: Option<AuthorityService>,
+    admin: IdentityClient,
+    config: Config,
+    job: JobId,
+    _tpm: Swtpm,
+    _scratch: TempDir,
+}
+
+impl Cluster {
+    fn start() -> Self {
+        let scratch = TempDir::new().unwrap();
+        let path = |name| scratch.path().join(name);
+        let tpm = Swtpm::start(&copy_tpm(&path("tpm"))).unwrap();
+        let mut config = Config::default();
+        config.authority.listen = Some((Ipv4Addr::LOCALHOST, 0).into());
+        config.authority.state = path("authority");
+        config.authority.audit = path("authority-audit");
+        config.authority.manufacturers = path("none");
+        config.users.insert(host::uid().to_string(), "n1".to_owned().try_into().unwrap());
+        config.cluster.root = path("root.pem");
+        config.agent.name = Some("n1".parse().unwrap());
+        config.agent.tpm = tpm.device().into();
+        config.agent.socket = path("socket");
+        config.agent.state = path("state");
+        config.agent.audit = path("audit");
+        config.agent.cgroups = path("cgroups");
+
+        let authority = AuthorityService::start(config.clone(), Arc::new(SystemClock)).unwrap();
+        config.cluster.authority = Some(authority.address().into());
+        let admin =
+            IdentityClient::open(authority.address(), &config.authority.admin_identity()).unwrap();
+        fs::write(&config.cluster.root, admin.roots.to_pem()).unwrap();
+        let ek = Some(enrolment::endorsement_key(&config).unwrap());
+        let admission = Admission { name: "n1".parse().unwrap(), ek, addresses: Vec::new() };
+        admin.call(AdminRequest::Admit(vec![admission])).unwrap();
+
+        let agent = NodeAgent::start(config.clone()).unwrap();
+        let register = control::Request::RegisterUserJob {
+            name: "j".parse().unwrap(),
+            run_id: 1,
+            nodes: String::new(),
+        };
+        eventually(|| control::ask(&config.agent.socket, &register).is_ok());
+        let job = format!("u{}.j", host::uid()).parse().unwrap();
+        Self {
+            agent: Some(agent),
+            authority: Some(authority),
+            admin,
+            config,
+            job,
+            _tpm: tpm,
+            _scratch: scratch,
+        }
+    }
+
+    /// Opens a process's connection for renewals, once the agent serves the job.
+    fn connect(&self) -> UnixStream {
+        let mut connection = None;
+        eventually(|| {
+            let stream = connection.insert(UnixStream::connect(&self.config.agent.socket).unwrap());
+            let Response::Challenge(nonce) =
+                call(stream, Request::Renewals { version: rpc::VERSION })
+            else {
+                panic!("no challenge")
+            };
+            call(stream, Request::Echo(nonce, Some(self.job.clone())))
+                == Response::Welcome(self.job.clone())
+        });
+        connection.unwrap()
+    }
+}
+
+fn call(stream: &UnixStream, request: Request) -> Response {
+    frame::send(stream, &request).unwrap();
+    frame::receive(stream).unwrap()
+}
+
+fn renew(stream: &UnixStream) -> Response {
+    call(stream, Request::Renew(Key::Default, None))
+}
+
+#[test]
+fn a_restart_without_the_authority_serves_the_job_from_the_cache() {
+    let mut cluster = Cluster::start();
+    assert!(matches!(renew(&cluster.connect()), Response::Lease(_)));
+    cluster.agent = None;
+    cluster.authority = None;
+    // The old agent's sync thread holds the audit trail until it sees the authority go.
+    eventually(|| {
+        cluster.agent = NodeAgent::start(cluster.config.clone()).ok();
+        cluster.agent.is_some()
+    });
+    assert!(matches!(renew(&cluster.connect()), Response::Lease(_)));
+    let Ok(control::Response::Metrics(metrics)) =
+        control::ask(&cluster.config.agent.socket, &control::Request::Metrics)
+    else {
+        panic!("no metrics")
+    };
+    for sample in ["authority_up 0", "jobs 1", "tpm_sign_duration_seconds_count 1"] {
+        assert!(metrics.contains(&format!("\nauthkey_{sample}\n")), "{metrics}");
+    }
+}
+
+#[test]
+fn a_revocation_takes_effect_although_the_cache_cannot_be_written() {
+    let cluster = Cluster::start();
+    let stream = cluster.connect();
+    // A folder in the file's place can be neither replaced nor unlinked.
+    let cache = cluster.config.agent.state.join("memory");
+    eventually(|| fs::remove_file(&cache).is_ok() && fs::create_dir(&cache).is_ok());
+    assert!(matches!(renew(&stream), Response::Lease(_)));
+
+    cluster.admin.call(AdminRequest::Revoke("n1".into())).unwrap();
+    eventually(|| renew(&stream) == DenyReason::NodeRevoked.into());
+    fs::remove_dir(&cache).unwrap();
+    eventually(|| cache.is_file());
+}
