@@ -15,7 +15,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 # Each may import only those before it.
-PROVIDER_LAYERS: list[str] = []
+PROVIDER_LAYERS = [
+    *("log", "settings", "sockets", "thread", "core_provider"),
+    *("credentials", "auth_key", "handshake", "lease_monitor"),
+    *("key_domain", "cq_hook", "ep_hook"),
+    *("fabric", "domain", "msg", "rdm"),
+    *("extension", "provider"),
+]
 
 # A module or an item, by its path from the crate's root.
 RustPath = tuple[str, ...]

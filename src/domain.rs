@@ -1,138 +1,92 @@
-//! Domains. The application holds a lower provider's own, rxm's or the core's, with the calls that
-//! open objects and register memory routed through here.
+//! The state of a domain. The application holds a lower provider's own, which is rxm's or the core's.
 
-mod compartments;
-mod endpoints;
-mod ledger;
-mod objects;
-mod regions;
-
-use std::ffi::{CStr, c_void};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use authkey_proto::Key;
+use libfabric::domain::DomainRequest;
+use libfabric::{Errno, Info, InfoRef, Result, sys};
 
-pub use self::compartments::Compartment;
-use self::compartments::Compartments;
-pub use self::endpoints::OpenBelow;
-use self::ledger::Ledger;
-use crate::abi::object::{self, Below, Id, Object, Patch};
-use crate::abi::{Errno, Info, InfoRef, Result, lock, sys};
+use crate::auth_key::DefaultKeys;
+use crate::core_provider::Layer;
 use crate::credentials::Credentials;
+use crate::ep_hook::EpHooks;
 use crate::fabric::Fabric;
-use crate::gate::queue::{self, Layer, Queue};
-use crate::keys::Defaults;
-use crate::sentry::Sentries;
-use crate::{extension, facade, gate};
+use crate::key_domain::{KeyDomain, KeyDomains, MrRegistry};
 
-/// A lower provider's domain, with its own tables.
-#[derive(Clone, Copy)]
-pub struct Lower {
-    pub id: Id,
-    pub ops: sys::fi_ops_domain,
-    mr: sys::fi_ops_mr,
-}
+/// Opens a lower provider's domain.
+pub type Opener =
+    fn(DomainRequest<'_>, &Arc<libfabric::Fabric>, &Info) -> Result<Arc<libfabric::Domain>>;
 
 pub struct Domain {
     pub layer: Layer,
-    /// What the lower domain was opened with: the pattern for its kin, and for knocks.
+    /// What the lower domain was opened with. The domains of further keys and of knocks are like it.
     pub info: Arc<Info>,
-    /// The one that the application holds.
-    pub home: Lower,
-    pub defaults: Defaults,
-    pub compartments: Compartments,
-    pub ledger: Ledger,
-    pub sentries: Sentries,
-    /// The event queues bound to it, and the flags that each was bound with.
-    queues: Mutex<Vec<(Arc<Queue>, u64)>>,
+    pub default_keys: DefaultKeys,
+    pub keys: Arc<KeyDomains>,
+    pub regions: Arc<MrRegistry>,
+    pub ep_hooks: Arc<EpHooks>,
+    pub credentials: &'static Credentials,
+    /// The fabric of the lower domain.
+    pub lower_fabric: Arc<libfabric::Fabric>,
     pub fabric: Arc<Fabric>,
 }
 
 impl Domain {
-    /// The compartment of `key`, which is opened if need be.
-    pub fn compartment(self: &Arc<Self>, key: Key) -> Result<Arc<Compartment>> {
-        self.compartments.claim(self, key)
-    }
-}
-
-struct Handle(Arc<Domain>);
-
-impl Object for Handle {
-    fn close(&self, close_below: &dyn Fn() -> Result<()>) -> Result<()> {
-        if self.0.compartments.are_mixed() { Err(Errno::BUSY) } else { close_below() }
-    }
-
-    unsafe fn bind(&self, below: &Below, other: *mut sys::fid, flags: u64) -> Result<()> {
-        // SAFETY: the caller's promise. The domain holds the queue until it closes.
-        unsafe {
-            let Ok(queue) = queue::of(other) else { return below.bind(other, flags) };
-            let lower = queue.lower(self.0.layer)?;
-            below.bind(lower, flags)?;
-            lock(&self.0.queues).push((queue.clone(), flags));
-            self.0.compartments.others().iter().try_for_each(|other| other.bind(lower, flags))
-        }
-    }
-
-    fn extension(&self, name: &CStr) -> Option<*const c_void> {
-        extension::named(name)
-    }
-}
-
-/// The domain behind `object`, if it is one of ours.
-///
-/// # Safety
-/// `object` is null or open.
-pub unsafe fn of<'a>(object: *const impl Sized) -> Result<&'a Arc<Domain>> {
-    // SAFETY: the caller's promise.
-    unsafe { object::state::<Handle>(object) }.map(|handle| &handle.0)
-}
-
-/// # Safety
-/// `context` is what `flags` call for.
-pub unsafe fn open(
-    fabric: &Arc<Fabric>,
-    info: InfoRef<'_>,
-    flags: u64,
-    context: *mut c_void,
-) -> Result<*mut sys::fid_domain> {
-    let defaults = Defaults::new(info, Credentials::get()?)?;
-    let (layer, info) = match info.endpoint_type() {
-        sys::FI_EP_MSG => (Layer::Core, gate::core::info_for(info)?),
-        sys::FI_EP_RDM if !fabric.beneath_rxm => (Layer::Rxm, facade::info_for_rxm(info)?),
-        _ => return Err(Errno::INVAL),
-    };
-    let mut patch = Patch::default();
-    // SAFETY: the caller's promise; the new domain is ours alone until we return it.
-    unsafe {
-        let object = match layer {
-            Layer::Core => {
-                fabric.core.fabric.open_domain(&info, flags, context)?.ok_or(Errno::OTHER)
-            }
-            Layer::Rxm => facade::open_domain(fabric, &info, flags, context),
-        }?
-        .as_ptr();
-        let ops = patch.table(&raw mut (*object).ops, |ops| {
-            endpoints::route(ops);
-            objects::route(ops, layer, fabric.beneath_rxm);
-        });
-        // Beneath rxm the region has been placed already, and rxm registers memory while it sends.
-        let mr = match fabric.beneath_rxm {
-            true => Default::default(),
-            false => patch.table(&raw mut (*object).mr, regions::route),
+    /// `open_rxm` opens the lower domains, if they are rxm's.
+    pub fn open(
+        fabric: &Arc<Fabric>,
+        info: InfoRef<'_>,
+        request: DomainRequest<'_>,
+        open_rxm: Opener,
+    ) -> Result<Self> {
+        let credentials = Credentials::get()?;
+        let default_keys = DefaultKeys::new(info, credentials.default_key)?;
+        let layer = match (info.endpoint_type(), fabric.is_under_rxm) {
+            (sys::FI_EP_MSG, false) => Layer::Msg,
+            (sys::FI_EP_MSG, true) => Layer::UnderRxm,
+            (sys::FI_EP_RDM, false) => Layer::Rdm,
+            _ => return Err(Errno::INVAL),
         };
-        let domain = Domain {
+        let core = fabric.core.provider;
+        let (lower_fabric, info, open): (_, _, Opener) = if layer == Layer::Rdm {
+            (fabric.rxm()?, info.addressed_to(core.quirks.rxm_stack)?, open_rxm)
+        } else {
+            (fabric.core.lower.clone(), core.info_for(info)?, |request, fabric, info| {
+                request.open_in(fabric, info)
+            })
+        };
+        let info = Arc::new(info);
+
+        // Flags tie a domain to another provider's, in a way that can't be repeated for another key.
+        let can_repeat = !request.has_flags();
+        let lower = open(request, &lower_fabric, &info)?;
+        let open_another = {
+            let (lower_fabric, info) = (lower_fabric.clone(), info.clone());
+            move || open(DomainRequest::default(), &lower_fabric, &info)
+        };
+        let keys = Arc::new(KeyDomains::new(lower, can_repeat.then_some(Box::new(open_another))));
+        let regions = Arc::<MrRegistry>::default();
+        let ep_hooks = Arc::new(EpHooks::new(keys.clone(), regions.clone()));
+        Ok(Self {
             layer,
-            info: Arc::new(info),
-            home: Lower { id: Id::of(object), ops, mr },
-            defaults,
-            // With flags it is tied to another provider's domain, in a way that can't be repeated.
-            compartments: Compartments::new(flags == 0),
-            ledger: Ledger::default(),
-            sentries: Sentries::default(),
-            queues: Mutex::default(),
+            info,
+            default_keys,
+            keys,
+            regions,
+            ep_hooks,
+            credentials,
+            lower_fabric,
             fabric: fabric.clone(),
-        };
-        patch.apply(object, Handle(Arc::new(domain)));
-        Ok(object)
+        })
+    }
+
+    /// The lower domain of `key`, which is opened if need be.
+    pub fn key_domain(&self, key: Key) -> Result<Arc<KeyDomain>> {
+        let hooks = Arc::downgrade(&self.ep_hooks);
+        self.keys.get(key, move || {
+            if let Some(hooks) = hooks.upgrade() {
+                hooks.update_tables();
+            }
+        })
     }
 }

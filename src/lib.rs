@@ -1,32 +1,43 @@
-//! The `authkey` provider for libfabric: no connection without proof, and nothing per message.
+//! The `authkey` provider for libfabric. It makes no connection without proof, and adds nothing to
+//! the path of a message.
 //!
 //! ```text
-//! application ── FI_EP_RDM ── facade ── ofi_rxm ──┐
-//!             └─ FI_EP_MSG ───────────────────────┴─ gate ── core (verbs, tcp, ...)
-//!                                                      ├─ door: knocks, in quarantine
-//!                                                      └─ warden: leases and cuts
+//! application ── FI_EP_RDM ── rdm ── ofi_rxm ──┐
+//!             └─ FI_EP_MSG ────────────────────┴─ msg ── core (verbs, tcp, ...)
+//!                                                   ├─ handshake: proves each peer
+//!                                                   └─ lease_monitor: cuts when a right ends
 //! ```
 //!
-//! One provider plays both parts: see [`facade::beneath`]. `docs/architecture.md` has the rest.
+//! The groups of modules below run from the bottom layer to the top. `scripts/check_imports.py` has
+//! the exact order. Under them all is the C boundary, which is the crate `libfabric`.
 
 // stdout is the application's, and `eprintln!` panics if stderr is closed.
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
-mod abi;
-mod credentials;
-mod domain;
-mod door;
-mod extension;
-mod fabric;
-mod facade;
-mod gate;
-mod getinfo;
-mod interfaces;
-mod keys;
-mod provider;
-mod report;
-mod sentry;
+// Services of the process.
+mod core_provider;
+mod log;
 mod settings;
-mod tap;
-mod warden;
-mod worker;
+mod sockets;
+mod thread;
+
+// Proofs and rights.
+mod auth_key;
+mod credentials;
+mod handshake;
+mod lease_monitor;
+
+// Keeping keys apart, and reporting denials and cuts.
+mod cq_hook;
+mod ep_hook;
+mod key_domain;
+
+// libfabric's objects.
+mod domain;
+mod fabric;
+mod msg;
+mod rdm;
+
+// Entry points.
+mod extension;
+mod provider;

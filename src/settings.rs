@@ -1,11 +1,11 @@
-//! The `FI_AUTHKEY_*` settings, registered with libfabric so that `fi_info -e` shows them.
+//! The `FI_AUTHKEY_*` settings.
 
-use std::ffi::{CStr, OsStr, OsString, c_char};
-use std::os::unix::ffi::OsStrExt;
-use std::ptr;
+use std::ffi::{CStr, OsString};
 
-use crate::abi::sys;
-use crate::provider;
+use libfabric::library;
+
+/// The provider's name.
+pub const PROVIDER_NAME: &CStr = c"authkey";
 
 pub struct Setting {
     name: &'static CStr,
@@ -57,42 +57,16 @@ pub const NOTICE: Setting = Setting {
     help: c"A line for the first rank to print; Slurm's hook sets it, since it has no stderr",
 };
 
+/// Registers the settings with libfabric, so that `fi_info -e` shows them.
 pub fn define() {
-    for Setting { name, help } in
-        [CORE, METHODS, KEY_FILE, DEFAULT_KEY, AGENT, HOST_AGENT, AUDIT, JOB, NOTICE]
-    {
-        // SAFETY: the strings are terminated, and the format takes one of them.
-        unsafe {
-            sys::fi_param_define(
-                provider::descriptor(),
-                name.as_ptr(),
-                sys::FI_PARAM_STRING,
-                c"%s".as_ptr(),
-                help.as_ptr(),
-            )
-        };
+    for setting in [CORE, METHODS, KEY_FILE, DEFAULT_KEY, AGENT, HOST_AGENT, AUDIT, JOB, NOTICE] {
+        library::define_setting(setting.name, setting.help);
     }
 }
 
 impl Setting {
     /// Its value. An empty one counts as none.
     pub fn get(&self) -> Option<OsString> {
-        text(provider::descriptor(), self.name)
+        library::setting(self.name)
     }
-}
-
-/// libfabric's own `FI_OFFLOAD_COLL_PROVIDER`, in the releases that have it.
-pub fn offload_provider() -> Option<OsString> {
-    text(ptr::null_mut(), c"offload_coll_provider")
-}
-
-/// A string setting of `owner`, which is null for libfabric itself.
-fn text(owner: *mut sys::fi_provider, name: &CStr) -> Option<OsString> {
-    let mut value: *const c_char = ptr::null();
-    // SAFETY: a string setting stores a pointer to a terminated string, which is copied at once.
-    let value = unsafe {
-        let status = sys::fi_param_get(owner, name.as_ptr(), (&raw mut value).cast());
-        (status == 0 && !value.is_null()).then(|| CStr::from_ptr(value))
-    }?;
-    (!value.is_empty()).then(|| OsStr::from_bytes(value.to_bytes()).to_owned())
 }

@@ -55,7 +55,7 @@ struct fi_authkey_member {
     uint32_t uid;
 };
 
-// A place on a shared key's list.
+// One member of a shared key's list, and when that membership ends.
 struct fi_authkey_allowance {
     struct fi_authkey_member member;
     // In seconds since 1970.
@@ -100,7 +100,7 @@ struct fi_authkey_ops {
                  const char *key,
                  const struct fi_authkey_member *member,
                  uint64_t seconds);
-    // Shuts a member out, or with NULL ends the key. Its connections are cut within 2 s.
+    // Revokes a member, or with NULL ends the key. Its connections are cut within 2 s.
     int (*revoke)(struct fid_domain *domain, const char *key, const struct fi_authkey_member *member);
     // Calls visit for each live key.
     int (*list_keys)(struct fid_domain *domain, fi_authkey_visit_fn visit, void *context);

@@ -6,8 +6,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 use authkey_proto::shared::SharedKey;
 use authkey_proto::{JobId, NodeName};
-
-use crate::abi::sys::{fi_addr_t, fid, fid_domain, fid_eq};
+use libfabric::sys::{fi_addr_t, fid, fid_domain, fid_eq};
 
 /// cbindgen leaves strings out, so `cbindgen.toml` repeats this one.
 pub const FI_AUTHKEY_OPS_1: &CStr = c"authkey ops 1";
@@ -63,7 +62,7 @@ pub struct fi_authkey_member {
     pub uid: u32,
 }
 
-/// A place on a shared key's list.
+/// One member of a shared key's list, and when that membership ends.
 #[repr(C)]
 pub struct fi_authkey_allowance {
     pub member: fi_authkey_member,
@@ -117,7 +116,7 @@ pub struct fi_authkey_ops {
         member: *const fi_authkey_member,
         seconds: u64,
     ) -> c_int,
-    /// Shuts a member out, or with NULL ends the key. Its connections are cut within 2 s.
+    /// Revokes a member, or with NULL ends the key. Its connections are cut within 2 s.
     pub revoke: unsafe extern "C" fn(
         domain: *mut fid_domain,
         key: *const c_char,
@@ -129,6 +128,15 @@ pub struct fi_authkey_ops {
         visit: fi_authkey_visit_fn,
         context: *mut c_void,
     ) -> c_int,
+}
+
+/// A terminated copy of `source`, for which every field has the room.
+pub fn text<const N: usize>(source: &str) -> [c_char; N] {
+    let mut field = [0; N];
+    for (to, from) in field[..N - 1].iter_mut().zip(source.bytes()) {
+        *to = from as c_char;
+    }
+    field
 }
 
 const _: () = {

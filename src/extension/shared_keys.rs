@@ -1,6 +1,6 @@
 //! The calls that make and change shared keys, through the agent.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::fmt::Display;
 use std::ptr;
 use std::str::FromStr;
@@ -9,31 +9,32 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use authkey_io::{AgentError, KeyClient};
 use authkey_proto::DenyReason;
 use authkey_proto::shared::{KeyError, KeyListing, KeyRequest, KeyResponse, Member};
+use libfabric::argument::{self, output};
+use libfabric::{AppFid, Errno, Result, guard, sys};
 
 use super::header::{FI_AUTHKEY_KEY_SIZE, FI_AUTHKEY_NAME_SIZE, FI_AUTHKEY_NO_UID};
 use super::header::{
-    fi_authkey_allowance, fi_authkey_listing, fi_authkey_member, fi_authkey_visit_fn,
+    fi_authkey_allowance, fi_authkey_listing, fi_authkey_member, fi_authkey_visit_fn, text,
 };
-use super::text;
-use crate::abi::{Errno, Result, guard, output, sys};
-use crate::credentials::{Credentials, NEEDS_AGENT};
-use crate::{domain, report};
+use crate::credentials::NEEDS_AGENT;
+use crate::domain::Domain;
+use crate::log;
 
-struct Desk(KeyClient);
+struct KeyManager(KeyClient);
 
-impl Desk {
+impl KeyManager {
     /// # Safety
     /// `domain` is null or open.
     unsafe fn open(domain: *mut sys::fid_domain) -> Result<Self> {
-        // SAFETY: the caller's promise.
-        unsafe { domain::of(domain) }?;
-        let agent = Credentials::get()?.agent();
-        let agent = agent.ok_or_else(|| report::error(Errno::OPNOTSUPP, NEEDS_AGENT))?;
-        KeyClient::connect(agent.path()).map(Self).map_err(turned_away)
+        // SAFETY: the caller guarantees the domain.
+        let domain = unsafe { AppFid::new(domain) }?.state::<Domain>().ok_or(Errno::INVAL)?;
+        let agent = domain.credentials.agent();
+        let agent = agent.ok_or_else(|| log::error(Errno::OPNOTSUPP, NEEDS_AGENT))?;
+        KeyClient::connect(agent.path()).map(Self).map_err(agent_failed)
     }
 
     fn ask(&self, request: KeyRequest) -> Result<KeyResponse> {
-        self.0.ask(request).map_err(turned_away)?.map_err(|error| {
+        self.0.ask(request).map_err(agent_failed)?.map_err(|error| {
             let errno = match error {
                 KeyError::NoSuchKey => Errno::NOKEY,
                 KeyError::NoSuchMember => Errno::NOENT,
@@ -41,16 +42,16 @@ impl Desk {
                 KeyError::Full => Errno::NOSPC,
                 KeyError::Unavailable(_) => Errno::IO,
             };
-            report::error(errno, error)
+            log::error(errno, error)
         })
     }
 }
 
-fn turned_away(error: AgentError) -> Errno {
+fn agent_failed(error: AgentError) -> Errno {
     match error {
-        AgentError::Refused(_) => report::error(Errno::ACCES, error),
+        AgentError::Refused(_) => log::error(Errno::ACCES, error),
         AgentError::Unreachable(..) => {
-            report::error(Errno::ACCES, format_args!("{error}; {}", DenyReason::NoAgent.remedy()))
+            log::error(Errno::ACCES, format_args!("{error}; {}", DenyReason::NoAgent.remedy()))
         }
     }
 }
@@ -58,15 +59,15 @@ fn turned_away(error: AgentError) -> Errno {
 /// # Safety
 /// `text` is null or terminated.
 unsafe fn parse<T: FromStr<Err: Display>>(text: *const c_char) -> Result<T> {
-    // SAFETY: the caller's promise.
-    let text = if text.is_null() { c"" } else { unsafe { CStr::from_ptr(text) } };
-    text.to_string_lossy().parse().map_err(|why| report::error(Errno::INVAL, why))
+    // SAFETY: the caller guarantees the terminator.
+    let text = unsafe { argument::string(text) }.unwrap_or_default();
+    text.to_string_lossy().parse().map_err(|why| log::error(Errno::INVAL, why))
 }
 
 /// # Safety
 /// `member` is null or valid.
-unsafe fn read(member: *const fi_authkey_member) -> Result<Option<Member>> {
-    // SAFETY: the caller's promise.
+unsafe fn read_member(member: *const fi_authkey_member) -> Result<Option<Member>> {
+    // SAFETY: the caller guarantees the member, and with it the job's name.
     unsafe {
         Ok(match member.as_ref() {
             None => None,
@@ -84,7 +85,7 @@ pub unsafe extern "C" fn create(
     // SAFETY: the header asks for an open domain, and this much room.
     guard(|| unsafe {
         output(key.cast::<[c_char; FI_AUTHKEY_KEY_SIZE]>(), || {
-            match Desk::open(domain)?.ask(KeyRequest::Create(Duration::from_secs(seconds)))? {
+            match KeyManager::open(domain)?.ask(KeyRequest::Create(Duration::from_secs(seconds)))? {
                 KeyResponse::Created(key) => Ok(text(&key.to_string())),
                 _ => Err(Errno::OTHER),
             }
@@ -100,9 +101,9 @@ pub unsafe extern "C" fn allow(
 ) -> c_int {
     // SAFETY: the header asks for an open domain, a string and a member.
     guard(|| unsafe {
-        let member = read(member)?.ok_or(Errno::INVAL)?;
+        let member = read_member(member)?.ok_or(Errno::INVAL)?;
         let lifetime = (seconds > 0).then(|| Duration::from_secs(seconds));
-        Desk::open(domain)?.ask(KeyRequest::Allow(parse(key)?, member, lifetime)).map(drop)
+        KeyManager::open(domain)?.ask(KeyRequest::Allow(parse(key)?, member, lifetime)).map(drop)
     })
 }
 
@@ -113,7 +114,9 @@ pub unsafe extern "C" fn revoke(
 ) -> c_int {
     // SAFETY: the header asks for an open domain, a string, and a member or null.
     guard(|| unsafe {
-        Desk::open(domain)?.ask(KeyRequest::Revoke(parse(key)?, read(member)?)).map(drop)
+        KeyManager::open(domain)?
+            .ask(KeyRequest::Revoke(parse(key)?, read_member(member)?))
+            .map(drop)
     })
 }
 
@@ -124,12 +127,14 @@ pub unsafe extern "C" fn list(
 ) -> c_int {
     // SAFETY: the header asks for an open domain, and a function that takes this context.
     guard(|| unsafe {
-        let (visit, desk, mut last) = (visit.ok_or(Errno::INVAL)?, Desk::open(domain)?, None);
+        let visit = visit.ok_or(Errno::INVAL)?;
+        let manager = KeyManager::open(domain)?;
+        let mut last = None;
         loop {
-            match desk.ask(KeyRequest::Next(last))? {
+            match manager.ask(KeyRequest::Next(last))? {
                 KeyResponse::Next(None) => return Ok(()),
                 KeyResponse::Next(Some(listing)) if Some(listing.key) > last => {
-                    show(&listing, |listing| visit(listing, context));
+                    with_c_listing(&listing, |listing| visit(listing, context));
                     last = Some(listing.key);
                 }
                 _ => return Err(Errno::OTHER),
@@ -138,7 +143,7 @@ pub unsafe extern "C" fn list(
     })
 }
 
-fn show(listing: &KeyListing, visit: impl FnOnce(&fi_authkey_listing)) {
+fn with_c_listing(listing: &KeyListing, visit: impl FnOnce(&fi_authkey_listing)) {
     let seconds = |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     let name = |member: &Member| match member {
         Member::Job(job) => text::<FI_AUTHKEY_NAME_SIZE>(job.as_str()),

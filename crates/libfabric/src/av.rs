@@ -1,0 +1,252 @@
+//! Address vectors.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::{ptr, slice};
+
+use libfabric_sys as sys;
+
+use crate::address::{self, RawAddress};
+use crate::error::{Errno, Result, guard, guard_count};
+use crate::fid::{self, Exported, FidOps};
+use crate::object::{Domain, Handle, Object, class};
+use crate::table::{self, call};
+
+pub type Av = Object<sys::fid_av>;
+
+/// `FI_ADDR_UNSPEC` and `FI_ADDR_NOTAVAIL`.
+pub const NO_ADDRESS: sys::fi_addr_t = sys::fi_addr_t::MAX;
+
+class!(fid_av, AvDetails, AvTables { ops: fi_ops_av });
+
+/// The attributes of a vector that another like it can have too.
+pub struct AvDetails {
+    kind: sys::fi_av_type,
+    count: usize,
+    flags: u64,
+}
+
+/// The arguments of `fi_av_open`.
+pub struct AvRequest<'a> {
+    pub(crate) attr: &'a mut sys::fi_av_attr,
+    pub(crate) context: *mut c_void,
+}
+
+impl AvRequest<'_> {
+    pub fn open_in(self, domain: &Arc<Domain>) -> Result<Av> {
+        let parent = domain.get()?;
+        let flags = self.attr.flags & !u64::from(sys::FI_EVENT);
+        let details = AvDetails { kind: self.attr.type_, count: self.attr.count, flags };
+        // SAFETY: the domain is open, and the context is what the attributes call for.
+        let mut vector = unsafe {
+            Av::open(Some(domain.clone()), details, |out| {
+                call!(parent.tables.ops, av_open(parent.as_ptr(), self.attr, out, self.context))
+            })
+        }?;
+        // The provider chooses the type if the application doesn't.
+        vector.extra.kind = self.attr.type_;
+        Ok(vector)
+    }
+}
+
+/// An address, and how it was inserted.
+#[derive(Clone, Copy)]
+pub struct AvEntry {
+    address: RawAddress,
+    flags: u64,
+    /// What `fi_addr` held before the call, which matters with `FI_AV_USER_ID`.
+    user_id: sys::fi_addr_t,
+}
+
+impl AvEntry {
+    pub fn new(address: SocketAddr) -> Self {
+        Self { address: address.into(), flags: 0, user_id: 0 }
+    }
+
+    pub fn is_ipv4(&self) -> bool {
+        self.address.is_ipv4()
+    }
+}
+
+impl Av {
+    /// Opens an empty vector like this one in `domain`.
+    pub fn open_like(&self, domain: &Arc<Domain>) -> Result<Self> {
+        let AvDetails { kind, count, flags } = self.extra;
+        let mut attr = sys::fi_av_attr { type_: kind, count, flags, ..Default::default() };
+        AvRequest { attr: &mut attr, context: ptr::null_mut() }.open_in(domain)
+    }
+
+    /// Inserts one address, and gives its number.
+    pub fn insert(&self, entry: &AvEntry) -> Result<sys::fi_addr_t> {
+        let address = entry.address.as_bytes().as_ptr().cast();
+        let mut number = entry.user_id;
+        // SAFETY: the vector is open, and takes one whole address.
+        let count = unsafe {
+            let context = ptr::null_mut();
+            call!(
+                self.tables.ops,
+                insert(self.as_ptr(), address, 1, &mut number, entry.flags, context)
+            )
+        }?;
+        if count == 1 { Ok(number) } else { Err(Errno::OTHER) }
+    }
+
+    pub fn remove(&self, mut number: sys::fi_addr_t) -> Result<()> {
+        // SAFETY: the vector is open, and gets one number.
+        unsafe { call!(self.tables.ops, remove(self.as_ptr(), &mut number, 1, 0)) }.map(drop)
+    }
+
+    /// The address behind a number that the application has passed.
+    pub fn look_up(&self, number: sys::fi_addr_t) -> Result<SocketAddr> {
+        if number == NO_ADDRESS {
+            return Err(Errno::INVAL);
+        }
+        // SAFETY: the vector is open, and `fetch` gives a buffer with its length.
+        address::fetch(|out, len| unsafe {
+            call!(self.tables.ops, lookup(self.as_ptr(), number, out, len))
+        })
+    }
+}
+
+/// The calls that change a vector. Looking an address up stays the lower provider's own call.
+pub trait AvOps: FidOps<Class = sys::fid_av> {
+    /// `fi_av_insert` and the like. `insert` makes the call, and tells what it added.
+    fn insert(&self, insert: impl FnOnce() -> Result<Vec<(sys::fi_addr_t, AvEntry)>>)
+    -> Result<()>;
+
+    /// `fi_av_remove`. `remove` makes the call.
+    fn remove(&self, numbers: &[sys::fi_addr_t], remove: impl FnOnce() -> Result<()>)
+    -> Result<()>;
+}
+
+/// Gives the application the lower provider's own vector.
+pub fn export<S: AvOps>(
+    lower: Arc<Handle<sys::fid_av>>,
+    state: Arc<S>,
+) -> Result<Exported<sys::fid_av>> {
+    fid::patch(lower, state, |tables| {
+        tables.ops = table::intern(sys::fi_ops_av {
+            insert: Some(insert::<S>),
+            insertsvc: Some(insertsvc::<S>),
+            insertsym: Some(insertsym::<S>),
+            remove: Some(remove::<S>),
+            // SAFETY: the table is the open vector's own.
+            ..unsafe { table::copy(tables.ops) }
+        });
+    })
+}
+
+/// Inserts up to `count` addresses with `insert`, which stores their numbers where it is told.
+///
+/// # Safety
+/// The application is in a call on `vector`, and `out` is null or has `count` entries.
+unsafe fn insert_with<S: AvOps>(
+    vector: *mut sys::fid_av,
+    count: usize,
+    out: *mut sys::fi_addr_t,
+    flags: u64,
+    insert: impl FnOnce(*mut sys::fi_ops_av, *mut sys::fi_addr_t) -> Result<usize>,
+) -> Result<usize> {
+    // SAFETY: the caller guarantees the call.
+    let (state, lower) = unsafe { fid::resolve::<Handle<sys::fid_av>, S>(vector) }?;
+    let mut numbers = Vec::new();
+    numbers.try_reserve_exact(count).map_err(|_| Errno::NOMEM)?;
+    if !out.is_null() && flags & sys::FI_AV_USER_ID != 0 {
+        // SAFETY: with this flag the application has filled in its `count` entries.
+        numbers.extend_from_slice(unsafe { slice::from_raw_parts(out, count) });
+    } else {
+        numbers.resize(count, NO_ADDRESS);
+    }
+    let user_ids = numbers.clone();
+    let flags = flags & !(sys::FI_SYNC_ERR | u64::from(sys::FI_MORE));
+
+    let mut status = 0;
+    state.insert(|| {
+        status = insert(lower.tables.ops, numbers.as_mut_ptr())?;
+        if !out.is_null() {
+            // SAFETY: the caller guarantees the room.
+            unsafe { out.copy_from_nonoverlapping(numbers.as_ptr(), count) };
+        }
+        let mut added = Vec::new();
+        for (number, user_id) in numbers.into_iter().zip(user_ids) {
+            if number != NO_ADDRESS {
+                // SAFETY: the vector has this entry, and `fetch` gives a buffer with its length.
+                let address = RawAddress::fetch(|out, len| unsafe {
+                    call!(lower.tables.ops, lookup(vector, number, out, len))
+                })?;
+                added.push((number, AvEntry { address, flags, user_id }));
+            }
+        }
+        Ok(added)
+    })?;
+    Ok(status)
+}
+
+unsafe extern "C" fn insert<S: AvOps>(
+    vector: *mut sys::fid_av,
+    addresses: *const c_void,
+    count: usize,
+    out: *mut sys::fi_addr_t,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: these are the arguments of `fi_av_insert`.
+    guard_count(|| unsafe {
+        insert_with::<S>(vector, count, out, flags, |ops, out| {
+            call!(ops, insert(vector, addresses, count, out, flags, context))
+        })
+    }) as c_int
+}
+
+unsafe extern "C" fn insertsvc<S: AvOps>(
+    vector: *mut sys::fid_av,
+    node: *const c_char,
+    service: *const c_char,
+    out: *mut sys::fi_addr_t,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: these are the arguments of `fi_av_insertsvc`. rxm defines that call by
+    // `fi_av_insertsym` too (`rxm_av_insertsvc`).
+    guard_count(|| unsafe {
+        insert_with::<S>(vector, 1, out, flags, |ops, out| {
+            call!(ops, insertsym(vector, node, 1, service, 1, out, flags, context))
+        })
+    }) as c_int
+}
+
+unsafe extern "C" fn insertsym<S: AvOps>(
+    vector: *mut sys::fid_av,
+    node: *const c_char,
+    nodes: usize,
+    service: *const c_char,
+    services: usize,
+    out: *mut sys::fi_addr_t,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: these are the arguments of `fi_av_insertsym`.
+    guard_count(|| unsafe {
+        let count = nodes.checked_mul(services).ok_or(Errno::INVAL)?;
+        insert_with::<S>(vector, count, out, flags, |ops, out| {
+            call!(ops, insertsym(vector, node, nodes, service, services, out, flags, context))
+        })
+    }) as c_int
+}
+
+unsafe extern "C" fn remove<S: AvOps>(
+    vector: *mut sys::fid_av,
+    numbers: *mut sys::fi_addr_t,
+    count: usize,
+    flags: u64,
+) -> c_int {
+    // SAFETY: these are the arguments of `fi_av_remove`, which only reads the numbers.
+    guard(|| unsafe {
+        let (state, lower) = fid::resolve::<Handle<sys::fid_av>, S>(vector)?;
+        let listed = if numbers.is_null() { &[] } else { slice::from_raw_parts(numbers, count) };
+        state.remove(listed, || {
+            call!(lower.tables.ops, remove(vector, numbers, count, flags)).map(drop)
+        })
+    })
+}

@@ -1,0 +1,265 @@
+//! Domains. They stay the lower provider's own, with the calls that open objects replaced.
+
+use std::ffi::{c_int, c_void};
+use std::marker::PhantomData;
+use std::ptr;
+use std::sync::Arc;
+
+use libfabric_sys as sys;
+
+use crate::argument::output;
+use crate::av::AvRequest;
+use crate::counter::CounterRequest;
+use crate::cq::CqRequest;
+use crate::ep::{EpRequest, SrxRequest};
+use crate::error::{Errno, Result, guard};
+use crate::fid::{self, Exported, FidOps};
+use crate::info::{AuthKeyField, Info, InfoRef};
+use crate::mr::{MrRequest, Register};
+use crate::object::{Domain, Fabric, Object};
+use crate::table::{self, call};
+
+/// libfabric 2's flag for a key that an address vector holds.
+const FI_AUTH_KEY: u64 = 1 << 57;
+
+/// The flags and the context of `fi_domain2`. By default there are none.
+pub struct DomainRequest<'a> {
+    pub(crate) flags: u64,
+    pub(crate) context: *mut c_void,
+    pub(crate) _call: PhantomData<&'a ()>,
+}
+
+impl Default for DomainRequest<'_> {
+    fn default() -> Self {
+        Self { flags: 0, context: ptr::null_mut(), _call: PhantomData }
+    }
+}
+
+impl DomainRequest<'_> {
+    /// Whether it has flags, which tie the domain to another provider's.
+    pub fn has_flags(&self) -> bool {
+        self.flags != 0
+    }
+
+    pub fn open_in(self, fabric: &Arc<Fabric>, info: &Info) -> Result<Arc<Domain>> {
+        let (ops, lower) = (fabric.tables.ops, fabric.as_ptr());
+        // SAFETY: the fabric is open, the info is valid, and the context is what the flags call for.
+        let domain = unsafe {
+            Object::open(Some(fabric.clone()), (), |out| match self.flags {
+                0 => call!(ops, domain(lower, info.as_ptr(), out, self.context)),
+                flags => call!(ops, domain2(lower, info.as_ptr(), out, flags, self.context)),
+            })
+        }?;
+        Ok(Arc::new(domain.into()))
+    }
+}
+
+/// The calls that open objects in a domain.
+pub trait DomainOps: FidOps<Class = sys::fid_domain> {
+    fn open_endpoint(
+        self: &Arc<Self>,
+        info: InfoRef<'_>,
+        request: EpRequest<'_>,
+    ) -> Result<Exported<sys::fid_ep>>;
+
+    fn open_cq(&self, request: CqRequest<'_>) -> Result<Exported<sys::fid_cq>>;
+
+    fn open_counter(&self, request: CounterRequest<'_>) -> Result<Exported<sys::fid_cntr>>;
+
+    fn open_av(&self, request: AvRequest<'_>) -> Result<Exported<sys::fid_av>>;
+
+    fn open_srx(self: &Arc<Self>, request: SrxRequest<'_>) -> Result<Exported<sys::fid_ep>>;
+
+    fn register(self: &Arc<Self>, request: MrRequest<'_>) -> Result<Exported<sys::fid_mr>>;
+}
+
+/// Which optional calls go to a domain's [`DomainOps`], and not straight to the lower provider.
+pub struct Intercept {
+    pub av: bool,
+    pub srx: bool,
+    pub mr: bool,
+}
+
+/// Gives the application the lower provider's own domain.
+pub fn export<S: DomainOps>(
+    lower: Arc<Domain>,
+    state: Arc<S>,
+    intercept: Intercept,
+) -> Result<Exported<sys::fid_domain>> {
+    fid::patch(lower, state, |tables| {
+        // SAFETY: the tables are the open domain's own.
+        let (mut ops, mut mr) = unsafe { (table::copy(tables.ops), table::copy(tables.mr)) };
+        ops.endpoint = Some(endpoint::<S>);
+        ops.endpoint2 = Some(endpoint2::<S>);
+        ops.scalable_ep = Some(scalable_ep);
+        ops.cq_open = Some(cq_open::<S>);
+        ops.cntr_open = Some(cntr_open::<S>);
+        if intercept.av {
+            ops.av_open = Some(av_open::<S>);
+        }
+        if intercept.srx {
+            ops.srx_ctx = Some(srx_ctx::<S>);
+        }
+        tables.ops = table::intern(ops);
+        if intercept.mr {
+            mr.reg = Some(reg::<S>);
+            mr.regv = Some(regv::<S>);
+            mr.regattr = Some(regattr::<S>);
+            tables.mr = table::intern(mr);
+        }
+    })
+}
+
+/// Lets the state of `domain` open an object, and stores that in `out`.
+///
+/// # Safety
+/// The application is in a call on `domain`, and `out` is null or writable.
+unsafe fn open<S: DomainOps, T>(
+    domain: *mut impl Sized,
+    out: *mut *mut T,
+    open: impl FnOnce(&Arc<S>) -> Result<Exported<T>>,
+) -> Result<()> {
+    // SAFETY: the caller guarantees both pointers.
+    unsafe { output(out, || Ok(open(fid::resolve::<Domain, S>(domain)?.0)?.0)) }
+}
+
+unsafe extern "C" fn endpoint<S: DomainOps>(
+    domain: *mut sys::fid_domain,
+    info: *mut sys::fi_info,
+    out: *mut *mut sys::fid_ep,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: `fi_endpoint` is `fi_endpoint2` with no flags.
+    unsafe { endpoint2::<S>(domain, info, out, 0, context) }
+}
+
+unsafe extern "C" fn endpoint2<S: DomainOps>(
+    domain: *mut sys::fid_domain,
+    info: *mut sys::fi_info,
+    out: *mut *mut sys::fid_ep,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: these are the arguments of `fi_endpoint2`.
+    guard(|| unsafe {
+        let info = InfoRef::new(info).ok_or(Errno::INVAL)?;
+        let request = EpRequest { flags, context, _call: PhantomData };
+        open(domain, out, |state: &Arc<S>| state.open_endpoint(info, request))
+    })
+}
+
+/// The contexts of a scalable endpoint would connect unchecked.
+extern "C" fn scalable_ep(
+    _: *mut sys::fid_domain,
+    _: *mut sys::fi_info,
+    _: *mut *mut sys::fid_ep,
+    _: *mut c_void,
+) -> c_int {
+    guard(|| Err(Errno::NOSYS))
+}
+
+unsafe extern "C" fn cq_open<S: DomainOps>(
+    domain: *mut sys::fid_domain,
+    attr: *mut sys::fi_cq_attr,
+    out: *mut *mut sys::fid_cq,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: these are the arguments of `fi_cq_open`.
+    guard(|| unsafe {
+        let request = CqRequest { attr: attr.as_mut().ok_or(Errno::INVAL)?, context };
+        open(domain, out, |state: &Arc<S>| state.open_cq(request))
+    })
+}
+
+unsafe extern "C" fn cntr_open<S: DomainOps>(
+    domain: *mut sys::fid_domain,
+    attr: *mut sys::fi_cntr_attr,
+    out: *mut *mut sys::fid_cntr,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: these are the arguments of `fi_cntr_open`.
+    guard(|| unsafe {
+        let request = CounterRequest { attr: attr.as_mut().ok_or(Errno::INVAL)?, context };
+        open(domain, out, |state: &Arc<S>| state.open_counter(request))
+    })
+}
+
+unsafe extern "C" fn av_open<S: DomainOps>(
+    domain: *mut sys::fid_domain,
+    attr: *mut sys::fi_av_attr,
+    out: *mut *mut sys::fid_av,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: these are the arguments of `fi_av_open`.
+    guard(|| unsafe {
+        let request = AvRequest { attr: attr.as_mut().ok_or(Errno::INVAL)?, context };
+        open(domain, out, |state: &Arc<S>| state.open_av(request))
+    })
+}
+
+unsafe extern "C" fn srx_ctx<S: DomainOps>(
+    domain: *mut sys::fid_domain,
+    attr: *mut sys::fi_rx_attr,
+    out: *mut *mut sys::fid_ep,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: these are the arguments of `fi_srx_context`.
+    guard(|| unsafe {
+        let request = SrxRequest { attr, context, _call: PhantomData };
+        open(domain, out, |state: &Arc<S>| state.open_srx(request))
+    })
+}
+
+/// Defines a registration call that has no field for a key.
+macro_rules! keyless_registration {
+    ($name:ident, $memory:ty) => {
+        unsafe extern "C" fn $name<S: DomainOps>(
+            domain: *mut sys::fid,
+            memory: $memory,
+            size: usize,
+            access: u64,
+            offset: u64,
+            rkey: u64,
+            flags: u64,
+            out: *mut *mut sys::fid_mr,
+            context: *mut c_void,
+        ) -> c_int {
+            // SAFETY: a lower domain takes the application's arguments unchanged.
+            guard(|| unsafe {
+                let register: Register<'_> = &|lower, out| {
+                    let fid = lower.fid();
+                    call!(
+                        lower.tables.mr,
+                        $name(fid, memory, size, access, offset, rkey, flags, out, context)
+                    )
+                };
+                let request = MrRequest { auth_key: None, has_av_key: false, register };
+                open(domain, out, |state: &Arc<S>| state.register(request))
+            })
+        }
+    };
+}
+
+keyless_registration!(reg, *const c_void);
+keyless_registration!(regv, *const sys::iovec);
+
+unsafe extern "C" fn regattr<S: DomainOps>(
+    domain: *mut sys::fid,
+    attr: *const sys::fi_mr_attr,
+    flags: u64,
+    out: *mut *mut sys::fid_mr,
+) -> c_int {
+    // SAFETY: these are the arguments of `fi_mr_regattr`. The attribute's size varies with the
+    // application's release, so it is read by field and passed on as it is.
+    guard(|| unsafe {
+        if attr.is_null() {
+            return Err(Errno::INVAL);
+        }
+        let request = MrRequest {
+            auth_key: Some(AuthKeyField::new((*attr).auth_key, (*attr).auth_key_size)),
+            has_av_key: flags & FI_AUTH_KEY != 0,
+            register: &|lower, out| call!(lower.tables.mr, regattr(lower.fid(), attr, flags, out)),
+        };
+        open(domain, out, |state: &Arc<S>| state.register(request))
+    })
+}

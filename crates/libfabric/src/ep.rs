@@ -1,0 +1,118 @@
+//! Active endpoints. They stay the lower provider's own.
+
+mod checked;
+mod inject;
+mod lower;
+
+use std::ffi::{c_int, c_void};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use libfabric_sys as sys;
+
+pub use self::checked::DataCheck;
+pub use self::lower::{Ep, EpOrigin, EpRequest, SrxRequest};
+use crate::address;
+use crate::cm_data::CmEndpoint;
+use crate::error::{Errno, Result, guard};
+use crate::fid::{self, Exported, FidOps};
+use crate::object::Handle;
+use crate::table;
+
+pub type EpHandle = Handle<sys::fid_ep>;
+
+/// The connection calls of an `FI_EP_MSG` endpoint.
+pub trait MsgEpOps: FidOps<Class = sys::fid_ep> {
+    /// How many bytes of the core's connection data the provider takes.
+    const RESERVED_CM_DATA: usize;
+
+    /// `fi_connect`.
+    fn connect(&self, lower: &Ep, to: Option<SocketAddr>, data: &[u8]) -> Result<()>;
+
+    /// `fi_accept`.
+    fn accept(&self, data: &[u8]) -> Result<()>;
+
+    /// `fi_shutdown`.
+    fn shut_down(&self, lower: &Ep, flags: u64) -> Result<()>;
+}
+
+/// Gives the application an endpoint that has no connection calls, or a shared receive context.
+pub fn export(
+    lower: Arc<EpHandle>,
+    state: Arc<impl FidOps<Class = sys::fid_ep>>,
+) -> Result<Exported<sys::fid_ep>> {
+    fid::patch(lower, state, |_| {})
+}
+
+/// Gives the application an `FI_EP_MSG` endpoint, whose connection calls go to `state`.
+pub fn export_msg<S: MsgEpOps>(
+    lower: Arc<EpHandle>,
+    state: Arc<S>,
+) -> Result<Exported<sys::fid_ep>> {
+    fid::patch(lower, state, |tables| {
+        // SAFETY: the tables are the open endpoint's own.
+        let (ops, cm) = unsafe { (table::copy(tables.ops), table::copy(tables.cm)) };
+        tables.ops = table::intern(sys::fi_ops_ep { getopt: Some(getopt::<S>), ..ops });
+        tables.cm = table::intern(sys::fi_ops_cm {
+            connect: Some(connect::<S>),
+            accept: Some(accept::<S>),
+            shutdown: Some(shutdown::<S>),
+            ..cm
+        });
+    })
+}
+
+fn cm_endpoint<S: MsgEpOps>(lower: &Ep) -> CmEndpoint {
+    CmEndpoint { ops: lower.tables.ops, fid: lower.fid(), reserved: S::RESERVED_CM_DATA }
+}
+
+unsafe extern "C" fn getopt<S: MsgEpOps>(
+    fid: *mut sys::fid,
+    level: c_int,
+    option: c_int,
+    value: *mut c_void,
+    len: *mut usize,
+) -> c_int {
+    // SAFETY: these are the arguments of `fi_getopt`.
+    guard(|| unsafe {
+        let (_, lower) = fid::resolve::<EpHandle, S>(fid)?;
+        cm_endpoint::<S>(lower).get_option((level, option), value, len)
+    })
+}
+
+unsafe extern "C" fn connect<S: MsgEpOps>(
+    endpoint: *mut sys::fid_ep,
+    to: *const c_void,
+    data: *const c_void,
+    len: usize,
+) -> c_int {
+    // SAFETY: these are the arguments of `fi_connect`, whose address is a whole one.
+    guard(|| unsafe {
+        let (state, lower) = fid::resolve::<EpHandle, S>(endpoint)?;
+        let address = address::read(to, usize::MAX);
+        if address.is_none() && !to.is_null() {
+            return Err(Errno::INVAL);
+        }
+        state.connect(lower, address, cm_endpoint::<S>(lower).checked(data, len)?)
+    })
+}
+
+unsafe extern "C" fn accept<S: MsgEpOps>(
+    endpoint: *mut sys::fid_ep,
+    data: *const c_void,
+    len: usize,
+) -> c_int {
+    // SAFETY: these are the arguments of `fi_accept`.
+    guard(|| unsafe {
+        let (state, lower) = fid::resolve::<EpHandle, S>(endpoint)?;
+        state.accept(cm_endpoint::<S>(lower).checked(data, len)?)
+    })
+}
+
+unsafe extern "C" fn shutdown<S: MsgEpOps>(endpoint: *mut sys::fid_ep, flags: u64) -> c_int {
+    guard(|| {
+        // SAFETY: the application is in a call on the endpoint.
+        let (state, lower) = unsafe { fid::resolve::<EpHandle, S>(endpoint) }?;
+        state.shut_down(lower, flags)
+    })
+}

@@ -1,0 +1,101 @@
+//! Error numbers, and the guard that keeps a panic from unwinding into C.
+
+use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use libfabric_sys as sys;
+
+/// A libfabric error number, positive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Errno(pub c_int);
+
+pub type Result<T> = std::result::Result<T, Errno>;
+
+impl Errno {
+    pub const ACCES: Self = Self(libc::EACCES);
+    pub const AGAIN: Self = Self(libc::EAGAIN);
+    pub const ALREADY: Self = Self(libc::EALREADY);
+    pub const AVAIL: Self = Self(sys::FI_EAVAIL as c_int);
+    pub const BADSTATE: Self = Self(sys::FI_EOPBADSTATE as c_int);
+    pub const BUSY: Self = Self(libc::EBUSY);
+    pub const CANCELED: Self = Self(libc::ECANCELED);
+    pub const CONNREFUSED: Self = Self(libc::ECONNREFUSED);
+    pub const CONNRESET: Self = Self(libc::ECONNRESET);
+    pub const INVAL: Self = Self(libc::EINVAL);
+    pub const IO: Self = Self(libc::EIO);
+    pub const KEYREJECTED: Self = Self(libc::EKEYREJECTED);
+    pub const NODATA: Self = Self(libc::ENODATA);
+    pub const NOENT: Self = Self(libc::ENOENT);
+    pub const NOEQ: Self = Self(sys::FI_ENOEQ as c_int);
+    pub const NOKEY: Self = Self(sys::FI_ENOKEY as c_int);
+    pub const NOMEM: Self = Self(libc::ENOMEM);
+    pub const NOSPC: Self = Self(libc::ENOSPC);
+    pub const NOSYS: Self = Self(libc::ENOSYS);
+    /// A lower provider reported success, but opened no object. C sees `FI_EOTHER`.
+    pub const NO_OBJECT: Self = Self(0);
+    pub const NOTCONN: Self = Self(libc::ENOTCONN);
+    pub const OPNOTSUPP: Self = Self(libc::EOPNOTSUPP);
+    pub const OTHER: Self = Self(sys::FI_EOTHER as c_int);
+    pub const TIMEDOUT: Self = Self(libc::ETIMEDOUT);
+    pub const TOOSMALL: Self = Self(sys::FI_ETOOSMALL as c_int);
+}
+
+impl From<std::io::Error> for Errno {
+    fn from(error: std::io::Error) -> Self {
+        error.raw_os_error().map_or(Self::OTHER, Self)
+    }
+}
+
+impl From<rustix::io::Errno> for Errno {
+    fn from(error: rustix::io::Errno) -> Self {
+        Self(error.raw_os_error())
+    }
+}
+
+/// What a libfabric call returns: zero or a count, or a negated error number.
+pub(crate) trait Status {
+    fn into_result(self) -> Result<usize>;
+}
+
+impl Status for c_int {
+    fn into_result(self) -> Result<usize> {
+        (self as isize).into_result()
+    }
+}
+
+impl Status for isize {
+    #[inline]
+    fn into_result(self) -> Result<usize> {
+        usize::try_from(self).map_err(|_| Errno(-self as c_int))
+    }
+}
+
+/// Runs the body of a function that C calls. A panic becomes an error, never an unwind or a zero.
+pub fn guard(body: impl FnOnce() -> Result<()>) -> c_int {
+    guard_count(|| body().map(|()| 0)) as c_int
+}
+
+/// Like [`guard`], for a function that returns a count.
+pub(crate) fn guard_count(body: impl FnOnce() -> Result<usize>) -> isize {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(count)) => count as isize,
+        Ok(Err(errno)) if errno.0 > 0 => -errno.0 as isize,
+        // A failure whose number was lost must not pass for success or a count.
+        _ => -Errno::OTHER.0 as isize,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_is_an_error_and_never_success() {
+        assert_eq!(guard(|| Ok(())), 0);
+        assert_eq!(guard(|| Err(Errno::ACCES)), -13);
+        assert_eq!(guard(|| panic!("a bug")), -256);
+        assert_eq!(guard_count(|| panic!("a bug")), -256);
+        assert_eq!(guard(|| Err(Errno(0))), -256);
+        assert_eq!(guard_count(|| Err(Errno(-5))), -256);
+    }
+}

@@ -1,0 +1,339 @@
+//! The objects that the application holds, and the calls that all of them have.
+//!
+//! Such an object is either a *wrapper*, which is our own, or a lower provider's object that is
+//! *patched*: some of its control tables are replaced, and its data path is left alone. Either way
+//! `fid.ops` points to the start of a [`Header`], through which a call finds the object's state.
+
+use std::any::Any;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::marker::PhantomData;
+use std::os::fd::RawFd;
+use std::ptr;
+use std::sync::Arc;
+
+use libfabric_sys as sys;
+
+use crate::argument::{self, output};
+use crate::error::{Errno, Result, guard, guard_count};
+use crate::object::{Class, Fid, Handle, Id, Lower, Object};
+use crate::table::{self, call};
+
+/// The calls that every object has. By default each goes to the lower object.
+pub trait FidOps: Send + Sync + 'static {
+    type Class: Class;
+
+    /// `fi_close`. The lower object closes when this calls `close_lower`, or else when it succeeds.
+    fn close(self: &Arc<Self>, close_lower: &dyn Fn() -> Result<()>) -> Result<()> {
+        close_lower()
+    }
+
+    /// `fi_ep_bind` and the like.
+    fn bind(&self, lower: &Object<Self::Class>, other: AppFid<'_>, flags: u64) -> Result<()> {
+        other.bind_to(lower, flags)
+    }
+
+    /// Follows a successful `fi_enable`.
+    fn enabled(&self, _lower: &Object<Self::Class>) {}
+
+    /// The descriptor that `FI_GETWAIT` gives in place of the lower object's.
+    fn wait_fd(&self, _lower: &Object<Self::Class>) -> Result<Option<RawFd>> {
+        Ok(None)
+    }
+
+    /// The table that `fi_open_ops` gives for `name`, if that is one of ours.
+    fn extension(&self, _name: &CStr) -> Option<*const c_void> {
+        None
+    }
+}
+
+/// An object that is ready to be returned to the application.
+#[must_use]
+pub struct Exported<T>(pub(crate) *mut T);
+
+/// The application's context for a wrapper.
+pub struct Context(pub(crate) *mut c_void);
+
+/// An object that the application has passed as an argument. It may be any provider's.
+#[derive(Clone, Copy)]
+pub struct AppFid<'a>(Fid<'a>);
+
+impl<'a> AppFid<'a> {
+    /// # Safety
+    /// `object` is null, or begins with a `fid` and stays open for `'a`.
+    pub unsafe fn new<T>(object: *mut T) -> Result<Self> {
+        if object.is_null() {
+            return Err(Errno::INVAL);
+        }
+        Ok(Self(Fid(object.cast(), PhantomData)))
+    }
+
+    pub fn as_fid(self) -> Fid<'a> {
+        self.0
+    }
+
+    /// Whether it is of a class such as `FI_CLASS_CQ`.
+    pub fn is_of_class(self, class: u32) -> bool {
+        // SAFETY: the object is open.
+        unsafe { (*self.0.0).fclass == class as usize }
+    }
+
+    /// Its state, if it is one of ours and has this type.
+    pub fn state<S: FidOps>(self) -> Option<&'a Arc<S>> {
+        // SAFETY: the object is open for `'a`.
+        unsafe { header(self.0.0) }.ok()?.binding.state().downcast_ref()
+    }
+
+    /// Binds it to `lower`. It is for the application to keep it open.
+    pub fn bind_to<T: Class>(self, lower: &Object<T>, flags: u64) -> Result<()> {
+        // SAFETY: both objects are open.
+        unsafe { call!(lower.fid_ops, bind(lower.fid(), self.0.0, flags)) }.map(drop)
+    }
+}
+
+#[repr(C)]
+struct Header {
+    ops: sys::fi_ops,
+    /// The lower [`Object`], for calls that know its class but not the type of the state.
+    object: *const (),
+    binding: Box<dyn AnyBinding>,
+}
+
+/// An object's state, together with the lower object.
+pub(crate) struct Binding<L, S> {
+    pub lower: Arc<L>,
+    pub state: Arc<S>,
+    /// Frees the object, if it is a wrapper.
+    free: Option<unsafe fn(*mut sys::fid)>,
+}
+
+/// A [`Binding`] of any type. Each method is called during the application's call of that name.
+trait AnyBinding: Any {
+    fn state(&self) -> &dyn Any;
+    unsafe fn close(&self, fid: *mut sys::fid) -> Result<()>;
+    unsafe fn bind(&self, other: AppFid<'_>, flags: u64) -> Result<()>;
+    unsafe fn control(&self, command: u32, argument: *mut c_void) -> Result<usize>;
+    unsafe fn lower(&self) -> (*mut sys::fi_ops, *mut sys::fid);
+    fn extension(&self, name: &CStr) -> Option<*const c_void>;
+}
+
+impl<L: Lower, S: FidOps<Class = L::Class>> AnyBinding for Binding<L, S> {
+    fn state(&self) -> &dyn Any {
+        &self.state
+    }
+
+    unsafe fn close(&self, fid: *mut sys::fid) -> Result<()> {
+        self.state.close(&|| self.lower.close())?;
+        self.lower.close()?;
+        self.lower.release_dependencies();
+        if let Some(free) = self.free {
+            // SAFETY: `fi_close` is the wrapper's last use.
+            unsafe { free(fid) };
+        }
+        Ok(())
+    }
+
+    unsafe fn bind(&self, other: AppFid<'_>, flags: u64) -> Result<()> {
+        // SAFETY: the application is in a call on the object.
+        self.state.bind(unsafe { self.lower.object() }, other, flags)
+    }
+
+    unsafe fn control(&self, command: u32, argument: *mut c_void) -> Result<usize> {
+        // SAFETY: the application is in a call on the object, and passes what the command takes.
+        // The state gives a descriptor only if the wait object is one.
+        unsafe {
+            let lower = self.lower.object();
+            // An alias would come with the lower provider's tables.
+            if command == sys::FI_ALIAS {
+                return Err(Errno::NOSYS);
+            }
+            if command == sys::FI_GETWAIT
+                && let Some(fd) = self.state.wait_fd(lower)?
+            {
+                return output(argument.cast(), || Ok(fd)).map(|()| 0);
+            }
+            let status = lower.control(command, argument)?;
+            if command == sys::FI_ENABLE {
+                self.state.enabled(lower);
+            }
+            Ok(status)
+        }
+    }
+
+    unsafe fn lower(&self) -> (*mut sys::fi_ops, *mut sys::fid) {
+        // SAFETY: the application is in a call on the object.
+        let lower = unsafe { self.lower.object() };
+        (lower.fid_ops, lower.fid())
+    }
+
+    fn extension(&self, name: &CStr) -> Option<*const c_void> {
+        self.state.extension(name)
+    }
+}
+
+/// The `fid` of a wrapper. [`wrap`] fills in its table.
+pub(crate) fn new_fid(class: u32, context: *mut c_void) -> sys::fid {
+    sys::fid { fclass: class as usize, context, ops: ptr::null_mut() }
+}
+
+/// Exports `wrapper` in front of `lower`. `state` is told the new object's identity.
+pub(crate) fn wrap<L: Lower, S: FidOps<Class = L::Class>>(
+    wrapper: L::Class,
+    lower: Arc<L>,
+    state: impl FnOnce(Id) -> Arc<S>,
+) -> Exported<L::Class> {
+    unsafe fn free<T>(fid: *mut sys::fid) {
+        // SAFETY: `wrap` boxed it as a `T`.
+        drop(unsafe { Box::from_raw(fid.cast::<T>()) });
+    }
+    let wrapper = Box::into_raw(Box::new(wrapper));
+    let binding = Binding { lower, state: state(Id::of(wrapper)), free: Some(free::<L::Class>) };
+    // SAFETY: the wrapper is new, and every class begins with a `fid`.
+    unsafe { attach(wrapper.cast(), ptr::null(), None, Box::new(binding)) };
+    Exported(wrapper)
+}
+
+/// Exports a lower provider's own object, after `edit` has replaced some of its tables.
+pub(crate) fn patch<S: FidOps>(
+    lower: Arc<Handle<S::Class>>,
+    state: Arc<S>,
+    edit: impl FnOnce(&mut <S::Class as Class>::Tables),
+) -> Result<Exported<S::Class>> {
+    let object = lower.get()?;
+    let mut tables = object.tables;
+    edit(&mut tables);
+    let binding = Box::new(Binding { lower: lower.clone(), state, free: None });
+    // SAFETY: the object is open, and the application has not seen it yet.
+    unsafe {
+        S::Class::set_tables(object.as_ptr(), tables);
+        let tostr = table::entry(object.fid_ops, |ops| &ops.tostr);
+        attach(object.fid(), ptr::from_ref(&*object).cast(), tostr, binding);
+    }
+    Ok(Exported(object.as_ptr()))
+}
+
+type ToString = unsafe extern "C" fn(*const sys::fid, *mut c_char, usize) -> c_int;
+
+/// # Safety
+/// `fid` is open, and no other thread is using it.
+unsafe fn attach(
+    fid: *mut sys::fid,
+    object: *const (),
+    tostr: Option<ToString>,
+    binding: Box<dyn AnyBinding>,
+) {
+    let ops = sys::fi_ops {
+        size: size_of::<sys::fi_ops>(),
+        close: Some(close),
+        bind: Some(bind),
+        control: Some(control),
+        ops_open: Some(ops_open),
+        tostr,
+        ops_set: Some(ops_set),
+    };
+    // SAFETY: the caller guarantees the object. `close` frees the header.
+    unsafe { (*fid).ops = Box::into_raw(Box::new(Header { ops, object, binding })).cast() };
+}
+
+/// The binding of an object that was exported with these types.
+///
+/// # Safety
+/// `object` is null or stays open for `'a`.
+#[inline]
+pub(crate) unsafe fn binding<'a, L: Lower, S: FidOps>(
+    object: *mut impl Sized,
+) -> Result<&'a Binding<L, S>> {
+    // SAFETY: the caller guarantees the object.
+    let binding: &dyn Any = &*unsafe { header(object.cast()) }?.binding;
+    binding.downcast_ref().ok_or(Errno::INVAL)
+}
+
+/// The state and the lower object of an object that was exported with these types.
+///
+/// # Safety
+/// `object` is null, or the application is in a call on it for `'a`.
+#[inline]
+pub(crate) unsafe fn resolve<'a, L: Lower, S: FidOps>(
+    object: *mut impl Sized,
+) -> Result<(&'a Arc<S>, &'a Object<L::Class>)> {
+    // SAFETY: the application is in a call on the object.
+    unsafe { binding::<L, S>(object).map(|binding| (&binding.state, binding.lower.object())) }
+}
+
+/// The [`Object`] that stands for a patched object.
+///
+/// # Safety
+/// `object` is a lower provider's, and the application is in a call on it for `'a`.
+#[inline]
+pub(crate) unsafe fn patched<'a, T: Class>(object: *mut T) -> Result<&'a Object<T>> {
+    // SAFETY: `patch` stored the address of this object's `Object`, which the header keeps alive.
+    unsafe { header(object.cast())?.object.cast::<Object<T>>().as_ref().ok_or(Errno::INVAL) }
+}
+
+/// # Safety
+/// `fid` is null or stays open for `'a`.
+#[inline]
+unsafe fn header<'a>(fid: *const sys::fid) -> Result<&'a Header> {
+    // SAFETY: every table has a `close`, and only a header's is ours.
+    unsafe {
+        let ops = fid.as_ref().ok_or(Errno::INVAL)?.ops;
+        if ops.is_null() || (*ops).close.is_none_or(|found| found as *const () != close as _) {
+            return Err(Errno::INVAL);
+        }
+        Ok(&*ops.cast())
+    }
+}
+
+/// The address of this function marks an object as ours, so there must be one copy of it.
+#[inline(never)]
+unsafe extern "C" fn close(fid: *mut sys::fid) -> c_int {
+    // SAFETY: `fi_close` is the object's last use, so nothing refers to the header afterwards.
+    guard(|| unsafe {
+        let header = header(fid)?;
+        let allocation = (*fid).ops.cast::<Header>();
+        header.binding.close(fid)?;
+        drop(Box::from_raw(allocation));
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn bind(fid: *mut sys::fid, other: *mut sys::fid, flags: u64) -> c_int {
+    // SAFETY: these are the arguments of `fi_ep_bind`.
+    guard(|| unsafe { header(fid)?.binding.bind(AppFid::new(other)?, flags) })
+}
+
+unsafe extern "C" fn control(fid: *mut sys::fid, command: c_int, argument: *mut c_void) -> c_int {
+    // SAFETY: these are the arguments of `fi_control`.
+    guard_count(|| unsafe { header(fid)?.binding.control(command as u32, argument) }) as c_int
+}
+
+unsafe extern "C" fn ops_open(
+    fid: *mut sys::fid,
+    name: *const c_char,
+    flags: u64,
+    out: *mut *mut c_void,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: these are the arguments of `fi_open_ops`, which the lower object takes unchanged.
+    guard(|| unsafe {
+        let binding = &header(fid)?.binding;
+        if let Some(table) = binding.extension(argument::string(name).ok_or(Errno::INVAL)?) {
+            return output(out, || Ok(table.cast_mut()));
+        }
+        let (ops, lower) = binding.lower();
+        call!(ops, ops_open(lower, name, flags, out, context)).map(drop)
+    })
+}
+
+unsafe extern "C" fn ops_set(
+    fid: *mut sys::fid,
+    name: *const c_char,
+    flags: u64,
+    table: *mut c_void,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: these are the arguments of `fi_set_ops`, which the lower object takes unchanged.
+    guard(|| unsafe {
+        let (ops, lower) = header(fid)?.binding.lower();
+        call!(ops, ops_set(lower, name, flags, table, context)).map(drop)
+    })
+}

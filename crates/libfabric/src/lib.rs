@@ -1,0 +1,47 @@
+//! The provider's C boundary.
+//!
+//! Each class of libfabric object has a module, which holds both directions:
+//!
+//! - Down: safe methods on a lower provider's [`Object`] of that class.
+//! - Up: the functions that C calls, and the safe trait to which they pass each call, such as
+//!   [`cq::CqOps`]. The module's `export` gives the application an object that uses them.
+//!
+//! The application is trusted to keep the rules of libfabric's manual. It passes valid arguments, it
+//! does not close an object during a call on it, and it closes children before their parents.
+
+// stdout is the application's, and `eprintln!` panics if stderr is closed.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
+pub mod address;
+pub mod argument;
+pub mod av;
+mod cm_data;
+pub mod counter;
+pub mod cq;
+mod deadline;
+pub mod domain;
+pub mod ep;
+pub mod eq;
+mod error;
+mod event;
+pub mod fabric;
+mod fid;
+mod info;
+pub mod library;
+pub mod message_queue;
+pub mod mr;
+mod object;
+pub mod pep;
+pub mod provider;
+mod table;
+mod wait;
+
+pub use libfabric_sys as sys;
+
+pub use self::deadline::Deadline;
+pub use self::error::{Errno, Result, guard};
+pub use self::event::{Event, Failure};
+pub use self::fid::{AppFid, Context, Exported, FidOps};
+pub use self::info::{AuthKeyField, BadAuthKey, Info, InfoRef};
+pub use self::object::{AsFid, Class, Domain, Fabric, Fid, Handle, Id, Object};
+pub use self::wait::Waitable;

@@ -1,0 +1,131 @@
+//! Everything that the provider does differently for some cores or libfabric releases.
+//!
+//! Workarounds that do no harm elsewhere are always applied, and are explained where they stand.
+
+use std::env;
+use std::ffi::CStr;
+
+use libfabric::{Errno, Result, library};
+
+use crate::log;
+
+/// The release in which the `net` provider replaced the old `tcp`, and took its name.
+const NEW_TCP: u32 = library::api(1, 18);
+
+/// The provider name that makes rxm run on this provider.
+pub const RXM_STACK: &CStr = c"authkey;ofi_rxm";
+
+/// How a listener replies to a caller that has proved nothing yet.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ReplyVia {
+    /// In accept data, on a connection in quarantine that can then carry the agents' handshake.
+    /// verbs 1.17 leaks a connection id at every reject (`vrb_msg_ep_reject`), and its 55 bytes of
+    /// reject data would be too slow for TLS.
+    Accept,
+    /// In reject data, which also carries the agents' handshake. tcp's data path trusts its peer: on
+    /// an accepted connection, 16 bytes from a stranger crash the process, whatever the domain.
+    Reject,
+}
+
+/// How to learn that a peer has everything that was sent on a connection.
+#[derive(Clone, Copy)]
+pub enum Flush {
+    /// Ask the connection's socket.
+    Socket,
+    /// Wait for an empty write, which the adapter completes after all that was sent before it.
+    EmptyWrite,
+    /// A vendor's core tells neither which sockets it has nor what an empty write means to it.
+    Impossible,
+}
+
+pub struct Quirks {
+    pub reply_via: ReplyVia,
+    pub flush: Flush,
+    /// Whether the core can block on a request that arrives in part. tcp reads the header and then
+    /// the data from a blocking socket (`rx_cm_data` in tcpx_conn_mgr.c).
+    pub blocks_on_partial_request: bool,
+    /// Whether a node's ranks must all use one interface. Two IP networks seldom reach each other,
+    /// whereas a node's RDMA adapters usually do.
+    pub needs_one_interface: bool,
+    /// Whether `fi_shutdown` from another thread is safe only in an `FI_THREAD_SAFE` domain. The old
+    /// tcp flushes into its completion queues, which it locks only there (`tcpx_ep_disable`). It
+    /// serves a peer only while the application reads those, so a cut loses nothing by waiting.
+    pub shutdown_needs_thread_safety: bool,
+    /// Whether a write is complete only when its peer has acknowledged it, as on an RDMA adapter.
+    pub acknowledges_writes: bool,
+    /// The provider name with which rxm is asked for its offers.
+    ///
+    /// rxm tunes itself by looking for "tcp" or "verbs" anywhere in the name (rxm_init.c). Naming the
+    /// core as an excluded provider gets that tuning, and keeps rxm from using the core directly.
+    pub rxm_query_stack: &'static CStr,
+    /// The provider name with which rxm's domains and endpoints are opened.
+    pub rxm_stack: &'static CStr,
+    /// How many receives rxm may post for each connection.
+    ///
+    /// On tcp rxm would fill 64 MiB of shared receive buffers as soon as an endpoint opens. A few for
+    /// each connection do as well, since tcp holds further messages back until one is free.
+    pub receives_per_connection: Option<usize>,
+}
+
+impl Quirks {
+    /// The quirks of `core` in the libfabric release `version`.
+    pub fn of(core: &CStr, version: u32) -> Self {
+        let vendor = Self {
+            reply_via: ReplyVia::Accept,
+            flush: Flush::Impossible,
+            blocks_on_partial_request: false,
+            needs_one_interface: false,
+            shutdown_needs_thread_safety: false,
+            acknowledges_writes: false,
+            rxm_query_stack: RXM_STACK,
+            rxm_stack: RXM_STACK,
+            receives_per_connection: None,
+        };
+        let net = Self {
+            reply_via: ReplyVia::Reject,
+            flush: Flush::Socket,
+            blocks_on_partial_request: true,
+            needs_one_interface: true,
+            ..vendor
+        };
+        match core.to_bytes() {
+            b"verbs" => Self {
+                flush: Flush::EmptyWrite,
+                acknowledges_writes: true,
+                rxm_query_stack: c"authkey;ofi_rxm;^verbs",
+                rxm_stack: c"authkey;ofi_rxm;^verbs",
+                ..vendor
+            },
+            b"tcp" => {
+                let tuned = c"authkey;ofi_rxm;^tcp";
+                let user_chose_receives = env::var_os("FI_OFI_RXM_MSG_RX_SIZE").is_some();
+                Self {
+                    shutdown_needs_thread_safety: version < NEW_TCP,
+                    rxm_query_stack: tuned,
+                    rxm_stack: if user_chose_receives { tuned } else { RXM_STACK },
+                    receives_per_connection: (!user_chose_receives).then_some(4),
+                    ..net
+                }
+            }
+            b"net" => net,
+            _ => vendor,
+        }
+    }
+}
+
+/// The core to use in place of the one that the user named, if that one can't be used.
+pub fn substitute(core: &CStr, version: u32) -> Result<Option<&'static CStr>> {
+    match core.to_bytes() {
+        b"sockets" => Err(log::error(
+            Errno::NODATA,
+            "FI_AUTHKEY_CORE is sockets, whose endpoints listen on ports that can't be protected; use tcp",
+        )),
+        // libfabric 1.17's net lists a domain before it has set it up, and a read of any event queue
+        // then drives all that are listed. So it crashes beside the handshake thread.
+        b"net" if version < NEW_TCP => {
+            log::once("FI_AUTHKEY_CORE is net, which is not thread-safe before 1.18; using tcp");
+            Ok(Some(c"tcp"))
+        }
+        _ => Ok(None),
+    }
+}

@@ -1,0 +1,83 @@
+//! The calls on a hooked counter. Its values are the sums over the counters of all keys.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use libfabric::counter::{self, Count, Counter, CounterOps};
+use libfabric::{Deadline, Errno, Exported, Fabric, Result, sys};
+
+use super::hook::{Dispatch, Hook, Hooked, Pending};
+use crate::core_provider::Layer;
+
+/// The longest sleep of a wait. Another thread's read may take the wake-up that was meant for it.
+const MAX_SLEEP: Duration = Duration::from_millis(50);
+
+impl Hooked for sys::fid_cntr {
+    fn install_table(lower: &Counter, _: Layer, pending: &Pending) {
+        lower.intercept::<Hook<Self>>(pending.needs_all_calls());
+    }
+
+    fn report_error(_: &Hook<Self>, lower: &Counter) {
+        let _ = lower.add(Count::Errors, 1);
+    }
+}
+
+impl Hook<sys::fid_cntr> {
+    pub fn export(
+        lower: Counter,
+        layer: Layer,
+        fabric: &Arc<Fabric>,
+    ) -> Result<Exported<sys::fid_cntr>> {
+        let (lower, hook) = Self::new(lower, layer, fabric);
+        counter::export(lower, hook)
+    }
+}
+
+impl CounterOps for Hook<sys::fid_cntr> {
+    fn read(&self, lower: &Counter, count: Count) -> u64 {
+        let Dispatch::Mux(mux) = self.dispatch(false) else { return lower.read(count) };
+        if mux.members(lower).has_unused() {
+            self.close_unused(mux, |unused| {
+                let move_to_primary = |count| lower.add(count, unused.read(count)).is_ok();
+                move_to_primary(Count::Successes) && move_to_primary(Count::Errors)
+            });
+        }
+        mux.members(lower).iter().map(|counter| counter.read(count)).fold(0, u64::wrapping_add)
+    }
+
+    fn add(&self, lower: &Counter, count: Count, value: u64) -> Result<()> {
+        lower.add(count, value)?;
+        self.wake(lower);
+        Ok(())
+    }
+
+    fn set(&self, lower: &Counter, count: Count, value: u64) -> Result<()> {
+        let members = self.mux.as_ref().map(|mux| mux.members(lower));
+        for per_key in members.iter().flat_map(|members| members.iter().skip(1)) {
+            per_key.set(count, 0)?;
+        }
+        lower.set(count, value)?;
+        self.wake(lower);
+        Ok(())
+    }
+
+    fn wait(&self, lower: &Counter, threshold: u64, deadline: Deadline) -> Result<()> {
+        let mut first_errors = None;
+        loop {
+            if self.read(lower, Count::Successes) >= threshold {
+                return Ok(());
+            }
+            let errors = self.read(lower, Count::Errors);
+            if *first_errors.get_or_insert(errors) != errors {
+                return Err(Errno::AVAIL);
+            }
+            if deadline.has_passed() {
+                return Err(Errno::TIMEDOUT);
+            }
+            let Dispatch::Mux(mux) = self.dispatch(false) else {
+                return lower.wait(threshold, deadline);
+            };
+            self.sleep(lower, mux, deadline.within(MAX_SLEEP));
+        }
+    }
+}

@@ -1,0 +1,244 @@
+//! What the hooks of completion queues and counters have in common.
+
+use std::any::Any;
+use std::collections::BTreeSet;
+use std::mem;
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use authkey_io::lock;
+use libfabric::{AsFid, Deadline, Errno, Fabric, FidOps, Handle, Id, Object, Result, Waitable};
+
+use super::mux::Mux;
+use crate::core_provider::Layer;
+use crate::key_domain::KeyDomain;
+
+type Deferred = Box<dyn FnOnce() + Send>;
+
+/// The hook of a completion queue or a counter.
+pub trait CompletionHook: Any + Send + Sync {
+    /// Fails a queue's next read with `FI_EACCES`, or adds one to a counter's errors.
+    fn report_error(&self);
+
+    /// Runs `work` inside the application's next call that would drive the core, before it does.
+    fn defer(&self, work: Deferred);
+
+    /// Notes that an endpoint has been bound to the object.
+    fn endpoint_bound(&self);
+
+    /// Lets the lower provider do its work once. The caller is in one of the application's calls.
+    fn progress(&self);
+
+    /// What an endpoint in `domain` must be bound to in this object's place, if anything.
+    fn for_key(&self, domain: &Arc<KeyDomain>) -> Result<Option<Arc<dyn AsFid>>>;
+
+    /// `fi_trywait`.
+    fn try_wait(&self) -> Result<()>;
+}
+
+/// What differs between the hook of a completion queue and that of a counter.
+pub trait Hooked: Waitable {
+    /// Gives `lower` the table that `pending` calls for.
+    fn install_table(lower: &Object<Self>, layer: Layer, pending: &Pending);
+
+    fn report_error(hook: &Hook<Self>, lower: &Object<Self>);
+}
+
+pub struct Hook<T: Hooked> {
+    /// The object that the application holds.
+    lower: Arc<Handle<T>>,
+    pub(super) layer: Layer,
+    pub(super) pending: Mutex<Pending>,
+    /// Whether `pending` has only the mux, which a poll can thus tell without the lock.
+    only_multiplexes: AtomicBool,
+    /// The core's objects serve only their own domain. rxm's are software, and serve every key.
+    pub(super) mux: Option<Mux<T>>,
+    fabric: Arc<Fabric>,
+}
+
+/// The reasons for which the application's calls may have to come to the hook.
+#[derive(Default)]
+pub struct Pending {
+    pub has_error: bool,
+    deferred: Vec<Deferred>,
+    multiplexes: bool,
+    pub has_endpoint: bool,
+    /// The contexts of our own operations that have yet to complete.
+    pub hidden: BTreeSet<Id>,
+}
+
+impl Pending {
+    fn is_urgent(&self) -> bool {
+        self.has_error || !self.deferred.is_empty()
+    }
+
+    pub fn needs_all_calls(&self) -> bool {
+        self.is_urgent() || self.multiplexes || !self.hidden.is_empty()
+    }
+}
+
+/// Where a call that came to the hook must go.
+pub enum Dispatch<'a, T: Waitable> {
+    Error,
+    Mux(&'a Mux<T>),
+    Lower,
+}
+
+impl<T: Hooked> Hook<T> {
+    /// `fabric` is the lower one that the object belongs to.
+    pub(super) fn new(
+        lower: Object<T>,
+        layer: Layer,
+        fabric: &Arc<Fabric>,
+    ) -> (Arc<Handle<T>>, Arc<Self>) {
+        T::install_table(&lower, layer, &Pending::default());
+        let lower = Arc::new(Handle::from(lower));
+        let hook = Self {
+            lower: lower.clone(),
+            layer,
+            pending: Mutex::default(),
+            only_multiplexes: AtomicBool::new(false),
+            mux: (layer == Layer::Msg).then(|| Mux::new(fabric.clone())),
+            fabric: fabric.clone(),
+        };
+        (lower, Arc::new(hook))
+    }
+
+    /// Runs the deferred work, and tells where the application's call must go.
+    #[inline]
+    pub(super) fn dispatch(&self, clears_error: bool) -> Dispatch<'_, T> {
+        match &self.mux {
+            Some(mux) if self.only_multiplexes.load(Ordering::SeqCst) => Dispatch::Mux(mux),
+            _ => self.dispatch_locked(clears_error),
+        }
+    }
+
+    fn dispatch_locked(&self, clears_error: bool) -> Dispatch<'_, T> {
+        let mut pending = lock(&self.pending);
+        let dispatch = match &self.mux {
+            _ if pending.has_error => Dispatch::Error,
+            Some(mux) if pending.multiplexes => Dispatch::Mux(mux),
+            _ => Dispatch::Lower,
+        };
+        if pending.is_urgent() {
+            pending.has_error &= !clears_error;
+            let deferred = mem::take(&mut pending.deferred);
+            self.install_table(&pending);
+            drop(pending);
+            for work in deferred {
+                work();
+            }
+        }
+        dispatch
+    }
+
+    pub(super) fn change<R>(&self, change: impl FnOnce(&mut Pending) -> R) -> R {
+        let mut pending = lock(&self.pending);
+        let result = change(&mut pending);
+        self.install_table(&pending);
+        result
+    }
+
+    fn install_table(&self, pending: &Pending) {
+        self.only_multiplexes.store(pending.multiplexes && !pending.is_urgent(), Ordering::SeqCst);
+        if let Ok(lower) = self.lower.get() {
+            T::install_table(&lower, self.layer, pending);
+        }
+    }
+
+    /// Wakes any thread that is blocked on the object.
+    pub(super) fn wake(&self, lower: &Object<T>) {
+        if let Some(mux) = &self.mux {
+            mux.wake();
+        }
+        T::wake(lower);
+    }
+
+    pub(super) fn with_lower<R>(&self, action: impl FnOnce(&Object<T>) -> R) -> Result<R> {
+        Ok(action(&*self.lower.get()?))
+    }
+
+    /// Closes the other keys' objects that have no endpoint and that `is_drained`.
+    pub(super) fn close_unused(&self, mux: &Mux<T>, is_drained: impl FnMut(&Object<T>) -> bool) {
+        mux.close_unused(is_drained, || self.change(|pending| pending.multiplexes = false));
+    }
+
+    /// Sleeps until one of the mux's objects may have a completion, or until `deadline`.
+    pub(super) fn sleep(&self, lower: &Object<T>, mux: &Mux<T>, deadline: Deadline) {
+        mux.clear_wake_ups();
+        if matches!(self.dispatch(false), Dispatch::Mux(_)) && !mux.is_signalled() {
+            mux.sleep(lower, deadline);
+        }
+    }
+}
+
+impl<T: Hooked> CompletionHook for Hook<T> {
+    fn report_error(&self) {
+        if let Ok(lower) = self.lower.get() {
+            T::report_error(self, &lower);
+            self.wake(&lower);
+        }
+    }
+
+    fn defer(&self, work: Deferred) {
+        self.change(|pending| pending.deferred.push(work));
+        let _ = self.with_lower(|lower| self.wake(lower));
+    }
+
+    fn endpoint_bound(&self) {
+        if !lock(&self.pending).has_endpoint {
+            self.change(|pending| pending.has_endpoint = true);
+        }
+    }
+
+    fn progress(&self) {
+        let _ = self.with_lower(T::progress);
+    }
+
+    fn for_key(&self, domain: &Arc<KeyDomain>) -> Result<Option<Arc<dyn AsFid>>> {
+        let Some(mux) = self.mux.as_ref().filter(|_| !domain.is_primary()) else { return Ok(None) };
+        let lower = self.lower.get()?;
+        let object = mux.for_key(&lower, domain, || {
+            self.change(|pending| pending.multiplexes = true);
+            // A thread may be blocked in the core's own read, which knows of no other key.
+            self.wake(&lower);
+        })?;
+        Ok(Some(object))
+    }
+
+    fn try_wait(&self) -> Result<()> {
+        let lower = self.lower.get()?;
+        if let Some(mux) = &self.mux {
+            mux.clear_wake_ups();
+        }
+        match self.dispatch(false) {
+            Dispatch::Error => Err(Errno::AGAIN),
+            // The application can sleep on several objects only through one descriptor.
+            Dispatch::Mux(_) if T::wait_fd(&lower).is_none() => Err(Errno::AGAIN),
+            Dispatch::Mux(mux) => mux.try_wait(&lower),
+            Dispatch::Lower => self.fabric.try_wait(lower.as_fid()?),
+        }
+    }
+}
+
+impl<T: Hooked> FidOps for Hook<T> {
+    type Class = T;
+
+    fn close(self: &Arc<Self>, close_lower: &dyn Fn() -> Result<()>) -> Result<()> {
+        // Each endpoint that is bound to the object holds its hook. rxm would say "busy" too, but
+        // would free the object anyway (`rxm_cq_close`).
+        if Arc::strong_count(self) > 1 || self.mux.as_ref().is_some_and(Mux::has_endpoints) {
+            return Err(Errno::BUSY);
+        }
+        close_lower()
+    }
+
+    fn wait_fd(&self, lower: &Object<T>) -> Result<Option<RawFd>> {
+        match &self.mux {
+            // The application keeps the descriptor, and a second key may come at any time.
+            Some(mux) if T::wait_fd(lower).is_some() => mux.wait_fd(lower).map(Some),
+            _ => Ok(None),
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! The monitor's thread. It follows the agent's epoch, renews leases, and starts each cut.
+
+use std::mem;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use authkey_io::{EpochStream, host, lock};
+use authkey_proto::rpc::{Request, Response};
+use authkey_proto::{DenyReason, ProverError};
+use libfabric::{Errno, Result};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
+};
+
+use super::clocks::Clocks;
+use super::table::{Ended, LeaseTable, RETRY_INTERVAL, Right};
+use crate::credentials::Credentials;
+use crate::thread::{Task, WaitFor};
+
+/// How long a round's cuts may wait for their audit records.
+const AUDIT_TIMEOUT: Duration = Duration::from_millis(500);
+
+enum Renewal {
+    /// The lease ends at this uptime.
+    Granted(Duration),
+    Denied(DenyReason),
+    /// Something is out of order. The lease stays valid until it ends.
+    Unanswered(DenyReason),
+}
+
+pub struct RenewLoop {
+    table: Arc<Mutex<LeaseTable>>,
+    credentials: &'static Credentials,
+    epochs: Option<EpochStream>,
+    /// When next to try to open `epochs`.
+    reconnect_at: Instant,
+    /// The subscribers that have left the table. Each stays here until its cut has succeeded, so
+    /// that neither a failure nor a panic leaves a connection up and unmonitored.
+    ended: Vec<Ended>,
+    /// Unlike the timeout of `poll`, this timer runs on while the machine is suspended.
+    timer: OwnedFd,
+}
+
+impl RenewLoop {
+    pub fn new(table: Arc<Mutex<LeaseTable>>, credentials: &'static Credentials) -> Result<Self> {
+        let timer = timerfd_create(TimerfdClockId::Boottime, TimerfdFlags::CLOEXEC)?;
+        Ok(Self {
+            table,
+            credentials,
+            epochs: None,
+            reconnect_at: Instant::now(),
+            ended: Vec::new(),
+            timer,
+        })
+    }
+
+    fn follow_epoch(&mut self) {
+        if self.epochs.as_mut().is_some_and(|epochs| epochs.read_pending().is_err()) {
+            self.epochs = None;
+        }
+        if self.epochs.is_none() && self.reconnect_at <= Instant::now() {
+            self.epochs = self.credentials.watch_epochs();
+            self.reconnect_at = Instant::now() + RETRY_INTERVAL;
+        }
+    }
+
+    /// Renews the leases that are due, and tells whether the agent is answering.
+    fn renew_due(&mut self) -> bool {
+        let epoch = self.epochs.as_ref().map(EpochStream::epoch);
+        let due = lock(&self.table).due(host::uptime(), epoch);
+        let mut outage = None;
+        for right in due {
+            // A hung agent is waited for only once in a round.
+            let renewal = outage.map_or_else(|| self.renew(&right), Renewal::Unanswered);
+            let mut table = lock(&self.table);
+            match renewal {
+                Renewal::Granted(until) => table.renewed(&right, until, host::uptime(), epoch),
+                Renewal::Denied(reason) => self.ended.extend(table.end(&right, reason)),
+                Renewal::Unanswered(reason) => {
+                    outage = Some(reason);
+                    if !table.unanswered(&right, host::uptime(), epoch) {
+                        self.ended.extend(table.end(&right, reason));
+                    }
+                }
+            }
+        }
+        outage.is_none()
+    }
+
+    fn renew(&self, right: &Right) -> Renewal {
+        use DenyReason::{AuditFailed, NoAgent, NoAuthority, NoLedger, NoTpm};
+
+        let asked = Clocks::read();
+        match self.credentials.renew(right.key, right.peer.clone()) {
+            // If the wall clock was set meanwhile, the agent may have read it before or after that.
+            // The earlier end is safe, since the agent is asked again before anything is cut.
+            Ok(Response::Lease(lease)) => Renewal::Granted(
+                asked.uptime_at(lease.until).min(Clocks::read().uptime_at(lease.until)),
+            ),
+            Err(ProverError::Denied(
+                reason @ (NoAgent | NoLedger | NoAuthority | NoTpm | AuditFailed),
+            )) => Renewal::Unanswered(reason),
+            Err(ProverError::Denied(reason)) => Renewal::Denied(reason),
+            Ok(_) | Err(ProverError::NoSession) => Renewal::Unanswered(DenyReason::Version),
+        }
+    }
+
+    /// Sends `requests` for the audit trail, for as long as `may_continue`.
+    fn audit(&self, requests: &mut Vec<Request>, may_continue: impl Fn() -> bool) {
+        requests.reverse();
+        while may_continue()
+            && let Some(request) = requests.pop()
+        {
+            // The failure has been reported, and the rest would fare no better.
+            if self.credentials.ask(&request).is_err() {
+                requests.clear();
+            }
+        }
+        requests.reverse();
+    }
+
+    fn set_timer(&self, due: Option<Duration>) -> Result<()> {
+        // A wait of zero stops the timer.
+        let wait = due.map(|due| due.saturating_sub(host::uptime()).max(Duration::from_nanos(1)));
+        let it_value = wait.and_then(|wait| wait.try_into().ok()).unwrap_or_default();
+        let setting = Itimerspec { it_interval: Default::default(), it_value };
+        timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting)?;
+        Ok(())
+    }
+}
+
+impl Task for RenewLoop {
+    fn poll(&mut self) -> Result<Option<WaitFor>> {
+        // A round that panicked may have left cuts undone, and the next may panic too.
+        cut_all(&mut self.ended);
+        self.follow_epoch();
+        let audit_deadline = Instant::now() + AUDIT_TIMEOUT;
+        let is_answering = self.renew_due();
+        self.ended.extend(lock(&self.table).take_lingered(Instant::now()));
+
+        // The records go first if they can, because MPI aborts the moment that it learns of a cut.
+        let mut records = self.ended.iter_mut().filter_map(|ended| ended.record.take()).collect();
+        self.audit(&mut records, || is_answering && Instant::now() < audit_deadline);
+        cut_all(&mut self.ended);
+        self.audit(&mut records, || true);
+
+        // The agent records whatever closes this leaves out when the process ends.
+        let closed = mem::take(&mut lock(&self.table).closed);
+        let mut records = closed.into_iter().map(Request::Closed).collect();
+        self.audit(&mut records, || is_answering && self.epochs.is_some());
+
+        let table = lock(&self.table);
+        let next_due = table.next_due();
+        self.set_timer(next_due)?;
+        let mut fds = vec![self.timer.as_raw_fd()];
+        fds.extend(self.epochs.as_ref().map(|epochs| epochs.as_fd().as_raw_fd()));
+        let deadlines = [
+            table.linger_deadline(),
+            (next_due.is_some() && self.epochs.is_none()).then_some(self.reconnect_at),
+            (!self.ended.is_empty()).then(|| Instant::now() + RETRY_INTERVAL),
+        ];
+        Ok(Some(WaitFor { fds, deadline: deadlines.into_iter().flatten().min() }))
+    }
+}
+
+/// Cuts or releases each subscriber, and keeps those whose cut failed.
+fn cut_all(ended: &mut Vec<Ended>) {
+    ended.retain_mut(|Ended { subscriber, reason, .. }| {
+        let result = catch_unwind(AssertUnwindSafe(|| match reason {
+            Some(reason) => subscriber.cut(*reason),
+            None => {
+                subscriber.release();
+                Ok(())
+            }
+        }));
+        result.unwrap_or(Err(Errno::OTHER)).is_err()
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{self, Sender};
+
+    use super::*;
+    use crate::lease_monitor::table::Subscriber;
+
+    /// Its first cut goes as `first_try` says, and a later one succeeds.
+    struct Flaky {
+        name: char,
+        first_try: Option<fn() -> Result<()>>,
+        cuts: Sender<char>,
+    }
+
+    impl Subscriber for Flaky {
+        fn cut(&mut self, _: DenyReason) -> Result<()> {
+            self.first_try.take().map_or(Ok(()), |first_try| first_try())?;
+            self.cuts.send(self.name).unwrap();
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_cut_that_fails_or_panics_is_repeated_and_holds_up_no_other() {
+        let (sender, cuts) = mpsc::channel();
+        let first_tries: [fn() -> Result<()>; 3] =
+            [|| panic!("a bug"), || Err(Errno::IO), || Ok(())];
+        let mut ended = Vec::new();
+        for (name, first_try) in ('a'..).zip(first_tries) {
+            let subscriber =
+                Box::new(Flaky { name, first_try: Some(first_try), cuts: sender.clone() });
+            ended.push(Ended { subscriber, reason: Some(DenyReason::KeyRevoked), record: None });
+        }
+        cut_all(&mut ended);
+        assert_eq!(String::from_iter(cuts.try_iter()), "c");
+        cut_all(&mut ended);
+        assert_eq!(String::from_iter(cuts.try_iter()), "ab");
+        assert!(ended.is_empty());
+    }
+}

@@ -1,0 +1,238 @@
+//! `FI_EP_MSG` endpoints, which connect and accept only with proof.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use authkey_io::lock;
+use authkey_proto::caller::ConnectParams;
+use authkey_proto::wire::MAX_PREFIX;
+use authkey_proto::{Denial, ProverError};
+use libfabric::ep::{self, Ep, EpHandle, EpOrigin, EpRequest, MsgEpOps};
+use libfabric::{AppFid, Errno, Exported, FidOps, Id, InfoRef, Result, sys};
+
+use super::connection::Connection;
+use super::eq::EventQueue;
+use super::keyed::Keyed;
+use super::srx;
+use crate::core_provider::Layer;
+use crate::domain::Domain;
+use crate::ep_hook::EpHook;
+use crate::fabric::Request;
+use crate::{auth_key, cq_hook, log};
+
+struct Endpoint {
+    id: Id,
+    connection: Arc<Connection>,
+    /// Under rxm there is none, because rxm's endpoint has the key and the domain has no other.
+    keyed: Option<Keyed>,
+    /// It is there until the endpoint connects or accepts.
+    origin: Mutex<Option<Box<Origin>>>,
+    is_enabled: AtomicBool,
+    queue: OnceLock<Arc<EventQueue>>,
+    domain: Arc<Domain>,
+}
+
+/// What an endpoint's info said.
+enum Origin {
+    Addresses { source: Option<SocketAddr>, destination: Option<SocketAddr> },
+    Request(Arc<Request>),
+}
+
+/// `fi_endpoint`.
+pub fn open(
+    domain: &Arc<Domain>,
+    info: InfoRef<'_>,
+    arguments: EpRequest<'_>,
+) -> Result<Exported<sys::fid_ep>> {
+    let core = &domain.fabric.core;
+    let request = info.handle().and_then(|handle| core.requests.get(handle));
+    let pep = info.handle().and_then(|handle| lock(&core.peps).get(&handle).cloned());
+    let lower_origin = match (&request, &pep) {
+        (Some(request), _) => EpOrigin::Request(&request.lower),
+        (_, Some(pep)) => EpOrigin::Address(pep),
+        _ if info.handle().is_some() => return Err(Errno::INVAL),
+        _ => EpOrigin::Nothing,
+    };
+
+    let mut key_domain = None;
+    if domain.layer == Layer::Msg {
+        let proved = request.as_ref().map(|request| request.admitted.proved().attempt.key);
+        let key = domain.default_keys.endpoint(auth_key::of_endpoint(info)?, proved)?;
+        if proved.is_none() {
+            domain.credentials.check_usable(key)?;
+        }
+        key_domain = Some(domain.key_domain(key)?);
+    }
+    let lower_domain =
+        key_domain.as_ref().map_or(&domain.keys.lower, |key_domain| &key_domain.lower);
+    let lower = arguments.open_in(lower_domain, core.provider.info_for(info)?, lower_origin)?;
+    let lower = Arc::new(EpHandle::from(lower));
+
+    let origin = match request {
+        Some(request) => Origin::Request(request),
+        None => Origin::Addresses { source: info.source(), destination: info.destination() },
+    };
+    let endpoint = Endpoint {
+        id: lower.id(),
+        connection: Connection::new(lower.clone(), domain),
+        keyed: key_domain.map(|key_domain| Keyed::new(domain, key_domain, &lower)),
+        origin: Mutex::new(Some(Box::new(origin))),
+        is_enabled: AtomicBool::new(false),
+        queue: OnceLock::new(),
+        domain: domain.clone(),
+    };
+    ep::export_msg(lower, Arc::new(endpoint))
+}
+
+impl Endpoint {
+    /// The hook that has the endpoint's key and reports its cuts, once it is bound to `queue`.
+    fn hook<'a>(&'a self, queue: &'a EventQueue) -> Result<&'a Arc<EpHook>> {
+        self.keyed.as_ref().map(|keyed| &keyed.hook).or(queue.rdm_hook.as_ref()).ok_or(Errno::NOKEY)
+    }
+
+    fn bind_event_queue(&self, lower: &Ep, other: AppFid<'_>, flags: u64) -> Result<()> {
+        // Any other provider's queue would report the connection unchecked.
+        let queue = other.state::<EventQueue>().ok_or(Errno::INVAL)?;
+        if self.queue.get().is_some() {
+            return Err(Errno::INVAL);
+        }
+        let hook = self.hook(queue)?.clone();
+        lower.bind(queue.clone(), flags)?;
+        self.connection.report_to(hook, queue.mailbox.clone());
+        queue.with_connector(|connector| connector.add(self.id, self.connection.clone()));
+        self.queue.get_or_init(|| queue.clone());
+        Ok(())
+    }
+
+    fn mark_enabled(&self) {
+        self.is_enabled.store(true, Ordering::Relaxed);
+        if let Some(keyed) = &self.keyed {
+            keyed.hook.enabled();
+        }
+    }
+}
+
+impl FidOps for Endpoint {
+    type Class = sys::fid_ep;
+
+    fn close(self: &Arc<Self>, close_lower: &dyn Fn() -> Result<()>) -> Result<()> {
+        let close_connection = || self.connection.close(close_lower);
+        let close = || match self.queue.get() {
+            Some(queue) => queue.close_endpoint(self.id, &close_connection),
+            None => close_connection(),
+        };
+        match &self.keyed {
+            Some(keyed) => self.domain.ep_hooks.close(&keyed.hook, &close),
+            None => close(),
+        }
+    }
+
+    fn bind(&self, lower: &Ep, other: AppFid<'_>, flags: u64) -> Result<()> {
+        if other.is_of_class(sys::FI_CLASS_EQ) {
+            return self.bind_event_queue(lower, other, flags);
+        }
+        match &self.keyed {
+            Some(keyed) => {
+                srx::check_key(other, keyed.hook.key)?;
+                keyed.bind(lower, other, flags)?;
+            }
+            None => other.bind_to(lower, flags)?,
+        }
+        if let Some(hook) = cq_hook::find(other) {
+            if let Some(keyed) = &self.keyed {
+                keyed.hook.add_cq_hook(hook.clone());
+            }
+            self.connection.add_cq_hook(hook);
+        }
+        Ok(())
+    }
+
+    fn enabled(&self, _: &Ep) {
+        self.mark_enabled();
+    }
+}
+
+impl MsgEpOps for Endpoint {
+    const RESERVED_CM_DATA: usize = MAX_PREFIX;
+
+    /// This only starts a knock. The core's endpoint connects when the event queue sees the answer.
+    fn connect(&self, lower: &Ep, to: Option<SocketAddr>, data: &[u8]) -> Result<()> {
+        let queue = self.queue.get().ok_or(Errno::NOEQ)?;
+        let mut origin = lock(&self.origin);
+        let Some(&Origin::Addresses { source, destination }) = origin.as_deref() else {
+            return Err(Errno::INVAL);
+        };
+        let to = to.or(destination).ok_or(Errno::INVAL)?;
+        // `fi_connect` implies `fi_enable`, so the application may post receives when it returns.
+        if !self.is_enabled.load(Ordering::Relaxed) {
+            lower.enable()?;
+            self.mark_enabled();
+        }
+
+        let (source, listener) = addresses_to_prove([lower.name().ok(), source], to);
+        let params = ConnectParams {
+            core: self.domain.fabric.core.provider.label(),
+            source,
+            listener,
+            key: self.hook(queue)?.key,
+            user_data: data.to_vec(),
+        };
+        queue.with_connector(|connector| connector.dial(self.id, &self.domain, params))?;
+        *origin = None;
+        Ok(())
+    }
+
+    fn accept(&self, data: &[u8]) -> Result<()> {
+        let queue = self.queue.get().ok_or(Errno::NOEQ)?;
+        let mut origin = lock(&self.origin);
+        let Some(Origin::Request(request)) = origin.as_deref() else { return Err(Errno::INVAL) };
+        let (authorized, data) = match request.admitted.accept(self.domain.credentials, data) {
+            Ok(accept) => accept,
+            Err(ProverError::NoSession) => return Err(Errno::CONNRESET),
+            Err(ProverError::Denied(reason)) => {
+                let denial = Denial::ours(reason);
+                return Err(log::error(
+                    Errno::ACCES,
+                    format_args!("a connection request was {denial}"),
+                ));
+            }
+        };
+        queue.with_connector(|connector| connector.accepting(self.id));
+        self.connection.accept(authorized, &request.lower, &data)?;
+        self.domain.fabric.core.requests.remove(request.lower.id());
+        // `fi_accept` implies `fi_enable`.
+        self.mark_enabled();
+        let result = self.connection.establish(request.admitted.proved(), request.caller);
+        *origin = None;
+        result
+    }
+
+    fn shut_down(&self, lower: &Ep, flags: u64) -> Result<()> {
+        if self.queue.get().is_some_and(|queue| queue.cancel_knock(self.id)) {
+            return Ok(());
+        }
+        lower.shut_down(flags)
+    }
+}
+
+/// The caller's address and the listener's, for a connection to `to`. The caller's is the first of
+/// `sources` that fits, or else the wildcard.
+fn addresses_to_prove(
+    sources: [Option<SocketAddr>; 2],
+    mut to: SocketAddr,
+) -> (SocketAddr, SocketAddr) {
+    let (wildcard, loopback): (IpAddr, IpAddr) = if to.is_ipv4() {
+        (Ipv4Addr::UNSPECIFIED.into(), Ipv4Addr::LOCALHOST.into())
+    } else {
+        (Ipv6Addr::UNSPECIFIED.into(), Ipv6Addr::LOCALHOST.into())
+    };
+    let fits =
+        |source: &SocketAddr| !source.ip().is_unspecified() && source.is_ipv4() == to.is_ipv4();
+    let source = sources.into_iter().flatten().find(fits);
+    if to.ip().is_unspecified() {
+        // The kernel sends such a connection to the caller's own address, and the proof must name that.
+        to.set_ip(source.map_or(loopback, |source| source.ip()));
+    }
+    (source.unwrap_or((wildcard, 0).into()), to)
+}

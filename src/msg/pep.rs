@@ -1,0 +1,180 @@
+//! Passive endpoints. The handshake thread reads the core's, and passes on the requests that it allows.
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, OnceLock};
+
+use authkey_io::{listener_label, lock};
+use authkey_proto::Key;
+use authkey_proto::listener::Listener;
+use authkey_proto::wire::MAX_PREFIX;
+use libfabric::pep::{self, Incoming, Pep, PepOps};
+use libfabric::{
+    AppFid, Context, Errno, Event, Exported, FidOps, Id, Info, InfoRef, Object, Result, sys,
+};
+
+use super::eq::EventQueue;
+use super::mailbox::{Mailbox, Message};
+use crate::credentials::Credentials;
+use crate::ep_hook::{EpHook, Peer};
+use crate::fabric::{Fabric, Request, Requests};
+use crate::handshake::{Authorization, ListenerEntry};
+use crate::{auth_key, log, settings};
+
+struct PassiveEndpoint {
+    id: Id,
+    lower: Arc<Pep>,
+    /// Under rxm there is none, because rxm's endpoint has the key.
+    key: Option<Key>,
+    /// What it was opened with. Requests inherit its keys.
+    info: Arc<Info>,
+    queue: OnceLock<Arc<EventQueue>>,
+    /// This tells `authkey run` that the port is ours, until after the core's endpoint has closed.
+    label: OnceLock<OwnedFd>,
+    credentials: &'static Credentials,
+    fabric: Arc<Fabric>,
+}
+
+/// `fi_passive_ep`.
+pub fn open(
+    fabric: &Arc<Fabric>,
+    info: InfoRef<'_>,
+    context: Context,
+) -> Result<Exported<sys::fid_pep>> {
+    let credentials = Credentials::get()?;
+    let key = if fabric.is_under_rxm {
+        None
+    } else {
+        let key = auth_key::of_endpoint(info)?.unwrap_or(credentials.default_key);
+        credentials.check_usable(key)?;
+        Some(key)
+    };
+    let lower = Pep::open(&fabric.core.lower, fabric.core.provider.info_for(info)?)?;
+    let info = Arc::new(info.duplicate()?);
+    Ok(pep::export(lower.clone(), context, |id| {
+        lock(&fabric.core.peps).insert(id, lower.clone());
+        let (queue, label) = (OnceLock::new(), OnceLock::new());
+        Arc::new(PassiveEndpoint {
+            id,
+            lower,
+            key,
+            info,
+            queue,
+            label,
+            credentials,
+            fabric: fabric.clone(),
+        })
+    }))
+}
+
+impl PassiveEndpoint {
+    fn add_label(&self) -> Result<()> {
+        let port = self.lower.name().map_or(0, |name| name.port());
+        if port != 0 && self.label.get().is_none() {
+            let label = listener_label::create(port)?;
+            self.label.get_or_init(|| label);
+        }
+        Ok(())
+    }
+}
+
+impl FidOps for PassiveEndpoint {
+    type Class = sys::fid_pep;
+
+    fn close(self: &Arc<Self>, _: &dyn Fn() -> Result<()>) -> Result<()> {
+        let core = &self.fabric.core;
+        core.handshakes.remove_listener(&self.lower);
+        lock(&core.peps).remove(&self.id);
+        // Callers whose requests the application never read must not be left waiting.
+        for event in self.queue.get().map(|queue| queue.withdraw(self.id)).unwrap_or_default() {
+            if let Event::Request { info, .. } = event
+                && let Some(handle) = info.view().handle()
+            {
+                let _ = self.reject(handle, &[]);
+            }
+        }
+        Ok(())
+    }
+
+    fn bind(&self, _: &Object<sys::fid_pep>, other: AppFid<'_>, _: u64) -> Result<()> {
+        let queue = other.state::<EventQueue>().ok_or(Errno::INVAL)?;
+        self.queue.set(queue.clone()).map_err(|_| Errno::INVAL)
+    }
+}
+
+impl PepOps for PassiveEndpoint {
+    const RESERVED_CM_DATA: usize = MAX_PREFIX;
+
+    fn listen(&self) -> Result<()> {
+        let core = &self.fabric.core;
+        let queue = self.queue.get().ok_or(Errno::NOEQ)?;
+        let key = self.key.or(queue.rdm_hook.as_ref().map(|hook| hook.key)).ok_or(Errno::NOKEY)?;
+        // The label comes first, unless the core picks its port only as it starts to listen.
+        self.add_label()?;
+        self.lower.listen()?;
+        self.add_label()?;
+
+        let delivery = Delivery {
+            listener: self.id,
+            info: self.info.clone(),
+            rdm_hook: queue.rdm_hook.clone(),
+            mailbox: queue.mailbox.clone(),
+            requests: core.requests.clone(),
+            credentials: self.credentials,
+        };
+        let entry = ListenerEntry {
+            pep: self.lower.clone(),
+            protocol: Listener::new(core.provider.label(), key),
+            deliver: Box::new(move |authorization| delivery.deliver(authorization)),
+        };
+        core.handshakes.add_listener(self.credentials, entry)
+    }
+
+    fn reject(&self, handle: Id, data: &[u8]) -> Result<()> {
+        self.fabric.core.requests.remove(handle).ok_or(Errno::INVAL)?.reject(self.credentials, data)
+    }
+}
+
+/// Turns the requests that the handshake thread allows into the application's events.
+struct Delivery {
+    listener: Id,
+    info: Arc<Info>,
+    rdm_hook: Option<Arc<EpHook>>,
+    mailbox: Arc<Mailbox>,
+    requests: Arc<Requests>,
+    credentials: &'static Credentials,
+}
+
+impl Delivery {
+    fn deliver(&self, Authorization { admitted, incoming }: Authorization) -> Result<()> {
+        let Incoming { request: lower, mut info, data } = incoming;
+        let mut request = Request { caller: admitted.proved().attempt.caller, admitted, lower };
+        if let Some(hook) = &self.rdm_hook {
+            let caller = rxm_address_of(request.caller, &data);
+            // rxm would drop the connection that it has, and send that peer's messages to this one.
+            if hook.is_impostor(&Peer::new(request.admitted.proved(), caller)) {
+                log::once(format_args!(
+                    "a caller was turned away: another job is connected as {caller}"
+                ));
+                return request.reject(self.credentials, &[]);
+            }
+            request.caller = caller;
+        }
+        info.set_provider(Some(settings::PROVIDER_NAME))?;
+        info.set_keys(Some(self.info.view()))?;
+        info.set_handle(Some(self.requests.insert(request)));
+        self.mailbox.post(Message::Event(Event::Request { listener: self.listener, info, data }));
+        Ok(())
+    }
+}
+
+/// The address by which rxm knows a caller. It has the caller's IP, and the port that its connection
+/// data names (`union rxm_cm_data` in rxm.h).
+fn rxm_address_of(caller: SocketAddr, data: &[u8]) -> SocketAddr {
+    match *data {
+        [_, _, _, _, first, second, ..] => {
+            (caller.ip(), u16::from_ne_bytes([first, second])).into()
+        }
+        _ => caller,
+    }
+}

@@ -1,0 +1,80 @@
+//! The calls on a domain.
+
+use std::ffi::{CStr, c_void};
+use std::sync::Arc;
+
+use libfabric::av::AvRequest;
+use libfabric::counter::CounterRequest;
+use libfabric::cq::CqRequest;
+use libfabric::domain::DomainOps;
+use libfabric::ep::{EpRequest, SrxRequest};
+use libfabric::mr::MrRequest;
+use libfabric::{AppFid, Errno, Exported, FidOps, InfoRef, Object, Result, sys};
+
+use crate::core_provider::Layer;
+use crate::cq_hook::{CounterHook, CqHook};
+use crate::domain::Domain;
+use crate::msg::EventQueue;
+use crate::rdm::av::AddressVector;
+use crate::{auth_key, extension, log, msg, rdm};
+
+impl FidOps for Domain {
+    type Class = sys::fid_domain;
+
+    fn close(self: &Arc<Self>, close_lower: &dyn Fn() -> Result<()>) -> Result<()> {
+        if self.keys.has_several() { Err(Errno::BUSY) } else { close_lower() }
+    }
+
+    fn bind(&self, lower: &Object<sys::fid_domain>, other: AppFid<'_>, flags: u64) -> Result<()> {
+        match other.state::<EventQueue>() {
+            Some(queue) => self.keys.bind(queue.lower(self.layer), flags),
+            None => other.bind_to(lower, flags),
+        }
+    }
+
+    fn extension(&self, name: &CStr) -> Option<*const c_void> {
+        extension::named(name)
+    }
+}
+
+impl DomainOps for Domain {
+    fn open_endpoint(
+        self: &Arc<Self>,
+        info: InfoRef<'_>,
+        request: EpRequest<'_>,
+    ) -> Result<Exported<sys::fid_ep>> {
+        match (self.layer, info.endpoint_type()) {
+            (Layer::Msg | Layer::UnderRxm, sys::FI_EP_MSG) => msg::ep::open(self, info, request),
+            (Layer::Rdm, sys::FI_EP_RDM) => rdm::ep::open(self, info, request),
+            _ => Err(Errno::INVAL),
+        }
+    }
+
+    fn open_cq(&self, request: CqRequest<'_>) -> Result<Exported<sys::fid_cq>> {
+        CqHook::export(request.open_in(&self.keys.lower)?, self.layer, &self.lower_fabric)
+    }
+
+    fn open_counter(&self, request: CounterRequest<'_>) -> Result<Exported<sys::fid_cntr>> {
+        CounterHook::export(request.open_in(&self.keys.lower)?, self.layer, &self.lower_fabric)
+    }
+
+    fn open_av(&self, request: AvRequest<'_>) -> Result<Exported<sys::fid_av>> {
+        AddressVector::export(request.open_in(&self.keys.lower)?)
+    }
+
+    fn open_srx(self: &Arc<Self>, request: SrxRequest<'_>) -> Result<Exported<sys::fid_ep>> {
+        msg::srx::open(self, request)
+    }
+
+    fn register(self: &Arc<Self>, request: MrRequest<'_>) -> Result<Exported<sys::fid_mr>> {
+        if request.has_av_key {
+            return Err(log::error(
+                Errno::INVAL,
+                "FI_AUTH_KEY is not supported; put the key's bytes in auth_key",
+            ));
+        }
+        let named = request.auth_key.map_or(Ok(None), auth_key::read)?;
+        self.regions
+            .register(&self.key_domain(named.unwrap_or(self.default_keys.memory))?, &request)
+    }
+}

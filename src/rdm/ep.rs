@@ -1,0 +1,138 @@
+//! `FI_EP_RDM` endpoints, which are rxm's own.
+//!
+//! Whatever its key, one binds the application's own queues and counters. rxm keeps those in
+//! software, tied to no protection domain.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+
+use authkey_io::rank;
+use authkey_proto::DenyReason;
+use libfabric::ep::{self, Ep, EpHandle, EpOrigin, EpRequest};
+use libfabric::{AppFid, Exported, FidOps, InfoRef, Result, sys};
+
+use super::av::AddressVector;
+use super::flush::flush;
+use super::rxm::{self, Opening};
+use crate::domain::Domain;
+use crate::ep_hook::{CutScope, EpHook};
+use crate::key_domain::KeyDomain;
+use crate::lease_monitor::{Right, Subscriber, Subscription};
+use crate::msg::EventQueue;
+use crate::{auth_key, cq_hook, log};
+
+struct Endpoint {
+    hook: Arc<EpHook>,
+    /// Under `tpm`, this follows the job's own right to the key.
+    _subscription: Option<Subscription>,
+    key_domain: Arc<KeyDomain>,
+    /// The event queue of the connections below the endpoint, which closes with it.
+    connections: Weak<EventQueue>,
+    /// Whether its injected writes must be made to complete on delivery, once it is enabled.
+    ///
+    /// rxm drops `FI_DELIVERY_COMPLETE` from them (`rxm_ep_inject_write` in rxm_rma.c), so on tcp it
+    /// counts one as done once the socket has it. MPICH and its relatives inject each small put, and
+    /// `MPI_Win_flush` would return before the target had the data. MPICH's variable against that,
+    /// `MPIR_CVAR_CH4_OFI_DISABLE_INJECT_WRITE`, is never read (4.3 and 5.0).
+    must_fix_injected_writes: AtomicBool,
+    domain: Arc<Domain>,
+}
+
+/// `fi_endpoint`.
+pub fn open(
+    domain: &Arc<Domain>,
+    info: InfoRef<'_>,
+    request: EpRequest<'_>,
+) -> Result<Exported<sys::fid_ep>> {
+    let Domain { credentials, fabric, .. } = &**domain;
+    let quirks = &fabric.core.provider.quirks;
+    let key = domain.default_keys.endpoint(auth_key::of_endpoint(info)?, None)?;
+    let hook = EpHook::for_rdm(key);
+    let mut subscription = None;
+    if let Some(lease) = credentials.lease(key)? {
+        let right = Right { key, peer: None };
+        subscription = Some(fabric.core.leases.subscribe(
+            credentials,
+            right,
+            lease,
+            None,
+            Cutter(hook.clone()),
+        )?);
+    }
+
+    let rxm_info = info.addressed_to(quirks.rxm_stack)?;
+    let key_domain = domain.key_domain(key)?;
+    let opening = Arc::new(Opening { hook: hook.clone(), queue: OnceLock::new() });
+    let lower = rxm::call(Some(opening.clone()), || {
+        request.open_in(&key_domain.lower, rxm_info, EpOrigin::Nothing)
+    })?;
+    let lower = Arc::new(EpHandle::from(lower));
+    domain.ep_hooks.attach(&hook, lower.clone());
+
+    let endpoint = Endpoint {
+        hook,
+        _subscription: subscription,
+        key_domain,
+        connections: opening.queue.get().cloned().unwrap_or_default(),
+        must_fix_injected_writes: AtomicBool::new(
+            info.completes_on_delivery() && !quirks.acknowledges_writes,
+        ),
+        domain: domain.clone(),
+    };
+    ep::export(lower, Arc::new(endpoint))
+}
+
+impl FidOps for Endpoint {
+    type Class = sys::fid_ep;
+
+    fn close(self: &Arc<Self>, close_lower: &dyn Fn() -> Result<()>) -> Result<()> {
+        if rank::own().is_some()
+            && let Some(connections) = self.connections.upgrade()
+        {
+            let method = self.domain.fabric.core.provider.quirks.flush;
+            flush(method, connections.open_connections(), &|| self.hook.progress());
+        }
+        self.domain.ep_hooks.close(&self.hook, close_lower)
+    }
+
+    fn bind(&self, lower: &Ep, other: AppFid<'_>, flags: u64) -> Result<()> {
+        if let Some(vector) = other.state::<AddressVector>() {
+            match vector.mirror_in(&self.key_domain)? {
+                Some(mirror) => lower.bind(mirror, flags)?,
+                None => other.bind_to(lower, flags)?,
+            }
+            self.hook.set_address_vector(vector.lower.clone());
+            return Ok(());
+        }
+        EventQueue::bind_to_rxm(lower, other, flags)?;
+        if let Some(hook) = cq_hook::find(other) {
+            self.hook.add_cq_hook(hook);
+        }
+        // On such a queue the fixed call would leave an entry, which an injected write must not.
+        if other.is_of_class(sys::FI_CLASS_CQ)
+            && flags & u64::from(sys::FI_TRANSMIT) != 0
+            && flags & sys::FI_SELECTIVE_COMPLETION == 0
+        {
+            self.must_fix_injected_writes.store(false, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    fn enabled(&self, lower: &Ep) {
+        if self.must_fix_injected_writes.swap(false, Ordering::Relaxed) {
+            lower.complete_injected_writes_on_delivery();
+        }
+        self.hook.enabled();
+    }
+}
+
+/// Cuts a whole endpoint when its job loses the key. Each connection below it has its own cut.
+struct Cutter(Arc<EpHook>);
+
+impl Subscriber for Cutter {
+    fn cut(&mut self, reason: DenyReason) -> Result<()> {
+        log::once(format_args!("an endpoint was cut off: {reason}; {}", reason.remedy()));
+        self.0.cut(CutScope::Endpoint, reason);
+        Ok(())
+    }
+}
