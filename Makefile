@@ -1,39 +1,46 @@
 PREFIX ?= /usr/local
+XDG_CACHE_HOME ?= $(HOME)/.cache
+AUTHKEY_DEPS ?= $(XDG_CACHE_HOME)/authkey
 
-.PHONY: build demo test test-programs test-stress test-mpi4py test-verbs test-cluster test-fabtests test-enforcer check-aarch64 fuzz lint header bench install deb
+# .config/nextest.toml gives each test its time limit.
+NEXTEST := "$(AUTHKEY_DEPS)/nextest/bin/cargo-nextest" nextest run --release --locked
+
+.PHONY: build demo test test-programs rust-tests test-stress test-mpi4py test-verbs test-cluster \
+	test-enforcer test-fabtests check-aarch64 fuzz lint header bench install deb setup-demo setup-test
+
+setup-demo setup-test: setup-%:
+	scripts/setup $*
 
 build:
 	cargo build --release --locked
 
-demo:
-	scripts/setup demo
-	$(MAKE) build
+demo: setup-demo build
 	$(MAKE) -s -C tests fabric openmpi4
-	scripts/two-hosts scripts/demo
+	timeout -k 5 120 scripts/two-hosts scripts/demo
 
-# The tests are built first, because crates can't be fetched from inside the namespace.
-# Many tests wait rather than compute, so more of them run at once than there are cores.
-test:
-	scripts/setup test
-	$(MAKE) test-programs
-	cargo test --release --locked --no-run
-	scripts/isolate cargo test --release --locked -- --test-threads 4
+# nextest doesn't run the examples in documentation comments.
+test: setup-test test-programs rust-tests
+	scripts/isolate $(NEXTEST)
+	timeout -k 5 300 scripts/isolate cargo test --release --locked --doc --quiet
 
 test-programs: build
 	$(MAKE) -s -j2 -C tests
+
+# This is a step of its own because Cargo can't fetch crates from inside scripts/isolate.
+rust-tests:
+	RUSTC_WRAPPER="$(CURDIR)/scripts/rustc-for-tests" $(NEXTEST) --no-run
 
 test-stress:
 	scripts/setup stress
 	$(MAKE) test-programs
 	$(MAKE) -s -C tests stress
-	cargo test --release --locked --test stress --no-run
-	scripts/isolate cargo test --release --locked --test stress -- --test-threads 3 --show-output
+	$(NEXTEST) --test stress --no-run
+	scripts/isolate $(NEXTEST) --test stress --profile stress
 
-# The suite waits much, so two libraries run at once.
+# The suite often waits, so two libraries run at once.
 test-mpi4py: LIBRARIES ?= openmpi4 openmpi5 mpich4 mpich mvapich intel
-test-mpi4py:
+test-mpi4py: setup-test build
 	scripts/setup mpi4py
-	$(MAKE) build
 	echo $(LIBRARIES) | xargs -n 1 -P 2 scripts/two-hosts tests/mpi4py/compare.py
 
 test-verbs:
@@ -49,14 +56,11 @@ check-aarch64:
 	scripts/setup aarch64
 	scripts/check-aarch64
 
-test-fabtests:
-	scripts/setup test
-	$(MAKE) build
+test-fabtests: setup-test build
 	/usr/bin/python3 -B -m unittest discover -s fabtests
 	fabtests/run
 
-fuzz:
-	scripts/setup demo
+fuzz: setup-demo
 	fuzz/run
 
 lint:
@@ -74,7 +78,8 @@ bench:
 install: build
 	PREFIX="$(PREFIX)" DESTDIR="$(DESTDIR)" packaging/install
 
-deb:
-	scripts/setup demo
-	$(MAKE) build
+deb: setup-demo build
 	packaging/deb
+
+# A target's prerequisites must run in their order: set-up, then build.
+.NOTPARALLEL:
