@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# So does ofi_rxm over verbs, by its eager protocol and by rendezvous, which uses RDMA reads.
+# ofi_rxm over verbs carries checked data, by its eager protocol and by rendezvous, which uses RDMA reads.
 
 over_roce pingpong node1 node2 fi_pingpong -p 'verbs;ofi_rxm' -e rdm -c -I 100 -S 64
 over_roce pingpong node2 node1 fi_pingpong -p 'verbs;ofi_rxm' -e rdm -c -I 5 -S 1048576

@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154
-# fi_pingpong between the guests, each with its own TPM. No core is named: verbs is the default.
+# fi_pingpong runs between the guests, each with its own TPM. No core is named: verbs is the default.
 
 for type in msg rdm; do
     job_command "pingpong-$type"

@@ -1,6 +1,5 @@
 # shellcheck shell=bash
-# Debian's Open MPI across the guests, on libfabric 1.17.
-# time-limit: 120
+# Debian's Open MPI runs across the guests, on libfabric 1.17.
 
 for program in $(sample alltoall onesided lastsend); do
     mpi_across "openmpi4-$program" mpirun.openmpi -np 4 -host node1:2,node2:2 --bind-to none \

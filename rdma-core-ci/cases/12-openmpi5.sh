@@ -1,6 +1,5 @@
 # shellcheck shell=bash
-# Open MPI 5 across the guests, on libfabric 2.6.
-# time-limit: 120
+# Open MPI 5 runs across the guests, on libfabric 2.6.
 
 for program in $(sample onesided alltoall lastsend); do
     mpi_across "openmpi5-$program" "$AUTHKEY_DEPS/openmpi5/bin/mpirun" -np 4 -host node1:2,node2:2 \

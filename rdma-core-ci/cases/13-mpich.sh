@@ -1,7 +1,6 @@
 # shellcheck shell=bash
-# MPICH across the guests, on libfabric 2.6. It skips its barrier in finalize under our name, so
+# MPICH runs across the guests, on libfabric 2.6. It skips its barrier in finalize under our name, so
 # the last sends matter most here.
-# time-limit: 120
 
 for program in $(sample lastburst lastsend alltoall onesided); do
     mpi_across "mpich-$program" "$AUTHKEY_DEPS/mpich/bin/mpiexec" -n 4 -hosts node1,node2 \

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Every intruder and forgery of the tcp suite, on verbs.
+# Every intruder and forgery of the tcp suite is refused on verbs too.
 # time-limit: 600
 
 # The unenrolled TPM is made on the host, where that takes a second.
@@ -7,5 +7,8 @@ AUTHKEY_HOME=$SCRATCH/other target/release/authkey run --tpm software --allow-un
 OTHER_TPM=$(echo "$SCRATCH"/other/nodes/*/swtpm)
 export OTHER_TPM
 
-stacks 'rdm on V1_17' 'msg on V2_6'
-over_roce e2e_on_both intruders:: 'forgery:: denial::'
+queue_e2e --on 'msg on V2_6' 'denial::.*sleeps'
+# denial::other_peers checks nothing on an MSG stack.
+queue_e2e --on 'rdm on V1_17' intruders:: denial::other_peers
+queue_e2e --on 'msg on V2_6' forgery:: denial::
+over_roce run_queue --alongside

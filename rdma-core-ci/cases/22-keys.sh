@@ -1,6 +1,12 @@
 # shellcheck shell=bash
-# Several keys in a domain, keys across jobs and revocation, where the NIC serves a sleeping process.
-# time-limit: 1200
+# Several keys in a domain, keys shared between jobs, and revocation work on verbs, where the adapter
+# serves remote accesses even while the process sleeps.
+# time-limit: 600
 
-stacks 'rdm on V2_6' 'msg on V1_17'
-over_roce e2e_on_both 'many_keys:: shared_keys::' revocation::
+# The longest test goes first.
+queue_e2e --on 'msg on V1_17' revocation::grants_renew
+# These two check nothing on an MSG stack.
+queue_e2e --on 'rdm on V2_6' revocation::a_cut_under_traffic revocation::an_address
+queue_e2e --on 'msg on V1_17' revocation::
+queue_e2e --on 'rdm on V2_6' shared_keys:: many_keys::
+over_roce run_queue

@@ -54,12 +54,12 @@ for library in $(sample mpich openmpi4 openmpi5); do
     start_server
     start_sim
 
-    side "$far" stranger "" connect &
-    expect_abort $! "$SCRATCH/$library-stranger.log"
+    side "$far" outsider "" connect &
+    expect_abort $! "$SCRATCH/$library-outsider.log"
     # The reason depends on which end looks first.
-    expect_records "$library-stranger" '.event == "deny" and (.reason | IN("other_job", "not_listed"))'
-    [[ ! -s $rounds ]] || fail "a stranger joined"
-    # Open MPI's launchers had paired the two before any rank dialled, so that accept is spent.
+    expect_records "$library-outsider" '.event == "deny" and (.reason | IN("other_job", "not_listed"))'
+    [[ ! -s $rounds ]] || fail "an outsider joined"
+    # Open MPI's launchers had paired the two before any rank connected, so the job has used up its accept.
     if [[ $library != mpich ]]; then
         kill "$sim"
         wait "$sim" || true

@@ -2,9 +2,12 @@
 # The environment of every command in a guest.
 
 export PATH=$CHECKOUT/rdma-core-ci/bin:/usr/sbin:/usr/bin:/sbin:/bin
-# Not the host's /root, or both guests would start with the same state in it.
+# With the host's /root as their home, both guests would start with the same state in it.
 export HOME=/run/home
-export GUEST_BELLS=/run/bells
+export GUEST_CONTROL=/run/control
+
+# Under emulation, a few instances of tests/c/peer that poll at their usual rate keep a guest busy.
+export PEER_POLL_INTERVAL_MS=10
 
 # By default rxm sizes its completion queue beyond rxe's limit.
 export FI_UNIVERSE_SIZE=16

@@ -13,16 +13,23 @@ job_records() {
     jq -s --arg job "$1" "map(select(.job == \$job and ($2))) | length" "$SCRATCH"/home/audit/*.jsonl
 }
 
+# first_job NODE: the job for which that guest's TPM first signed.
+first_job() {
+    jq -rs --arg node "$1" 'map(select(.event == "tpm_sign" and .node == $node)) | min_by(.time).job' \
+        "$SCRATCH"/home/audit/*.jsonl
+}
+
 # expect_proved NAME: each guest allowed the other under tpm, denied nobody, and signed once.
 expect_proved() {
-    local ours theirs
+    local ours theirs allowed signatures
     for ours in node1 node2; do
         [[ $ours == node1 ]] && theirs=node2 || theirs=node1
         (($(job_records "$1" ".event == \"allow\" and .method == \"tpm\" and
             .node == \"$ours\" and .peer_node == \"$theirs\""))) || fail "$ours never allowed $theirs"
-        # The first job of a node also enrols it.
-        (($(job_records "$1" ".event == \"tpm_sign\" and .node == \"$ours\"") <= 2)) ||
-            fail "$ours's TPM signed too often"
+        # A node's first job also enrols it, which takes a second signature.
+        [[ $(first_job "$ours") == "$1" ]] && allowed=2 || allowed=1
+        signatures=$(job_records "$1" ".event == \"tpm_sign\" and .node == \"$ours\"")
+        ((signatures >= 1 && signatures <= allowed)) || fail "$ours's TPM signed $signatures times"
     done
     (($(job_records "$1" '.event == "deny"') == 0)) || fail "the job $1 denied a connection"
 }
@@ -34,29 +41,5 @@ mpi_across() {
     expect_proved "$1"
 }
 
-# stacks NODE1_STACKS NODE2_STACKS: narrows what each guest's e2e tests run on, unless FULL is set.
-stacks() { [[ ${FULL:-} ]] || export NODE1_STACKS=$1 NODE2_STACKS=$2; }
-
 # sample ONE OTHER...: prints ONE, and if FULL is set the others too.
 sample() { if [[ ${FULL:-} ]]; then echo "$@"; else echo "$1"; fi; }
-
-# e2e NODE ARG...: runs tests of tests/e2e in a guest, on verbs and the guest's TPM.
-e2e() {
-    local address=${1^^} stacks=${1^^}_STACKS log=$SCRATCH/e2e.$1.log
-    on "$1" env AUTHKEY_TEST_CORE=verbs "AUTHKEY_TEST_ADDR=${!address}" AUTHKEY_TEST_TPM=/dev/tpmrm0 \
-        "AUTHKEY_TEST_SWTPM=${OTHER_TPM:-}" "AUTHKEY_TEST_STACKS=${!stacks:-}" \
-        "$E2E" --test-threads 1 --skip on_tcp "${@:2}" | tee "$log"
-    grep -q '^test result: ok\. [1-9]' "$log" || fail "no test ran on $1"
-}
-
-# e2e_on_both FILTERS1 FILTERS2: runs one set of tests in each guest, at the same time.
-e2e_on_both() {
-    local first status=0
-    # shellcheck disable=SC2086 # each is a list of words
-    e2e node1 $1 &
-    first=$!
-    # shellcheck disable=SC2086
-    e2e node2 $2 || status=$?
-    wait "$first" || status=$?
-    return "$status"
-}

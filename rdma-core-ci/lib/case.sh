@@ -1,20 +1,11 @@
-# shellcheck shell=bash
+# shellcheck shell=bash source-path=SCRIPTDIR
 # What every case starts with. README.md describes it.
 
-set -Eeuo pipefail
-shopt -s inherit_errexit
-trap 'echo "${BASH_SOURCE[0]##*/}:$LINENO: status $? from: $BASH_COMMAND" >&2' ERR
+source "$CHECKOUT/scripts/lib/assertions.sh"
+source "$CHECKOUT/rdma-core-ci/lib/authkey.sh"
+source "$CHECKOUT/rdma-core-ci/lib/rust-tests.sh"
 
 readonly NOT_OVER_ROCE=90
-
-fail() { echo "$*" >&2; exit 1; }
-
-# expect_status STATUS CMD...
-expect_status() {
-    local status=0
-    "${@:2}" || status=$?
-    ((status == $1)) || fail "expected status $1, got $status from: ${*:2}"
-}
 
 # roce_packets NODE: how many packets its RoCE device has received.
 roce_packets() { on "$1" cat /sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts; }
@@ -67,6 +58,3 @@ pingpong() {
     on "$2" "${@:3}" -P "$port" "${!address}" || return
     wait "$server"
 }
-
-# shellcheck source-path=SCRIPTDIR
-source "$(dirname "${BASH_SOURCE[0]}")/authkey.sh"

@@ -2,7 +2,7 @@
 # Starts and stops the guests. Their files are in the current folder.
 
 readonly kernel=$AUTHKEY_DEPS/kernel
-readonly boot_time_limit=180
+readonly BOOT_TIMEOUT=180
 # With an uncompressed kernel, -initrd lands on the ACPI tables that announce the TPM (QEMU 7.2).
 # The kernel never reserves one loaded this way, so it must not free it either: retain_initrd.
 readonly initramfs_address=0x10000000
@@ -67,11 +67,13 @@ start_guest() {
     daemon "$node.swtpm" swtpm socket --tpm2 --tpmstate "dir=tpm/$node" \
         --ctrl "type=unixio,path=tpm/$node.sock"
     await 30 "$node's TPM socket appeared" test -S "tpm/$node.sock"
+    # QEMU translates a program's code again for each address that it is loaded at. With norandmaps the
+    # addresses repeat, and programs start in about half the time.
     daemon "$node.qemu" qemu-system-x86_64 -nodefaults -no-user-config -display none -no-reboot \
         -machine pc -accel tcg -cpu Nehalem,+rdrand -smp "$cpus,maxcpus=$((cpus + 1))" -m "${GUEST_MEMORY:-2G}" \
         -kernel "$kernel/vmlinux" -serial "file:$node.console" \
         -device "loader,file=initramfs.cpio,addr=$initramfs_address,force-raw=on" \
-        -append "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests init_on_alloc=0 \
+        -append "console=ttyS0 quiet panic=-1 mitigations=off norandmaps cryptomgr.notests init_on_alloc=0 \
             tsc=reliable no_timer_check initrdmem=$initramfs_address,$(stat -c %s initramfs.cpio) \
             tsc_early_khz=$tsc_khz retain_initrd nr_cpus=$cpus node=$node" \
         -fsdev local,id=root,path=/,readonly=on,security_model=none,multidevs=remap \
@@ -80,8 +82,8 @@ start_guest() {
         -device virtio-9p-pci,fsdev=scratch,mount_tag=scratch \
         -netdev "stream,id=cable,server=$2,addr.type=unix,addr.path=cable.sock" \
         -device "virtio-net-pci,netdev=cable,romfile=,mac=52:54:00:00:00:0$1" \
-        -chardev "pipe,id=bell,path=bells/$node" \
-        -device virtio-serial-pci -device virtserialport,chardev=bell,nr=1 "${spares[@]}" \
+        -chardev "pipe,id=control,path=control/$node" \
+        -device virtio-serial-pci -device virtserialport,chardev=control,nr=1 "${spares[@]}" \
         -chardev "socket,id=swtpm,path=tpm/$node.sock" \
         -tpmdev emulator,id=tpm,chardev=swtpm -device tpm-tis,tpmdev=tpm
 }
@@ -89,18 +91,19 @@ start_guest() {
 start_guests() {
     local node tsc_khz
     make_initramfs
-    # On a busy host a guest's own measurement can be several times off, and then so is its clock.
+    # The guests are told the time-stamp counter's rate. On a busy host their own measurement of it
+    # can be wrong several times over, and then so are their clocks.
     cc -Wall -Wextra -Werror -o tsc "$CHECKOUT/rdma-core-ci/lib/tsc.c"
     tsc_khz=$(./tsc)
     # What one guest writes to its port, the other reads: that is how `on` works between them.
-    mkfifo bells/node{1,2}.in
-    ln -s node2.in bells/node1.out
-    ln -s node1.in bells/node2.out
+    mkfifo control/node{1,2}.in
+    ln -s node2.in control/node1.out
+    ln -s node1.in control/node2.out
     start_guest 1 on
     await 30 "node1's network socket appeared" test -S cable.sock
     start_guest 2 off
     for node in node1 node2; do
-        await "$boot_time_limit" "$node had booted" test -e "$GUEST_REQUESTS/$node.ready"
+        await "$BOOT_TIMEOUT" "$node had booted" test -e "$GUEST_REQUESTS/$node.ready"
     done
 }
 

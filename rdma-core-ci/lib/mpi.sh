@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2034,SC2154
-# What the cases share that watch MPI jobs while they run.
+# Helpers for the cases that watch MPI jobs while they run.
 
 # mpi_launcher LIBRARY: sets `mpirun` to the words that start a job with a slot on each guest, less
 # the number of ranks. They name guest-rsh themselves, so node2 runs only what $GUEST_RSH_PREFIX says.

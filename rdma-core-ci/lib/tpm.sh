@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Manufactures the guests' software TPMs, under tpm/ in the current folder.
 
-# A throwaway manufacturer, so that the host's own swtpm CA is neither read nor written.
+# Each run has a manufacturer of its own, so that the host's swtpm CA is neither read nor written.
 configure_manufacturer() {
     mkdir -p tpm/ca
     cat >tpm/localca.conf <<EOT

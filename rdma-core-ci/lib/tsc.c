@@ -8,7 +8,7 @@ struct reading {
     double ticks, ms;
 };
 
-/* The quickest of many, so that no other process ran in the middle of it. */
+/* Returns the quickest of many readings, in which no other process is likely to have run. */
 static struct reading read_both(void)
 {
     struct reading best = {0};

@@ -18,14 +18,14 @@
 
 enum { ROCE_PORT = 4791, SOURCE_PORT = 49152, HOPS = 64, TEXT_SIZE = 96, FRAME_SIZE = 256 };
 
-struct station {
+struct host {
     struct ether_addr mac;
     struct in_addr v4;
     struct in6_addr v6;
 };
 
 struct route {
-    struct station from, to;
+    struct host from, to;
     uint16_t tcp_port;
 };
 
@@ -154,14 +154,14 @@ static int open_wire(const char *interface, uint16_t ethertype)
     return wire;
 }
 
-static struct station station_parse(char **words)
+static struct host host_parse(char **words)
 {
-    struct station station;
+    struct host host;
 
-    if (!ether_aton_r(words[0], &station.mac) || inet_pton(AF_INET, words[1], &station.v4) != 1 ||
-        inet_pton(AF_INET6, words[2], &station.v6) != 1)
+    if (!ether_aton_r(words[0], &host.mac) || inet_pton(AF_INET, words[1], &host.v4) != 1 ||
+        inet_pton(AF_INET6, words[2], &host.v6) != 1)
         die("frames: expected MAC IPV4 IPV6, got %s %s %s", words[0], words[1], words[2]);
-    return station;
+    return host;
 }
 
 int main(int argc, char **argv)
@@ -173,7 +173,7 @@ int main(int argc, char **argv)
             "       frames send INTERFACE LABEL ROUNDS MS TCP_PORT MAC IPV4 IPV6 MAC IPV4 IPV6");
 
     int wire = open_wire(argv[2], 0);
-    struct route route = {station_parse(argv + 7), station_parse(argv + 10), parse_number(argv[6])};
+    struct route route = {host_parse(argv + 7), host_parse(argv + 10), parse_number(argv[6])};
 
     for (unsigned long round = 0; round < parse_number(argv[4]); round++) {
         for (size_t i = 0; i < COUNT(KINDS); i++)

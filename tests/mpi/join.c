@@ -34,7 +34,7 @@ static void port_read(const char *path, char *port)
     }
 }
 
-/* The job that connects speaks first, so that a denial is its error and not the other's. */
+/* The job that connects sends first, so that a denial is its error and not the other's. */
 static void greet(const struct job *job, MPI_Comm sides, int connects)
 {
     if (job->rank == 0 && connects)

@@ -2,7 +2,7 @@
  * A send that opens a connection and goes straight into MPI_Finalize must still arrive.
  *
  * The ranks form a chain that ends at rank 0. Each sleeps, receives, checks, and as its
- * last act sends on, with its own verdict and those before it. So rank 0 speaks for them all.
+ * last act sends on, with its own verdict and those before it. So rank 0 reports for them all.
  */
 #include "job.h"
 

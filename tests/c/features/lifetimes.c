@@ -33,7 +33,7 @@ void case_close_connecting(struct options options)
         CLOSE(pair.a.ep);
     }
 
-    /* The listener may hear of the abandoned connections. Only the last one carries data. */
+    /* The listener may get requests for the abandoned connections. Only the last one carries data. */
     pair_dial(&pair, "!", 1);
     for (;;) {
         struct event event = pair_event(&pair, &pair.b);

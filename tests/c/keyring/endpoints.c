@@ -54,7 +54,7 @@ static int dial(struct hub *hub, struct end *from, const struct address *to)
     return (int)result;
 }
 
-/* A client that is welcome at one of the hub's addresses is not at the next. */
+/* A client that is allowed at one of the hub's addresses is refused at the next. */
 void case_strangers(struct options options)
 {
     struct hub hub;

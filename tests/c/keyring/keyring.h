@@ -13,7 +13,7 @@
 
 enum { TENANTS = 3, SMALL = 64, LARGE = 160 * 1024 };
 
-/* A case returns if all was as it should be, and exits if not. */
+/* A case returns if every check passed, and exits if not. */
 typedef void check(struct options options);
 
 check case_sharing, case_strangers, case_regions, case_rkeys, case_descriptors, case_shared_receive;

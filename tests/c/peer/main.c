@@ -50,11 +50,14 @@ static void peer_close(struct peer *peer)
 static void await_input(struct peer *peer)
 {
     struct pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
+    int interval_ms = peer->poll_interval_ms ? peer->poll_interval_ms : 1;
 
     sleep_ms(peer->asleep_until_ms - now_ms());
     do
         progress_if_due(peer);
-    while (poll(&input, 1, 1) <= 0);
+    while (poll(&input, 1, interval_ms) <= 0);
+    /* A command such as `status` must not report on queues that were read an interval ago. */
+    progress_if_due(peer);
 }
 
 static void serve(struct peer *peer)
@@ -77,7 +80,10 @@ static void serve(struct peer *peer)
 int main(int argc, char **argv)
 {
     struct peer peer = {.options = options_parse(argc, argv)};
+    const char *interval = getenv("PEER_POLL_INTERVAL_MS");
 
+    if (interval)
+        peer.poll_interval_ms = (int)parse_number(interval);
     if (peer.options.operand_count)
         die("peer: commands go on stdin, not the command line");
     if (peer.options.manual && peer.options.type != FI_EP_MSG)

@@ -73,6 +73,7 @@ struct peer {
     struct fi_authkey_cut_entry last_cut;
     struct fid_eq *cut_eq;
 
+    int poll_interval_ms; /* 0 unless $PEER_POLL_INTERVAL_MS is set */
     double pace_ms;
     double last_progress_ms;
     double asleep_until_ms;

@@ -1,7 +1,7 @@
 /* Drives the queues, no more often than the pace allows. */
 #include "peer.h"
 
-static const double SHORTEST_PAUSE_MS = 0.2;
+static const double MIN_POLL_INTERVAL_MS = 0.2;
 
 static void progress(struct peer *peer)
 {
@@ -31,7 +31,8 @@ void progress_if_due(struct peer *peer)
 
 bool progress_until(struct peer *peer, double deadline)
 {
-    double pause = peer->pace_ms > SHORTEST_PAUSE_MS ? peer->pace_ms : SHORTEST_PAUSE_MS;
+    double interval = peer->poll_interval_ms ? peer->poll_interval_ms : MIN_POLL_INTERVAL_MS;
+    double pause = peer->pace_ms > interval ? peer->pace_ms : interval;
     double due = peer->last_progress_ms + pause;
 
     if (due > deadline) {

@@ -1,4 +1,4 @@
-/* Traffic in the background, of each kind that rxm handles in a way of its own. Errors are let be. */
+/* Traffic in the background, of each kind that rxm handles in a way of its own. Errors are ignored. */
 #include "peer.h"
 
 #include <rdma/fi_rma.h>

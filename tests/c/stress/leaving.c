@@ -57,8 +57,8 @@ void case_exit(struct options options)
     exit(EXIT_SUCCESS);
 }
 
-/* A child that exits once `gate` is closed, running every handler and destructor. */
-static pid_t fork_child(int gate[2])
+/* A child that exits once `release` is closed, running every handler and destructor. */
+static pid_t fork_child(int release[2])
 {
     pid_t child = fork();
 
@@ -66,17 +66,17 @@ static pid_t fork_child(int gate[2])
     if (child)
         return child;
     alarm(CHILD_LIMIT_S);
-    close(gate[1]);
-    EXPECT(read(gate[0], &(char){0}, 1) == 0);
+    close(release[1]);
+    EXPECT(read(release[0], &(char){0}, 1) == 0);
     exit(EXIT_SUCCESS);
 }
 
-static void reap_child(pid_t child, int gate[2])
+static void reap_child(pid_t child, int release[2])
 {
     int status;
 
-    close(gate[0]);
-    close(gate[1]);
+    close(release[0]);
+    close(release[1]);
     EXPECT(waitpid(child, &status, 0) == child);
     if (status)
         die("the child ended with status %#x", status);
@@ -88,14 +88,14 @@ void case_fork(struct options options)
     for (unsigned round = 0; round < operand(options); round++) {
         bool child_stays = round / 16 % 2;
         struct pair pair;
-        int gate[2];
+        int release[2];
 
-        EXPECT(pipe(gate) == 0);
+        EXPECT(pipe(release) == 0);
         pair_begin(&pair, options);
         pause_for(round);
-        pid_t child = fork_child(gate);
+        pid_t child = fork_child(release);
         if (!child_stays)
-            reap_child(child, gate);
+            reap_child(child, release);
 
         if (options.type == FI_EP_MSG) {
             struct event request = pair_expect_event(&pair, &pair.b, FI_CONNREQ);
@@ -106,7 +106,7 @@ void case_fork(struct options options)
         pair_exchange(&pair, SMALL);
         pair_close(&pair);
         if (child_stays)
-            reap_child(child, gate);
+            reap_child(child, release);
     }
 }
 

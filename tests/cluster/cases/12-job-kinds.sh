@@ -9,11 +9,12 @@ cd "$SHARED/home/alice" || exit
 latest() { on head squeue -h -t all -o %A | sort -n | tail -n 1; }
 
 echo 'an array, each task with two steps'
-as alice head sbatch --wait --array 1-2 -w n1,n2 -o 'array.%a' \
-    --wrap "set -e; echo \$SLURM_JOB_ID; for step in 0 1; do ${SRUN[*]} $alltoall; done"
+array=$(as alice head sbatch --parsable --array 1-2 -w n1,n2 -o 'array.%a' \
+    --wrap "set -e; echo \$SLURM_JOB_ID; for step in 0 1; do ${SRUN[*]} $alltoall; done")
 for task in 1 2; do
+    eventually --within 60 job_is COMPLETED "${array}_$task"
     job=$(head -n 1 "array.$task")
-    carried "$job" n1 n2
+    was_protected "$job" n1 n2
     for number in 0 1; do audited n2 ".event == \"allow\" and .job == \"$job\" and .step == \"$number\""; done
 done
 [[ $(head -n 1 array.1) != "$(head -n 1 array.2)" ]]
@@ -25,15 +26,15 @@ as alice head "${SRUN[@]}" -p batch -w n1 "${rank[@]}" : -p plain -w n2 "${rank[
 eventually prints $'alltoall ok ranks=2\nended\nended' sort parts
 first=$(($(latest) - 1))
 on head scancel "$first"
-eventually gone "$first"
-carried "$first" n1 n2
+eventually has_left_queue "$first"
+was_protected "$first" n1 n2
 
 echo 'a partition that is not protected'
 prints '' as alice head srun -p plain -w n1,n2 sh -c 'printenv FI_PROVIDER || true'
 plain=$(latest)
 prints authkey as alice head srun -p batch -w n1 printenv FI_PROVIDER
 alone=$(latest)
-says 'no grant' as alice head srun -p plain -w n2 env FI_PROVIDER=authkey "$PROGRAMS/peer"
+fails_with 'no grant' as alice head srun -p plain -w n2 env FI_PROVIDER=authkey "$PROGRAMS/peer"
 
 echo 'a job of two nodes that bypasses the provider'
 as alice head "${SRUN[@]}" -w n1,n2 env OMPI_MCA_pml=ob1 OMPI_MCA_btl=tcp,self "$alltoall"
@@ -43,9 +44,9 @@ on head authkey status --metrics authority | grep -E '^authkey_events_total\{eve
 prints '' records head ".event == \"unprotected\" and (.job | IN(\"$plain\", \"$alone\", \"$job\"))"
 
 echo 'a shrunk job'
-job=$(hold alice -w n1,n2,n3 --requeue)
-start_peer stays n1 visit alice "$job" n1
-start_peer dropped n3 visit alice "$job" n3
+job=$(start_job alice -w n1,n2,n3 --requeue)
+start_peer stays n1 in_job_cgroup alice "$job" n1
+start_peer dropped n3 in_job_cgroup alice "$job" n3
 reaches dropped stays
 # A node that ignores its epilog keeps its grant, so it is the others that must refuse it.
 on n3 systemctl kill -s STOP authkey-agent
@@ -56,10 +57,10 @@ eventually audited n1 ".event == \"cut\" and .job == \"$job\" and .reason == \"n
 on n3 systemctl kill -s CONT authkey-agent
 is_cut_off dropped stays
 exchange alice "$job"
-carried "$job" n1 n2
+was_protected "$job" n1 n2
 
 echo 'a job that is requeued onto other nodes'
-job=$(hold alice -N 2 -x n3 --requeue)
+job=$(start_job alice -N 2 -x n3 --requeue)
 as alice head scontrol requeuehold "$job"
 eventually job_is PENDING "$job"
 # Slurm refuses a job's new credential if it is from the second in which the old one was revoked.
@@ -68,5 +69,5 @@ on head scontrol update JobId="$job" ExcNodeList=n1 StartTime=now
 as alice head scontrol release "$job"
 eventually job_is RUNNING "$job"
 exchange alice "$job"
-carried "$job" n2 n3
-says "not one of the job's" visit alice "$job" n1 "$PROGRAMS/peer"
+was_protected "$job" n2 n3
+fails_with "not one of the job's" in_job_cgroup alice "$job" n1 "$PROGRAMS/peer"

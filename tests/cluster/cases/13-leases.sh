@@ -1,12 +1,13 @@
 # shellcheck shell=bash
-# Grants last while Slurm says that a job runs, whatever its time limit and the authority's key.
+# Grants are renewed for as long as Slurm lists a job, through a change of its time limit and a rotation
+# of the authority's key. They end when it is no longer listed.
 source "$CHECKOUT/tests/cluster/lib/authkey.sh"
 source "$CHECKOUT/tests/cluster/lib/settings.sh"
 
-reconfigure head $'[authority]\nlease = "8s"'
+reconfigure head $'[authority]\nlease = "6s"'
 trap 'reconfigure head ""' EXIT
 
-extended=$(hold alice -w n1,n2 --time 1) unlimited=$(hold bob -w n1,n2 --time UNLIMITED)
+extended=$(start_job alice -w n1,n2 --time 1) unlimited=$(start_job bob -w n1,n2 --time UNLIMITED)
 on head scontrol update JobId="$extended" TimeLimit=30
 start_peer a1 n1 step alice "$extended" n1
 start_peer a2 n2 step alice "$extended" n2
@@ -19,10 +20,10 @@ reaches b1 b2
 authority() { on head authkey status --json | jq -r ".authority.$1"; }
 old=$(authority key)
 on head authkey authority rotate
-says 'still under way' on head authkey authority rotate
+fails_with 'still under way' on head authkey authority rotate
 round=0
 until [[ $(authority old_key_trusted_until) == null ]]; do
-    start_peer "late$((++round))" n2 visit alice "$extended" n2
+    start_peer "late$((++round))" n2 in_job_cgroup alice "$extended" n2
     reaches "late$round" a1
     sleep 2
 done
@@ -41,7 +42,7 @@ as alice head scancel "$extended"
 eventually audited n1 ".event == \"job_end\" and .job == \"$extended\""
 reaches b2 b1
 
-echo 'nobody speaks for Slurm'
+echo "no service reports Slurm's jobs"
 on head systemctl stop authkey-slurm
 eventually --within 15 prints '' on n1 authkey jobs
 is_cut_off b1 b2

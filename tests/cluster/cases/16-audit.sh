@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# A node's trail reaches the journal, shows a job's graph, and can't be rewritten unseen.
+# A node's trail reaches the journal, shows a job's graph, and can't be rewritten without detection.
 source "$CHECKOUT/tests/cluster/lib/authkey.sh"
 source "$CHECKOUT/tests/cluster/lib/settings.sh"
 
@@ -9,9 +9,9 @@ reconfigure n1 $'[agent]\nmetrics = "127.0.0.1:9461"\n[audit]\nsyslog = true'
 trap 'reconfigure n1 ""' EXIT
 prints 1 listening
 
-job=$(hold alice -w n1,n2)
+job=$(start_job alice -w n1,n2)
 as alice head "${SRUN[@]}" --jobid "$job" -N 2 -n 2 "$PROGRAMS/openmpi4/alltoall"
-carried "$job" n1 n2
+was_protected "$job" n1 n2
 eventually audited n1 ".event == \"close\" and .job == \"$job\" and .peer_node == \"n2\" and .step == \"0\""
 on n1 bash -c 'exec 3<>/dev/tcp/127.0.0.1/9461; printf "GET /metrics HTTP/1.0\r\n\r\n" >&3; cat <&3' >metrics
 grep -E '^authkey_events_total\{event="allow".* [1-9]' metrics
@@ -27,7 +27,7 @@ last=$(records n1 ".job == \"$job\"" | jq -s 'map(.seq) | max')
 has_head() { on head authkey authority heads n1 | jq -e ".[-1].seq >= $last" >/dev/null; }
 eventually has_head
 on n1 authkey audit verify
-# Cutting off the end leaves a chain that is whole in itself.
+# Cutting off the end leaves a valid chain, so only the authority's record of its head shows the loss.
 on n1 sh -c "rm -rf /root/cut && mkdir /root/cut && head -n -3 /var/log/authkey/audit.jsonl >/root/cut/audit.jsonl"
 on n1 authkey audit verify /root/cut
 on head authkey authority heads n1 >heads.json

@@ -1,8 +1,8 @@
 # shellcheck shell=bash
-# However many ranks connect at once, each pair of a job's nodes shakes hands at most twice.
+# However many ranks connect at once, each pair of a job's nodes makes at most two TLS handshakes.
 source "$CHECKOUT/tests/cluster/lib/authkey.sh"
 
-job=$(hold alice -w n1,n2,n3 --ntasks-per-node 4)
+job=$(start_job alice -w n1,n2,n3 --ntasks-per-node 4)
 as alice head env AUTHKEY_SHM=0 "${SRUN[@]}" --jobid "$job" --overlap -n 12 "$PROGRAMS/openmpi4/mesh"
 for node in "${NODES[@]}"; do
     records "$node" ".job == \"$job\"" | jq -se '

@@ -15,9 +15,9 @@ launch() {
 within_n1() { records n1 ".event == \"allow\" and .job == \"$1\" and .peer_node == \"n1\""; }
 
 for library in openmpi4 openmpi5 mpich4 mpich mvapich intel; do
-    job=$(hold alice -w n1,n2 --ntasks-per-node 2)
+    job=$(start_job alice -w n1,n2 --ntasks-per-node 2)
     prints 'alltoall ok ranks=3' launch "$job" "$library"
-    carried "$job" n1 n2
+    was_protected "$job" n1 n2
     prints '' within_n1 "$job"
     prints 'alltoall ok ranks=3' launch "$job" "$library" AUTHKEY_SHM=0
     [[ $(within_n1 "$job") ]] || fail "$library used shared memory against AUTHKEY_SHM=0"
@@ -25,9 +25,9 @@ for library in openmpi4 openmpi5 mpich4 mpich mvapich intel; do
 done
 
 echo "the user's choices are named once, and another provider is reported"
-job=$(hold alice -w n1,n2 --ntasks-per-node 2)
+job=$(start_job alice -w n1,n2 --ntasks-per-node 2)
 launch "$job" openmpi4 OMPI_MCA_pml=ucx AUTHKEY_ALLOW_PROVIDERS=tcp 2>said
 prints 1 grep -c 'replaced OMPI_MCA_pml=ucx with ob1' said
 prints 1 grep -c 'lets tcp through' said
-carried "$job" n1 n2
+was_protected "$job" n1 n2
 audited n1 ".event == \"unprotected\" and .job == \"$job\" and (.detail | contains(\"lets tcp through\"))"

@@ -1,8 +1,8 @@
 # shellcheck shell=bash
-# A job's environment opens nothing: the process must be in its cgroup, as its user, on one of its nodes.
+# A job's environment gives no access: the process must be in its cgroup, as its user, on one of its nodes.
 source "$CHECKOUT/tests/cluster/lib/authkey.sh"
 
-job=$(hold alice -w n1,n2) other=$(hold alice -w n1,n2)
+job=$(start_job alice -w n1,n2) other=$(start_job alice -w n1,n2)
 mapfile -t stolen < <(step alice "$job" n1 env | tr -d '\r' | grep -E '^(FI|SLURM|OMPI)_[A-Za-z_]*=')
 [[ ${stolen[*]} == *"FI_AUTHKEY_JOB=$job"* ]]
 start_peer member n1 step alice "$job" n1
@@ -13,11 +13,11 @@ for node in n1 n2; do
     start_peer "control-$node" "$node" step alice "$job" "$node" env "${stolen[@]}"
     reaches "control-$node" member
 
-    says "user is not the one" as bob "$node" env "${stolen[@]}" "$PROGRAMS/peer"
+    fails_with "user is not the one" as bob "$node" env "${stolen[@]}" "$PROGRAMS/peer"
     denied "$node" bob wrong_user
-    says "user is not the one" visit bob "$job" "$node" "$PROGRAMS/peer"
+    fails_with "user is not the one" in_job_cgroup bob "$job" "$node" "$PROGRAMS/peer"
 
-    says 'in no job' as alice "$node" env "${stolen[@]}" "$PROGRAMS/peer"
+    fails_with 'in no job' as alice "$node" env "${stolen[@]}" "$PROGRAMS/peer"
     denied "$node" alice not_in_job
 
     start_peer "other-$node" "$node" step alice "$other" "$node" env "${stolen[@]}"
@@ -26,9 +26,9 @@ for node in n1 n2; do
 done
 
 if on n1 test -d /sys/fs/cgroup/freezer; then
-    echo 'a cgroup that its user made, where version 1 lets her'
+    echo 'a cgroup that its user made, which version 1 allows'
     # shellcheck disable=SC2016 # the host's shell expands these
-    says 'in no job' as alice n1 env "${stolen[@]}" bash -ec '
+    fails_with 'in no job' as alice n1 env "${stolen[@]}" bash -ec '
         mine=$(echo /sys/fs/cgroup/freezer/slurm_n1/uid_$UID/job_$FI_AUTHKEY_JOB/step_batch)/mine
         mkdir "$mine"
         echo $$ >"$mine/cgroup.procs"
@@ -36,6 +36,6 @@ if on n1 test -d /sys/fs/cgroup/freezer; then
 fi
 
 echo 'an enrolled node outside the grant'
-says "not one of the job's" visit alice "$job" n3 "$PROGRAMS/peer"
+fails_with "not one of the job's" in_job_cgroup alice "$job" n3 "$PROGRAMS/peer"
 denied n3 alice not_in_grant
 audited head ".reason == \"not_in_grant\" and .job == \"$job\" and .peer_node == \"n3\""

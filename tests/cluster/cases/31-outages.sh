@@ -2,13 +2,21 @@
 # Jobs carry on without the agent or the authority, and no node is drained.
 source "$CHECKOUT/tests/cluster/lib/authkey.sh"
 
-job=$(hold alice -w n1,n2)
+job=$(start_job alice -w n1,n2)
 start_peer one n1 step alice "$job" n1
 start_peer two n2 step alice "$job" n2
 start_peer waits n2 step alice "$job" n2
 reaches one two
-trap 'on n2 systemctl start authkey-agent; on head sh -c "systemctl kill -s CONT authkey-authority
-    systemctl start authkey-authority"; online "${NODES[@]}"' EXIT
+restore() {
+    on n2 systemctl start authkey-agent
+    configure head '/^interval = /d'
+    on head sh -c 'systemctl kill -s CONT authkey-authority; systemctl start authkey-authority'
+    await_online "${NODES[@]}"
+}
+trap restore EXIT
+# A job that starts during an outage gets its grant when Slurm's jobs are next reported.
+configure head '/^\[slurm\]/a interval = "1s"'
+on head systemctl restart authkey-slurm
 
 echo 'no agent'
 on n2 sh -c 'systemctl kill -s KILL authkey-agent; systemctl stop authkey-agent'
@@ -19,7 +27,7 @@ as bob head srun -w n2 true
 on n2 systemctl start authkey-agent
 eventually reaches waits one
 
-# carries_on: the job makes new connections, even through an agent that has only its disk to go by.
+# carries_on: the job makes new connections, even through an agent that has only its cache on disk.
 carries_on() {
     local last
     last=$(records n1 true | jq -s '.[-1].seq')
@@ -32,12 +40,12 @@ carries_on() {
 echo 'no authority'
 on head systemctl stop authkey-authority
 carries_on
-late=$(hold bob -w n1,n2)
-says "can't reach the authority" step bob "$late" n1 "$PROGRAMS/peer"
+late=$(start_job bob -w n1,n2)
+fails_with "can't reach the authority" step bob "$late" n1 "$PROGRAMS/peer"
 on head systemctl start authkey-authority
 eventually sh -c "on n1 authkey jobs | grep -q '^$late '"
 exchange bob "$late"
-carried "$late" n1 n2
+was_protected "$late" n1 n2
 
 echo 'an authority that hangs'
 on head systemctl kill -s STOP authkey-authority

@@ -15,24 +15,24 @@ undo() {
         cp -a /root/audit/. /var/log/authkey
         rm -r /root/audit
         systemctl start authkey-agent'
-    online n1
+    await_online n1
 }
 trap undo EXIT
 
-job=$(hold alice -w n1,n2)
+job=$(start_job alice -w n1,n2)
 start_peer one n1 step alice "$job" n1
 start_peer two n2 step alice "$job" n2
 start_peer late n2 step alice "$job" n2
 reaches two one
 
-says 'No space left' on n1 cp /dev/zero /var/log/authkey/filler
+fails_with 'No space left' on n1 cp /dev/zero /var/log/authkey/filler
 # The trail's last page has room for a few more records.
 is_failing() {
     as bob n1 env FI_PROVIDER=authkey "$PROGRAMS/peer" &>/dev/null || true
     ! on n1 authkey status >/dev/null
 }
 eventually is_failing
-says 'No space left' on n1 authkey status
+fails_with 'No space left' on n1 authkey status
 is_denied late one
 audited n2 ".event == \"deny\" and .job == \"$job\" and .reason == \"audit_failed\""
 reaches two one

@@ -13,19 +13,19 @@ with_plugin=(--ro-bind "$plugin" /plugin/libauthkey_fi.so --setenv FI_PROVIDER_P
 with_socket=(--ro-bind /run/authkey /run/authkey)
 container=("${image[@]}" "${with_plugin[@]}" "${with_socket[@]}")
 
-job=$(hold alice -w n1,n2)
+job=$(start_job alice -w n1,n2)
 exchange alice "$job" "${container[@]}"
-carried "$job" n1 n2
+was_protected "$job" n1 n2
 
-says 'no agent answers' step alice "$job" n1 "${image[@]}" "${with_plugin[@]}" "$PROGRAMS/peer"
-says 'fi_getinfo' step alice "$job" n1 "${image[@]}" "${with_socket[@]}" "$PROGRAMS/peer"
+fails_with 'no agent answers' step alice "$job" n1 "${image[@]}" "${with_plugin[@]}" "$PROGRAMS/peer"
+fails_with 'fi_getinfo' step alice "$job" n1 "${image[@]}" "${with_socket[@]}" "$PROGRAMS/peer"
 
 echo "root of its own namespaces is still its user, and outlives the agent's restart"
-disguise=(--uid 0 --gid 0 --unshare-pid --unshare-cgroup)
-start_peer inside n2 step alice "$job" n2 "${container[@]}" "${disguise[@]}"
+as_fake_root=(--uid 0 --gid 0 --unshare-pid --unshare-cgroup)
+start_peer inside n2 step alice "$job" n2 "${container[@]}" "${as_fake_root[@]}"
 start_peer outside n1 step alice "$job" n1
 on n2 systemctl restart authkey-agent
 reaches inside outside
 prints "peer method=tpm job=$job uid=${USERS[alice]} node=n2" ask outside who "${PEER[inside]}"
-says 'user is not the one' as bob n2 env FI_PROVIDER=authkey FI_AUTHKEY_JOB="$job" \
+fails_with 'user is not the one' as bob n2 env FI_PROVIDER=authkey FI_AUTHKEY_JOB="$job" \
     "${container[@]}" --uid "${USERS[alice]}" "$PROGRAMS/peer"

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# `authkey doctor` is content with a healthy cluster, and finds a stopped service and a wrong clock.
+# `authkey doctor` finds no problem in a healthy cluster, and finds a stopped service and a wrong clock.
 source "$CHECKOUT/tests/cluster/lib/authkey.sh"
 
 # finds STATUS 'LEVEL CHECK TEXT'... -- CMD...: doctor, started by CMD, exits with STATUS and has
@@ -18,14 +18,14 @@ finds() {
     done
 }
 
-online "${NODES[@]}"
+await_online "${NODES[@]}"
 finds 0 'ok agent node n1' 'ok tpm EK' "ok enrolment ${ADDRESS[n1]}" 'ok clock [0-9]\.[0-9] s' \
     'ok plugin /usr/lib' 'ok mpi Open MPI' 'warning ranks srun authkey doctor' -- as alice n1
 finds 0 'warning agent login node' -- as alice head
 finds 0 'ok authority nodes online' 'ok scheduler listed' -- on head
 
 echo "in a job"
-job=$(hold alice -w n2)
+job=$(start_job alice -w n2)
 finds 0 "ok job serves job $job;" 'ok methods tpm' 'ok mpi Open MPI' 'ok ranks two ranks' -- step alice "$job" n2
 finds 1 'problem mpi OMPI_MCA_pml=ob1' -- step alice "$job" n2 env OMPI_MCA_pml=ucx
 audited n2 ".event == \"allow\" and .job == \"$job\""
@@ -33,13 +33,13 @@ finds 1 'problem job no grant' -- as alice n2 env FI_PROVIDER=authkey FI_AUTHKEY
 finds 1 'problem settings partition plain' -- as alice head srun --partition=plain
 
 echo "stopped services"
-dropin=/run/systemd/system/authkey-agent.service.d
+dropin=/run/systemd/system/authkey-agent.service.d clock=/usr/lib/shifted-clock
 restore() {
-    on n3 rm -rf "$dropin" /usr/lib/slow-clock.so
+    on n3 rm -rf "$dropin" "$clock"
     on n3 systemctl daemon-reload
     on n3 systemctl restart authkey-agent
     on head systemctl start authkey-authority authkey-slurm
-    online "${NODES[@]}"
+    await_online "${NODES[@]}"
 }
 trap restore EXIT
 on n3 systemctl stop authkey-agent
@@ -52,20 +52,13 @@ eventually finds 1 'problem enrolment no authority answers' -- as alice n1
 on head systemctl start authkey-authority
 
 echo "an agent whose clock is a minute slow"
-cc -shared -fPIC -o "$CLUSTER/slow-clock.so" -x c - <<'EOT'
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
-int clock_gettime(clockid_t clock, struct timespec *now)
-{
-    int status = syscall(SYS_clock_gettime, clock, now);
-    if (status == 0 && clock == CLOCK_REALTIME)
-        now->tv_sec -= 60;
-    return status;
-}
+on n3 install -D -m 644 -t "$clock" "$PROGRAMS/shifted-clock.so"
+/usr/bin/python3 -c 'import struct, sys; sys.stdout.buffer.write(struct.pack("qq", -60, 0))' |
+    on n3 install -m 644 /dev/stdin "$clock/shifts"
+on n3 install -D -m 644 /dev/stdin "$dropin/clock.conf" <<EOT
+[Service]
+Environment=LD_PRELOAD=$clock/shifted-clock.so SHIFTED_CLOCK=$clock/shifts
 EOT
-on n3 install -m 644 /dev/stdin /usr/lib/slow-clock.so <"$CLUSTER/slow-clock.so"
-on n3 install -D -m 644 /dev/stdin "$dropin/clock.conf" <<<$'[Service]\nEnvironment=LD_PRELOAD=/usr/lib/slow-clock.so'
 on n3 systemctl daemon-reload
 on n3 systemctl start authkey-agent
 eventually finds 0 'warning clock (5[0-9]|60)\.[0-9] s behind.*NTP' -- as alice n3

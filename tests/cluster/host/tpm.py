@@ -3,7 +3,7 @@
     tpm.py STATE serve                                   links STATE/device to the terminal
     tpm.py STATE extend PCR | reset | delay MILLISECONDS  asks that server
 
-Like the kernel's resource manager, it forgets the objects and sessions of a client that has gone.
+Like the kernel's resource manager, it flushes the objects and sessions of a client that has gone.
 Unlike it, it can't keep apart two clients that are there at once.
 """
 
@@ -93,14 +93,14 @@ class Server:
     def serve(self) -> None:
         events = select.epoll()
         events.register(self.control, select.EPOLLIN)
-        # By edge, because the terminal stays hung up for as long as it has no client.
+        # It is edge-triggered, because the terminal stays hung up for as long as it has no client.
         events.register(self.terminal, select.EPOLLIN | select.EPOLLET)
         while True:
             for descriptor, mask in events.poll():
                 if descriptor != self.terminal:
-                    self.obey()
+                    self.handle_request()
                 elif mask & select.EPOLLHUP:
-                    self.forget_client()
+                    self.drop_client()
                 else:
                     self.relay()
 
@@ -114,11 +114,11 @@ class Server:
         response = self.tpm.exchange(self.received)
         self.received = b""
         if self.hangup.poll(self.delay_ms):
-            self.forget_client()
+            self.drop_client()
         else:
             os.write(self.terminal, response)
 
-    def forget_client(self) -> None:
+    def drop_client(self) -> None:
         self.received = b""
         if self.hangup.poll(0):
             termios.tcflush(self.terminal, termios.TCIFLUSH)
@@ -127,7 +127,7 @@ class Server:
         termios.tcsetattr(self.terminal, termios.TCSAFLUSH, settings)
         self.tpm.flush()
 
-    def obey(self) -> None:
+    def handle_request(self) -> None:
         with self.control.accept()[0] as caller, contextlib.suppress(BrokenPipeError):
             try:
                 self.perform(caller.recv(MAX_MESSAGE).decode().split())

@@ -7,8 +7,8 @@ records() { at "$1" authkey audit --json | jq -c "select($2)"; }
 # audited HOST FILTER
 audited() { [[ $(records "$@") ]] || { echo "$1 has no record where $2" >&2; return 1; }; }
 
-# carried JOB NODE NODE: both nodes allowed a connection of that job with the other.
-carried() {
+# was_protected JOB NODE NODE: both nodes allowed a connection of that job with the other.
+was_protected() {
     audited "$2" ".event == \"allow\" and .method == \"tpm\" and .job == \"$1\" and .peer_node == \"$3\""
     audited "$3" ".event == \"allow\" and .method == \"tpm\" and .job == \"$1\" and .peer_node == \"$2\""
 }

@@ -10,7 +10,7 @@ fi
 at() { on "$@"; }
 source "$CHECKOUT/tests/cluster/lib/audit.sh"
 
-# install_node HOST: the package and n1's settings, for a host that the page didn't set up.
+# install_node HOST: installs the package and n1's settings on a host that the page didn't set up.
 install_node() {
     on "$1" dpkg -i "$SETUP"/authkey_*.deb >/dev/null
     on n1 tar -C /etc/authkey -c authkey.toml authority.pem | on "$1" tar -C /etc/authkey -x
@@ -19,8 +19,8 @@ install_node() {
 # configure HOST SED_SCRIPT: edits that host's configuration. Its services have yet to read it.
 configure() { on "$1" sed -i -e "$2" /etc/authkey/authkey.toml; }
 
-# online HOST...: their agents hear the authority.
-online() {
+# await_online HOST...: waits until their agents are connected to the authority.
+await_online() {
     local host
     for host; do
         eventually prints true on "$host" sh -c 'authkey status --json | jq .agent.online'

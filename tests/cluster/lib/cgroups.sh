@@ -61,7 +61,7 @@ init_pid() {
     local folders pid
     cgroup_folders "$1/init.scope"
     [[ -d ${folders[0]} ]] || return 1
-    # Its children start out in the same cgroup.
+    # The first process's children start out in the same cgroup.
     for pid in $(<"${folders[0]}/cgroup.procs"); do
         grep -qs '^NSpid:.*[[:space:]]1$' "/proc/$pid/status" && echo "$pid" && return 0
     done

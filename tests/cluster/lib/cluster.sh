@@ -3,11 +3,11 @@
 
 source "$CHECKOUT/tests/cluster/lib/hosts.sh"
 
-keeper=
+switch_pid=
 
-# The first process of the namespaces that hold the bridge, the TPMs and the hosts. When it ends, the
-# kernel ends all of them.
-start_keeper() {
+# Starts the first process of the namespaces that hold the bridge, the TPMs and the hosts. When it ends,
+# the kernel ends all of them.
+start_switch() {
     make_cgroup switch
     (
         enter_cgroup switch
@@ -16,9 +16,9 @@ start_keeper() {
                 ip link add switch up type bridge
                 sleep infinity & wait'
     ) </dev/null &>"$CLUSTER/logs/switch.log" &
-    keeper=$!
-    eventually pgrep -P "$keeper" >"$CLUSTER/keeper" &&
-        eventually pgrep -x -P "$(<"$CLUSTER/keeper")" sleep >/dev/null && return 0
+    switch_pid=$!
+    eventually pgrep -P "$switch_pid" >"$CLUSTER/switch.pid" &&
+        eventually pgrep -x -P "$(<"$CLUSTER/switch.pid")" sleep >/dev/null && return 0
     die "could not make the namespaces: $(<"$CLUSTER/logs/switch.log")"
 }
 
@@ -43,7 +43,7 @@ start_cluster() {
     mkdir "$CLUSTER"/{logs,hosts} "$SHARED" "$PROGRAMS" "$SETUP"
     chmod 1777 "$SHARED" "$SETUP"
     record_cgroups
-    start_keeper
+    start_switch
     make_homes
     make_first_disk
     make_manufacturer
@@ -58,18 +58,27 @@ start_cluster() {
     eventually nodes_are_idle || die "Slurm's nodes did not come up."
 }
 
-queue_is_empty() { [[ -z $(on head squeue -h -a) ]]; }
+queue_is_empty() { prints '' on head squeue -h -a; }
+
+# end_jobs SECONDS
+end_jobs() {
+    local user
+    queue_is_empty 2>/dev/null && return 0
+    for user in root "${!USERS[@]}"; do on head scancel --user "$user"; done
+    eventually --within "$1" queue_is_empty
+}
 
 # Ends what a case left running, other than services.
 reset_cluster() {
-    local host user
+    local host
+    # A step takes seconds to end once its srun has been killed, so the jobs are cancelled first.
+    end_jobs 2 2>/dev/null || true
+    end_case
     for host in $(hosts_up); do
         kill_cgroup "$host/commands"
         tpm_delay "$host" 0
     done
-    queue_is_empty && return 0
-    for user in root "${!USERS[@]}"; do on head scancel --user "$user"; done
-    eventually --within 60 queue_is_empty || die "Slurm's jobs did not end."
+    end_jobs 60 || die "Slurm's jobs did not end."
 }
 
 save_journals() {
@@ -81,6 +90,6 @@ save_journals() {
 
 stop_cluster() {
     [[ -f $CLUSTER/cgroups ]] || return 0
-    [[ -z $keeper ]] || disown "$keeper" 2>/dev/null
+    [[ -z $switch_pid ]] || disown "$switch_pid" 2>/dev/null
     remove_cgroup .
 }

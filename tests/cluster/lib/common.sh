@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2034
-# The cluster's fixed facts, and conditions and waiting for them.
+# The cluster's names and addresses, and helpers that check a condition or wait for it.
 
 NODES=(n1 n2 n3)
 declare -A ADDRESS=([head]=192.0.2.10 [n1]=192.0.2.1 [n2]=192.0.2.2 [n3]=192.0.2.3
@@ -7,7 +7,7 @@ declare -A ADDRESS=([head]=192.0.2.10 [n1]=192.0.2.1 [n2]=192.0.2.2 [n3]=192.0.2
     [dpu1]=192.0.2.11 [dpu2]=192.0.2.12 [dpu3]=192.0.2.13 [storage]=192.0.2.20)
 declare -A USERS=([alice]=20001 [bob]=20002)
 
-# What would let a host's root change the machine.
+# These capabilities would let a host's root change the machine.
 readonly DROPPED_CAPABILITIES=-sys_module,-sys_time,-sys_boot,-sys_rawio,-sys_pacct,-syslog,-audit_control,-audit_read,-mac_admin,-mac_override,-wake_alarm,-block_suspend
 
 # mac HOST, ipv6 HOST. Only tests/enforcer gives hosts the latter.
@@ -29,8 +29,8 @@ prints() {
     [[ $output == "$1" ]] || { echo "expected '$1', got '$output' from: ${*:2}" >&2; return 1; }
 }
 
-# says TEXT CMD...: CMD fails, and says TEXT.
-says() {
+# fails_with TEXT CMD...: CMD fails, and its output contains TEXT.
+fails_with() {
     local output
     ! output=$("${@:2}" 2>&1) && [[ $output == *"$1"* ]] && return 0
     printf '%s\n' "expected a failure with '$1' from: ${*:2}" "$output" >&2
@@ -45,8 +45,9 @@ eventually() {
         limit=$2
         shift 2
     fi
-    deadline=$((SECONDS + limit))
-    while ((SECONDS < deadline)); do
+    # These are microseconds. $SECONDS could shorten the limit by up to a whole second.
+    deadline=$((${EPOCHREALTIME//[!0-9]/} + limit * 1000000))
+    while ((${EPOCHREALTIME//[!0-9]/} < deadline)); do
         "$@" 2>/dev/null && return 0
         sleep 0.1
     done

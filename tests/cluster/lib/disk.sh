@@ -39,11 +39,11 @@ own() {
     for folder in "${@:3}"; do chown -R "$owner" "$1$folder"; done
 }
 
-# What every host's disk starts as. It stands in for the daemons' maintainer scripts.
+# Makes the disk that every host starts with. This does the work of the daemons' maintainer scripts.
 make_first_disk() {
     local disk=$CLUSTER/first-disk files=$CHECKOUT/tests/cluster/host host program
     cp -a "$AUTHKEY_DEPS/daemons" "$disk"
-    # No unit that the machine has enabled or would generate, and nothing of its own authkey or Slurm.
+    # The hosts get none of the machine's enabled or generated units, and none of its authkey or Slurm.
     hide "$disk" /etc/systemd/system /usr/lib/systemd/system/*.wants /usr/lib/systemd/system-generators \
         /etc/{authkey,munge,slurm,ssh} /var/lib/{authkey,authkey-authority,munge,slurm} /var/{log,tmp} \
         /root /home "$CHECKOUT"
@@ -97,7 +97,7 @@ make_disk() {
 copy_disk() {
     local folders status=0
     cgroup_folders "$1"
-    # A running host stands still meanwhile.
+    # A running host is frozen during the copy.
     [[ ! -d ${folders[0]} ]] || echo 1 >"${folders[0]}/cgroup.freeze"
     cp -a "$CLUSTER/hosts/$1/disk" "$CLUSTER/hosts/$2/disk" || status=$?
     [[ ! -d ${folders[0]} ]] || echo 0 >"${folders[0]}/cgroup.freeze"

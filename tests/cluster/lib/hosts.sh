@@ -7,7 +7,7 @@ source "$CHECKOUT/tests/cluster/lib/disk.sh"
 source "$CHECKOUT/tests/cluster/lib/tpm.sh"
 
 # in_switch CMD...: runs CMD in the namespaces that hold the bridge, the TPMs and the hosts.
-in_switch() { nsenter --target "$(<"$CLUSTER/keeper")" --net --mount --pid -- "$@"; }
+in_switch() { nsenter --target "$(<"$CLUSTER/switch.pid")" --net --mount --pid -- "$@"; }
 
 # spawn CGROUP LOG CMD...: starts CMD there, to outlive the caller.
 spawn() {

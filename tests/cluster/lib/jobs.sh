@@ -5,8 +5,8 @@
 # shellcheck disable=SC2034 # cases use it
 SRUN=(env OMPI_MCA_mpi_yield_when_idle=1 srun --mpi=pmix)
 
-# hold USER OPTION...: starts a batch job that only waits, and prints its number once it runs.
-hold() {
+# start_job USER OPTION...: starts a batch job that only waits, and prints its number once it runs.
+start_job() {
     local job
     job=$(as "$1" head sbatch --parsable -o /dev/null "${@:2}" --wrap 'exec sleep 600')
     eventually job_is RUNNING "$job" >&2
@@ -19,8 +19,11 @@ step() { as "$1" head srun --jobid "$2" --overlap --unbuffered -N 1 -n 1 -w "$3"
 # exchange USER JOB [LAUNCHER...]: runs an MPI all-to-all on two nodes, as a step of that job.
 exchange() { as "$1" head "${SRUN[@]}" --jobid "$2" --overlap -N 2 -n 2 "${@:3}" "$PROGRAMS/openmpi4/alltoall"; }
 
-# gone JOB: it has left the queue, epilogs and all.
-gone() { ! on head squeue -h -o %A | grep -qx "$1"; }
+# has_left_queue JOB: it has left the queue, epilogs and all.
+has_left_queue() {
+    local jobs
+    jobs=$(on head squeue -h -o %A) && ! grep -qx "$1" <<<"$jobs"
+}
 
 declare -A peer_in peer_out PEER
 
@@ -38,7 +41,7 @@ start_peer() {
     [[ $ready =~ ^ready\ addr=([^ ]+) ]] || fail "peer $name said: $ready"
     # shellcheck disable=SC2034 # cases use it
     PEER[$name]=${BASH_REMATCH[1]}
-    # So that it leaves the processor to others.
+    # A peer that polls less often leaves the processor to the others.
     ask "$name" pace 5 >/dev/null
 }
 
@@ -52,7 +55,7 @@ ask() {
 
 # reaches FROM TO: a message gets through.
 reaches() {
-    local text=$RANDOM$RANDOM
+    local text=$SRANDOM
     prints ok ask "$1" send "${PEER[$2]}" 10000 "$text" &&
         prints "message data=$(printf %s "$text" | od -An -tx1 | tr -d ' \n')" ask "$2" recv 10000
 }
@@ -65,13 +68,13 @@ is_denied() {
     prints timeout ask "$2" recv 100
 }
 
-# is_cut_off FROM TO: the same, once a cut has had its 2 s. Until then messages may still arrive.
-is_cut_off() { eventually --within 3 is_denied_or_read "$@"; }
+# is_cut_off FROM TO: the same, within the 2 s that a cut may take. Until then messages may still arrive.
+is_cut_off() { eventually --within 2 is_denied_or_read "$@"; }
 is_denied_or_read() { is_denied "$@" || { ask "$2" recv 1000 >/dev/null && false; }; }
 
-# visit USER JOB HOST CMD...: root puts CMD in a cgroup like those of that job, with the job's
-# environment, whatever Slurm thinks. Slurm never kills it.
-visit() {
+# in_job_cgroup USER JOB HOST CMD...: root puts CMD in a cgroup like those of that job, with the job's
+# environment, whether or not Slurm runs the job there. Slurm never kills CMD.
+in_job_cgroup() {
     # shellcheck disable=SC2016 # the host's shell expands these
     on "$3" bash -ec '
         cgroup=/sys/fs/cgroup/system.slice/test_slurmstepd.scope/job_$2/step_99
@@ -79,5 +82,5 @@ visit() {
         mkdir -p "$cgroup"
         echo $$ >"$cgroup/cgroup.procs"
         exec setpriv --reuid "$1" --regid "$1" --init-groups \
-            env FI_PROVIDER=authkey FI_AUTHKEY_JOB="$2" "${@:4}"' visit "$@"
+            env FI_PROVIDER=authkey FI_AUTHKEY_JOB="$2" "${@:4}"' in_job_cgroup "$@"
 }

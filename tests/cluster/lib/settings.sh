@@ -7,5 +7,5 @@ reconfigure() {
     on "$1" cp -n "$file" "$file.page"
     { on "$1" cat "$file.page" && echo "$2"; } | on "$1" sh -c "cat >$file.new && mv $file.new $file"
     on "$1" systemctl try-restart authkey-{authority,agent,slurm}
-    online "${NODES[@]}"
+    await_online "${NODES[@]}"
 }

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The hosts' software TPMs. host/tpm.py serves them.
 
-# A throwaway manufacturer, so that the machine's own swtpm CA is neither read nor written.
+# Each run has a manufacturer of its own, so that the machine's swtpm CA is neither read nor written.
 make_manufacturer() {
     local ca=$CLUSTER/manufacturer
     local request=(openssl req -x509 -days 3650 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes

@@ -3,7 +3,7 @@
 # include this wires them up.
 
 # shellcheck disable=SC2034 # probes.sh uses them
-FRAMES=$PROGRAMS/frames PROBES=$(mktemp -d -p "$SHARED") PACE=10
+FRAMES=$PROGRAMS/frames PROBES=$(mktemp -d -p "$SHARED") PROBE_INTERVAL_MS=10
 chmod 1777 "$PROBES"
 
 source "$CHECKOUT/tests/enforcer/lib/probes.sh"
@@ -11,9 +11,9 @@ source "$CHECKOUT/tests/enforcer/lib/enforcers.sh"
 
 # insert_dpu DPU NODE: moves the node's cable from the switch to the DPU, whose eth0 is for management.
 insert_dpu() {
-    local keeper dpu
-    keeper=$(<"$CLUSTER/keeper") dpu=$(init_pid "$1")
-    nsenter --target "$keeper" --net ip -batch - <<EOT
+    local switch dpu
+    switch=$(<"$CLUSTER/switch.pid") dpu=$(init_pid "$1")
+    nsenter --target "$switch" --net ip -batch - <<EOT
 link add uplink-$1 up master switch type veth peer name p0 netns $dpu
 link set to-$2 netns $dpu
 EOT
@@ -25,10 +25,13 @@ link set to-$2 name pf0hpf addrgenmode none master br0 up
 EOT
 }
 
+# A node may use only the addresses in its certificate, so it enrols again with its new one.
 boot_dpu() {
     new_host "$1"
     insert_dpu "$@"
     on "$2" ip address add "$(ipv6 "$2")/64" dev eth0 nodad
+    on head authkey node admit "$2" --address "${ADDRESS[$2]}" --address "$(ipv6 "$2")"
+    on "$2" authkey enroll
 }
 
 # dpu3 enrols by a token. The port is bound first: until then the enforcer would cut its node off from Slurm.
@@ -43,12 +46,12 @@ install_enforcer() {
     fi
     bind_port "$@"
     on "$1" systemctl enable --now authkey-enforcer
-    listens "$1"
+    await_enforcer "$1"
 }
 
 # switch_off DPU: the DPU becomes a plain bridge.
 switch_off() { on "$1" sh -c 'systemctl stop authkey-enforcer && authkey enforcer remove'; }
-switch_on() { on "$1" systemctl start authkey-enforcer && listens "$1"; }
+switch_on() { on "$1" systemctl start authkey-enforcer && await_enforcer "$1"; }
 
 # crash HOST SERVICE: kills it, and keeps systemd from starting it again.
 crash() {
@@ -56,9 +59,9 @@ crash() {
     eventually prints 0 on "$1" systemctl show -P MainPID "$2"
 }
 
-[[ -d $CLUSTER/hosts/dpu1 ]] || each boot_dpu
 source "$CHECKOUT/tests/cluster/lib/authkey.sh"
 if [[ ! -e $SETUP/enforcers ]]; then
-    each install_enforcer
+    for_each_dpu boot_dpu
+    for_each_dpu install_enforcer
     touch "$SETUP/enforcers"
 fi

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Asks and manages the enforcers, on either test bed. That supplies `at HOST CMD...`,
+# Queries and manages the enforcers, on either test bed. The test bed supplies `at HOST CMD...`,
 # `switch_on DPU` and `switch_off DPU`.
 
 # enforcer_settings: what every DPU's configuration ends with.
@@ -17,8 +17,8 @@ allow = [
 EOT
 }
 
-# each FUNCTION: runs FUNCTION DPU NODE for every pair, at the same time.
-each() {
+# for_each_dpu FUNCTION: runs FUNCTION DPU NODE for every pair, at the same time.
+for_each_dpu() {
     local number pid pids=()
     for number in 1 2 3; do
         "$1" "dpu$number" "n$number" &
@@ -46,8 +46,8 @@ metric() {
         awk -v pattern="^$2" '$0 ~ pattern { sum += $NF; found = 1 } END { print sum + 0; exit !found }'
 }
 
-# listens DPU: it has the authority's orders in force.
-listens() { eventually prints 2 metric "$1" 'authkey_(authority|enforcer)_up'; }
+# await_enforcer DPU: waits until it is connected to the authority and has applied its policy.
+await_enforcer() { eventually prints 2 metric "$1" 'authkey_(authority|enforcer)_up'; }
 
 # has_path EVENT DPU JOB
 has_path() { eventually audited "$2" ".event == \"$1\" and .job == \"$3\""; }
@@ -60,7 +60,7 @@ dropped() {
     eventually exceeds "$before" metric "$1" "$samples"
 }
 
-# has_drops DPU DIRECTION REASON [STRANGER]: so does its audit trail.
+# has_drops DPU DIRECTION REASON [SENDER]: its audit trail records such drops.
 has_drops() {
     eventually audited "$1" ".event == \"drop\" and .count > 0 and
         (.detail | startswith(\"pf0hpf $2 $3\") and contains(\"${4:-}\"))"

@@ -6,7 +6,7 @@ source "$CHECKOUT/tests/cluster/lib/common.sh"
 source "$CHECKOUT/tests/cluster/lib/audit.sh"
 
 # shellcheck disable=SC2034 # probes.sh uses them
-FRAMES=$CHECKOUT/target/test-programs/frames PROBES=$(mktemp -d -p "$SCRATCH") PACE=100
+FRAMES=$CHECKOUT/target/test-programs/frames PROBES=$(mktemp -d -p "$SCRATCH") PROBE_INTERVAL_MS=100
 # shellcheck disable=SC2034 # for the cases
 readonly GUEST=$CHECKOUT/tests/enforcer/guest CONFIG=/etc/authkey/authkey.toml
 
@@ -23,19 +23,19 @@ source "$CHECKOUT/tests/enforcer/lib/enforcers.sh"
 
 guest_of() { [[ $1 == @(n1|head|dpu1) ]] && echo node1 || echo node2; }
 
-# serve HOST ARG...: runs `authkey ARG...` there, until `halt HOST SIGNAL`.
-serve() {
+# start_service HOST ARG...: runs `authkey ARG...` there, until `stop_service HOST SIGNAL`.
+start_service() {
     local there=(ip netns exec "$1")
     [[ $1 != n[12] ]] || there=()
     on "$(guest_of "$1")" "$GUEST/service" start "$1" "${there[@]}" authkey "${@:2}"
 }
-halt() { on "$(guest_of "$1")" "$GUEST/service" stop "$@"; }
+stop_service() { on "$(guest_of "$1")" "$GUEST/service" stop "$@"; }
 
-switch_off() { halt "$1" TERM && at "$1" authkey enforcer remove; }
-switch_on() { serve "$1" enforcer && listens "$1"; }
+switch_off() { stop_service "$1" TERM && at "$1" authkey enforcer remove; }
+switch_on() { start_service "$1" enforcer && await_enforcer "$1"; }
 
-# hold NAME [SCRIPT]: starts a job on n1 and n2 that waits, or runs SCRIPT on n1. It is called u0.NAME.
-hold() {
+# start_job NAME [SCRIPT]: starts a job on n1 and n2 that waits, or runs SCRIPT on n1. It is called u0.NAME.
+start_job() {
     at n1 authkey run --hosts n2 --job "$1" --allow-unused -- sh -c "${2:-exec sleep 600}" &
 }
 
@@ -72,10 +72,10 @@ join_cluster() {
     admit "$1" --enforcer
     admit "$2"
     bind_port "$@"
-    serve "$1" enforcer
+    start_service "$1" enforcer
     # n3 ignores authkey.
-    [[ $2 == n3 ]] || { serve "$2" agent && eventually --within 60 is_online "$2"; }
-    listens "$1"
+    [[ $2 == n3 ]] || { start_service "$2" agent && eventually --within 60 is_online "$2"; }
+    await_enforcer "$1"
 }
 
 set_up() {
@@ -84,10 +84,10 @@ set_up() {
     on node2 "$GUEST/wire" n2 n3 &
     first=$!
     on node1 "$GUEST/wire" n1 head
-    serve head authority serve
+    start_service head authority serve
     eventually at head authkey authority root >"$SCRATCH/authority.pem"
     wait "$first"
-    each join_cluster
+    for_each_dpu join_cluster
 }
 
 [[ -e $SCRATCH/authority.pem ]] || set_up

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Sends raw frames from one test host, and watches for them at another's interface. A test bed
-# supplies `at HOST CMD...`, ${ADDRESS[HOST]}, $FRAMES, the folder $PROBES, and $PACE in milliseconds.
+# supplies `at HOST CMD...`, ${ADDRESS[HOST]}, $FRAMES, the folder $PROBES, and $PROBE_INTERVAL_MS in milliseconds.
 
 readonly EVERY_KIND='roce4 roce6 tcp4 tcp6'
 
@@ -27,7 +27,7 @@ probe_command() {
         option[$1]=$2
         shift 2
     done
-    probe=("$FRAMES" send eth0 "$label" "$rounds" "$PACE" "${option[--port]}"
+    probe=("$FRAMES" send eth0 "$label" "$rounds" "$PROBE_INTERVAL_MS" "${option[--port]}"
         "$(mac "${option[--mac-of]}")" "${ADDRESS[${option[--ip-of]}]}" "$(ipv6 "${option[--ip-of]}")"
         "$(mac "$to")" "${ADDRESS[${option[--to]}]}" "$(ipv6 "${option[--to]}")")
 }
@@ -51,7 +51,7 @@ is_closed() {
 }
 declare -A closed_probes
 
-# none_came_late: what is_closed took for dropped was not merely slow.
+# none_came_late: the probes that is_closed took for dropped have still not arrived.
 none_came_late() {
     local label
     for label in "${!closed_probes[@]}"; do prints '' kinds "$label" "${closed_probes[$label]}"; done
@@ -91,9 +91,9 @@ never_arrived() { is_sent "$1" && prints 0 count "$1"; }
 
 modified_ms() { stat -c %.3Y "$1" | tr -d .; }
 
-# dries_up NAME EARLIEST LATEST MARK: the stream's last probe arrives that many milliseconds after the
+# stops_between NAME EARLIEST LATEST MARK: the stream's last probe arrives that many milliseconds after the
 # file MARK was touched. No other probe may be reaching that host.
-dries_up() {
+stops_between() {
     local log=$PROBES/${stream_target[$1]} before after=
     until [[ $after && $after == "$before" ]]; do
         before=$after
@@ -102,12 +102,12 @@ dries_up() {
         ((after <= $3)) || fail "the stream $1 still arrived after $after ms"
     done
     is_sent "$1"
-    echo "the stream $1 dried up after $after ms"
+    echo "the stream $1 stopped after $after ms"
     ((after >= $2)) || fail "that is sooner than $2 ms"
 }
 
-# closes_promptly NAME MARK. The last probe may have left a little before the mark.
-closes_promptly() { dries_up "$1" -500 2000 "$2"; }
+# closes_promptly NAME MARK: the stream stops within 2 s. Its last probe may have left a little before the mark.
+closes_promptly() { stops_between "$1" -500 2000 "$2"; }
 
-# outlives NAME LEASE MARK: by half a lease at least, and a whole one at most, give or take a second.
-outlives() { dries_up "$1" $(($2 * 500 - 1000)) $(($2 * 1000 + 1000)) "$3"; }
+# outlives NAME LEASE MARK: the stream goes on for between half a lease and a whole one, within a second.
+outlives() { stops_between "$1" $(($2 * 500 - 1000)) $(($2 * 1000 + 1000)) "$3"; }

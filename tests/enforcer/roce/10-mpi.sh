@@ -8,7 +8,7 @@ is_closed n2 n1
 
 over_roce --packets 16 at n1 authkey run --hosts n2 --job mpi -- mpirun.openmpi -np 2 -host node1,node2 \
     --bind-to none --mca mpi_yield_when_idle 1 "$CHECKOUT/target/test-programs/openmpi4/alltoall"
-carried u0.mpi n1 n2
+was_protected u0.mpi n1 n2
 for dpu in dpu1 dpu2; do
     has_path path_open "$dpu" u0.mpi
     has_path path_close "$dpu" u0.mpi

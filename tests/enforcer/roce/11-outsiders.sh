@@ -2,6 +2,6 @@
 # Nothing from a host outside a job reaches a member, whoever it claims to be. The drops are reported.
 source "$CHECKOUT/tests/enforcer/lib/guests.sh"
 
-hold members
+start_job members
 source "$CHECKOUT/tests/enforcer/lib/outsiders.sh"
 at n1 authkey revoke --job members

@@ -6,7 +6,7 @@ mark=$PROBES/mark
 listen n1
 
 echo 'a job ends'
-hold ending "until [ -e $PROBES/end ]; do sleep 0.3; done; echo >$mark"
+start_job ending "until [ -e $PROBES/end ]; do sleep 0.3; done; echo >$mark"
 stream member n2 n1
 flows member
 touch "$PROBES/end"
@@ -14,7 +14,7 @@ eventually test -e "$mark"
 closes_promptly member "$mark"
 
 echo 'a job is revoked'
-hold revoked
+start_job revoked
 resumes member
 at n1 sh -c "echo >$mark && authkey revoke --job revoked"
 closes_promptly member "$mark"

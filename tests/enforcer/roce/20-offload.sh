@@ -15,7 +15,7 @@ grep -qF "$(mac n3)" "$PROBES/rules"
 is_open head n3
 
 # A veth offloads nothing.
-says 'the hardware refused a rule' at dpu3 timeout 30 authkey enforcer
+fails_with 'the hardware refused a rule' at dpu3 timeout 30 authkey enforcer
 is_closed head n3
 
 at dpu3 sed -i 's/^offload = .*/offload = "off"/' "$CONFIG"

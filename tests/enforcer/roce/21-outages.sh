@@ -3,32 +3,32 @@
 source "$CHECKOUT/tests/enforcer/lib/guests.sh"
 
 readonly lease=10
-halt head TERM
+stop_service head TERM
 at head sed -i "s/^#lease/lease = \"${lease}s\"/" "$CONFIG"
-serve head authority serve
-each listens
+start_service head authority serve
+for_each_dpu await_enforcer
 eventually is_online n1
 
 mark=$PROBES/mark
 listen n2
-hold orphan
-# From dpu1's host, since a rehearsed shortcut to a host still ends in the port's own rules.
+start_job orphan
+# The stream comes from dpu1's host, since a rehearsed shortcut to a host still ends in the port's own rules.
 stream member n1 n2
 flows member
 
 echo 'the kernel ends the path'
 touch "$mark"
-halt dpu2 KILL
+stop_service dpu2 KILL
 outlives member "$lease" "$mark"
 switch_on dpu2
 resumes member
 
-echo 'a shortcut needs what the timer runs'
-halt dpu1 KILL
+echo 'a shortcut ends only when the timer runs enforcer expire'
+stop_service dpu1 KILL
 at dpu1 authkey enforcer expire
 resumes member
 sleep "$lease"
 resumes member
 touch "$mark"
 at dpu1 authkey enforcer expire
-dries_up member -500 10000 "$mark"
+stops_between member -500 10000 "$mark"

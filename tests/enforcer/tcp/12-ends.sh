@@ -7,7 +7,7 @@ reconfigure head $'[users]\n"*" = "*"'
 trap 'reconfigure head ""' EXIT
 mark=$PROBES/mark
 listen n1 n2
-hold bob -w n2,n3
+start_job bob -w n2,n3
 stream bystander n3 n2
 flows bystander
 
@@ -23,11 +23,11 @@ has_path path_close dpu1 "$job"
 has_path path_close dpu2 "$job"
 
 echo 'one of two jobs on the same hosts ends, and then the other is revoked'
-first=$(hold alice -w n1,n2) second=$(hold alice -w n1,n2)
+first=$(start_job alice -w n1,n2) second=$(start_job alice -w n1,n2)
 stream revoked n2 n1
 flows revoked
 as alice head scancel "$first"
-eventually gone "$first"
+eventually has_left_queue "$first"
 lost_nothing revoked
 touch "$mark"
 as alice n1 authkey revoke --job "$second"
@@ -36,7 +36,7 @@ job_is RUNNING "$second"
 lost_nothing bystander
 
 echo 'a node is revoked'
-hold alice -w n1,n3
+start_job alice -w n1,n3
 stream node n3 n1
 flows node
 read -r _ ek < <(on n3 authkey enroll --show)

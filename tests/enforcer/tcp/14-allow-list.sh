@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# With no job, a host reaches what the site lists, and no more. head stands in for the storage server.
+# With no job, a host reaches what the site lists, and no more. head plays the storage server.
 source "$CHECKOUT/tests/enforcer/lib/cluster.sh"
 
 listen head n1
@@ -15,3 +15,4 @@ trap 'switch_on dpu1' EXIT
 switch_off dpu1
 is_open n1 head --to storage --port 2050
 is_open head n1 --ip-of storage --port 2049
+none_came_late

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What an administrator sees of the enforcers, and does to them.
+# An administrator can list the enforcers, bind their ports, and see that one has stopped.
 source "$CHECKOUT/tests/enforcer/lib/cluster.sh"
 
 trap 'switch_on dpu2; bind_port dpu1 n1' EXIT
@@ -40,3 +40,4 @@ on dpu2 sh -c "PATH=/tmp/slow:\$PATH authkey enforcer expire" &
 eventually on dpu2 test -e /tmp/slow/began
 on dpu2 authkey enforcer remove
 wait $!
+none_came_late

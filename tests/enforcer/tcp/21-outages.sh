@@ -5,10 +5,10 @@ source "$CHECKOUT/tests/cluster/lib/settings.sh"
 
 readonly lease=8
 reconfigure head "[authority]"$'\n'"lease = \"${lease}s\""
-trap 'on head systemctl start authkey-authority; reconfigure head ""; each switch_on' EXIT
+trap 'on head systemctl start authkey-authority; reconfigure head ""; for_each_dpu switch_on' EXIT
 mark=$PROBES/mark
 
-job=$(hold alice -w n1,n2)
+job=$(start_job alice -w n1,n2)
 listen n1
 start_peer one n1 step alice "$job" n1
 start_peer two n2 step alice "$job" n2
@@ -33,3 +33,4 @@ reaches one two
 outlives member "$lease" "$mark"
 prints 0 metric dpu1 authkey_authority_up
 eventually prints 0 metric dpu1 authkey_paths
+none_came_late

@@ -5,10 +5,10 @@ source "$CHECKOUT/tests/enforcer/lib/cluster.sh"
 config=/etc/authkey/authkey.toml
 on dpu1 cp "$config" "$config.good"
 trap 'on head systemctl start authkey-authority; switch_off dpu1; on dpu1 mv "$config.good" "$config"
-    each switch_on; bind_port dpu1 n1' EXIT
+    for_each_dpu switch_on; bind_port dpu1 n1' EXIT
 rules() { on dpu1 nft --stateless list ruleset; }
 
-hold alice -w n1,n2
+start_job alice -w n1,n2
 listen n1
 switch_off dpu3
 
@@ -36,3 +36,4 @@ prints tcp4 arrivals head n1
 on head authkey enforcer unbind dpu1 pf0hpf
 eventually is_closed head n1
 is_closed n2 n1
+none_came_late
