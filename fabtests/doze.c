@@ -9,7 +9,7 @@ enum { EMPTY_POLLS = 16, DOZE_MS = 1 };
 
 static __thread int empty_polls;
 
-static int patience(int timeout_ms)
+static int effective_timeout(int timeout_ms)
 {
     return timeout_ms == 0 && empty_polls >= EMPTY_POLLS ? DOZE_MS : timeout_ms;
 }
@@ -22,12 +22,12 @@ static int counted(int ready)
 
 int epoll_wait(int epoll, struct epoll_event *events, int count, int timeout_ms)
 {
-    return counted(epoll_pwait(epoll, events, count, patience(timeout_ms), NULL));
+    return counted(epoll_pwait(epoll, events, count, effective_timeout(timeout_ms), NULL));
 }
 
 int poll(struct pollfd *fds, nfds_t count, int timeout_ms)
 {
-    int ms = patience(timeout_ms);
+    int ms = effective_timeout(timeout_ms);
     struct timespec timeout = {ms / 1000, ms % 1000 * 1000000L};
 
     return counted(ppoll(fds, count, ms < 0 ? NULL : &timeout, NULL));

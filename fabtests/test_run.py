@@ -1,5 +1,5 @@
 """Tests that the runner sees each kind of difference. It needs no fabtests: the cases are scripts
-that stand in for it, and libfabric's own fi_pingpong makes their connections."""
+that replace it, and libfabric's own fi_pingpong makes their connections."""
 
 import os
 import subprocess
@@ -8,6 +8,7 @@ import unittest
 from pathlib import Path
 
 RUN = Path(__file__).with_name("run")
+RUN_TIMEOUT = 120
 
 # Each is called as: -p PROVIDER -s ADDRESS [SERVER]
 PINGPONG = 'exec fi_pingpong -p "$2" -e rdm -I 1 -S 8 $5'
@@ -51,6 +52,7 @@ class Runner(unittest.TestCase):
             stderr=subprocess.STDOUT,
             text=True,
             check=False,
+            timeout=RUN_TIMEOUT,
         )
         self.assertIn(text, ran.stdout)
         self.assertEqual(ran.returncode, status, ran.stdout)

@@ -1,4 +1,4 @@
-"""Stands in for ssh and sshd between the hosts of scripts/two-hosts, where sshd would need real root.
+"""Replaces ssh and sshd between the hosts of scripts/two-hosts, where sshd would need real root.
 
 As over ssh, a command starts in the home folder with a fresh environment, and is no child of its caller.
 """

@@ -24,6 +24,9 @@ LIBRARIES = ["openmpi4", "openmpi5", "mpich4", "mpich", "mvapich", "intel"]
 OUTCOMES = ["passed", "skipped", "failed", "started"]
 MAX_RESTARTS = 30
 MIN_PASSED = 1000
+ONE_HOST, TWO_HOSTS = "a,a", "a,b"
+# These tests take a quarter of the time and use no communicator, so they run only on one host.
+LOCAL_TESTS = "test_datatype.*"
 
 Results = dict[str, str]
 
@@ -70,7 +73,7 @@ def read_logs(logs: Path) -> Results:
 def run_suite(
     prefix: list[str | Path], library: str, hosts: str, logs: Path, omitted: list[str]
 ) -> Results:
-    """Runs every other test, and starts again behind any that ends the job."""
+    """Runs the tests that aren't omitted. If one ends the job, a new job runs the rest."""
     logs.mkdir()
     results: Results = {}
     command = [
@@ -109,7 +112,8 @@ def was_carried(home: Path, hosts: str) -> bool:
     records = [json.loads(line) for line in lines]
     opened = {record["node"] for record in records if record["event"] == "open"}
     crossed = any(
-        it["event"] == "allow" and it["peer_node"] != it["node"] for it in records
+        record["event"] == "allow" and record["peer_node"] != record["node"]
+        for record in records
     )
     for file in home.glob("audit/*"):
         file.unlink()
@@ -134,29 +138,23 @@ def compare(library: str, hosts: str, work: Path) -> bool:
         "--allow-unprotected",
         "--",
     ]
-    both: list[Results] = []
-    for name, prefix in (("authkey", authkey), ("the rest with defaults", [])):
-        began, logs = time.monotonic(), work / f"{library}-{hosts}-{len(both)}"
-        passed = [
-            test
-            for results in both
-            for test, outcome in results.items()
-            if outcome == "passed"
-        ]
-        both.append(
-            run_suite(
-                prefix, library, hosts, logs, known_failures(library, hosts) + passed
-            )
-        )
-        counts = Counter(both[-1].values())
-        summary = ", ".join(
-            f"{counts[outcome]} {outcome}" for outcome in OUTCOMES
-        ).replace("started", "hung or crashed")
-        print(
-            f"{library} on {hosts}, {name}: {summary} in {time.monotonic() - began:.0f} s",
-            flush=True,
-        )
-    protected, defaults = both
+    omitted = known_failures(library, hosts)
+    if hosts == TWO_HOSTS:
+        omitted.append(LOCAL_TESTS)
+
+    def run(name: str, prefix: list[str | Path], omitted: list[str]) -> Results:
+        began, logs = time.monotonic(), work / f"{library}-{hosts}-{name}"
+        results = run_suite(prefix, library, hosts, logs, omitted)
+        counts = Counter(results.values())
+        summary = ", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES)
+        summary = summary.replace("started", "hung or crashed")
+        seconds = time.monotonic() - began
+        print(f"{library} on {hosts}, {name}: {summary} in {seconds:.0f} s", flush=True)
+        return results
+
+    protected = run("authkey", authkey, omitted)
+    passed = [test for test, outcome in protected.items() if outcome == "passed"]
+    defaults = run("defaults", [], omitted + passed)
     is_good = (
         was_carried(work / "home", hosts)
         and Counter(protected.values())["passed"] >= MIN_PASSED
@@ -182,7 +180,7 @@ def main() -> int:
         "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
     }
     os.environ["AUTHKEY_HOME"] = str(work / "home")
-    verdicts = [compare(library, hosts, work) for hosts in ("a,a", "a,b")]
+    verdicts = [compare(library, hosts, work) for hosts in (ONE_HOST, TWO_HOSTS)]
     if all(verdicts):
         subprocess.check_call(["rm", "-r", work])
     else:

@@ -11,7 +11,7 @@ import unittest
 from pathlib import Path
 from typing import Any
 
-TIME_LIMIT = 60
+TEST_TIMEOUT = 60
 
 suite, logs = sys.argv[1], Path(sys.argv[2])
 
@@ -25,7 +25,7 @@ def log(test: unittest.TestCase, outcome: str) -> None:
 
 class Result(unittest.TextTestResult):
     def startTest(self, test: unittest.TestCase) -> None:
-        faulthandler.dump_traceback_later(TIME_LIMIT, exit=True)
+        faulthandler.dump_traceback_later(TEST_TIMEOUT, exit=True)
         log(test, "started")
         self.before = self.counts()
         super().startTest(test)
