@@ -10,6 +10,7 @@
 
 mod frozen;
 mod impostor;
+mod lock;
 mod mpi;
 mod peer;
 pub mod raw;

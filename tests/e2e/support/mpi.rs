@@ -1,8 +1,10 @@
 //! Starts MPI jobs.
 
 use std::process::Command;
-use std::sync::{Mutex, MutexGuard};
 
+use authkey_io::file_lock::FileLock;
+
+use super::lock::lock_folder;
 use super::{Job, dependency, program};
 
 /// Takes a file and a rank's command, for a test of what that rank says as it aborts.
@@ -14,10 +16,9 @@ pub const TWO_HOSTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/two-ho
 pub const MPI_LIBRARIES: [&str; 6] =
     ["openmpi4", "openmpi5", "mpich4", "mpich", "mvapich", "intel"];
 
-/// One MPI job at a time: each takes every core.
-pub fn take_turn() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+/// Lets one test at a time run MPI jobs, because a job may keep every processor busy.
+pub fn take_turn() -> FileLock {
+    lock_folder(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mpi"))
 }
 
 /// `library`'s launcher under `job`, with a time limit. Nothing here picks a transport.

@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::{env, fs};
 
 use authkey_agent::embedded::{EmbeddedAgent, Home, Options, TpmChoice};
@@ -15,6 +15,7 @@ use authkey_proto::DenyReason;
 use authkey_tpm::SwtpmState;
 use tempfile::TempDir;
 
+use super::lock::lock_folder;
 use super::{Answer, Peer, Stack, address, built, core, eventually, program, run};
 
 pub struct Site {
@@ -147,8 +148,8 @@ impl Site {
     }
 
     pub fn key_file(&self, name: &str) -> PathBuf {
-        static MAKING: Mutex<()> = Mutex::new(());
-        let (_alone, path) = (MAKING.lock().unwrap(), self.path(name));
+        let path = self.path(name);
+        let _lock = lock_folder(self.scratch.path());
         if !path.exists() {
             run(Command::new(built("authkey")).arg("keygen").arg(&path)).succeeded();
         }
@@ -174,10 +175,12 @@ impl Site {
 
 /// Making a TPM takes seconds, so each is made once and copied.
 fn manufactured(name: &str) -> PathBuf {
-    static FACTORY: Mutex<()> = Mutex::new(());
-    let (_alone, path) =
-        (FACTORY.lock().unwrap(), Path::new(env!("CARGO_TARGET_TMPDIR")).join(name));
-    SwtpmState::open(&path).unwrap();
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    // The state appears complete or not at all.
+    if !path.exists() {
+        let _lock = lock_folder(env!("CARGO_TARGET_TMPDIR"));
+        SwtpmState::open(&path).unwrap();
+    }
     path
 }
 
