@@ -13,7 +13,7 @@ use authkey_proto::{DenyReason, Method};
 use libfabric::address::RawAddress;
 use libfabric::argument::output;
 use libfabric::ep::Ep;
-use libfabric::{AppFid, Errno, Event, FidOps, Id, Result, guard, sys};
+use libfabric::{AppFid, Errno, Event, FidOps, Id, Result, entry_points, sys};
 
 use self::header::{
     FI_AUTHKEY_CUT, FI_AUTHKEY_NO_UID, FI_AUTHKEY_OPS_1, fi_authkey_cut_entry, fi_authkey_ops,
@@ -99,19 +99,15 @@ unsafe fn state<'a, S: FidOps>(object: *mut S::Class) -> Result<&'a Arc<S>> {
     unsafe { AppFid::new(object) }?.state().ok_or(Errno::INVAL)
 }
 
-unsafe extern "C" fn key_limit(domain: *mut sys::fid_domain, limit: *mut usize) -> c_int {
-    // SAFETY: the header asks for an open domain and a place for the answer.
-    guard(|| unsafe { output(limit, || Ok(state::<Domain>(domain)?.keys.limit())) })
-}
+entry_points! {
+    fn key_limit(domain: *mut sys::fid_domain, limit: *mut usize) -> c_int {
+        output(limit, || Ok(state::<Domain>(domain)?.keys.limit()))
+    }
 
-unsafe extern "C" fn peer(
-    domain: *mut sys::fid_domain,
-    fid: *mut sys::fid,
-    addr: sys::fi_addr_t,
-    peer: *mut fi_authkey_peer,
-) -> c_int {
-    // SAFETY: the header asks for an open domain and a place for the answer.
-    guard(|| unsafe {
+    fn peer(
+        domain: *mut sys::fid_domain, fid: *mut sys::fid, addr: sys::fi_addr_t,
+        peer: *mut fi_authkey_peer,
+    ) -> c_int {
         let domain = state::<Domain>(domain)?;
         output(peer, || {
             if let Some(request) = domain.fabric.core.requests.get(Id::of(fid)) {
@@ -120,15 +116,12 @@ unsafe extern "C" fn peer(
             let hook = domain.ep_hooks.get(Id::of(fid)).ok_or(Errno::INVAL)?;
             Ok(describe(Some(&*hook.peer(addr)?)))
         })
-    })
-}
+    }
 
-unsafe extern "C" fn subscribe(domain: *mut sys::fid_domain, eq: *mut sys::fid_eq) -> c_int {
-    guard(|| {
-        // SAFETY: the header asks for open objects.
-        let (domain, queue) = unsafe { (state::<Domain>(domain)?, state::<EventQueue>(eq)?) };
+    fn subscribe(domain: *mut sys::fid_domain, eq: *mut sys::fid_eq) -> c_int {
+        let (domain, queue) = (state::<Domain>(domain)?, state::<EventQueue>(eq)?);
         domain
             .ep_hooks
             .subscribe(CutQueue { queue: Arc::downgrade(queue), mailbox: queue.mailbox.clone() })
-    })
+    }
 }

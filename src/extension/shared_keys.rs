@@ -10,7 +10,7 @@ use authkey_io::{AgentError, KeyClient};
 use authkey_proto::DenyReason;
 use authkey_proto::shared::{KeyError, KeyListing, KeyRequest, KeyResponse, Member};
 use libfabric::argument::{self, output};
-use libfabric::{AppFid, Errno, Result, guard, sys};
+use libfabric::{AppFid, Errno, Result, entry_points, sys};
 
 use super::header::{FI_AUTHKEY_KEY_SIZE, FI_AUTHKEY_NAME_SIZE, FI_AUTHKEY_NO_UID};
 use super::header::{
@@ -77,56 +77,36 @@ unsafe fn read_member(member: *const fi_authkey_member) -> Result<Option<Member>
     }
 }
 
-pub unsafe extern "C" fn create(
-    domain: *mut sys::fid_domain,
-    seconds: u64,
-    key: *mut c_char,
-) -> c_int {
-    // SAFETY: the header asks for an open domain, and this much room.
-    guard(|| unsafe {
+entry_points! {
+    pub fn create(domain: *mut sys::fid_domain, seconds: u64, key: *mut c_char) -> c_int {
         output(key.cast::<[c_char; FI_AUTHKEY_KEY_SIZE]>(), || {
             match KeyManager::open(domain)?.ask(KeyRequest::Create(Duration::from_secs(seconds)))? {
                 KeyResponse::Created(key) => Ok(text(&key.to_string())),
                 _ => Err(Errno::OTHER),
             }
         })
-    })
-}
+    }
 
-pub unsafe extern "C" fn allow(
-    domain: *mut sys::fid_domain,
-    key: *const c_char,
-    member: *const fi_authkey_member,
-    seconds: u64,
-) -> c_int {
-    // SAFETY: the header asks for an open domain, a string and a member.
-    guard(|| unsafe {
+    pub fn allow(
+        domain: *mut sys::fid_domain, key: *const c_char, member: *const fi_authkey_member,
+        seconds: u64,
+    ) -> c_int {
         let member = read_member(member)?.ok_or(Errno::INVAL)?;
         let lifetime = (seconds > 0).then(|| Duration::from_secs(seconds));
         KeyManager::open(domain)?.ask(KeyRequest::Allow(parse(key)?, member, lifetime)).map(drop)
-    })
-}
+    }
 
-pub unsafe extern "C" fn revoke(
-    domain: *mut sys::fid_domain,
-    key: *const c_char,
-    member: *const fi_authkey_member,
-) -> c_int {
-    // SAFETY: the header asks for an open domain, a string, and a member or null.
-    guard(|| unsafe {
+    pub fn revoke(
+        domain: *mut sys::fid_domain, key: *const c_char, member: *const fi_authkey_member,
+    ) -> c_int {
         KeyManager::open(domain)?
             .ask(KeyRequest::Revoke(parse(key)?, read_member(member)?))
             .map(drop)
-    })
-}
+    }
 
-pub unsafe extern "C" fn list(
-    domain: *mut sys::fid_domain,
-    visit: fi_authkey_visit_fn,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: the header asks for an open domain, and a function that takes this context.
-    guard(|| unsafe {
+    pub fn list(
+        domain: *mut sys::fid_domain, visit: fi_authkey_visit_fn, context: *mut c_void,
+    ) -> c_int {
         let visit = visit.ok_or(Errno::INVAL)?;
         let manager = KeyManager::open(domain)?;
         let mut last = None;
@@ -140,7 +120,7 @@ pub unsafe extern "C" fn list(
                 _ => return Err(Errno::OTHER),
             }
         }
-    })
+    }
 }
 
 fn with_c_listing(listing: &KeyListing, visit: impl FnOnce(&fi_authkey_listing)) {

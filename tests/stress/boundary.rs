@@ -1,14 +1,12 @@
 //! Every function that C can call runs under the panic guard, whose own test is beside it.
+//! The macro `entry_points` defines most of them. This checks that macro, and the few that it doesn't.
 
 use std::fs;
 use std::path::Path;
 
 /// The functions that don't begin with the guard, and what they have before it or in its place.
-const EXCEPTIONS: [(&str, &str); 3] = [
-    ("domain", "unsafe { domain2::<S>("),
-    ("endpoint", "unsafe { endpoint2::<S>("),
-    ("fi_prov_ini", "unsafe { libfabric::provider::register::<"),
-];
+const EXCEPTIONS: [(&str, &str); 1] =
+    [("fi_prov_ini", "unsafe { libfabric::provider::register::<")];
 
 fn sources(folder: &Path) -> String {
     let read =
@@ -30,10 +28,7 @@ fn entries(source: &str) -> Vec<(String, bool)> {
         };
         let excepted =
             EXCEPTIONS.iter().any(|(known, start)| *known == name && body.starts_with(start));
-        (
-            name.to_owned(),
-            excepted || body.starts_with("guard(") || body.starts_with("guard_count("),
-        )
+        (name.to_owned(), excepted || body.trim_start_matches("$crate::").starts_with("guard("))
     };
     code.split("extern \"C\" fn ").skip(1).map(judge).collect()
 }
@@ -46,7 +41,7 @@ fn every_entry_from_c_is_guarded() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut entries =
         entries(&(sources(&root.join("src")) + &sources(&root.join("crates/libfabric/src"))));
-    assert!(entries.len() > 50, "{entries:?}");
+    assert!(entries.iter().any(|(name, _)| name.starts_with("$name")), "{entries:?}");
     entries.retain(|(_, guarded)| !guarded);
     assert_eq!(entries, []);
 }

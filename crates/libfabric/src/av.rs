@@ -8,7 +8,8 @@ use std::{ptr, slice};
 use libfabric_sys as sys;
 
 use crate::address::{self, RawAddress};
-use crate::error::{Errno, Result, guard, guard_count};
+use crate::entry_points;
+use crate::error::{Errno, Result};
 use crate::fid::{self, Exported, FidOps};
 use crate::object::{Domain, Handle, Object, class};
 use crate::table::{self, call};
@@ -183,70 +184,43 @@ unsafe fn insert_with<S: AvOps>(
     Ok(status)
 }
 
-unsafe extern "C" fn insert<S: AvOps>(
-    vector: *mut sys::fid_av,
-    addresses: *const c_void,
-    count: usize,
-    out: *mut sys::fi_addr_t,
-    flags: u64,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_av_insert`.
-    guard_count(|| unsafe {
+entry_points! {
+    fn insert<S: AvOps>(
+        vector: *mut sys::fid_av, addresses: *const c_void, count: usize, out: *mut sys::fi_addr_t,
+        flags: u64, context: *mut c_void,
+    ) -> c_int {
         insert_with::<S>(vector, count, out, flags, |ops, out| {
             call!(ops, insert(vector, addresses, count, out, flags, context))
         })
-    }) as c_int
-}
+    }
 
-unsafe extern "C" fn insertsvc<S: AvOps>(
-    vector: *mut sys::fid_av,
-    node: *const c_char,
-    service: *const c_char,
-    out: *mut sys::fi_addr_t,
-    flags: u64,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_av_insertsvc`. rxm defines that call by
-    // `fi_av_insertsym` too (`rxm_av_insertsvc`).
-    guard_count(|| unsafe {
+    fn insertsvc<S: AvOps>(
+        vector: *mut sys::fid_av, node: *const c_char, service: *const c_char,
+        out: *mut sys::fi_addr_t, flags: u64, context: *mut c_void,
+    ) -> c_int {
+        // rxm defines that call by `fi_av_insertsym` too (`rxm_av_insertsvc`).
         insert_with::<S>(vector, 1, out, flags, |ops, out| {
             call!(ops, insertsym(vector, node, 1, service, 1, out, flags, context))
         })
-    }) as c_int
-}
+    }
 
-unsafe extern "C" fn insertsym<S: AvOps>(
-    vector: *mut sys::fid_av,
-    node: *const c_char,
-    nodes: usize,
-    service: *const c_char,
-    services: usize,
-    out: *mut sys::fi_addr_t,
-    flags: u64,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_av_insertsym`.
-    guard_count(|| unsafe {
+    fn insertsym<S: AvOps>(
+        vector: *mut sys::fid_av, node: *const c_char, nodes: usize, service: *const c_char,
+        services: usize, out: *mut sys::fi_addr_t, flags: u64, context: *mut c_void,
+    ) -> c_int {
         let count = nodes.checked_mul(services).ok_or(Errno::INVAL)?;
         insert_with::<S>(vector, count, out, flags, |ops, out| {
             call!(ops, insertsym(vector, node, nodes, service, services, out, flags, context))
         })
-    }) as c_int
-}
+    }
 
-unsafe extern "C" fn remove<S: AvOps>(
-    vector: *mut sys::fid_av,
-    numbers: *mut sys::fi_addr_t,
-    count: usize,
-    flags: u64,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_av_remove`, which only reads the numbers.
-    guard(|| unsafe {
+    fn remove<S: AvOps>(
+        vector: *mut sys::fid_av, numbers: *mut sys::fi_addr_t, count: usize, flags: u64,
+    ) -> c_int {
         let (state, lower) = fid::resolve::<Handle<sys::fid_av>, S>(vector)?;
         let listed = if numbers.is_null() { &[] } else { slice::from_raw_parts(numbers, count) };
         state.remove(listed, || {
             call!(lower.tables.ops, remove(vector, numbers, count, flags)).map(drop)
         })
-    })
+    }
 }

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use libfabric_sys as sys;
 
 use crate::deadline::Deadline;
-use crate::error::{Errno, Result, guard};
+use crate::entry::guard;
+use crate::entry_points;
+use crate::error::{Errno, Result};
 use crate::fid::{self, Exported, FidOps};
 use crate::object::{Domain, Handle, Object, class};
 use crate::table::{self, call};
@@ -176,36 +178,19 @@ unsafe extern "C" fn read<S: CounterOps, const ERRORS: bool>(counter: *mut sys::
     value
 }
 
-unsafe extern "C" fn add<S: CounterOps, const ERRORS: bool>(
-    counter: *mut sys::fid_cntr,
-    value: u64,
-) -> c_int {
-    guard(|| {
-        // SAFETY: this is the argument of `fi_cntr_add`.
-        let (state, lower) = unsafe { resolve::<S>(counter) }?;
+entry_points! {
+    fn add<S: CounterOps, const ERRORS: bool>(counter: *mut sys::fid_cntr, value: u64) -> c_int {
+        let (state, lower) = resolve::<S>(counter)?;
         state.add(lower, count(ERRORS), value)
-    })
-}
+    }
 
-unsafe extern "C" fn set<S: CounterOps, const ERRORS: bool>(
-    counter: *mut sys::fid_cntr,
-    value: u64,
-) -> c_int {
-    guard(|| {
-        // SAFETY: this is the argument of `fi_cntr_set`.
-        let (state, lower) = unsafe { resolve::<S>(counter) }?;
+    fn set<S: CounterOps, const ERRORS: bool>(counter: *mut sys::fid_cntr, value: u64) -> c_int {
+        let (state, lower) = resolve::<S>(counter)?;
         state.set(lower, count(ERRORS), value)
-    })
-}
+    }
 
-unsafe extern "C" fn wait<S: CounterOps>(
-    counter: *mut sys::fid_cntr,
-    threshold: u64,
-    timeout: c_int,
-) -> c_int {
-    guard(|| {
-        // SAFETY: this is the argument of `fi_cntr_wait`.
-        let (state, lower) = unsafe { resolve::<S>(counter) }?;
+    fn wait<S: CounterOps>(counter: *mut sys::fid_cntr, threshold: u64, timeout: c_int) -> c_int {
+        let (state, lower) = resolve::<S>(counter)?;
         state.wait(lower, threshold, Deadline::after(timeout))
-    })
+    }
 }

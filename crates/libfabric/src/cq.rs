@@ -10,7 +10,8 @@ use std::sync::Arc;
 use libfabric_sys as sys;
 
 use crate::deadline::Deadline;
-use crate::error::{Errno, Result, guard, guard_count};
+use crate::entry_points;
+use crate::error::{Errno, Result};
 use crate::fid::{self, Exported, FidOps};
 use crate::object::{Domain, Handle, Id, Object, class};
 use crate::table::{self, call};
@@ -288,75 +289,47 @@ unsafe fn dispatch<S: CqOps>(
     }
 }
 
-unsafe extern "C" fn read<S: CqOps>(
-    queue: *mut sys::fid_cq,
-    buffer: *mut c_void,
-    count: usize,
-) -> isize {
-    // SAFETY: these are the arguments of `fi_cq_read`.
-    guard_count(|| unsafe { dispatch::<S>(queue, (buffer, count), None, None) })
-}
+entry_points! {
+    fn read<S: CqOps>(queue: *mut sys::fid_cq, buffer: *mut c_void, count: usize) -> isize {
+        dispatch::<S>(queue, (buffer, count), None, None)
+    }
 
-unsafe extern "C" fn readfrom<S: CqOps>(
-    queue: *mut sys::fid_cq,
-    buffer: *mut c_void,
-    count: usize,
-    sources: *mut sys::fi_addr_t,
-) -> isize {
-    // SAFETY: these are the arguments of `fi_cq_readfrom`.
-    guard_count(|| unsafe { dispatch::<S>(queue, (buffer, count), Some(sources), None) })
-}
+    fn readfrom<S: CqOps>(
+        queue: *mut sys::fid_cq, buffer: *mut c_void, count: usize, sources: *mut sys::fi_addr_t,
+    ) -> isize {
+        dispatch::<S>(queue, (buffer, count), Some(sources), None)
+    }
 
-unsafe extern "C" fn sread<S: CqOps>(
-    queue: *mut sys::fid_cq,
-    buffer: *mut c_void,
-    count: usize,
-    condition: *const c_void,
-    timeout: c_int,
-) -> isize {
-    // SAFETY: these are the arguments of `fi_cq_sread`.
-    guard_count(|| unsafe {
+    fn sread<S: CqOps>(
+        queue: *mut sys::fid_cq, buffer: *mut c_void, count: usize, condition: *const c_void,
+        timeout: c_int,
+    ) -> isize {
         dispatch::<S>(queue, (buffer, count), None, Some((condition, timeout)))
-    })
-}
+    }
 
-unsafe extern "C" fn sreadfrom<S: CqOps>(
-    queue: *mut sys::fid_cq,
-    buffer: *mut c_void,
-    count: usize,
-    sources: *mut sys::fi_addr_t,
-    condition: *const c_void,
-    timeout: c_int,
-) -> isize {
-    // SAFETY: these are the arguments of `fi_cq_sreadfrom`.
-    guard_count(|| unsafe {
+    fn sreadfrom<S: CqOps>(
+        queue: *mut sys::fid_cq, buffer: *mut c_void, count: usize, sources: *mut sys::fi_addr_t,
+        condition: *const c_void, timeout: c_int,
+    ) -> isize {
         dispatch::<S>(queue, (buffer, count), Some(sources), Some((condition, timeout)))
-    })
-}
+    }
 
-unsafe extern "C" fn readerr<S: CqOps>(
-    queue: *mut sys::fid_cq,
-    entry: *mut sys::fi_cq_err_entry,
-    flags: u64,
-) -> isize {
-    guard_count(|| {
-        // SAFETY: the application is in a call on the queue.
-        let (state, lower) = unsafe { fid::resolve::<Handle<sys::fid_cq>, S>(queue) }?;
+    fn readerr<S: CqOps>(
+        queue: *mut sys::fid_cq, entry: *mut sys::fi_cq_err_entry, flags: u64,
+    ) -> isize {
+        let (state, lower) = fid::resolve::<Handle<sys::fid_cq>, S>(queue)?;
         if entry.is_null() {
             return Err(Errno::INVAL);
         }
         state.read_error(lower, &ReadError { entry, flags, _call: PhantomData })
-    })
-}
+    }
 
-unsafe extern "C" fn signal<S: CqOps>(queue: *mut sys::fid_cq) -> c_int {
-    guard(|| {
-        // SAFETY: the application is in a call on the queue.
-        let (state, lower) = unsafe { fid::resolve::<Handle<sys::fid_cq>, S>(queue) }?;
+    fn signal<S: CqOps>(queue: *mut sys::fid_cq) -> c_int {
+        let (state, lower) = fid::resolve::<Handle<sys::fid_cq>, S>(queue)?;
         state.signal(lower)
-    })
-}
+    }
 
-extern "C" fn read_nothing(_: *mut sys::fid_cq, _: *mut c_void, _: usize) -> isize {
-    guard_count(|| Err(Errno::AGAIN))
+    fn read_nothing(_queue: *mut sys::fid_cq, _buffer: *mut c_void, _count: usize) -> isize {
+        Err::<usize, _>(Errno::AGAIN)
+    }
 }

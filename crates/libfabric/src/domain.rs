@@ -2,7 +2,6 @@
 
 use std::ffi::{c_int, c_void};
 use std::marker::PhantomData;
-use std::ptr;
 use std::sync::Arc;
 
 use libfabric_sys as sys;
@@ -11,8 +10,9 @@ use crate::argument::output;
 use crate::av::AvRequest;
 use crate::counter::CounterRequest;
 use crate::cq::CqRequest;
+use crate::entry_points;
 use crate::ep::{EpRequest, SrxRequest};
-use crate::error::{Errno, Result, guard};
+use crate::error::{Errno, Result, Status};
 use crate::fid::{self, Exported, FidOps};
 use crate::info::{AuthKeyField, Info, InfoRef};
 use crate::mr::{MrRequest, Register};
@@ -23,16 +23,11 @@ use crate::table::{self, call};
 const FI_AUTH_KEY: u64 = 1 << 57;
 
 /// The flags and the context of `fi_domain2`. By default there are none.
+#[derive(Default)]
 pub struct DomainRequest<'a> {
     pub(crate) flags: u64,
     pub(crate) context: *mut c_void,
     pub(crate) _call: PhantomData<&'a ()>,
-}
-
-impl Default for DomainRequest<'_> {
-    fn default() -> Self {
-        Self { flags: 0, context: ptr::null_mut(), _call: PhantomData }
-    }
 }
 
 impl DomainRequest<'_> {
@@ -123,143 +118,96 @@ unsafe fn open<S: DomainOps, T>(
     unsafe { output(out, || Ok(open(fid::resolve::<Domain, S>(domain)?.0)?.0)) }
 }
 
-unsafe extern "C" fn endpoint<S: DomainOps>(
-    domain: *mut sys::fid_domain,
-    info: *mut sys::fi_info,
-    out: *mut *mut sys::fid_ep,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: `fi_endpoint` is `fi_endpoint2` with no flags.
-    unsafe { endpoint2::<S>(domain, info, out, 0, context) }
-}
+entry_points! {
+    fn endpoint<S: DomainOps>(
+        domain: *mut sys::fid_domain, info: *mut sys::fi_info, out: *mut *mut sys::fid_ep,
+        context: *mut c_void,
+    ) -> c_int {
+        endpoint2::<S>(domain, info, out, 0, context).into_result()
+    }
 
-unsafe extern "C" fn endpoint2<S: DomainOps>(
-    domain: *mut sys::fid_domain,
-    info: *mut sys::fi_info,
-    out: *mut *mut sys::fid_ep,
-    flags: u64,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_endpoint2`.
-    guard(|| unsafe {
+    fn endpoint2<S: DomainOps>(
+        domain: *mut sys::fid_domain, info: *mut sys::fi_info, out: *mut *mut sys::fid_ep,
+        flags: u64, context: *mut c_void,
+    ) -> c_int {
         let info = InfoRef::new(info).ok_or(Errno::INVAL)?;
         let request = EpRequest { flags, context, _call: PhantomData };
         open(domain, out, |state: &Arc<S>| state.open_endpoint(info, request))
-    })
-}
+    }
 
-/// The contexts of a scalable endpoint would connect unchecked.
-extern "C" fn scalable_ep(
-    _: *mut sys::fid_domain,
-    _: *mut sys::fi_info,
-    _: *mut *mut sys::fid_ep,
-    _: *mut c_void,
-) -> c_int {
-    guard(|| Err(Errno::NOSYS))
-}
+    /// The contexts of a scalable endpoint would connect unchecked.
+    fn scalable_ep(
+        _domain: *mut sys::fid_domain, _info: *mut sys::fi_info, _out: *mut *mut sys::fid_ep,
+        _context: *mut c_void,
+    ) -> c_int {
+        Err::<(), _>(Errno::NOSYS)
+    }
 
-unsafe extern "C" fn cq_open<S: DomainOps>(
-    domain: *mut sys::fid_domain,
-    attr: *mut sys::fi_cq_attr,
-    out: *mut *mut sys::fid_cq,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_cq_open`.
-    guard(|| unsafe {
+    fn cq_open<S: DomainOps>(
+        domain: *mut sys::fid_domain, attr: *mut sys::fi_cq_attr, out: *mut *mut sys::fid_cq,
+        context: *mut c_void,
+    ) -> c_int {
         let request = CqRequest { attr: attr.as_mut().ok_or(Errno::INVAL)?, context };
         open(domain, out, |state: &Arc<S>| state.open_cq(request))
-    })
-}
+    }
 
-unsafe extern "C" fn cntr_open<S: DomainOps>(
-    domain: *mut sys::fid_domain,
-    attr: *mut sys::fi_cntr_attr,
-    out: *mut *mut sys::fid_cntr,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_cntr_open`.
-    guard(|| unsafe {
+    fn cntr_open<S: DomainOps>(
+        domain: *mut sys::fid_domain, attr: *mut sys::fi_cntr_attr, out: *mut *mut sys::fid_cntr,
+        context: *mut c_void,
+    ) -> c_int {
         let request = CounterRequest { attr: attr.as_mut().ok_or(Errno::INVAL)?, context };
         open(domain, out, |state: &Arc<S>| state.open_counter(request))
-    })
-}
+    }
 
-unsafe extern "C" fn av_open<S: DomainOps>(
-    domain: *mut sys::fid_domain,
-    attr: *mut sys::fi_av_attr,
-    out: *mut *mut sys::fid_av,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_av_open`.
-    guard(|| unsafe {
+    fn av_open<S: DomainOps>(
+        domain: *mut sys::fid_domain, attr: *mut sys::fi_av_attr, out: *mut *mut sys::fid_av,
+        context: *mut c_void,
+    ) -> c_int {
         let request = AvRequest { attr: attr.as_mut().ok_or(Errno::INVAL)?, context };
         open(domain, out, |state: &Arc<S>| state.open_av(request))
-    })
-}
+    }
 
-unsafe extern "C" fn srx_ctx<S: DomainOps>(
-    domain: *mut sys::fid_domain,
-    attr: *mut sys::fi_rx_attr,
-    out: *mut *mut sys::fid_ep,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_srx_context`.
-    guard(|| unsafe {
+    fn srx_ctx<S: DomainOps>(
+        domain: *mut sys::fid_domain, attr: *mut sys::fi_rx_attr, out: *mut *mut sys::fid_ep,
+        context: *mut c_void,
+    ) -> c_int {
         let request = SrxRequest { attr, context, _call: PhantomData };
         open(domain, out, |state: &Arc<S>| state.open_srx(request))
-    })
-}
+    }
 
-/// Defines a registration call that has no field for a key.
-macro_rules! keyless_registration {
-    ($name:ident, $memory:ty) => {
-        unsafe extern "C" fn $name<S: DomainOps>(
-            domain: *mut sys::fid,
-            memory: $memory,
-            size: usize,
-            access: u64,
-            offset: u64,
-            rkey: u64,
-            flags: u64,
-            out: *mut *mut sys::fid_mr,
-            context: *mut c_void,
-        ) -> c_int {
-            // SAFETY: a lower domain takes the application's arguments unchanged.
-            guard(|| unsafe {
-                let register: Register<'_> = &|lower, out| {
-                    let fid = lower.fid();
-                    call!(
-                        lower.tables.mr,
-                        $name(fid, memory, size, access, offset, rkey, flags, out, context)
-                    )
-                };
-                let request = MrRequest { auth_key: None, has_av_key: false, register };
-                open(domain, out, |state: &Arc<S>| state.register(request))
-            })
-        }
-    };
-}
+    fn reg<S: DomainOps>(
+        domain: *mut sys::fid, memory: *const c_void, size: usize, access: u64, offset: u64,
+        rkey: u64, flags: u64, out: *mut *mut sys::fid_mr, context: *mut c_void,
+    ) -> c_int {
+        let register: Register<'_> = &|ops, lower, out| {
+            call!(ops, reg(lower, memory, size, access, offset, rkey, flags, out, context))
+        };
+        open(domain, out, |state: &Arc<S>| state.register(MrRequest::keyless(register)))
+    }
 
-keyless_registration!(reg, *const c_void);
-keyless_registration!(regv, *const sys::iovec);
+    fn regv<S: DomainOps>(
+        domain: *mut sys::fid, memory: *const sys::iovec, size: usize, access: u64, offset: u64,
+        rkey: u64, flags: u64, out: *mut *mut sys::fid_mr, context: *mut c_void,
+    ) -> c_int {
+        let register: Register<'_> = &|ops, lower, out| {
+            call!(ops, regv(lower, memory, size, access, offset, rkey, flags, out, context))
+        };
+        open(domain, out, |state: &Arc<S>| state.register(MrRequest::keyless(register)))
+    }
 
-unsafe extern "C" fn regattr<S: DomainOps>(
-    domain: *mut sys::fid,
-    attr: *const sys::fi_mr_attr,
-    flags: u64,
-    out: *mut *mut sys::fid_mr,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_mr_regattr`. The attribute's size varies with the
-    // application's release, so it is read by field and passed on as it is.
-    guard(|| unsafe {
+    fn regattr<S: DomainOps>(
+        domain: *mut sys::fid, attr: *const sys::fi_mr_attr, flags: u64, out: *mut *mut sys::fid_mr,
+    ) -> c_int {
+        // The attribute's size varies with the application's release, so it is read by field and
+        // passed on as it is.
         if attr.is_null() {
             return Err(Errno::INVAL);
         }
         let request = MrRequest {
             auth_key: Some(AuthKeyField::new((*attr).auth_key, (*attr).auth_key_size)),
             has_av_key: flags & FI_AUTH_KEY != 0,
-            register: &|lower, out| call!(lower.tables.mr, regattr(lower.fid(), attr, flags, out)),
+            register: &|ops, lower, out| call!(ops, regattr(lower, attr, flags, out)),
         };
         open(domain, out, |state: &Arc<S>| state.register(request))
-    })
+    }
 }

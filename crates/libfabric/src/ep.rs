@@ -14,7 +14,8 @@ pub use self::checked::DataCheck;
 pub use self::lower::{Ep, EpOrigin, EpRequest, SrxRequest};
 use crate::address;
 use crate::cm_data::CmEndpoint;
-use crate::error::{Errno, Result, guard};
+use crate::entry_points;
+use crate::error::{Errno, Result};
 use crate::fid::{self, Exported, FidOps};
 use crate::object::Handle;
 use crate::table;
@@ -66,53 +67,33 @@ fn cm_endpoint<S: MsgEpOps>(lower: &Ep) -> CmEndpoint {
     CmEndpoint { ops: lower.tables.ops, fid: lower.fid(), reserved: S::RESERVED_CM_DATA }
 }
 
-unsafe extern "C" fn getopt<S: MsgEpOps>(
-    fid: *mut sys::fid,
-    level: c_int,
-    option: c_int,
-    value: *mut c_void,
-    len: *mut usize,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_getopt`.
-    guard(|| unsafe {
+entry_points! {
+    fn getopt<S: MsgEpOps>(
+        fid: *mut sys::fid, level: c_int, option: c_int, value: *mut c_void, len: *mut usize,
+    ) -> c_int {
         let (_, lower) = fid::resolve::<EpHandle, S>(fid)?;
         cm_endpoint::<S>(lower).get_option((level, option), value, len)
-    })
-}
+    }
 
-unsafe extern "C" fn connect<S: MsgEpOps>(
-    endpoint: *mut sys::fid_ep,
-    to: *const c_void,
-    data: *const c_void,
-    len: usize,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_connect`, whose address is a whole one.
-    guard(|| unsafe {
+    fn connect<S: MsgEpOps>(
+        endpoint: *mut sys::fid_ep, to: *const c_void, data: *const c_void, len: usize,
+    ) -> c_int {
         let (state, lower) = fid::resolve::<EpHandle, S>(endpoint)?;
+        // `fi_connect` takes no length, since its address is a whole one.
         let address = address::read(to, usize::MAX);
         if address.is_none() && !to.is_null() {
             return Err(Errno::INVAL);
         }
         state.connect(lower, address, cm_endpoint::<S>(lower).checked(data, len)?)
-    })
-}
+    }
 
-unsafe extern "C" fn accept<S: MsgEpOps>(
-    endpoint: *mut sys::fid_ep,
-    data: *const c_void,
-    len: usize,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_accept`.
-    guard(|| unsafe {
+    fn accept<S: MsgEpOps>(endpoint: *mut sys::fid_ep, data: *const c_void, len: usize) -> c_int {
         let (state, lower) = fid::resolve::<EpHandle, S>(endpoint)?;
         state.accept(cm_endpoint::<S>(lower).checked(data, len)?)
-    })
-}
+    }
 
-unsafe extern "C" fn shutdown<S: MsgEpOps>(endpoint: *mut sys::fid_ep, flags: u64) -> c_int {
-    guard(|| {
-        // SAFETY: the application is in a call on the endpoint.
-        let (state, lower) = unsafe { fid::resolve::<EpHandle, S>(endpoint) }?;
+    fn shutdown<S: MsgEpOps>(endpoint: *mut sys::fid_ep, flags: u64) -> c_int {
+        let (state, lower) = fid::resolve::<EpHandle, S>(endpoint)?;
         state.shut_down(lower, flags)
-    })
+    }
 }

@@ -10,7 +10,9 @@ use libfabric_sys as sys;
 
 use crate::argument;
 use crate::deadline::Deadline;
-use crate::error::{Errno, Result, guard, guard_count};
+use crate::entry::guard;
+use crate::entry_points;
+use crate::error::{Errno, Result};
 use crate::event::{Event, Failure};
 use crate::fid::{self, Exported, FidOps};
 use crate::library::API_1_5;
@@ -183,15 +185,10 @@ pub fn export<S: EqOps>(lower: Arc<Eq>, state: Arc<S>) -> Exported<sys::fid_eq> 
     fid::wrap(sys::fid_eq { fid: fid::new_fid(sys::FI_CLASS_EQ, context), ops }, lower, |_| state)
 }
 
-unsafe extern "C" fn read<S: EqOps>(
-    queue: *mut sys::fid_eq,
-    kind: *mut u32,
-    buffer: *mut c_void,
-    len: usize,
-    flags: u64,
-) -> isize {
-    // SAFETY: these are the arguments of `fi_eq_read`.
-    guard_count(|| unsafe {
+entry_points! {
+    fn read<S: EqOps>(
+        queue: *mut sys::fid_eq, kind: *mut u32, buffer: *mut c_void, len: usize, flags: u64,
+    ) -> isize {
         let (state, _) = fid::resolve::<Eq, S>(queue)?;
         let result =
             state.read(|unread| unread.take(flags, |event, _| event.copy_out(kind, buffer, len)));
@@ -199,19 +196,12 @@ unsafe extern "C" fn read<S: EqOps>(
             state.found_nothing();
         }
         result
-    })
-}
+    }
 
-unsafe extern "C" fn sread<S: EqOps>(
-    queue: *mut sys::fid_eq,
-    kind: *mut u32,
-    buffer: *mut c_void,
-    len: usize,
-    timeout: c_int,
-    flags: u64,
-) -> isize {
-    // SAFETY: these are the arguments of `fi_eq_sread`.
-    guard_count(|| unsafe {
+    fn sread<S: EqOps>(
+        queue: *mut sys::fid_eq, kind: *mut u32, buffer: *mut c_void, len: usize, timeout: c_int,
+        flags: u64,
+    ) -> isize {
         let (state, _) = fid::resolve::<Eq, S>(queue)?;
         let deadline = Deadline::after(timeout);
         loop {
@@ -222,16 +212,11 @@ unsafe extern "C" fn sread<S: EqOps>(
             }
             state.wait(deadline)?;
         }
-    })
-}
+    }
 
-unsafe extern "C" fn readerr<S: EqOps>(
-    queue: *mut sys::fid_eq,
-    entry: *mut sys::fi_eq_err_entry,
-    flags: u64,
-) -> isize {
-    // SAFETY: these are the arguments of `fi_eq_readerr`.
-    guard_count(|| unsafe {
+    fn readerr<S: EqOps>(
+        queue: *mut sys::fid_eq, entry: *mut sys::fi_eq_err_entry, flags: u64,
+    ) -> isize {
         let (state, _) = fid::resolve::<Eq, S>(queue)?;
         let entry = entry.as_mut().ok_or(Errno::INVAL)?;
         state.read(|unread| {
@@ -242,22 +227,15 @@ unsafe extern "C" fn readerr<S: EqOps>(
                 Ok(size_of_val(entry))
             })
         })
-    })
-}
+    }
 
-unsafe extern "C" fn write<S: EqOps>(
-    queue: *mut sys::fid_eq,
-    kind: u32,
-    buffer: *const c_void,
-    len: usize,
-    _flags: u64,
-) -> isize {
-    // SAFETY: these are the arguments of `fi_eq_write`.
-    guard_count(|| unsafe {
+    fn write<S: EqOps>(
+        queue: *mut sys::fid_eq, kind: u32, buffer: *const c_void, len: usize, _flags: u64,
+    ) -> isize {
         let bytes = argument::bytes(buffer, len)?.to_vec();
         fid::resolve::<Eq, S>(queue)?.0.write(Event::Other { kind, subject: None, bytes });
         Ok(len)
-    })
+    }
 }
 
 unsafe extern "C" fn strerror<S: EqOps>(

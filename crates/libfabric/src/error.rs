@@ -1,7 +1,6 @@
-//! Error numbers, and the guard that keeps a panic from unwinding into C.
+//! libfabric's error numbers.
 
 use std::ffi::c_int;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use libfabric_sys as sys;
 
@@ -67,35 +66,5 @@ impl Status for isize {
     #[inline]
     fn into_result(self) -> Result<usize> {
         usize::try_from(self).map_err(|_| Errno(-self as c_int))
-    }
-}
-
-/// Runs the body of a function that C calls. A panic becomes an error, never an unwind or a zero.
-pub fn guard(body: impl FnOnce() -> Result<()>) -> c_int {
-    guard_count(|| body().map(|()| 0)) as c_int
-}
-
-/// Like [`guard`], for a function that returns a count.
-pub(crate) fn guard_count(body: impl FnOnce() -> Result<usize>) -> isize {
-    match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(count)) => count as isize,
-        Ok(Err(errno)) if errno.0 > 0 => -errno.0 as isize,
-        // A failure whose number was lost must not pass for success or a count.
-        _ => -Errno::OTHER.0 as isize,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_panic_is_an_error_and_never_success() {
-        assert_eq!(guard(|| Ok(())), 0);
-        assert_eq!(guard(|| Err(Errno::ACCES)), -13);
-        assert_eq!(guard(|| panic!("a bug")), -256);
-        assert_eq!(guard_count(|| panic!("a bug")), -256);
-        assert_eq!(guard(|| Err(Errno(0))), -256);
-        assert_eq!(guard_count(|| Err(Errno(-5))), -256);
     }
 }

@@ -9,8 +9,9 @@ use libfabric_sys as sys;
 
 use crate::argument::output;
 use crate::domain::DomainRequest;
+use crate::entry_points;
 use crate::eq::EqRequest;
-use crate::error::{Errno, Result, Status, guard};
+use crate::error::{Errno, Result, Status};
 use crate::fid::{self, AppFid, Context, Exported, FidOps};
 use crate::info::{Info, InfoRef};
 use crate::library;
@@ -76,83 +77,56 @@ pub fn export<S: FabricOps>(
     fid::wrap(sys::fid_fabric { fid, ops, api_version }, lower, |_| state)
 }
 
-unsafe extern "C" fn domain<S: FabricOps>(
-    fabric: *mut sys::fid_fabric,
-    info: *mut sys::fi_info,
-    out: *mut *mut sys::fid_domain,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: `fi_domain` is `fi_domain2` with no flags.
-    unsafe { domain2::<S>(fabric, info, out, 0, context) }
-}
+entry_points! {
+    fn domain<S: FabricOps>(
+        fabric: *mut sys::fid_fabric, info: *mut sys::fi_info, out: *mut *mut sys::fid_domain,
+        context: *mut c_void,
+    ) -> c_int {
+        domain2::<S>(fabric, info, out, 0, context).into_result()
+    }
 
-unsafe extern "C" fn domain2<S: FabricOps>(
-    fabric: *mut sys::fid_fabric,
-    info: *mut sys::fi_info,
-    out: *mut *mut sys::fid_domain,
-    flags: u64,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_domain2`.
-    guard(|| unsafe {
+    fn domain2<S: FabricOps>(
+        fabric: *mut sys::fid_fabric, info: *mut sys::fi_info, out: *mut *mut sys::fid_domain,
+        flags: u64, context: *mut c_void,
+    ) -> c_int {
         let (state, _) = fid::resolve::<Fabric, S>(fabric)?;
         let info = InfoRef::new(info).ok_or(Errno::INVAL)?;
         let request = DomainRequest { flags, context, _call: PhantomData };
         output(out, || Ok(state.open_domain(info, request)?.0))
-    })
-}
+    }
 
-unsafe extern "C" fn passive_ep<S: FabricOps>(
-    fabric: *mut sys::fid_fabric,
-    info: *mut sys::fi_info,
-    out: *mut *mut sys::fid_pep,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_passive_ep`.
-    guard(|| unsafe {
+    fn passive_ep<S: FabricOps>(
+        fabric: *mut sys::fid_fabric, info: *mut sys::fi_info, out: *mut *mut sys::fid_pep,
+        context: *mut c_void,
+    ) -> c_int {
         let (state, _) = fid::resolve::<Fabric, S>(fabric)?;
         let info = InfoRef::new(info).ok_or(Errno::INVAL)?;
         output(out, || Ok(state.open_pep(info, Context(context))?.0))
-    })
-}
+    }
 
-unsafe extern "C" fn eq_open<S: FabricOps>(
-    fabric: *mut sys::fid_fabric,
-    attr: *mut sys::fi_eq_attr,
-    out: *mut *mut sys::fid_eq,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_eq_open`.
-    guard(|| unsafe {
+    fn eq_open<S: FabricOps>(
+        fabric: *mut sys::fid_fabric, attr: *mut sys::fi_eq_attr, out: *mut *mut sys::fid_eq,
+        context: *mut c_void,
+    ) -> c_int {
         let (state, _) = fid::resolve::<Fabric, S>(fabric)?;
         let request = EqRequest::new(*attr.as_ref().ok_or(Errno::INVAL)?, context);
         output(out, || Ok(state.open_eq(request)?.0))
-    })
-}
+    }
 
-unsafe extern "C" fn wait_open<S: FabricOps>(
-    fabric: *mut sys::fid_fabric,
-    attr: *mut sys::fi_wait_attr,
-    out: *mut *mut sys::fid_wait,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_wait_open`, which the lower fabric takes unchanged.
-    guard(|| unsafe {
+    fn wait_open<S: FabricOps>(
+        fabric: *mut sys::fid_fabric, attr: *mut sys::fi_wait_attr, out: *mut *mut sys::fid_wait,
+    ) -> c_int {
         let lower = fid::resolve::<Fabric, S>(fabric)?.0.wait_set_fabric()?;
         call!(lower.tables.ops, wait_open(lower.as_ptr(), attr, out)).map(drop)
-    })
-}
+    }
 
-unsafe extern "C" fn trywait<S: FabricOps>(
-    fabric: *mut sys::fid_fabric,
-    objects: *mut *mut sys::fid,
-    count: c_int,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_trywait`.
-    guard(|| unsafe {
+    fn trywait<S: FabricOps>(
+        fabric: *mut sys::fid_fabric, objects: *mut *mut sys::fid, count: c_int,
+    ) -> c_int {
         let (state, _) = fid::resolve::<Fabric, S>(fabric)?;
         for index in 0..count as isize {
             state.try_wait(AppFid::new(*objects.offset(index))?)?;
         }
         Ok(())
-    })
+    }
 }

@@ -14,7 +14,8 @@ use std::sync::Arc;
 use libfabric_sys as sys;
 
 use crate::argument::{self, output};
-use crate::error::{Errno, Result, guard, guard_count};
+use crate::entry_points;
+use crate::error::{Errno, Result};
 use crate::object::{Class, Fid, Handle, Id, Lower, Object};
 use crate::table::{self, call};
 
@@ -283,57 +284,42 @@ unsafe fn header<'a>(fid: *const sys::fid) -> Result<&'a Header> {
     }
 }
 
-/// The address of this function marks an object as ours, so there must be one copy of it.
-#[inline(never)]
-unsafe extern "C" fn close(fid: *mut sys::fid) -> c_int {
-    // SAFETY: `fi_close` is the object's last use, so nothing refers to the header afterwards.
-    guard(|| unsafe {
+entry_points! {
+    /// The address of this function marks an object as ours, so there must be one copy of it.
+    #[inline(never)]
+    fn close(fid: *mut sys::fid) -> c_int {
         let header = header(fid)?;
         let allocation = (*fid).ops.cast::<Header>();
         header.binding.close(fid)?;
         drop(Box::from_raw(allocation));
         Ok(())
-    })
-}
+    }
 
-unsafe extern "C" fn bind(fid: *mut sys::fid, other: *mut sys::fid, flags: u64) -> c_int {
-    // SAFETY: these are the arguments of `fi_ep_bind`.
-    guard(|| unsafe { header(fid)?.binding.bind(AppFid::new(other)?, flags) })
-}
+    fn bind(fid: *mut sys::fid, other: *mut sys::fid, flags: u64) -> c_int {
+        header(fid)?.binding.bind(AppFid::new(other)?, flags)
+    }
 
-unsafe extern "C" fn control(fid: *mut sys::fid, command: c_int, argument: *mut c_void) -> c_int {
-    // SAFETY: these are the arguments of `fi_control`.
-    guard_count(|| unsafe { header(fid)?.binding.control(command as u32, argument) }) as c_int
-}
+    fn control(fid: *mut sys::fid, command: c_int, argument: *mut c_void) -> c_int {
+        header(fid)?.binding.control(command as u32, argument)
+    }
 
-unsafe extern "C" fn ops_open(
-    fid: *mut sys::fid,
-    name: *const c_char,
-    flags: u64,
-    out: *mut *mut c_void,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_open_ops`, which the lower object takes unchanged.
-    guard(|| unsafe {
+    fn ops_open(
+        fid: *mut sys::fid, name: *const c_char, flags: u64, out: *mut *mut c_void,
+        context: *mut c_void,
+    ) -> c_int {
         let binding = &header(fid)?.binding;
         if let Some(table) = binding.extension(argument::string(name).ok_or(Errno::INVAL)?) {
             return output(out, || Ok(table.cast_mut()));
         }
         let (ops, lower) = binding.lower();
         call!(ops, ops_open(lower, name, flags, out, context)).map(drop)
-    })
-}
+    }
 
-unsafe extern "C" fn ops_set(
-    fid: *mut sys::fid,
-    name: *const c_char,
-    flags: u64,
-    table: *mut c_void,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_set_ops`, which the lower object takes unchanged.
-    guard(|| unsafe {
+    fn ops_set(
+        fid: *mut sys::fid, name: *const c_char, flags: u64, table: *mut c_void,
+        context: *mut c_void,
+    ) -> c_int {
         let (ops, lower) = header(fid)?.binding.lower();
         call!(ops, ops_set(lower, name, flags, table, context)).map(drop)
-    })
+    }
 }

@@ -20,6 +20,7 @@ pub mod counter;
 pub mod cq;
 mod deadline;
 pub mod domain;
+mod entry;
 pub mod ep;
 pub mod eq;
 mod error;
@@ -39,7 +40,8 @@ mod wait;
 pub use libfabric_sys as sys;
 
 pub use self::deadline::Deadline;
-pub use self::error::{Errno, Result, guard};
+pub use self::entry::guard;
+pub use self::error::{Errno, Result};
 pub use self::event::{Event, Failure};
 pub use self::fid::{AppFid, Context, Exported, FidOps};
 pub use self::info::{AuthKeyField, BadAuthKey, Info, InfoRef};

@@ -9,15 +9,16 @@ use std::sync::{Arc, Mutex};
 use authkey_io::lock;
 use libfabric_sys as sys;
 
-use crate::error::{Errno, Result, guard};
+use crate::entry_points;
+use crate::error::{Errno, Result};
 use crate::fid::Exported;
 use crate::info::AuthKeyField;
-use crate::object::{Domain, Id, Object};
+use crate::object::{Domain, Id};
 use crate::table::{self, call};
 
 /// Registers the application's memory in a lower domain.
 pub(crate) type Register<'a> =
-    &'a dyn Fn(&Object<sys::fid_domain>, *mut *mut sys::fid_mr) -> Result<usize>;
+    &'a dyn Fn(*mut sys::fi_ops_mr, *mut sys::fid, *mut *mut sys::fid_mr) -> Result<usize>;
 
 /// The arguments of `fi_mr_reg` or of a call like it.
 pub struct MrRequest<'a> {
@@ -27,6 +28,15 @@ pub struct MrRequest<'a> {
     pub has_av_key: bool,
     pub(crate) register: Register<'a>,
 }
+
+impl<'a> MrRequest<'a> {
+    pub(crate) fn keyless(register: Register<'a>) -> Self {
+        Self { auth_key: None, has_av_key: false, register }
+    }
+}
+
+/// A buffer's descriptor, as the application passes it to a data call.
+pub type Descriptor = *mut c_void;
 
 /// The two values by which operations refer to a region.
 #[derive(Clone, Copy)]
@@ -79,7 +89,7 @@ impl Regions {
         let mut all = lock(&self.0);
         loop {
             let mut region = ptr::null_mut();
-            (request.register)(&domain, &mut region)?;
+            (request.register)(domain.tables.mr, domain.fid(), &mut region)?;
             if let Some(known) = all.get_mut(&Id::of(region)) {
                 known.registrations += 1;
                 return Ok(Exported(region));
@@ -112,9 +122,9 @@ unsafe fn names(region: *const sys::fid_mr) -> MrNames {
     unsafe { MrNames { descriptor: (*region).mem_desc.addr(), rkey: (*region).key } }
 }
 
-unsafe extern "C" fn close(fid: *mut sys::fid) -> c_int {
-    // SAFETY: only a header has this function, and the caller's registration keeps that alive.
-    guard(|| unsafe {
+entry_points! {
+    fn close(fid: *mut sys::fid) -> c_int {
+        // Only a header has this function, and the caller's registration keeps the header alive.
         let ours = (*fid).ops;
         let header = &*ours.cast::<Header>();
         let lower_ops = header.lower_ops;
@@ -136,8 +146,5 @@ unsafe extern "C" fn close(fid: *mut sys::fid) -> c_int {
         entry.remove();
         state.closed(names);
         Ok(())
-    })
+    }
 }
-
-/// A buffer's descriptor, as the application passes it to a data call.
-pub type Descriptor = *mut c_void;

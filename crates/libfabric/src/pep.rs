@@ -11,8 +11,9 @@ use libfabric_sys as sys;
 
 use crate::address;
 use crate::cm_data::CmEndpoint;
+use crate::entry_points;
 use crate::eq::Eq;
-use crate::error::{Errno, Result, guard};
+use crate::error::{Errno, Result};
 use crate::event::Event;
 use crate::fid::{self, Context, Exported, FidOps};
 use crate::info::Info;
@@ -200,76 +201,43 @@ fn cm_endpoint<S: PepOps>(lower: &Object<sys::fid_pep>) -> CmEndpoint {
     CmEndpoint { ops: lower.tables.ops, fid: lower.fid(), reserved: S::RESERVED_CM_DATA }
 }
 
-unsafe extern "C" fn getopt<S: PepOps>(
-    fid: *mut sys::fid,
-    level: c_int,
-    option: c_int,
-    value: *mut c_void,
-    len: *mut usize,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_getopt`.
-    guard(|| unsafe {
+entry_points! {
+    fn getopt<S: PepOps>(
+        fid: *mut sys::fid, level: c_int, option: c_int, value: *mut c_void, len: *mut usize,
+    ) -> c_int {
         let (_, lower) = fid::resolve::<Pep, S>(fid)?;
         cm_endpoint::<S>(lower).get_option((level, option), value, len)
-    })
-}
+    }
 
-unsafe extern "C" fn setopt<S: PepOps>(
-    fid: *mut sys::fid,
-    level: c_int,
-    option: c_int,
-    value: *const c_void,
-    len: usize,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_setopt`, which the core takes unchanged.
-    guard(|| unsafe {
+    fn setopt<S: PepOps>(
+        fid: *mut sys::fid, level: c_int, option: c_int, value: *const c_void, len: usize,
+    ) -> c_int {
         let (_, lower) = fid::resolve::<Pep, S>(fid)?;
         call!(lower.tables.ops, setopt(lower.fid(), level, option, value, len)).map(drop)
-    })
-}
+    }
 
-unsafe extern "C" fn setname<S: PepOps>(
-    fid: *mut sys::fid,
-    address: *mut c_void,
-    len: usize,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_setname`, which the core takes unchanged.
-    guard(|| unsafe {
+    fn setname<S: PepOps>(fid: *mut sys::fid, address: *mut c_void, len: usize) -> c_int {
         let pep = &fid::binding::<Pep, S>(fid)?.lower;
         if pep.is_listening() {
             return Err(Errno::BADSTATE);
         }
         let lower = pep.object();
         call!(lower.tables.cm, setname(lower.fid(), address, len)).map(drop)
-    })
-}
+    }
 
-unsafe extern "C" fn getname<S: PepOps>(
-    fid: *mut sys::fid,
-    address: *mut c_void,
-    len: *mut usize,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_getname`, which the core takes unchanged.
-    guard(|| unsafe {
+    fn getname<S: PepOps>(fid: *mut sys::fid, address: *mut c_void, len: *mut usize) -> c_int {
         let (_, lower) = fid::resolve::<Pep, S>(fid)?;
         call!(lower.tables.cm, getname(lower.fid(), address, len)).map(drop)
-    })
-}
+    }
 
-unsafe extern "C" fn listen<S: PepOps>(pep: *mut sys::fid_pep) -> c_int {
-    // SAFETY: this is the argument of `fi_listen`.
-    guard(|| unsafe { fid::resolve::<Pep, S>(pep) }?.0.listen())
-}
+    fn listen<S: PepOps>(pep: *mut sys::fid_pep) -> c_int {
+        fid::resolve::<Pep, S>(pep)?.0.listen()
+    }
 
-unsafe extern "C" fn reject<S: PepOps>(
-    pep: *mut sys::fid_pep,
-    handle: *mut sys::fid,
-    data: *const c_void,
-    len: usize,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_reject`.
-    guard(|| unsafe {
+    fn reject<S: PepOps>(
+        pep: *mut sys::fid_pep, handle: *mut sys::fid, data: *const c_void, len: usize,
+    ) -> c_int {
         let (state, lower) = fid::resolve::<Pep, S>(pep)?;
         state.reject(Id::of(handle), cm_endpoint::<S>(lower).checked(data, len)?)
-    })
+    }
 }

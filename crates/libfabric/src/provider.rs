@@ -6,7 +6,9 @@ use std::ptr;
 use libfabric_sys as sys;
 
 use crate::argument::{self, output};
-use crate::error::{Errno, Result, guard};
+use crate::entry::guard;
+use crate::entry_points;
+use crate::error::{Errno, Result};
 use crate::fid::{Context, Exported};
 use crate::info::{Info, InfoRef};
 use crate::library;
@@ -59,31 +61,21 @@ pub unsafe fn register<P: ProviderOps>() -> *mut sys::fi_provider {
     if status == 0 { descriptor } else { ptr::null_mut() }
 }
 
-unsafe extern "C" fn getinfo<P: ProviderOps>(
-    version: u32,
-    node: *const c_char,
-    service: *const c_char,
-    flags: u64,
-    hints: *const sys::fi_info,
-    out: *mut *mut sys::fi_info,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_getinfo`.
-    guard(|| unsafe {
+entry_points! {
+    fn getinfo<P: ProviderOps>(
+        version: u32, node: *const c_char, service: *const c_char, flags: u64,
+        hints: *const sys::fi_info, out: *mut *mut sys::fi_info,
+    ) -> c_int {
         let (node, service) = (argument::string(node), argument::string(service));
         let query = Query { version, node, service, flags, hints: InfoRef::new(hints) };
         output(out, || P::get_info(&query).map(Info::into_list))
-    })
-}
+    }
 
-unsafe extern "C" fn fabric<P: ProviderOps>(
-    attr: *mut sys::fi_fabric_attr,
-    out: *mut *mut sys::fid_fabric,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: these are the arguments of `fi_fabric`.
-    guard(|| unsafe {
+    fn fabric<P: ProviderOps>(
+        attr: *mut sys::fi_fabric_attr, out: *mut *mut sys::fid_fabric, context: *mut c_void,
+    ) -> c_int {
         let attr = attr.as_ref().ok_or(Errno::INVAL)?;
         let name = argument::string(attr.name).ok_or(Errno::INVAL)?;
         output(out, || Ok(P::open_fabric(name, attr.api_version, Context(context))?.0))
-    })
+    }
 }

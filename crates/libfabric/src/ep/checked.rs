@@ -11,7 +11,8 @@ use libfabric_sys::{
 };
 
 use crate::av::NO_ADDRESS;
-use crate::error::{Errno, Result, guard_count};
+use crate::entry_points;
+use crate::error::{Errno, Result};
 use crate::fid;
 use crate::mr::Descriptor;
 use crate::object::Object;
@@ -123,14 +124,13 @@ macro_rules! checked_tables {
         $(mod $table {
             use crate::ep::checked::*;
 
-            $(pub unsafe extern "C" fn $name(endpoint: *mut sys::fid_ep, $($argument: $type),*) -> isize {
-                // SAFETY: the lower provider takes the arguments unchanged, and reads the same.
-                guard_count(|| unsafe {
+            entry_points! {$(
+                pub fn $name(endpoint: *mut sys::fid_ep, $($argument: $type),*) -> isize {
                     let tables = fid::patched(endpoint)?.extra.get().ok_or(Errno::BADSTATE)?;
                     tables.check.check($destination, &[$($descriptors),*])?;
                     call!(tables.$table.lower, $name(endpoint, $($argument),*))
-                })
-            })*
+                }
+            )*}
         })*
     };
 }

@@ -5,7 +5,8 @@ use std::ffi::c_void;
 use libfabric_sys as sys;
 
 use super::lower::Ep;
-use crate::error::{Result, guard_count};
+use crate::entry_points;
+use crate::error::Result;
 use crate::table::{self, call};
 
 impl Ep {
@@ -25,33 +26,20 @@ impl Ep {
     }
 }
 
-unsafe extern "C" fn inject(
-    endpoint: *mut sys::fid_ep,
-    buffer: *const c_void,
-    len: usize,
-    peer: sys::fi_addr_t,
-    addr: u64,
-    key: u64,
-) -> isize {
-    // SAFETY: these are the arguments of `fi_inject_write`.
-    guard_count(|| unsafe {
+entry_points! {
+    fn inject(
+        endpoint: *mut sys::fid_ep, buffer: *const c_void, len: usize, peer: sys::fi_addr_t,
+        addr: u64, key: u64,
+    ) -> isize {
         write(endpoint, buffer, peer, sys::fi_rma_iov { addr, len, key }, None)
-    })
-}
+    }
 
-unsafe extern "C" fn inject_with_data(
-    endpoint: *mut sys::fid_ep,
-    buffer: *const c_void,
-    len: usize,
-    data: u64,
-    peer: sys::fi_addr_t,
-    addr: u64,
-    key: u64,
-) -> isize {
-    // SAFETY: these are the arguments of `fi_inject_writedata`.
-    guard_count(|| unsafe {
+    fn inject_with_data(
+        endpoint: *mut sys::fid_ep, buffer: *const c_void, len: usize, data: u64,
+        peer: sys::fi_addr_t, addr: u64, key: u64,
+    ) -> isize {
         write(endpoint, buffer, peer, sys::fi_rma_iov { addr, len, key }, Some(data))
-    })
+    }
 }
 
 /// # Safety

@@ -29,16 +29,11 @@ pub enum EpOrigin<'a> {
 }
 
 /// The flags and the context of `fi_endpoint2`. By default there are none.
+#[derive(Default)]
 pub struct EpRequest<'a> {
     pub(crate) flags: u64,
     pub(crate) context: *mut c_void,
     pub(crate) _call: PhantomData<&'a ()>,
-}
-
-impl Default for EpRequest<'_> {
-    fn default() -> Self {
-        Self { flags: 0, context: ptr::null_mut(), _call: PhantomData }
-    }
 }
 
 impl EpRequest<'_> {
