@@ -3,6 +3,7 @@
 //! Under `tpm`, each of the core's fabrics has one such thread. It sleeps until a lease is half spent
 //! or the agent's epoch changes.
 
+mod auditor;
 mod clocks;
 mod renew_loop;
 mod table;

@@ -28,7 +28,7 @@ impl DenyList {
     }
 
     pub fn add(&mut self, peer: SocketAddr, now: Instant) {
-        self.remove_expired(now);
+        self.remove_expired(|| now);
         self.expire_by(peer, now + UNSEEN_TIMEOUT);
     }
 
@@ -48,17 +48,20 @@ impl DenyList {
     }
 
     /// Whether a transmit call to `peer` must fail.
-    pub fn denies_transmit(&mut self, peer: SocketAddr, now: Instant) -> bool {
+    pub fn denies_transmit(&mut self, peer: SocketAddr, now: impl FnOnce() -> Instant) -> bool {
         if self.expiring.contains_key(&address_key(peer)) {
-            self.expire_by(peer, now + SEEN_TIMEOUT);
+            self.expire_by(peer, now() + SEEN_TIMEOUT);
             return true;
         }
         self.pinned.contains_key(&address_key(peer))
     }
 
     /// Removes the entries that have expired, and tells whether there may have been any.
-    pub fn remove_expired(&mut self, now: Instant) -> bool {
-        if self.next_expiry.is_none_or(|expiry| now < expiry) {
+    /// Every data call comes here, so the clock is read only if an entry can expire.
+    pub fn remove_expired(&mut self, now: impl FnOnce() -> Instant) -> bool {
+        let Some(next_expiry) = self.next_expiry else { return false };
+        let now = now();
+        if now < next_expiry {
             return false;
         }
         self.expiring.retain(|_, expiry| now < *expiry);
@@ -83,8 +86,8 @@ mod tests {
         let mut list = DenyList::default();
         let start = Instant::now();
         let denies_after = |list: &mut DenyList, time| {
-            list.remove_expired(start + time);
-            list.denies_transmit(peer, start + time)
+            list.remove_expired(|| start + time);
+            list.denies_transmit(peer, || start + time)
         };
         list.add(peer, start);
         assert!(denies_after(&mut list, UNSEEN_TIMEOUT / 2));

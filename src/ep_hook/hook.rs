@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use authkey_io::lock;
 use authkey_proto::{DenyReason, Key};
+use libfabric::av::NO_ADDRESS;
 use libfabric::ep::{DataCheck, EpHandle};
 use libfabric::mr::Descriptor;
 use libfabric::{Errno, Handle, Result, sys};
@@ -239,16 +240,15 @@ impl DataCheck for EpHook {
         let Some(rdm) = state.rdm.as_mut().filter(|rdm| !rdm.deny_list.is_empty()) else {
             return Ok(());
         };
-        let now = Instant::now();
-        let vector = rdm.address_vector.clone();
-        if rdm.deny_list.remove_expired(now) {
+        let vector = rdm.address_vector.as_ref().filter(|_| to != NO_ADDRESS).cloned();
+        if rdm.deny_list.remove_expired(Instant::now) {
             self.install_tables(&state);
         }
         // The lookup takes rxm's lock, under which rxm may be calling this hook.
         drop(state);
         if let Some(Ok(peer)) = vector.map(|vector| vector.get()?.look_up(to))
             && let Some(rdm) = &mut lock(&self.state).rdm
-            && rdm.deny_list.denies_transmit(peer, now)
+            && rdm.deny_list.denies_transmit(peer, Instant::now)
         {
             return Err(Errno::ACCES);
         }

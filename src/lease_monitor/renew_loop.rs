@@ -1,6 +1,7 @@
 //! The monitor's thread. It follows the agent's epoch, renews leases, and starts each cut.
 
 use std::mem;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
@@ -8,15 +9,17 @@ use std::time::{Duration, Instant};
 
 use authkey_io::{EpochStream, host, lock};
 use authkey_proto::rpc::{Request, Response};
-use authkey_proto::{DenyReason, ProverError};
-use libfabric::{Errno, Result};
+use authkey_proto::{DenyReason, Key, ProverError};
+use libfabric::Result;
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
 };
 
+use super::auditor::Auditor;
 use super::clocks::Clocks;
 use super::table::{Ended, LeaseTable, RETRY_INTERVAL, Right};
 use crate::credentials::Credentials;
+use crate::log;
 use crate::thread::{Task, WaitFor};
 
 /// How long a round's cuts may wait for their audit records.
@@ -33,7 +36,10 @@ enum Renewal {
 pub struct RenewLoop {
     table: Arc<Mutex<LeaseTable>>,
     credentials: &'static Credentials,
+    auditor: Auditor,
     epochs: Option<EpochStream>,
+    /// Whether the agent may have been restarted since `epochs` was last opened.
+    has_lost_agent: bool,
     /// When next to try to open `epochs`.
     reconnect_at: Instant,
     /// The subscribers that have left the table. Each stays here until its cut has succeeded, so
@@ -49,7 +55,9 @@ impl RenewLoop {
         Ok(Self {
             table,
             credentials,
+            auditor: Auditor::new(credentials),
             epochs: None,
+            has_lost_agent: false,
             reconnect_at: Instant::now(),
             ended: Vec::new(),
             timer,
@@ -59,10 +67,16 @@ impl RenewLoop {
     fn follow_epoch(&mut self) {
         if self.epochs.as_mut().is_some_and(|epochs| epochs.read_pending().is_err()) {
             self.epochs = None;
+            self.has_lost_agent = true;
         }
         if self.epochs.is_none() && self.reconnect_at <= Instant::now() {
             self.epochs = self.credentials.watch_epochs();
             self.reconnect_at = Instant::now() + RETRY_INTERVAL;
+        }
+        // Any request reopens the main connection. That must happen while the job still has its
+        // grant, or the agent would not take the records of the cuts that follow the grant's end.
+        if self.epochs.is_some() && mem::take(&mut self.has_lost_agent) {
+            self.auditor.send(vec![Request::Renew(Key::Default, None)]);
         }
     }
 
@@ -107,18 +121,16 @@ impl RenewLoop {
         }
     }
 
-    /// Sends `requests` for the audit trail, for as long as `may_continue`.
-    fn audit(&self, requests: &mut Vec<Request>, may_continue: impl Fn() -> bool) {
-        requests.reverse();
-        while may_continue()
-            && let Some(request) = requests.pop()
-        {
-            // The failure has been reported, and the rest would fare no better.
-            if self.credentials.ask(&request).is_err() {
-                requests.clear();
-            }
+    /// Cuts or releases the subscribers that have ended, and reports each cut that fails.
+    fn cut_ended(&mut self) {
+        for peer in cut_all(&mut self.ended) {
+            let detail = format!(
+                "the core failed to shut down the connection with {peer}, so that peer may still \
+                 reach this process's memory"
+            );
+            log::once(format_args!("{detail}; authkey keeps trying, and ending the job stops it"));
+            self.auditor.call(move |credentials| credentials.report_unprotected(&detail));
         }
-        requests.reverse();
     }
 
     fn set_timer(&self, due: Option<Duration>) -> Result<()> {
@@ -134,22 +146,25 @@ impl RenewLoop {
 impl Task for RenewLoop {
     fn poll(&mut self) -> Result<Option<WaitFor>> {
         // A round that panicked may have left cuts undone, and the next may panic too.
-        cut_all(&mut self.ended);
+        self.cut_ended();
         self.follow_epoch();
         let audit_deadline = Instant::now() + AUDIT_TIMEOUT;
         let is_answering = self.renew_due();
         self.ended.extend(lock(&self.table).take_lingered(Instant::now()));
 
         // The records go first if they can, because MPI aborts the moment that it learns of a cut.
-        let mut records = self.ended.iter_mut().filter_map(|ended| ended.record.take()).collect();
-        self.audit(&mut records, || is_answering && Instant::now() < audit_deadline);
-        cut_all(&mut self.ended);
-        self.audit(&mut records, || true);
+        let records = self.ended.iter_mut().filter_map(|ended| ended.record.take()).collect();
+        let written = self.auditor.send(records);
+        if is_answering {
+            let _ = written.recv_timeout(audit_deadline.saturating_duration_since(Instant::now()));
+        }
+        self.cut_ended();
 
         // The agent records whatever closes this leaves out when the process ends.
         let closed = mem::take(&mut lock(&self.table).closed);
-        let mut records = closed.into_iter().map(Request::Closed).collect();
-        self.audit(&mut records, || is_answering && self.epochs.is_some());
+        if is_answering && self.epochs.is_some() {
+            self.auditor.send(closed.into_iter().map(Request::Closed).collect());
+        }
 
         let table = lock(&self.table);
         let next_due = table.next_due();
@@ -165,9 +180,11 @@ impl Task for RenewLoop {
     }
 }
 
-/// Cuts or releases each subscriber, and keeps those whose cut failed.
-fn cut_all(ended: &mut Vec<Ended>) {
-    ended.retain_mut(|Ended { subscriber, reason, .. }| {
+/// Cuts or releases each subscriber, and keeps those whose cut fails or panics. Gives the peers of
+/// those that have failed for the first time.
+fn cut_all(ended: &mut Vec<Ended>) -> Vec<SocketAddr> {
+    let mut failed = Vec::new();
+    ended.retain_mut(|Ended { subscriber, reason, peer, .. }| {
         let result = catch_unwind(AssertUnwindSafe(|| match reason {
             Some(reason) => subscriber.cut(*reason),
             None => {
@@ -175,16 +192,26 @@ fn cut_all(ended: &mut Vec<Ended>) {
                 Ok(())
             }
         }));
-        result.unwrap_or(Err(Errno::OTHER)).is_err()
+        let has_failed = !matches!(result, Ok(Ok(())));
+        if has_failed {
+            failed.extend(peer.take());
+        }
+        has_failed
     });
+    failed
 }
 
 #[cfg(test)]
 mod tests {
+    use std::net::{IpAddr, Ipv4Addr};
     use std::sync::mpsc::{self, Sender};
+
+    use libfabric::Errno;
 
     use super::*;
     use crate::lease_monitor::table::Subscriber;
+
+    const PEER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 1);
 
     /// Its first cut goes as `first_try` says, and a later one succeeds.
     struct Flaky {
@@ -210,11 +237,16 @@ mod tests {
         for (name, first_try) in ('a'..).zip(first_tries) {
             let subscriber =
                 Box::new(Flaky { name, first_try: Some(first_try), cuts: sender.clone() });
-            ended.push(Ended { subscriber, reason: Some(DenyReason::KeyRevoked), record: None });
+            ended.push(Ended {
+                subscriber,
+                reason: Some(DenyReason::KeyRevoked),
+                record: None,
+                peer: Some(PEER),
+            });
         }
-        cut_all(&mut ended);
+        assert_eq!(cut_all(&mut ended), [PEER; 2]);
         assert_eq!(String::from_iter(cuts.try_iter()), "c");
-        cut_all(&mut ended);
+        assert_eq!(cut_all(&mut ended), []);
         assert_eq!(String::from_iter(cuts.try_iter()), "ab");
         assert!(ended.is_empty());
     }

@@ -3,6 +3,7 @@
 //! Leases are counted in the host's uptime, which runs on in a suspend and is never set.
 
 use std::collections::{HashMap, VecDeque};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -49,6 +50,8 @@ pub struct Ended {
     pub reason: Option<DenyReason>,
     /// The request that has the agent audit the cut.
     pub record: Option<Request>,
+    /// The peer of a connection, until a failure to cut it has been reported.
+    pub peer: Option<SocketAddr>,
 }
 
 struct LeaseEntry {
@@ -126,7 +129,9 @@ impl LeaseTable {
         let count = self.lingering.partition_point(|(until, _)| *until <= now);
         let over: Vec<_> = self.lingering.drain(..count).collect();
         let subscribers = over.iter().filter_map(|(_, id)| self.remove(id));
-        subscribers.map(|subscriber| Ended { subscriber, reason: None, record: None }).collect()
+        subscribers
+            .map(|subscriber| Ended { subscriber, reason: None, record: None, peer: None })
+            .collect()
     }
 
     /// When to call [`take_lingered`](Self::take_lingered).
@@ -182,6 +187,7 @@ impl LeaseTable {
             ended.push(Ended {
                 subscriber: entry.subscriber,
                 reason: is_cut.then_some(reason),
+                peer: connection.map(|attempt| attempt.peer()),
                 record: connection.map(|attempt| Request::Cut(attempt, right.peer.clone(), reason)),
             });
         }

@@ -6,6 +6,7 @@
 //! that address. Under a shared key the peer may have cut first. There rxm is told of any end only
 //! once our own lease monitor has found the right intact.
 
+use std::mem;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
@@ -99,8 +100,7 @@ impl Connection {
             let peer = Arc::new(Peer::new(proved, address));
             state.peer = Some(peer.clone());
             hook.connected(peer.clone());
-            let cutter =
-                Cutter { connection: self.clone(), hook, peer, progress: CutProgress::NotBegun };
+            let cutter = Cutter { connection: self.clone(), hook, peer, has_reported: false };
             state.subscribe(proved, cutter).inspect_err(|_| {
                 let _ = state.shut_down();
             })
@@ -216,16 +216,8 @@ struct Cutter {
     connection: Arc<Connection>,
     hook: Arc<EpHook>,
     peer: Arc<Peer>,
-    progress: CutProgress,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum CutProgress {
-    NotBegun,
-    /// The application has been told.
-    Reported,
-    /// The core has refused to shut the connection down, which has been reported too.
-    Failed,
+    /// Whether the application has been told, which a repeated cut must not do again.
+    has_reported: bool,
 }
 
 impl Cutter {
@@ -255,30 +247,14 @@ impl Cutter {
 
 impl Subscriber for Cutter {
     fn cut(&mut self, reason: DenyReason) -> Result<()> {
-        if self.progress == CutProgress::NotBegun {
-            self.progress = CutProgress::Reported;
+        if !mem::replace(&mut self.has_reported, true) {
             self.report(reason);
         }
-        let (result, credentials) = {
-            let Some(state) = &*lock(&self.connection.0) else { return Ok(()) };
-            let result = self.shut_down(state);
-            // The core's own event may be long in coming.
-            if state.domain.layer != Layer::UnderRxm {
-                state.announce_end();
-            }
-            (result, state.domain.credentials)
-        };
-        if let Err(errno) = result
-            && self.progress != CutProgress::Failed
-        {
-            self.progress = CutProgress::Failed;
-            let detail = format!(
-                "the core failed to shut down the connection with {} (error {}), so that peer may \
-                 still reach this process's memory",
-                self.peer.address, errno.0
-            );
-            log::once(format_args!("{detail}; authkey keeps trying, and ending the job stops it"));
-            credentials.report_unprotected(&detail);
+        let Some(state) = &*lock(&self.connection.0) else { return Ok(()) };
+        let result = self.shut_down(state);
+        // The core's own event may be long in coming.
+        if state.domain.layer != Layer::UnderRxm {
+            state.announce_end();
         }
         result
     }

@@ -200,11 +200,11 @@ pub(crate) fn patch<S: FidOps>(
     edit: impl FnOnce(&mut <S::Class as Class>::Tables),
 ) -> Result<Exported<S::Class>> {
     let object = lower.get()?;
-    let mut tables = object.tables;
-    edit(&mut tables);
     let binding = Box::new(Binding { lower: lower.clone(), state, free: None });
     // SAFETY: the object is open, and the application has not seen it yet.
     unsafe {
+        let mut tables = S::Class::tables(object.as_ptr());
+        edit(&mut tables);
         S::Class::set_tables(object.as_ptr(), tables);
         let tostr = table::entry(object.fid_ops, |ops| &ops.tostr);
         attach(object.fid(), ptr::from_ref(&*object).cast(), tostr, binding);
@@ -321,5 +321,47 @@ entry_points! {
     ) -> c_int {
         let (ops, lower) = header(fid)?.binding.lower();
         call!(ops, ops_set(lower, name, flags, table, context)).map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Plain;
+
+    impl FidOps for Plain {
+        type Class = sys::fid_domain;
+    }
+
+    entry_points! {
+        fn close_nothing(_fid: *mut sys::fid) -> c_int {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_patched_object_keeps_an_installed_table_and_closes_with_its_own() {
+        let size = size_of::<sys::fi_ops>();
+        let mut fid_ops = sys::fi_ops { size, close: Some(close_nothing), ..Default::default() };
+        let [mut own, mut installed] = [sys::fi_ops_domain::default(); 2];
+        let fid = sys::fid { ops: &raw mut fid_ops, ..Default::default() };
+        let domain = &mut sys::fid_domain { fid, ops: &raw mut own, ..Default::default() };
+        let domain = ptr::from_mut(domain);
+        // SAFETY: the domain and its tables outlive this block, in which it is closed.
+        unsafe {
+            let lower = Object::open(None, (), |out| {
+                *out = domain;
+                Ok(0)
+            });
+            let lower = Arc::new(Handle::from(lower.unwrap()));
+            table::install(&raw mut (*domain).ops, &raw mut installed);
+            let _ = patch(lower.clone(), Arc::new(Plain), |_| {}).unwrap();
+            assert_eq!((*domain).ops, &raw mut installed);
+
+            assert_eq!(close(domain.cast()), 0);
+            assert_eq!(((*domain).ops, (*domain).fid.ops), (&raw mut own, &raw mut fid_ops));
+            assert!(lower.get().is_err());
+        }
     }
 }

@@ -8,6 +8,7 @@
 //!
 //! The application is trusted to keep the rules of libfabric's manual. It passes valid arguments, it
 //! does not close an object during a call on it, and it closes children before their parents.
+//! As in libfabric itself, nothing checks that two objects which are bound together are one provider's.
 
 // stdout is the application's, and `eprintln!` panics if stderr is closed.
 #![deny(clippy::print_stdout, clippy::print_stderr)]

@@ -38,11 +38,14 @@ pub unsafe trait Class: Sized + 'static {
     /// # Safety
     /// `object` is open, and no other thread is using it.
     unsafe fn set_tables(object: *mut Self, tables: Self::Tables);
+
+    /// Takes any other table of ours off an object that is about to close.
+    fn before_close(_object: &Object<Self>) {}
 }
 
 /// Implements [`Class`], and defines the type of its tables.
 macro_rules! class {
-    ($class:ident, $extra:ty, $tables:ident { $($slot:ident: $table:ident),* }) => {
+    ($class:ident, $extra:ty, $tables:ident { $($slot:ident: $table:ident),* } $(, $before_close:path)?) => {
         #[derive(Clone, Copy)]
         pub struct $tables {
             $(pub(crate) $slot: *mut libfabric_sys::$table,)*
@@ -64,6 +67,10 @@ macro_rules! class {
                 // SAFETY: the object is open, and no other thread is using it.
                 unsafe { (*_object).$slot = _tables.$slot };
             )*}
+
+            $(fn before_close(object: &$crate::object::Object<Self>) {
+                $before_close(object);
+            })?
         }
     };
 }
@@ -170,6 +177,7 @@ impl<T: Class> Object<T> {
     /// # Safety
     /// The object is open. If this succeeds, it is never used again.
     unsafe fn close(&self) -> Result<()> {
+        T::before_close(self);
         // SAFETY: the object is open. A provider may free its own tables, so it gets them back first.
         unsafe {
             let fid_ops = ptr::replace(&raw mut (*self.fid()).ops, self.fid_ops);
@@ -238,6 +246,11 @@ impl<T: Class> Handle<T> {
 
     pub fn id(&self) -> Id {
         self.0.id()
+    }
+
+    /// Whether a [`Guard`] exists.
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.0.is_open.try_write().is_err()
     }
 }
 

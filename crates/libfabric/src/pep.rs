@@ -3,8 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
-use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::{mem, process, ptr};
 
 use authkey_io::lock;
 use libfabric_sys as sys;
@@ -33,6 +33,7 @@ pub struct Pep {
     pub(crate) handle: Handle<sys::fid_pep>,
     queue: OnceLock<Arc<Eq>>,
     fabric: Arc<Fabric>,
+    process: u32,
 }
 
 impl Pep {
@@ -47,7 +48,12 @@ impl Pep {
                 )
             })
         }?;
-        Ok(Arc::new(Self { handle: object.into(), queue: OnceLock::new(), fabric: fabric.clone() }))
+        Ok(Arc::new(Self {
+            handle: object.into(),
+            queue: OnceLock::new(),
+            fabric: fabric.clone(),
+            process: process::id(),
+        }))
     }
 
     pub fn name(&self) -> Result<SocketAddr> {
@@ -80,7 +86,7 @@ impl Pep {
             if let Event::Request { info, data, .. } = event {
                 let request = ConnRequest {
                     fid: fid::new_fid(sys::FI_CLASS_CONNREQ, ptr::null_mut()),
-                    lower: Mutex::new(info.view().handle()),
+                    state: Mutex::new(RequestState::New(info.view().handle().ok_or(Errno::INVAL)?)),
                     pep: self.clone(),
                 };
                 return Ok(Some(Incoming { request, info, data }));
@@ -107,6 +113,10 @@ impl Lower for Pep {
     }
 
     fn close(&self) -> Result<()> {
+        // A child that was forked while a thread was reading would wait for that thread for ever.
+        if self.process != process::id() && self.handle.is_in_use() {
+            return Ok(());
+        }
         self.handle.close()
     }
 }
@@ -124,8 +134,16 @@ pub struct ConnRequest {
     /// What the application gets as the handle. It never sees the core's, with which it could open
     /// an endpoint that nothing checks.
     fid: sys::fid,
-    lower: Mutex<Option<Id>>,
+    state: Mutex<RequestState>,
     pep: Arc<Pep>,
+}
+
+pub(crate) enum RequestState {
+    /// With the core's handle.
+    New(Id),
+    /// With that handle, and the endpoint that was opened for it.
+    Taken(Id, Id),
+    Answered,
 }
 
 // SAFETY: the pointers in `fid` are null.
@@ -140,7 +158,10 @@ impl ConnRequest {
     }
 
     pub fn reject(&self, data: &[u8]) -> Result<()> {
-        let request = self.lower().take().ok_or(Errno::BADSTATE)?;
+        let state = mem::replace(&mut *self.state(), RequestState::Answered);
+        let (RequestState::New(request) | RequestState::Taken(request, _)) = state else {
+            return Err(Errno::BADSTATE);
+        };
         let pep = self.pep.handle.get()?;
         // SAFETY: the endpoint is open, and its request has not been answered.
         unsafe {
@@ -152,9 +173,8 @@ impl ConnRequest {
         .map(drop)
     }
 
-    /// The core's handle, until the request has been answered.
-    pub(crate) fn lower(&self) -> MutexGuard<'_, Option<Id>> {
-        lock(&self.lower)
+    pub(crate) fn state(&self) -> MutexGuard<'_, RequestState> {
+        lock(&self.state)
     }
 }
 

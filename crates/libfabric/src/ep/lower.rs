@@ -12,13 +12,18 @@ use super::checked::CheckedTables;
 use crate::address::{self, RawAddress};
 use crate::error::{Errno, Result};
 use crate::info::Info;
-use crate::object::{Domain, Object, class};
-use crate::pep::{ConnRequest, Pep};
+use crate::object::{Domain, Id, Object, class};
+use crate::pep::{ConnRequest, Pep, RequestState};
 use crate::table::call;
 
 pub type Ep = Object<sys::fid_ep>;
 
-class!(fid_ep, OnceLock<Box<CheckedTables>>, EpTables { ops: fi_ops_ep, cm: fi_ops_cm });
+class!(
+    fid_ep,
+    OnceLock<Box<CheckedTables>>,
+    EpTables { ops: fi_ops_ep, cm: fi_ops_cm },
+    Ep::stop_checking_data_calls
+);
 
 /// What a new endpoint takes over.
 pub enum EpOrigin<'a> {
@@ -37,21 +42,24 @@ pub struct EpRequest<'a> {
 }
 
 impl EpRequest<'_> {
-    pub fn open_in(self, domain: &Arc<Domain>, mut info: Info, origin: EpOrigin<'_>) -> Result<Ep> {
-        // These guards keep the info's handle valid during the call.
-        let (_request, _pep);
+    pub fn open_in(self, domain: &Arc<Domain>, info: Info, origin: EpOrigin<'_>) -> Result<Ep> {
         match origin {
-            EpOrigin::Nothing => info.set_handle(None),
+            EpOrigin::Nothing => self.open_with(domain, info, None),
             EpOrigin::Request(request) => {
-                _request = request.lower();
-                info.set_handle(Some(_request.ok_or(Errno::BADSTATE)?));
+                let mut state = request.state();
+                let RequestState::New(handle) = *state else { return Err(Errno::BADSTATE) };
+                let endpoint = self.open_with(domain, info, Some(handle))?;
+                *state = RequestState::Taken(handle, endpoint.id());
+                Ok(endpoint)
             }
-            EpOrigin::Address(pep) if pep.is_listening() => return Err(Errno::BADSTATE),
-            EpOrigin::Address(pep) => {
-                _pep = pep.handle.get()?;
-                info.set_handle(Some(_pep.id()));
-            }
+            EpOrigin::Address(pep) if pep.is_listening() => Err(Errno::BADSTATE),
+            EpOrigin::Address(pep) => self.open_with(domain, info, Some(pep.handle.get()?.id())),
         }
+    }
+
+    /// The caller keeps `handle` valid during the call.
+    fn open_with(self, domain: &Arc<Domain>, mut info: Info, handle: Option<Id>) -> Result<Ep> {
+        info.set_handle(handle);
         let parent = domain.get()?;
         let (ops, lower) = (parent.tables.ops, parent.as_ptr());
         // SAFETY: the domain is open, the info is valid, and the context is what the flags call for.
@@ -114,11 +122,13 @@ impl Ep {
 
     /// The core's `fi_accept`, which checks nothing. After a failure `request` can still be rejected.
     pub fn accept(&self, request: &ConnRequest, data: &[u8]) -> Result<()> {
-        let mut request = request.lower();
-        request.ok_or(Errno::BADSTATE)?;
+        let mut state = request.state();
+        if !matches!(*state, RequestState::Taken(_, endpoint) if endpoint == self.id()) {
+            return Err(Errno::BADSTATE);
+        }
         // SAFETY: the endpoint is open, its request has not been answered, and it copies the data.
         unsafe { call!(self.tables.cm, accept(self.as_ptr(), data.as_ptr().cast(), data.len())) }?;
-        *request = None;
+        *state = RequestState::Answered;
         Ok(())
     }
 
@@ -128,7 +138,7 @@ impl Ep {
     }
 
     /// Writes no bytes, for which InfiniBand needs no key or address at the peer. The completion's
-    /// context is this endpoint's [`Id`](crate::Id), and must be kept from the application.
+    /// context is this endpoint's [`Id`], and must be kept from the application.
     pub fn write_nothing(&self) -> Result<()> {
         let target = sys::fi_rma_iov { addr: 0, len: 0, key: 0 };
         let context = self.as_ptr().cast();
