@@ -18,10 +18,10 @@ use authkey_tpm::{Swtpm, SwtpmState};
 use crate::support::*;
 
 const DAY: i64 = 24 * 60 * 60;
-/// Longer than a key lasts, and than the ledger then remembers it.
+/// Each step is longer than a key lasts, and than the policy then remembers it.
 const STEPS: [i64; 2] = [3 * DAY, -3 * DAY];
 /// A grant's life and a cluster's lease, where a test waits for renewals.
-const LIFETIME: Duration = Duration::from_secs(6);
+const LIFETIME: Duration = Duration::from_secs(4);
 
 /// One host's clocks.
 struct Clocks(PathBuf);
@@ -81,16 +81,17 @@ fn another_host(site: &Site, name: &str) -> Vec<String> {
     words.into_iter().map(String::from).collect()
 }
 
-#[track_caller]
-fn assert_uncut(peer: &mut Peer) {
-    let cuts = peer.ask("cuts");
-    assert_eq!([&cuts["count"], &peer.ask("status")["cq_errors"]], ["0", "0"], "{cuts:?}");
+/// The provider confirms a new lease with its agent once, soon after the connection is made, in case
+/// the wall clock was set meanwhile. A test of what happens later waits for that. Nothing outside
+/// the process shows when it is done.
+fn await_lease_confirmation() {
+    thread::sleep(Duration::from_secs(1));
 }
 
 #[track_caller]
-fn await_cut(peer: &mut Peer, reason: DenyReason) {
-    eventually("a cut", || &peer.ask("cuts")["count"] != "0");
-    assert_eq!(peer.ask("cuts")["reason"], *reason.name());
+fn assert_does_not_start(job: &Job, reason: DenyReason) {
+    let ran = run(&mut job.command("true"));
+    assert!(ran.code == Some(125) && ran.stderr.contains(reason.cause()), "{ran:?}");
 }
 
 /// Whether `time`, in RFC 3339, is within an hour of `ahead` seconds from the real present.
@@ -108,18 +109,18 @@ fn jobs_on_one_host_outlive_a_step_and_can_still_be_revoked() {
         let job = |name| clocks.job(sharing(&site, name, &key));
         let first_job = job("a");
         let mut first = first_job.peer(Stack::RDM);
-        let [mut colleague, mut guest] = ["a", "b"].map(|name| job(name).peer(Stack::RDM));
-        colleague.assert_reaches(&mut first);
-        guest.assert_reaches(&mut first);
+        let [mut same_job, mut other_job] = ["a", "b"].map(|name| job(name).peer(Stack::RDM));
+        same_job.assert_reaches(&mut first);
+        other_job.assert_reaches(&mut first);
 
         clocks.step(step);
         thread::sleep(LIFETIME);
-        colleague.assert_reaches(&mut first);
-        guest.assert_reaches(&mut first);
-        guest.assert_reaches(&mut colleague);
+        same_job.assert_reaches(&mut first);
+        other_job.assert_reaches(&mut first);
+        other_job.assert_reaches(&mut same_job);
         job("a").peer(Stack::RDM).assert_reaches(&mut first);
-        for peer in [&mut first, &mut colleague, &mut guest] {
-            assert_uncut(peer);
+        for peer in [&mut first, &mut same_job, &mut other_job] {
+            peer.assert_uncut();
         }
 
         // People get their times by the wall clock.
@@ -129,7 +130,7 @@ fn jobs_on_one_host_outlive_a_step_and_can_still_be_revoked() {
         assert!(is_about(list[0]["expires"].as_str().unwrap(), step + DAY), "{list}");
 
         run(&mut clocks.authkey(&site, &["revoke", "--job", "b", "--expires", "1h"])).succeeded();
-        await_cut(&mut first, DenyReason::JobRevoked);
+        first.await_cut(DenyReason::JobRevoked);
     });
 }
 
@@ -147,24 +148,24 @@ fn hosts_that_share_a_folder_outlive_a_step_of_some() {
         fs::remove_file(site.home().join("nodes/late/clock")).unwrap();
 
         clocks.shift(0, DAY);
-        let (mut first, mut colleague, mut guest) = (here("a"), there("a"), there("b"));
-        colleague.assert_reaches(&mut first);
-        first.assert_reaches(&mut guest);
+        let (mut first, mut same_job, mut other_job) = (here("a"), there("a"), there("b"));
+        same_job.assert_reaches(&mut first);
+        first.assert_reaches(&mut other_job);
 
         clocks.shift(step, DAY);
         let mut newcomer = clocks.job(sharing(&site, "a", &key)).inside(&late).peer(Stack::RDM);
         thread::sleep(LIFETIME);
         there("a").assert_reaches(&mut first);
-        here("a").assert_reaches(&mut colleague);
-        newcomer.assert_reaches(&mut guest);
-        colleague.assert_reaches(&mut first);
-        first.assert_reaches(&mut guest);
-        for peer in [&mut first, &mut colleague, &mut guest] {
-            assert_uncut(peer);
+        here("a").assert_reaches(&mut same_job);
+        newcomer.assert_reaches(&mut other_job);
+        same_job.assert_reaches(&mut first);
+        first.assert_reaches(&mut other_job);
+        for peer in [&mut first, &mut same_job, &mut other_job] {
+            peer.assert_uncut();
         }
 
         run(&mut site.authkey(&["key", "revoke", &key, "--job", "b"])).succeeded();
-        await_cut(&mut guest, DenyReason::KeyRevoked);
+        other_job.await_cut(DenyReason::KeyRevoked);
     });
 }
 
@@ -175,22 +176,23 @@ fn a_suspend_cuts_no_job_and_counts_towards_an_expiry() {
     let create = ["key", "create", "--expires", "7d", "--job", "a", "--job", "b"];
     let key = run(&mut site.authkey(&create)).succeeded().stdout.trim_end().to_owned();
     let start = |name| clocks.job(site.sharing(name, &key)).peer(Stack::RDM);
-    let [mut first, mut colleague, mut guest] = ["a", "a", "b"].map(start);
-    guest.assert_reaches(&mut first);
-    thread::sleep(Duration::from_secs(1));
+    let [mut first, mut same_job, mut other_job] = ["a", "a", "b"].map(start);
+    other_job.assert_reaches(&mut first);
+    await_lease_confirmation();
 
-    // No timer notices a shifted uptime, but a new connection wakes its process's warden.
+    // No timer notices a shifted uptime, but a new connection wakes its process's lease monitor.
     clocks.shift(3 * DAY, 3 * DAY);
-    colleague.assert_reaches(&mut first);
-    guest.assert_reaches(&mut colleague);
-    guest.assert_reaches(&mut first);
-    for peer in [&mut first, &mut colleague, &mut guest] {
-        assert_uncut(peer);
+    same_job.assert_reaches(&mut first);
+    other_job.assert_reaches(&mut same_job);
+    other_job.assert_reaches(&mut first);
+    for peer in [&mut first, &mut same_job, &mut other_job] {
+        peer.assert_uncut();
     }
 
+    let job = clocks.job(site.sharing("a", &key));
+    job.peer(Stack::RDM).finish();
     clocks.shift(8 * DAY, 8 * DAY);
-    let late = run(&mut clocks.job(site.sharing("a", &key)).command("true"));
-    assert_eq!(late.code, Some(125), "{}", late.stderr);
+    assert_does_not_start(&job, DenyReason::KeyExpired);
 }
 
 #[test]
@@ -198,16 +200,15 @@ fn a_step_back_neither_delays_an_expiry_nor_revives_a_right() {
     let site = Site::new();
     let (clocks, key) = (Clocks::new(&site), site.shared_key(&["a", "b"]));
     let job = |name| clocks.job(site.sharing(name, &key));
-    let [mut first, mut guest] = ["a", "b"].map(|name| job(name).peer(Stack::RDM));
-    guest.assert_reaches(&mut first);
+    let [mut first, mut other_job] = ["a", "b"].map(|name| job(name).peer(Stack::RDM));
+    other_job.assert_reaches(&mut first);
     let allow = ["key", "allow", &key, "--job", "b", "--expires", "2s"];
     run(&mut clocks.authkey(&site, &allow)).succeeded();
 
     clocks.step(-DAY);
-    await_cut(&mut first, DenyReason::KeyExpired);
-    drop([first, guest]);
-    let refused = run(&mut job("b").command("true"));
-    assert_eq!(refused.code, Some(125), "{}", refused.stderr);
+    first.await_cut(DenyReason::KeyExpired);
+    drop([first, other_job]);
+    assert_does_not_start(&job("b"), DenyReason::KeyExpired);
     job("a").peer(Stack::RDM).finish();
 }
 
@@ -216,14 +217,14 @@ fn a_lease_that_is_not_renewed_runs_out_after_a_step_back() {
     let site = Site::new();
     let (clocks, key) = (Clocks::new(&site), site.shared_key(&["a", "b"]));
     let start = |name| clocks.job(sharing(&site, name, &key)).peer(Stack::RDM);
-    let [mut first, mut guest] = ["a", "b"].map(start);
-    guest.assert_reaches(&mut first);
-    thread::sleep(Duration::from_secs(1));
+    let [mut first, mut other_job] = ["a", "b"].map(start);
+    other_job.assert_reaches(&mut first);
+    await_lease_confirmation();
 
     clocks.step(-DAY);
-    let _stopped = Frozen::agent_of(&guest);
-    await_cut(&mut first, DenyReason::GrantExpired);
-    await_cut(&mut guest, DenyReason::NoAgent);
+    let _stopped = Frozen::agent_of(&other_job);
+    first.await_cut(DenyReason::GrantExpired);
+    other_job.await_cut(DenyReason::NoAgent);
 }
 
 /// A service, which is killed when dropped.
@@ -282,7 +283,7 @@ impl<'a> Host<'a> {
     }
 
     /// The output of a command that must succeed once a service is up.
-    fn await_output(&self, arguments: &[&str]) -> String {
+    fn await_success(&self, arguments: &[&str]) -> String {
         let mut ran = None;
         eventually(&arguments.join(" "), || {
             ran.insert(run(&mut self.authkey(arguments))).code == Some(0)
@@ -304,16 +305,14 @@ impl<'a> Host<'a> {
 }
 
 /// Runs a job on two nodes while the wall clock of the host called `stepped` is set.
+///
+/// Two nodes can share no address but loopback, which verbs can't use.
 fn cluster_outlives_steps_of(stepped: &str) {
-    // Two nodes can share no address but loopback, which verbs can't use.
-    if address() != "127.0.0.1" {
-        return;
-    }
     let site = Site::new();
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let head = Host::new(&site, "head", port, None);
     let authority = head.serve(&["authority", "serve"]);
-    fs::write(site.path("root.pem"), head.await_output(&["authority", "root"])).unwrap();
+    fs::write(site.path("root.pem"), head.await_success(&["authority", "root"])).unwrap();
     let nodes = ["n1", "n2"].map(|name| {
         let tpm = Swtpm::start(&SwtpmState::open(&site.fresh("tpm")).unwrap()).unwrap();
         Host::new(&site, name, port, Some(tpm))
@@ -327,7 +326,7 @@ fn cluster_outlives_steps_of(stepped: &str) {
         node.serve(&["agent"])
     });
     eventually("both nodes", || {
-        head.await_output(&["node", "list"]).matches("online").count() == 2
+        head.await_success(&["node", "list"]).matches("online").count() == 2
     });
     let [mut first, mut second] = nodes.each_ref().map(Host::peer);
     first.assert_reaches(&mut second);
@@ -339,21 +338,21 @@ fn cluster_outlives_steps_of(stepped: &str) {
         nodes[0].peer().assert_reaches(&mut second);
         nodes[1].peer().assert_reaches(&mut first);
         first.assert_reaches(&mut second);
-        assert_uncut(&mut first);
-        assert_uncut(&mut second);
+        first.assert_uncut();
+        second.assert_uncut();
     }
 
     // Without the authority the grants run out, whatever the wall clock shows.
     drop(authority);
-    await_cut(&mut first, DenyReason::GrantExpired);
+    first.await_cut(DenyReason::GrantExpired);
 }
 
 #[test]
-fn a_cluster_outlives_steps_of_a_node() {
+fn on_tcp_a_cluster_outlives_steps_of_a_node() {
     cluster_outlives_steps_of("n1");
 }
 
 #[test]
-fn a_cluster_outlives_steps_of_its_authority() {
+fn on_tcp_a_cluster_outlives_steps_of_its_authority() {
     cluster_outlives_steps_of("head");
 }

@@ -5,30 +5,38 @@ use std::time::{Duration, Instant};
 
 use authkey_audit::Event;
 use authkey_proto::DenyReason;
+use authkey_proto::caller::ANSWER_LIFETIME;
 
 use crate::support::*;
+
+/// The manual promises a denial within this time.
+const DENIAL_TIMEOUT: Duration = Duration::from_secs(5);
+/// The manual says that an RDM endpoint tries a denied peer again after this time.
+const REDIAL_INTERVAL: Duration = Duration::from_secs(3);
 
 #[test]
 fn a_denied_sender_is_told_soon_and_once_and_does_not_redial() {
     let site = Site::new();
     each_stack(|stack| {
         let victim = site.job("theirs");
-        let (target, mut sender) = (victim.peer(stack), site.job("ours").peer(stack));
+        let (mut target, mut sender) = (victim.peer(stack), site.job("ours").peer(stack));
         let first = sender.send(target.address, "x").is("failed");
         assert_eq!(
             [&first["call"], &first["errno"]],
             [if stack.is_rdm() { "transmit" } else { "connect" }, EACCES]
         );
-        assert!(first["ms"].parse::<u32>().unwrap() < 5000, "{first:?}");
+        assert!(first["ms"].parse::<u128>().unwrap() < DENIAL_TIMEOUT.as_millis(), "{first:?}");
 
         // Each MSG send here is a new `fi_connect`, which is the application's own choice.
-        let (start, retries) = (Instant::now(), if stack.is_rdm() { 200 } else { 2 });
+        let retries = if stack.is_rdm() { 200 } else { 2 };
+        let start = Instant::now();
         for _ in 0..retries {
             assert_eq!(&sender.send(target.address, "x").is("failed")["errno"], EACCES);
         }
         if stack.is_rdm() {
             let dials: u64 = victim.records(Event::Deny).iter().map(|record| record.count).sum();
-            assert!((1..=2 + start.elapsed().as_secs() / 3).contains(&dials), "{dials} dials");
+            let redials = start.elapsed().as_secs() / REDIAL_INTERVAL.as_secs();
+            assert!((1..=2 + redials).contains(&dials), "{dials} dials");
             assert_eq!(sender.ask("status")["cq_errors"], dials.to_string());
         }
 
@@ -37,8 +45,8 @@ fn a_denied_sender_is_told_soon_and_once_and_does_not_redial() {
         assert!(stderr.contains(DenyReason::OtherJob.remedy()), "{stderr}");
         assert!(stderr.contains(&target.address.to_string()), "{stderr}");
         // A stranger can't make the listener's own application fail, or write on its stderr.
-        let mut target = target;
         assert_eq!(&target.ask("status")["cq_errors"], "0");
+        site.job("theirs").peer(stack).assert_reaches(&mut target);
         assert!(!target.finish().contains(DenyReason::OtherJob.cause()));
     });
 }
@@ -46,10 +54,11 @@ fn a_denied_sender_is_told_soon_and_once_and_does_not_redial() {
 #[test]
 fn other_peers_carry_on_and_a_denial_lapses() {
     let site = Site::new();
-    at_once(Stack::all().filter(|stack| stack.is_rdm()), |stack| {
+    at_once(Stack::all_rdm(), |stack| {
         let (mut sender, stranger) = (site.key("a").peer(stack), site.key("b").peer(stack));
-        let (mut friend, address) = (site.key("a").peer(stack), stranger.address);
-        sender.send(address, "x").is("failed");
+        let mut friend = site.key("a").peer(stack);
+        let address = stranger.address;
+        assert_eq!(&sender.send(address, "x").is("failed")["errno"], EACCES);
         sender.assert_reaches(&mut friend);
 
         stranger.finish();
@@ -59,6 +68,7 @@ fn other_peers_carry_on_and_a_denial_lapses() {
     });
 }
 
+/// The sleep outlasts a handshake's time limit, which is on a clock that no test can shift.
 #[test]
 fn a_receiver_that_sleeps_for_30_s_gets_its_message() {
     let site = Site::new();
@@ -78,7 +88,8 @@ fn a_sender_that_polls_less_often_than_an_answer_lasts_gets_through() {
     at_once(Stack::all(), |stack| {
         let (mut receiver, mut sender) =
             (site.member("key").peer(stack), site.member("key").peer(stack));
-        sender.ask("pace 1300").is("ok");
+        let interval = ANSWER_LIFETIME + Duration::from_millis(300);
+        sender.ask(&format!("pace {}", interval.as_millis())).is("ok");
         sender.send(receiver.address, "slow").is("ok");
         assert_eq!(receiver.receive(), b"slow");
     });
@@ -91,14 +102,16 @@ fn a_silent_or_absent_listener_is_not_denied() {
         let member = site.member("key");
         let (mut sender, silent) = (member.peer(stack), Job::bare().manual_peer(stack));
         let address = silent.address;
-        sender.ask(&format!("send {address} 6000 x")).is("timeout");
+        let limit = DENIAL_TIMEOUT + Duration::from_secs(1);
+        sender.ask(&format!("send {address} {} x", limit.as_millis())).is("timeout");
         silent.finish();
 
         if stack.is_rdm() {
             sender.tell(&format!("send {address} 60000 early"));
+            // The first attempts must find nobody on the port.
             thread::sleep(Duration::from_millis(300));
             let mut late = site.member("key").option("--port", address.port()).peer(stack);
-            sender.hear().is("ok");
+            sender.read_answer().is("ok");
             assert_eq!(late.receive(), b"early");
         } else {
             assert_eq!(

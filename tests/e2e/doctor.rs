@@ -22,10 +22,10 @@ impl Report {
         for finding in &findings.0 {
             assert_eq!(finding["fix"].is_string(), finding["level"] != "ok", "{finding}");
         }
-        let is_well = findings.problems().is_empty();
+        let is_healthy = findings.problems().is_empty();
         assert_eq!(
             (ran.code, &report["ok"]),
-            (Some((!is_well).into()), &is_well.into()),
+            (Some((!is_healthy).into()), &is_healthy.into()),
             "{ran:?}"
         );
         findings
@@ -38,18 +38,18 @@ impl Report {
     /// A finding of this check and level has `text` in its detail or its fix.
     #[track_caller]
     fn has(&self, level: &str, check: &str, text: &str) -> &Self {
-        let says = |it: &Value| it.as_str().is_some_and(|it| it.contains(text));
-        let matches = |it: &Value| {
-            it["level"] == level
-                && it["check"] == check
-                && (says(&it["detail"]) || says(&it["fix"]))
+        let has_text = |field: &Value| field.as_str().is_some_and(|field| field.contains(text));
+        let matches = |finding: &Value| {
+            finding["level"] == level
+                && finding["check"] == check
+                && (has_text(&finding["detail"]) || has_text(&finding["fix"]))
         };
         assert!(self.0.iter().any(matches), "no {level} of {check} with {text:?} in {:#?}", self.0);
         self
     }
 
     #[track_caller]
-    fn is_well(&self) -> &Self {
+    fn is_healthy(&self) -> &Self {
         assert!(self.problems().is_empty(), "{:#?}", self.0);
         self
     }
@@ -66,7 +66,7 @@ fn doctor(job: &Job, program: impl AsRef<Path>) -> Command {
     command
 }
 
-/// Of a program that uses no MPI.
+/// Runs the doctor on a program that uses no MPI.
 fn examine(job: &Job) -> Report {
     Report::of(&mut doctor(job, program("peer")))
 }
@@ -106,7 +106,7 @@ fn a_healthy_host_passes_and_is_left_as_it_was() {
     command.current_dir(&scratch).env("HOME", &scratch).env("TMPDIR", &scratch);
     command.env_remove("XDG_STATE_HOME").env("OMPI_MCA_pml", "ucx").env("FI_PROVIDER", "tcp");
     Report::of(command.env("FI_AUTHKEY_CORE", core()))
-        .is_well()
+        .is_healthy()
         .has("ok", "libfabric", "version 1.17")
         .has("ok", "plugin", built("libauthkey_fi.so").to_str().unwrap())
         .has("ok", "core", &core())
@@ -164,7 +164,7 @@ fn an_enforcers_machine_is_told_from_a_host_with_its_configuration() {
 fn a_plugin_that_cannot_be_used_is_a_finding() {
     let site = Site::new();
     let (job, scratch) = (site.key("key"), folder(&site));
-    examine(&job).is_well().has("ok", "plugin", "libauthkey_fi.so");
+    examine(&job).is_healthy().has("ok", "plugin", "libauthkey_fi.so");
 
     let plugin = site.fresh("libauthkey_fi.so");
     let job = job.env("FI_PROVIDER_PATH", plugin.parent().unwrap());
@@ -193,12 +193,12 @@ fn a_jobs_settings_are_checked() {
     let site = Site::new();
     let job = site.key("key");
     let with = |name, value: &str| examine(&job.clone().env(name, value));
-    examine(&job).is_well().has("ok", "core", &core()).has("ok", "methods", "key");
+    examine(&job).is_healthy().has("ok", "core", &core()).has("ok", "methods", "key");
     assert!(!job.audit.exists());
     with("FI_AUTHKEY_CORE", "nonesuch").only("core", "no such provider");
     with("FI_PROVIDER", "authkey,tcp").only("settings", "export FI_PROVIDER=authkey");
     with("FI_AUTHKEY_METHODS", "password").only("methods", "FI_AUTHKEY_METHODS");
-    with("FI_AUTHKEY_METHODS", "key,none").is_well().has("warning", "methods", "anyone");
+    with("FI_AUTHKEY_METHODS", "key,none").is_healthy().has("warning", "methods", "anyone");
     with("FI_AUTHKEY_AUDIT", "/dev/null/audit").only("audit", "can't be written");
     fs::set_permissions(site.key_file("key"), Permissions::from_mode(0o644)).unwrap();
     examine(&job).only("key", "chmod 600");
@@ -208,7 +208,7 @@ fn a_jobs_settings_are_checked() {
 fn an_agent_that_is_gone_or_silent_is_a_finding() {
     let site = Site::new();
     let member = site.run(&["--job", "sim", "--allow-unused"]);
-    examine(&member).is_well().has("ok", "job", "serves job sim");
+    examine(&member).is_healthy().has("ok", "job", "serves job sim");
     assert_eq!(member.records(authkey_audit::Event::Open), []);
 
     examine(&site.provider()).only("agent", "no agent answers");
@@ -232,7 +232,7 @@ fn settings_that_lead_mpi_elsewhere_are_findings() {
     ];
     for (program, libfabric, change, fix) in cases {
         Report::of(&mut doctor(&in_job(&site, &[]), &program))
-            .is_well()
+            .is_healthy()
             .has("ok", "mpi", "is held to the provider")
             .has("ok", "ranks", "talked through the provider")
             .has("ok", "libfabric", &format!("version {libfabric}"));
@@ -248,11 +248,12 @@ fn settings_that_lead_mpi_elsewhere_are_findings() {
 
 #[test]
 fn a_fault_that_only_a_job_would_meet_is_a_finding() {
-    let (site, _turn) = (Site::new(), take_turn());
+    let _turn = take_turn();
+    let site = Site::new();
     // MPICH refuses this value in MPI_Init, and nothing else looks at it.
     let job = Job::bare().env("AUTHKEY_HOME", site.home());
     let examine = |job: &Job| Report::of(&mut doctor(job, dependency("mpich4/bin/mpiexec")));
-    examine(&job).is_well().has("ok", "ranks", "two ranks of MPICH 4");
+    examine(&job).is_healthy().has("ok", "ranks", "two ranks of MPICH 4");
     examine(&job.env("MPIR_CVAR_CH4_OFI_MINOR_VERSION", "x")).only("ranks", "a job of two ranks");
 
     run(&mut site.run(&["--allow-unused"]).command("true")).succeeded();
@@ -268,7 +269,7 @@ fn an_mpi_that_cannot_load_the_plugin_is_a_finding() {
     let (job, launcher) = (in_job(&site, &[]), site.fresh("mpiexec"));
     script(&launcher, "exit 1");
     let examine = || Report::of(&mut doctor(&job, &launcher));
-    examine().is_well().has("warning", "mpi", "none of ompi_info, mpichversion");
+    examine().is_healthy().has("warning", "mpi", "none of ompi_info, mpichversion");
 
     let mpich = |device: &str, options: &[&str]| {
         let text = format!(r"MPICH Version:\t4.0.2\nMPICH Device:\t{device}");
@@ -277,14 +278,14 @@ fn an_mpi_that_cannot_load_the_plugin_is_a_finding() {
         examine()
     };
     let shared = ["-Wl,--no-as-needed", "-lfabric"];
-    mpich("ch4:ofi", &shared).is_well().has("ok", "mpi", "MPICH 4.0.2");
+    mpich("ch4:ofi", &shared).is_healthy().has("ok", "mpi", "MPICH 4.0.2");
     mpich("ch4:ofi", &[]).only("mpi", "libfabric built in");
     mpich("ch4:ucx", &shared).only("mpi", "has the device ch4:ucx");
     mpich("ch3:nemesis", &shared).only("mpi", "has the device ch3:nemesis");
 
     let ompi_info = launcher.with_file_name("ompi_info");
     script(&ompi_info, r#"ompi_info "$@""#);
-    examine().is_well().has("ok", "mpi", "Open MPI 4");
+    examine().is_healthy().has("ok", "mpi", "Open MPI 4");
     script(&ompi_info, r#"ompi_info "$@" | grep -v ^mca:btl:ofi:"#);
     examine().only("mpi", "has no btl/ofi");
 }

@@ -7,6 +7,7 @@ use std::process::{Child, Command, Stdio};
 use authkey_audit::{Event, Record};
 use authkey_io::host;
 use authkey_proto::{DenyReason, Method};
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
 use crate::support::*;
@@ -91,7 +92,7 @@ impl Running {
         }
     }
 
-    /// Ends its input, and waits for it.
+    /// Closes the example's input, and waits for it to exit.
     #[track_caller]
     fn finish(mut self) -> Ran {
         self.child.stdin = None;
@@ -104,9 +105,9 @@ impl Drop for Running {
     fn drop(&mut self) {
         // `authkey run` passes this signal on.
         if let Ok(None) = self.child.try_wait() {
-            run(Command::new("sh").args(["-c", &format!("kill {}", self.child.id())]));
+            let _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
         }
-        let _ = self.child.wait();
+        reap(&mut self.child);
     }
 }
 
@@ -181,7 +182,7 @@ fn each_client_reaches_only_its_own_note(library: Library) {
 
 fn a_revoked_viewer_is_cut_off_and_the_rest_goes_on(library: Library) {
     let site = Site::new();
-    let [heat, guest, staff] = ["heat", "guest", "staff"].map(|name| site.job(name));
+    let [heat, partner, staff] = ["heat", "partner", "staff"].map(|name| site.job(name));
     let mut simulation = Running::start(example(&heat, library, "simulation", &[&address()]));
     let mut attach = |job: &Job, name: &str| {
         simulation.tell(&format!("allow {name}"));
@@ -193,10 +194,11 @@ fn a_revoked_viewer_is_cut_off_and_the_rest_goes_on(library: Library) {
         });
         (viewer, ticket)
     };
-    let ((leaving, ticket), (mut staying, _)) = (attach(&guest, "guest"), attach(&staff, "staff"));
+    let ((leaving, ticket), (mut staying, _)) =
+        (attach(&partner, "partner"), attach(&staff, "staff"));
 
-    simulation.tell("revoke guest");
-    let cut = simulation.line("cut off guest at step ");
+    simulation.tell("revoke partner");
+    let cut = simulation.line("cut off partner at step ");
     let cut_at: u64 = cut.strip_suffix(": key_revoked").expect(&cut).parse().unwrap();
     let seen = leaving.finish().succeeded().stdout;
     assert!(seen.ends_with("\ncut off: key_revoked\n"), "{seen}");
@@ -205,10 +207,10 @@ fn a_revoked_viewer_is_cut_off_and_the_rest_goes_on(library: Library) {
     });
 
     let with_key = |job: &str| (job.to_owned(), ticket.key_id());
-    assert_eq!(audited(&heat, Event::Allow), ["guest", "staff"].map(with_key));
+    assert_eq!(audited(&heat, Event::Allow), ["partner", "staff"].map(with_key));
     eventually("the cut is audited", || !heat.records(Event::Cut).is_empty());
-    assert_eq!(audited(&heat, Event::Cut), [with_key("guest")]);
-    assert_eq!(audited(&guest, Event::Cut), [with_key("heat")]);
+    assert_eq!(audited(&heat, Event::Cut), [with_key("partner")]);
+    assert_eq!(audited(&partner, Event::Cut), [with_key("heat")]);
     assert_eq!(staff.records(Event::Cut), []);
 
     // The simulation ends its key as it finishes.

@@ -12,9 +12,11 @@ const CONNECTIONLESS: [&str; 5] =
     ["eq-user-events", "eq-wait-fd", "eq-sread", "no-listener", "close-connecting"];
 
 fn every_feature_works(library: Library) {
-    let (site, stack) = (Site::new(), Stack { library, kind: "rdm" });
+    let site = Site::new();
+    let stack = Stack { library, kind: "rdm" };
     let cases = run(Job::bare().command(program("features")).arg("list")).succeeded().stdout;
     assert!(cases.lines().count() > 20);
+    // The cases alternate between the two methods.
     for (case, method) in cases.lines().zip(["tpm", "key"].into_iter().cycle()) {
         let job = site.member(method).env("FI_PROVIDER", "authkey,off_coll");
         let ran = run(&mut job.test_program("features", &[case], stack));
@@ -49,7 +51,10 @@ fn attributes_and_extensions_are_those_of_the_bare_stack() {
             let describe = |job: Job| run(&mut job.test_program("features", arguments, stack));
             let (bare, ours) = (describe(Job::bare()), describe(site.key("k")));
             assert_eq!((ours.code, &ours.stdout), (bare.code, &bare.stdout));
-            assert!(arguments.contains(&"--hmem") || bare.stdout.lines().count() > 10, "{bare:?}");
+            // A core may offer no device memory, and then both must fail alike.
+            if !arguments.contains(&"--hmem") {
+                assert!(bare.succeeded().stdout.lines().count() > 10);
+            }
         }
     });
 }
@@ -108,7 +113,7 @@ fn on_tcp_fi_pingpong_passes() {
                 .any(|line| line.contains(&format!(":{port:04X} ")) && line.contains(" 0A "))
         });
         run(command(&client).args(["-P", &port.to_string(), "127.0.0.1"])).succeeded();
-        Ran::from(serving.wait_with_output().unwrap()).succeeded();
+        Ran::from(await_output(serving)).succeeded();
         assert!(
             !server.records(Event::Allow).is_empty() && !client.records(Event::Allow).is_empty()
         );

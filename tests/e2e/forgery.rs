@@ -110,7 +110,7 @@ fn send_to_forger(
     let mut sender = members.peer(stack);
     sender.tell(&format!("send {} 60000 secret", wire.address));
     play(wire, sender.address);
-    sender.hear()
+    sender.read_answer()
 }
 
 #[test]

@@ -1,12 +1,13 @@
 //! Hosts as people have them: with containers, other adapters, tight limits and a terminal.
 
-use std::fs;
+use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
+use std::{fs, thread};
 
-use authkey_audit::Event;
+use authkey_audit::{Event, Record};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::support::*;
@@ -32,6 +33,7 @@ fn every_api_version_of_the_lower_stack_is_answered() {
 
 #[test]
 fn a_container_bridge_is_offered_last_and_no_rank_uses_it() {
+    const HOST_A: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
     // libfabric puts first the interface that is listed last. The second bridge has no telling name.
     const DOCKER: &str = r#"
         for n in 17 18; do
@@ -46,7 +48,8 @@ fn a_container_bridge_is_offered_last_and_no_rank_uses_it() {
         until [ "$(cat /sys/class/net/docker0/operstate /sys/class/net/backend/operstate | uniq)" = up ]; do
             sleep 0.05
         done"#;
-    let (site, _turn) = (Site::with_two_hosts(), take_turn());
+    let _turn = take_turn();
+    let site = Site::with_two_hosts();
     let domains = |job: Job| {
         let mut command = after(DOCKER, job).inside([TWO_HOSTS]).command("fi_info");
         let listing = run(command.args(["-t", "FI_EP_RDM", "-a", "FI_SOCKADDR_IN"])).succeeded();
@@ -60,13 +63,13 @@ fn a_container_bridge_is_offered_last_and_no_rank_uses_it() {
     let place = |name| ours.iter().position(|domain| domain == name).unwrap();
     assert!(place("eth0") == 0 && place("lo") < place("backend").min(place("docker0")), "{ours:?}");
 
-    for library in ["openmpi4", "openmpi5", "mpich"] {
+    at_once(["openmpi4", "openmpi5", "mpich"], |library| {
         let job = after(DOCKER, site.run(&["--no-shm"]));
         run(&mut across(&job, library, "a,a,a,b", "mesh")).succeeded();
         let allowed = job.records(Event::Allow);
-        let is_real = |record: &_| matches!(record, authkey_audit::Record { local: Some(at), .. } if at.ip().to_string() == "192.0.2.1");
+        let is_real = |record: &Record| record.local.is_some_and(|at| at.ip() == HOST_A);
         assert!(allowed.len() >= 9 && allowed.iter().all(is_real), "{allowed:?}");
-    }
+    });
 }
 
 /// There is no such adapter here, so its entry in sysfs is made up.
@@ -74,7 +77,8 @@ fn a_container_bridge_is_offered_last_and_no_rank_uses_it() {
 fn a_job_is_told_once_of_a_fast_fabric_that_it_cannot_use() {
     const SLINGSHOT: &str = "mkdir -p /dev/shm/class/cxi/cxi0; cp -a /sys/class/net /dev/shm/class; \
                              mount --bind /dev/shm/class /sys/class";
-    let (site, _turn) = (Site::with_two_hosts(), take_turn());
+    let _turn = take_turn();
+    let site = Site::with_two_hosts();
     let told = |script: &str, core: &str| {
         let job = after(script, site.run(&[]).through(["env", &format!("FI_AUTHKEY_CORE={core}")]));
         let ran = run(&mut across(&job, "mpich", "a,a", "mesh")).succeeded();
@@ -85,7 +89,8 @@ fn a_job_is_told_once_of_a_fast_fabric_that_it_cannot_use() {
 
 #[test]
 fn a_host_with_another_state_folder_is_named() {
-    let (site, _turn) = (Site::with_two_hosts(), take_turn());
+    let _turn = take_turn();
+    let site = Site::with_two_hosts();
     let hide =
         format!("ssh b mount -t tmpfs -o mode=700 none {} </dev/null", site.home().display());
     let ran = run(&mut across(&after(&hide, site.run(&[])), "openmpi4", "a,b", "mesh"));
@@ -95,53 +100,65 @@ fn a_host_with_another_state_folder_is_named() {
 
 #[test]
 fn the_users_own_ssh_is_used() {
-    let (site, _turn) = (Site::with_two_hosts(), take_turn());
+    let _turn = take_turn();
+    let site = Site::with_two_hosts();
     let (ssh, home) = (site.path("my-ssh"), site.path("user"));
     let write = r#"printf '#!/bin/sh\necho my ssh >&2; exec ssh "$@"\n' >"$0" && chmod +x "$0""#;
     run(Command::new("sh").args(["-c", write]).arg(&ssh)).succeeded();
     fs::create_dir_all(home.join(".openmpi")).unwrap();
     let line = format!("plm_rsh_agent = {}\n", ssh.display());
     fs::write(home.join(".openmpi/mca-params.conf"), line).unwrap();
-    for (library, name, value) in [
-        ("openmpi4", "HOME", &home),
-        ("openmpi5", "PRTE_MCA_plm_ssh_agent", &ssh),
-        ("mpich", "HYDRA_LAUNCHER_EXEC", &ssh),
-        ("intel", "AUTHKEY_SSH", &ssh),
-    ] {
+    at_once(["openmpi4", "openmpi5", "mpich", "intel"], |library| {
+        let (name, value) = match library {
+            "openmpi4" => ("HOME", &home),
+            "openmpi5" => ("PRTE_MCA_plm_ssh_agent", &ssh),
+            "mpich" => ("HYDRA_LAUNCHER_EXEC", &ssh),
+            _ => ("AUTHKEY_SSH", &ssh),
+        };
         let job = site.run(&[]).env(name, value);
         let ran = run(&mut across(&job, library, "a,b", "mesh")).succeeded();
         assert!(ran.stderr.contains("my ssh\n"), "{library}: {ran:?}");
         assert!(site.connections_between_hosts(&job) >= 1);
-    }
+    });
 }
 
 #[test]
 fn a_job_outlives_ctrl_z_for_longer_than_its_grant() {
     const LIFETIME: Duration = Duration::from_secs(3);
-    let (site, _turn) = (Site::with_two_hosts(), take_turn());
+    let _turn = take_turn();
+    let site = Site::with_two_hosts();
     at_once(["openmpi4", "mpich"], |library| {
-        let (job, rounds) = (site.run(&["--grant-lifetime", "3s"]), site.fresh("rounds"));
+        let job = site.run(&["--grant-lifetime", &format!("{}s", LIFETIME.as_secs())]);
+        let rounds = site.fresh("rounds");
         fs::write(&rounds, "").unwrap();
         // Not under `timeout`, which would take the launcher out of the terminal's process group.
         let mut command = job.clone().inside([TWO_HOSTS]).command(MPIRUN);
         command.args([library, "a,b"]).arg(program(&format!("{library}/traffic"))).arg(&rounds);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.process_group(0).spawn().unwrap();
-        let (group, count) = (Pid::from_child(&child), || fs::metadata(&rounds).unwrap().len());
+        let group = Pid::from_child(&child);
+        let count = || fs::metadata(&rounds).unwrap().len();
         eventually("traffic flows", || count() > 0 || child.try_wait().unwrap().is_some());
 
         kill_process_group(group, Signal::TSTP).unwrap();
-        std::thread::sleep(2 * LIFETIME);
+        thread::sleep(LIFETIME);
+        let halfway = count();
+        thread::sleep(LIFETIME);
+        let was_stopped = count() == halfway;
         kill_process_group(group, Signal::CONT).unwrap();
         let wanted = count() + 2;
-        eventually("it flows again", || count() >= wanted || child.try_wait().unwrap().is_some());
+        eventually("traffic flows again", || {
+            count() >= wanted || child.try_wait().unwrap().is_some()
+        });
         fs::remove_file(&rounds).unwrap();
-        let ran = Ran::from(child.wait_with_output().unwrap()).succeeded();
+        let ran = Ran::from(await_output(child)).succeeded();
         assert_eq!(
             (ran.stdout.as_str(), job.records(Event::Cut)),
             ("traffic ok ranks=2\n", vec![])
         );
-        assert_ne!(job.records(Event::Allow), []);
+        // MPICH's ranks run on while their launcher is stopped.
+        assert!(was_stopped || library == "mpich", "the ranks ran on");
+        assert!(site.connections_between_hosts(&job) >= 1);
     });
 }
 
@@ -170,14 +187,15 @@ fn a_library_that_the_plugin_lacks_is_named() {
     run(Command::new("cp").arg(built("authkey")).arg(&authkey)).succeeded();
     let with_plugin = |edit: &str| {
         let mut sed = Command::new("sed");
-        let plugin =
-            sed.env("LC_ALL", "C").arg(edit).arg(built("libauthkey_fi.so")).output().unwrap();
+        let plugin = output_of(sed.env("LC_ALL", "C").arg(edit).arg(built("libauthkey_fi.so")));
         fs::write(authkey.with_file_name("libauthkey_fi.so"), plugin.stdout).unwrap();
         let mut command = Job::bare().env("AUTHKEY_HOME", site.home()).command(&authkey);
-        run(command.args("run --method key -- fi_info -p authkey".split(' '))).stderr
+        run(command.args("run --method key -- fi_info -p authkey".split(' ')))
     };
-    assert!(!with_plugin("").contains("can't load"));
-    let stderr = with_plugin(r"s/libgcc_s\.so\.1/libgone_.so.1/");
+    let whole = with_plugin("");
+    assert!(whole.stdout.contains("provider: authkey"), "{whole:?}");
+    assert!(!whole.stderr.contains("can't load"), "{whole:?}");
+    let stderr = with_plugin(r"s/libgcc_s\.so\.1/libgone_.so.1/").stderr;
     assert!(stderr.contains("libfabric can't load the plugin: libgone_.so.1"), "{stderr}");
 }
 
@@ -205,7 +223,8 @@ fn an_unusable_state_folder_is_named_with_its_cause() {
 
 #[test]
 fn a_shells_startup_file_does_not_undo_the_jobs_settings() {
-    let (site, _turn) = (Site::with_two_hosts(), take_turn());
+    let _turn = take_turn();
+    let site = Site::with_two_hosts();
     let home = site.path("user");
     fs::create_dir(&home).unwrap();
     fs::write(home.join(".bashrc"), "export FI_PROVIDER=tcp\n").unwrap();

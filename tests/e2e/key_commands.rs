@@ -1,7 +1,6 @@
 //! `authkey key`, `authkey jobs`, `authkey revoke` and `authkey run --key` as commands.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, SystemTime};
@@ -57,8 +56,7 @@ impl Idle {
         let mut command = job.command("sh");
         command.args(["-c", r#"echo "$FI_AUTHKEY_AGENT"; cat"#]).stderr(Stdio::piped());
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let line = BufReader::new(child.stdout.as_mut().unwrap()).lines().next();
-        Self { socket: line.unwrap().unwrap().into(), child }
+        Self { socket: first_line(&mut child).into(), child }
     }
 
     fn ask(&self, request: Request) -> Response {
@@ -66,7 +64,7 @@ impl Idle {
     }
 
     fn finish(self) -> Ran {
-        self.child.wait_with_output().unwrap().into()
+        await_output(self.child).into()
     }
 }
 
@@ -97,10 +95,11 @@ fn a_key_is_made_listed_and_revoked_outside_any_job() {
     let trail = site.home().join(format!("audit/{}.jsonl", host::node_name()));
     let trail = fs::read_to_string(trail).unwrap();
     let records = trail.lines().map(|line| Record::from_line(line.as_bytes()).unwrap());
-    let told = records.map(|it| {
-        assert_eq!((it.key_id, it.job), (Some(key.id()), None));
-        let whom = it.peer_job.map(|job| job.to_string()).or(it.peer_uid.map(|n| n.to_string()));
-        format!("{:?} {} {}", it.event, whom.unwrap_or("-".into()), it.expires.is_some())
+    let told = records.map(|record| {
+        assert_eq!((record.key_id, record.job), (Some(key.id()), None));
+        let whom =
+            record.peer_job.map(|job| job.to_string()).or(record.peer_uid.map(|n| n.to_string()));
+        format!("{:?} {} {}", record.event, whom.unwrap_or("-".into()), record.expires.is_some())
     });
     assert_eq!(
         told.collect::<Vec<_>>().join(", "),
@@ -124,7 +123,7 @@ fn inside_a_job_the_commands_go_through_its_agent_and_protect_nothing() {
     }
     assert_eq!(list(&site), [ran.stdout.trim_end(), "  job friend", "  job maker", "  uid 7"]);
     let counts =
-        [Event::KeyCreate, Event::KeyAllow, Event::JobRevoke].map(|it| job.records(it).len());
+        [Event::KeyCreate, Event::KeyAllow, Event::JobRevoke].map(|event| job.records(event).len());
     assert_eq!(counts, [1, 3, 1]);
 }
 
@@ -256,7 +255,9 @@ fn bad_input_changes_nothing_and_names_the_remedy() {
     );
     assert_fails(run(create().env("FI_AUTHKEY_AUDIT", "/dev/null")), 1, "name another");
     // A key that could not be printed is taken back.
-    assert_fails(run(create().stdout(fs::File::create("/dev/full").unwrap())), 1, "stdout");
+    let full = fs::File::create("/dev/full").unwrap();
+    let child = create().stdout(full).stderr(Stdio::piped()).spawn().unwrap();
+    assert_fails(await_output(child).into(), 1, "stdout");
     assert_eq!(list(&site), [&key.to_string(), "  job a"]);
 
     fs::write(site.home().join("ledger"), "damaged").unwrap();

@@ -40,11 +40,13 @@ fn a_domain_takes_any_well_formed_key_and_no_other() {
 
 #[test]
 fn no_secret_reaches_a_log_or_the_audit_trail() {
-    let (site, chosen) = (Site::new(), "the-applications-own-key");
+    let site = Site::new();
+    let chosen = "the-applications-own-key";
     let job = site.key("k").option("--ep-key", chosen).env("FI_LOG_LEVEL", "debug");
     let (mut first, mut second) = (job.peer(Stack::RDM), job.peer(Stack::RDM));
     first.assert_reaches(&mut second);
-    first.send(site.key("other").peer(Stack::RDM).address, "denied").is("failed");
+    let stranger = site.key("other").peer(Stack::RDM);
+    assert_eq!(&first.send(stranger.address, "denied").is("failed")["errno"], EACCES);
 
     let written =
         [first.finish(), second.finish(), std::fs::read_to_string(&job.audit).unwrap()].concat();

@@ -18,7 +18,8 @@ fn passes_with_three_keys(method: &str, case: &str) {
     each_stack(|stack| {
         let job = site.member(method);
         passes(&job, &[case], stack);
-        let mut keys: Vec<_> = job.records(Event::Allow).into_iter().map(|it| it.key_id).collect();
+        let mut keys: Vec<_> =
+            job.records(Event::Allow).into_iter().map(|record| record.key_id).collect();
         keys.sort();
         keys.dedup();
         assert!(keys.len() >= 3, "{keys:?}");
@@ -77,7 +78,7 @@ fn a_descriptor_or_a_shared_context_of_another_key_is_an_error() {
 #[test]
 fn every_key_numbers_addresses_alike_and_has_connections_of_its_own() {
     let site = Site::new();
-    for stack in Stack::all().filter(|stack| stack.is_rdm()) {
+    for stack in Stack::all_rdm() {
         passes(&site.key("k"), &["addresses"], stack);
         passes(&site.key("k"), &["stale-message"], stack);
     }

@@ -90,6 +90,8 @@ fn every_stack_negotiates() {
         assert!(sender.stderr().contains("(ours [tpm,key], the peer's [none])"));
         let mut target = members.listing("key,none").peer(stack);
         assert_eq!(members.method_between(&mut sender, &mut target), Method::Key);
+        let mut lax = members.listing("key,none").peer(stack);
+        assert_eq!(members.method_between(&mut lax, &mut open), Method::None);
     });
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::os::unix::fs::PermissionsExt;
-use std::{env, fs};
+use std::{env, fs, thread};
 
 use authkey_audit::Event;
 use authkey_proto::{DenyReason, Method, Role};
@@ -56,20 +56,26 @@ fn on_two_hosts(site: &Site, library: &str, hosts: &str, name: &str) -> (usize, 
 }
 
 fn is_carried_between_hosts(library: &str) {
-    let (site, _turn) = (Site::with_two_hosts(), take_turn());
-    let (between, within) = on_two_hosts(&site, library, "a,a,b,b", "alltoall");
-    assert!(between >= 4 && within == 0, "{between} {within}");
-    assert_eq!(on_two_hosts(&site, library, "a,a", "alltoall"), (0, 0));
-    on_two_hosts(&site, library, "a,a", "answers");
-    for (hosts, name) in [
-        ("a,a,b", "answers"),
-        ("a,a,b", "onesided"),
-        ("a,b", "flushed"),
-        ("a,b,a", "lastsend"),
-        ("a,b", "lastburst"),
-    ] {
-        assert!(on_two_hosts(&site, library, hosts, name).0 >= 1, "{name}");
-    }
+    let _turn = take_turn();
+    let site = Site::with_two_hosts();
+    let alltoall = || {
+        let (between, within) = on_two_hosts(&site, library, "a,a,b,b", "alltoall");
+        assert!(between >= 4 && within == 0, "{between} {within}");
+        assert_eq!(on_two_hosts(&site, library, "a,a", "alltoall"), (0, 0));
+    };
+    let crosses = |hosts, name| assert!(on_two_hosts(&site, library, hosts, name).0 >= 1, "{name}");
+    // These small jobs mostly wait for their launchers, so three run at a time.
+    thread::scope(|scope| {
+        scope.spawn(alltoall);
+        scope.spawn(|| {
+            assert_eq!(on_two_hosts(&site, library, "a,a", "answers").0, 0);
+            crosses("a,a,b", "answers");
+            crosses("a,b", "flushed");
+        });
+        crosses("a,a,b", "onesided");
+        crosses("a,b,a", "lastsend");
+        crosses("a,b", "lastburst");
+    });
 }
 
 fn is_carried_without_shared_memory(library: &str, ranks: usize) {
@@ -78,7 +84,7 @@ fn is_carried_without_shared_memory(library: &str, ranks: usize) {
     // Every pair, though all share one node.
     assert!(connections(&job, library, "alltoall", ranks) >= pairs);
     assert!(job.records(Event::Allow).iter().all(|record| record.method == Some(Method::Tpm)));
-    // One rank shakes hands for all. A second may have crossed it.
+    // One rank makes the handshake for all. A second handshake may have crossed it.
     assert!(matches!(job.records(Event::Session).len(), 1 | 2));
     let job = |options| site.run(options).env("AUTHKEY_SHM", "0");
     assert!(connections(&job(&[]), library, "onesided", ranks) >= pairs);
@@ -106,7 +112,8 @@ libraries!(openmpi4: 12, openmpi5: 12, mpich: 12, mpich4: 3, mvapich: 3, intel: 
 
 #[test]
 fn a_last_burst_arrives_though_its_sender_is_slow_to_close() {
-    let (site, _turn) = (Site::with_two_hosts(), take_turn());
+    let _turn = take_turn();
+    let site = Site::with_two_hosts();
     let job = site.run(&[]).inside(["sh", "-c", SHRINK, "sh"]);
     let preload = format!("LD_PRELOAD={}", program("slow-ioctl.so").display());
     let mut command = on_hosts(&job, "mpich4", "a,b");
@@ -117,19 +124,21 @@ fn a_last_burst_arrives_though_its_sender_is_slow_to_close() {
 
 #[test]
 fn mpich_uses_no_atomics_of_rxms() {
-    let (site, _turn) = (Site::new(), take_turn());
-    for library in ["mpich4", "mpich", "mvapich"] {
+    let _turn = take_turn();
+    let site = Site::new();
+    at_once(["mpich4", "mpich", "mvapich"], |library| {
         let job = site.run(&[]).env("MPIR_CVAR_DEBUG_SUMMARY", "2");
         let mesh = program(&format!("{library}/mesh"));
         let ran = run(launcher(&job, library).args(["-n", "1"]).arg(mesh)).succeeded();
         assert!(ran.stdout.contains("MPIDI_OFI_ENABLE_ATOMICS: 0"), "{ran:?}");
         assert_eq!(job.records(Event::Open).len(), 1);
-    }
+    });
 }
 
 #[test]
 fn hpcc_passes() {
-    let (site, _turn) = (Site::with_two_hosts(), take_turn());
+    let _turn = take_turn();
+    let site = Site::with_two_hosts();
     let (job, input) = (site.run(&[]), site.fresh("hpccinf.txt"));
     fs::copy("/usr/share/doc/hpcc/examples/_hpccinf.txt", &input).unwrap();
     run(on_hosts(&job, "openmpi4", "a,a,b,b").arg("hpcc").current_dir(input.parent().unwrap()))
@@ -144,12 +153,14 @@ fn hpcc_passes() {
 
 #[test]
 fn a_denied_rank_aborts_the_job() {
-    let site = Site::new();
-    for library in ["openmpi4", "openmpi5", "mpich"] {
+    let _turn = take_turn();
+    // The launchers spend most of an abort asleep.
+    at_once(["openmpi4", "openmpi5", "mpich"], |library| {
+        let site = Site::new();
         for (name, second_key) in
             [("ialltoall", "ours"), ("ialltoall", "theirs"), ("alltoall", "theirs")]
         {
-            let (job, _turn) = (site.run(&["--method", "key", "--no-shm"]), take_turn());
+            let job = site.run(&["--method", "key", "--no-shm"]);
             let stderr = site.fresh("stderr");
             let half = |key| {
                 let key = format!("FI_AUTHKEY_KEY_FILE={}", site.key_file(key).display());
@@ -171,7 +182,7 @@ fn a_denied_rank_aborts_the_job() {
                 assert_ne!(job.records(Event::Allow), []);
                 continue;
             }
-            // 124 is the time limit's.
+            // `timeout` exits with 124.
             assert!(
                 !matches!(ran.code, Some(0 | 124)) && !ran.stdout.contains(" ok "),
                 "{library} {name}: {ran:?}\n{said}"
@@ -179,7 +190,7 @@ fn a_denied_rank_aborts_the_job() {
             assert!(said.contains(DenyReason::BadProof.cause()), "{library} {name}: {said}");
             job.await_denial(DenyReason::BadProof);
         }
-    }
+    });
 }
 
 /// Counted twice: from the audit trail, and from the commands that swtpm itself logs.

@@ -39,7 +39,7 @@ fn concerning(job: &Job, event: Event, name: &str) -> Vec<Record> {
 }
 
 /// Two ranks of `sim` that wait in `MPI_Comm_accept`.
-struct Host<'a> {
+struct AcceptingJob<'a> {
     mpi: &'a Mpi,
     job: Job,
     ranks: Running,
@@ -47,7 +47,7 @@ struct Host<'a> {
     rounds: Rounds,
 }
 
-impl<'a> Host<'a> {
+impl<'a> AcceptingJob<'a> {
     fn start(site: &Site, mpi: &'a Mpi, key: SharedKey) -> Self {
         let (job, rounds) = (under(site, "sim", key), Rounds::new(site));
         let port = site.fresh("port").display().to_string();
@@ -98,12 +98,12 @@ fn spawned_ranks_belong_to_the_job() {
 #[test]
 fn a_job_on_a_shared_keys_list_joins_and_no_other() {
     each_mpi(|site, library| {
-        let (mpi, key) = (Mpi::with_meeting_place(site, library), shared_key(site));
-        let mut host = Host::start(site, &mpi, key);
+        let (mpi, key) = (Mpi::with_server(site, library), shared_key(site));
+        let mut sim = AcceptingJob::start(site, &mpi, key);
 
         // `authkey run --key` would refuse before MPI starts, so this job sets the key itself.
         let unlisted = site.job("unlisted");
-        let arguments = ["connect", &host.port, &host.rounds.path];
+        let arguments = ["connect", &sim.port, &sim.rounds.path];
         let setting = format!("FI_AUTHKEY_DEFAULT_KEY={key}");
         mpi.start_with(&unlisted, &[&setting], "join", &arguments)
             .aborts_for(DenyReason::NotListed);
@@ -111,31 +111,31 @@ fn a_job_on_a_shared_keys_list_joins_and_no_other() {
         assert_eq!(unlisted.records(Event::Allow), []);
 
         // Open MPI's launchers pair two jobs before any rank dials, so that accept is spent.
-        let renewed = |host: Host<'_>| {
-            assert_eq!(host.rounds.count(), 0);
-            drop(host);
-            Host::start(site, &mpi, key)
+        let renewed = |sim: AcceptingJob<'_>| {
+            assert_eq!(sim.rounds.count(), 0);
+            drop(sim);
+            AcceptingJob::start(site, &mpi, key)
         };
         if library != "mpich" {
-            host = renewed(host);
+            sim = renewed(sim);
         }
 
         // Being listed opens nothing to a job that doesn't use the key.
         let keyless = site.job("viewer");
-        host.call_from(&keyless).aborts_for(DenyReason::OtherJob);
+        sim.call_from(&keyless).aborts_for(DenyReason::OtherJob);
         assert_eq!(concerning(&keyless, Event::Allow, "sim"), []);
-        assert_eq!(concerning(&host.job, Event::Allow, "viewer"), []);
+        assert_eq!(concerning(&sim.job, Event::Allow, "viewer"), []);
         keyless.await_denial(DenyReason::OtherJob);
-        assert_eq!(host.rounds.count(), 0);
-        assert!(host.ranks.is_running());
+        assert_eq!(sim.rounds.count(), 0);
+        assert!(sim.ranks.is_running());
 
         if library != "mpich" {
-            host = renewed(host);
+            sim = renewed(sim);
         }
-        let (viewer, guests) = host.join(site, key);
-        host.rounds.stop();
-        guests.succeeds();
-        assert_eq!(host.ranks.succeeds(), "join ok ranks=4\n");
+        let (viewer, viewer_ranks) = sim.join(site, key);
+        sim.rounds.stop();
+        viewer_ranks.succeeds();
+        assert_eq!(sim.ranks.succeeds(), "join ok ranks=4\n");
         assert_eq!(viewer.records(Event::Deny), []);
     });
 }
@@ -143,20 +143,20 @@ fn a_job_on_a_shared_keys_list_joins_and_no_other() {
 #[test]
 fn revoking_a_shared_key_under_traffic_aborts_both_jobs() {
     each_mpi(|site, library| {
-        let (mpi, key) = (Mpi::with_meeting_place(site, library), shared_key(site));
-        let mut host = Host::start(site, &mpi, key);
-        let (viewer, mut guests) = host.join(site, key);
+        let (mpi, key) = (Mpi::with_server(site, library), shared_key(site));
+        let mut sim = AcceptingJob::start(site, &mpi, key);
+        let (viewer, mut viewer_ranks) = sim.join(site, key);
 
         // The control: another key of the same two jobs ends, and they outlast the time for a cut.
         authkey(site, &format!("key revoke {}", shared_key(site)));
-        host.rounds.await_more_after(Instant::now() + Duration::from_secs(2), &mut guests);
-        assert_eq!([host.job.records(Event::Cut), viewer.records(Event::Cut)], [[], []]);
+        sim.rounds.await_more_after(Instant::now() + Duration::from_secs(2), &mut viewer_ranks);
+        assert_eq!([sim.job.records(Event::Cut), viewer.records(Event::Cut)], [[], []]);
 
         authkey(site, &format!("key revoke {key}"));
         // One job may lose its connections to the other's abort before its own agent knows.
-        let stderr = guests.aborts() + &host.ranks.aborts();
+        let stderr = viewer_ranks.aborts() + &sim.ranks.aborts();
         assert!(stderr.contains(DenyReason::KeyRevoked.cause()), "{stderr}");
-        assert_cut(&[&viewer, &host.job], DenyReason::KeyRevoked);
+        assert_cut(&[&viewer, &sim.job], DenyReason::KeyRevoked);
     });
 }
 
@@ -165,7 +165,7 @@ fn a_revoked_job_aborts_and_another_runs_on_through_renewals() {
     const LIFETIME: Duration = Duration::from_secs(4);
     each_mpi(|site, library| {
         let (mpi, lifetime) = (Mpi::alone(library), format!("{}s", LIFETIME.as_secs()));
-        let [(revoked, mut doomed, its_rounds), (spared, mut ranks, rounds)] =
+        let [(revoked, mut revoked_ranks, revoked_rounds), (spared, mut ranks, rounds)] =
             ["revoked", "spared"].map(|name| {
                 let job = site.run(&["--no-shm", "--job", name, "--grant-lifetime", &lifetime]);
                 let rounds = Rounds::new(site);
@@ -176,10 +176,10 @@ fn a_revoked_job_aborts_and_another_runs_on_through_renewals() {
         let first_grant_ended = Instant::now() + LIFETIME;
         let connections = spared.records(Event::Allow);
 
-        its_rounds.await_more(&mut doomed);
+        revoked_rounds.await_more(&mut revoked_ranks);
         assert_ne!(concerning(&revoked, Event::Allow, "revoked"), []);
         authkey(site, "revoke --job revoked");
-        doomed.aborts_for(DenyReason::JobRevoked);
+        revoked_ranks.aborts_for(DenyReason::JobRevoked);
         assert_cut(&[&revoked], DenyReason::JobRevoked);
 
         rounds.await_more_after(first_grant_ended, &mut ranks);
@@ -192,14 +192,18 @@ fn a_revoked_job_aborts_and_another_runs_on_through_renewals() {
 
 #[test]
 fn revoking_ends_a_job_that_uses_only_shared_memory() {
-    let (site, _turn) = (Site::new(), take_turn());
-    for library in MPI_LIBRARIES {
-        let (job, rounds) = (site.job(library), Rounds::new(&site));
-        let mut ranks = Mpi::alone(library).start(&job, "traffic", &[&rounds.path]);
-        rounds.await_more(&mut ranks);
-        assert_eq!(job.records(Event::Allow), []);
-        authkey(&site, &format!("revoke --job {library}"));
-        ranks.aborts_for(DenyReason::JobRevoked);
+    let _turn = take_turn();
+    for libraries in MPI_LIBRARIES.chunks(3) {
+        at_once(libraries, |library| {
+            let site = Site::new();
+            let job = site.job("job");
+            let rounds = Rounds::new(&site);
+            let mut ranks = Mpi::alone(library).start(&job, "traffic", &[&rounds.path]);
+            rounds.await_more(&mut ranks);
+            assert_eq!(job.records(Event::Allow), []);
+            authkey(&site, "revoke --job job");
+            ranks.aborts_for(DenyReason::JobRevoked);
+        });
     }
 }
 

@@ -10,7 +10,6 @@ const REPLACED: &str = "authkey: to protect this job, replaced ";
 
 /// Runs a job on both hosts, checks that authkey carried it, and gives its stderr.
 fn carried(site: &Site, job: &Job, library: &str) -> String {
-    let _turn = take_turn();
     let ran = run(&mut across(job, library, "a,b", "mesh")).succeeded();
     assert_eq!(ran.stdout, "mesh ok ranks=2\n");
     assert!(site.connections_between_hosts(job) >= 1, "{ran:?}");
@@ -19,14 +18,16 @@ fn carried(site: &Site, job: &Job, library: &str) -> String {
 
 #[test]
 fn parameter_files_are_overridden_and_the_users_is_named_once() {
+    let _turn = take_turn();
     let site = Site::with_two_hosts();
-    let (home, etc) = (site.path("user"), site.path("etc"));
-    fs::create_dir_all(home.join(".openmpi")).unwrap();
+    let etc = site.path("etc");
     fs::create_dir(&etc).unwrap();
     let sites =
         "mtl_ofi_provider_exclude = tcp\nbtl_ofi_provider_include = psm2\nmtl = ofi\npml = cm\n";
     fs::write(etc.join("openmpi-mca-params.conf"), sites).unwrap();
-    for library in ["openmpi4", "openmpi5"] {
+    at_once(["openmpi4", "openmpi5"], |library| {
+        let home = site.fresh("user");
+        fs::create_dir_all(home.join(".openmpi")).unwrap();
         let job = || site.run(&[]).env("HOME", &home).env("OPAL_SYSCONFDIR", &etc);
         fs::write(home.join(".openmpi/mca-params.conf"), "# btl = tcp\nbtl_tcp_links = 2\n")
             .unwrap();
@@ -36,14 +37,15 @@ fn parameter_files_are_overridden_and_the_users_is_named_once() {
         let stderr = carried(&site, &job(), library);
         assert_eq!(stderr.matches(REPLACED).count(), 1, "{stderr}");
         assert!(stderr.contains("replaced OMPI_MCA_btl=self,tcp with ^tcp,"), "{stderr}");
-    }
+    });
 }
 
 #[test]
 fn variables_are_overridden_and_named_once() {
+    let _turn = take_turn();
     let site = Site::with_two_hosts();
     let preferred = format!("+{}", program("vendor/libcore-fi.so").display());
-    for library in ["openmpi4", "openmpi5", "mpich"] {
+    at_once(["openmpi4", "openmpi5", "mpich"], |library| {
         let job = site
             .run(&[])
             .env("OMPI_MCA_pml", "ucx")
@@ -59,12 +61,14 @@ fn variables_are_overridden_and_named_once() {
         {
             assert!(stderr.contains(choice), "{stderr}");
         }
-    }
+    });
 }
 
 #[test]
 fn intel_mpi_runs_with_the_settings_of_its_own_scripts() {
-    let (site, libraries) = (Site::with_two_hosts(), dependency("intel/lib"));
+    let _turn = take_turn();
+    let site = Site::with_two_hosts();
+    let libraries = dependency("intel/lib");
     let job = site.run(&[]).env("FI_PROVIDER_PATH", &libraries).env("I_MPI_OFI_PROVIDER", "tcp");
     let job = job.through(["env".into(), format!("LD_LIBRARY_PATH={}", libraries.display())]);
     carried(&site, &job, "intel");
@@ -86,6 +90,7 @@ fn a_mistyped_choice_starts_nothing() {
 #[test]
 fn another_provider_is_refused_unless_it_is_let_through_and_then_it_is_reported() {
     const NAME: &str = "tcp;ofi_rxm";
+    let _turn = take_turn();
     let site = Site::with_two_hosts();
     let client = |job: Job| job.option("--provider", NAME);
     let (answer, _) = client(site.run(&[])).try_peer(Stack::RDM).err().expect("it started");
@@ -100,10 +105,10 @@ fn another_provider_is_refused_unless_it_is_let_through_and_then_it_is_reported(
     let [record] = &job.records(Event::Unprotected)[..] else { panic!("not one record") };
     assert!(record.detail.as_ref().unwrap().contains(&notice));
 
-    // Their own traffic stays on the provider. MPICH's doesn't, which fails the job.
-    for library in ["openmpi4", "intel"] {
+    // These two keep their own traffic on the provider. MPICH doesn't, which fails the job.
+    at_once(["openmpi4", "intel"], |library| {
         carried(&site, &allowing(&[]), library);
-    }
-    let _turn = take_turn();
-    assert_eq!(run(&mut across(&allowing(&[]), "mpich", "a,b", "mesh")).code, Some(123));
+    });
+    let ran = run(&mut across(&allowing(&[]), "mpich", "a,b", "mesh"));
+    assert_eq!((ran.code, ran.stdout.as_str()), (Some(123), "mesh ok ranks=2\n"), "{ran:?}");
 }

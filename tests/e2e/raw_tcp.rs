@@ -14,20 +14,20 @@ use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use crate::support::raw::{HEADER_LEN, header, knock, reply, send};
 use crate::support::*;
 
-/// The CPU ticks and the context switches of the door's thread.
-fn door_activity(peer: &Peer) -> [u64; 2] {
+/// The CPU ticks and the context switches of the handshake thread.
+fn handshake_thread_activity(peer: &Peer) -> [u64; 2] {
     let find = || {
         let tasks = fs::read_dir(format!("/proc/{}/task", peer.pid())).unwrap();
-        let is_door =
+        let is_handshake_thread =
             |task: &PathBuf| fs::read_to_string(task.join("comm")).unwrap() == "authkey\n";
-        tasks.map(|task| task.unwrap().path()).find(is_door)
+        tasks.map(|task| task.unwrap().path()).find(is_handshake_thread)
     };
     // A thread takes its name when it first runs, which may be after the peer is ready.
-    eventually("the door's thread has its name", || find().is_some());
-    let door = find().unwrap();
+    eventually("the handshake thread has its name", || find().is_some());
+    let task = find().unwrap();
     let (stat, status) = (
-        fs::read_to_string(door.join("stat")).unwrap(),
-        fs::read_to_string(door.join("status")).unwrap(),
+        fs::read_to_string(task.join("stat")).unwrap(),
+        fs::read_to_string(task.join("status")).unwrap(),
     );
     let number = |word: &str| word.trim().parse::<u64>().unwrap();
     let switches = status
@@ -37,11 +37,15 @@ fn door_activity(peer: &Peer) -> [u64; 2] {
     [stat.split(' ').skip(13).take(2).map(number).sum(), switches.sum()]
 }
 
+fn open_descriptors(peer: &Peer) -> usize {
+    fs::read_dir(format!("/proc/{}/fd", peer.pid())).unwrap().count()
+}
+
 fn await_sleep(peer: &Peer) {
-    eventually("the door sleeps", || {
-        let before = door_activity(peer);
+    eventually("the handshake thread sleeps", || {
+        let before = handshake_thread_activity(peer);
         thread::sleep(Duration::from_millis(200));
-        door_activity(peer) == before
+        handshake_thread_activity(peer) == before
     });
 }
 
@@ -51,8 +55,7 @@ fn garbage_leaves_the_listener_idle_and_working() {
     each_stack(|stack| {
         let member = site.member("key");
         let mut target = member.peer(stack);
-        let descriptors = || fs::read_dir(format!("/proc/{}/fd", target.pid())).unwrap().count();
-        let before = descriptors();
+        let before = open_descriptors(&target);
         for len in [0, 1, 32, 200] {
             send(target.address, &vec![0xa1; len]);
         }
@@ -62,7 +65,7 @@ fn garbage_leaves_the_listener_idle_and_working() {
         let denied = || member.records(Event::Deny).iter().map(|record| record.count).sum::<u64>();
         eventually("every bad knock is counted", || denied() == 300);
         assert!(member.records(Event::Deny).len() < 150);
-        eventually("the sockets are closed", || descriptors() <= before);
+        eventually("the sockets are closed", || open_descriptors(&target) <= before);
         await_sleep(&target);
         target.assert_untouched();
         site.member("key").peer(stack).assert_reaches(&mut target);
@@ -105,19 +108,22 @@ fn half_a_request_does_not_stop_the_listener() {
 }
 
 #[test]
-fn with_no_descriptors_left_the_door_rests_and_then_recovers() {
+fn with_no_descriptors_left_the_listener_rests_and_then_recovers() {
     let site = Site::new();
     each_stack(|stack| {
         let mut target = site.member("key").peer(stack);
         let limit = Rlimit { current: Some(100), maximum: Some(100) };
         prlimit(Pid::from_raw(target.pid() as i32), Resource::Nofile, limit).unwrap();
         let silent: Vec<_> = (0..120).map(|_| send(target.address, &[])).collect();
-        eventually("the door rests", || {
-            let [before, _] = door_activity(&target);
+        eventually("no descriptor is left", || open_descriptors(&target) >= 100);
+        eventually("the handshake thread rests", || {
+            let [before, _] = handshake_thread_activity(&target);
             thread::sleep(Duration::from_millis(500));
-            door_activity(&target)[0] - before < 5
+            handshake_thread_activity(&target)[0] - before < 5
         });
-        silent.iter().for_each(|socket| socket.shutdown(Shutdown::Both).unwrap());
+        for socket in &silent {
+            socket.shutdown(Shutdown::Both).unwrap();
+        }
         await_sleep(&target);
         site.member("key").peer(stack).assert_reaches(&mut target);
     });

@@ -1,65 +1,91 @@
 //! Established connections last as long as their right to their key, and no longer.
 
 use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::{fmt, fs, thread};
 
 use authkey_audit::Event;
 use authkey_proto::{DenyReason, Method};
 
 use crate::support::*;
 
-/// From the agent's knowing to the cut.
-const PROMISED: Duration = Duration::from_secs(2);
+/// The manual promises a cut within this time of the agent's learning of a revocation.
+const CUT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A little more than a connection is watched after it ends.
-const LINGER: Duration = Duration::from_millis(5500);
-
-/// Waits for the event, and checks that the completion queue has reported it too.
+/// Waits until the RDM endpoint of `peer` has connected to `restarted`, which has taken the address
+/// of an earlier peer. Under a shared key that succeeds only once rxm has been told, late, that the
+/// earlier connection ended.
 #[track_caller]
-fn await_cut(peer: &mut Peer, reason: DenyReason) -> Answer {
-    eventually("a cut", || &peer.ask("cuts")["count"] != "0");
-    eventually("a failed read", || &peer.ask("status")["cq_errors"] != "0");
-    let cuts = peer.ask("cuts");
-    assert_eq!(cuts["reason"], reason.name());
-    assert!(peer.stderr().contains(reason.remedy()), "{}", peer.stderr());
-    cuts
+fn await_reconnection(peer: &mut Peer, restarted: &Peer) {
+    // Unlike a send, a read can't complete on a dead connection.
+    let read = format!("read {} {} 1 1000", restarted.address, restarted.region);
+    eventually("the address is reached again", || peer.ask(&read).word == "ok");
 }
 
-#[track_caller]
-fn assert_uncut(peer: &mut Peer) {
-    assert_eq!([&peer.ask("cuts")["count"], &peer.ask("status")["cq_errors"]], ["0", "0"]);
+/// One way to take the right to the key `KEY` from the job `writer`.
+#[derive(Clone, Copy)]
+struct Revocation {
+    command: &'static str,
+    reason: DenyReason,
+    /// How long after the command the right ends.
+    delay: Duration,
+    stack: Stack,
 }
 
-/// The writer never learns of it, and the target makes no libfabric call.
+impl fmt::Display for Revocation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`{}`, {}", self.command, self.stack)
+    }
+}
+
+/// The writer never learns of the revocation, and the target makes no libfabric call.
 #[test]
 fn a_sleeping_target_is_out_of_reach_within_2_s_of_any_revocation() {
-    let causes: [(&str, DenyReason, u64); 4] = [
+    // Every command is tried, however few stacks were chosen.
+    let mut stacks = Stack::all().cycle();
+    let revocations = [
         ("key revoke KEY --job writer", DenyReason::KeyRevoked, 0),
         ("revoke --job writer", DenyReason::JobRevoked, 0),
         ("key allow KEY --job writer --expires 1s", DenyReason::KeyExpired, 1),
         ("key revoke KEY", DenyReason::KeyRevoked, 0),
-    ];
-    for (stack, (command, reason, delay)) in Stack::all().zip(causes) {
-        let site = Site::new();
-        let key = site.shared_key(&["target", "writer"]);
-        let job = site.sharing("target", &key);
-        let (mut target, mut writer) = (job.peer(stack), site.sharing("writer", &key).peer(stack));
-        writer.assert_reaches(&mut target);
-
-        let _frozen = Frozen::agent_of(&writer);
-        target.ask(&format!("sleep {}", 3000 + 1000 * delay)).is("sleeping");
-        let command = command.replace("KEY", &key);
-        run(&mut site.authkey(&command.split(' ').collect::<Vec<_>>())).succeeded();
-        thread::sleep(PROMISED + Duration::from_secs(delay));
-        let late = writer.ask(&format!("write {} {} 1500 too late", target.address, target.region));
-        assert_ne!(late.word, "ok", "{stack}");
-
-        assert_eq!(&await_cut(&mut target, reason)["job"], "writer", "{stack}");
-        assert_eq!(target.ask("status")["region"], hex::encode("written"), "{stack}");
-        eventually("a record", || !job.records(Event::Cut).is_empty());
-        let cut = &job.records(Event::Cut)[0];
-        assert_eq!((cut.reason, &cut.peer_job), (Some(reason), &"writer".parse().ok()));
+    ]
+    .map(|(command, reason, seconds)| Revocation {
+        command,
+        reason,
+        delay: Duration::from_secs(seconds),
+        stack: stacks.next().unwrap(),
+    });
+    if core() == "verbs" {
+        // An emulated machine is too slow to keep four time limits at once.
+        for revocation in revocations {
+            at_once([revocation], sleeping_target_is_out_of_reach);
+        }
+    } else {
+        at_once(revocations, sleeping_target_is_out_of_reach);
     }
+}
+
+fn sleeping_target_is_out_of_reach(Revocation { command, reason, delay, stack }: Revocation) {
+    let site = Site::new();
+    let key = site.shared_key(&["target", "writer"]);
+    let job = site.sharing("target", &key);
+    let mut target = job.peer(stack);
+    let mut writer = site.sharing("writer", &key).peer(stack);
+    writer.assert_reaches(&mut target);
+
+    let _frozen = Frozen::agent_of(&writer);
+    let asleep = delay + CUT_TIMEOUT + Duration::from_secs(1);
+    target.ask(&format!("sleep {}", asleep.as_millis())).is("sleeping");
+    let command = command.replace("KEY", &key);
+    run(&mut site.authkey(&command.split(' ').collect::<Vec<_>>())).succeeded();
+    thread::sleep(delay + CUT_TIMEOUT);
+    let late = writer.ask(&format!("write {} {} 1500 too late", target.address, target.region));
+    assert_ne!(late.word, "ok");
+
+    assert_eq!(&target.await_cut(reason)["job"], "writer");
+    assert_eq!(target.ask("status")["region"], hex::encode("written"));
+    eventually("a record", || !job.records(Event::Cut).is_empty());
+    let cut = &job.records(Event::Cut)[0];
+    assert_eq!((cut.reason, &cut.peer_job), (Some(reason), &"writer".parse().ok()));
 }
 
 #[test]
@@ -73,8 +99,8 @@ fn a_member_that_is_shut_out_loses_everything_and_the_others_nothing() {
         other.assert_reaches(&mut sim);
         run(&mut site.authkey(&["key", "revoke", &key, "--job", "viewer"])).succeeded();
 
-        await_cut(&mut viewer, DenyReason::KeyRevoked);
-        await_cut(&mut sim, DenyReason::KeyRevoked);
+        viewer.await_cut(DenyReason::KeyRevoked);
+        sim.await_cut(DenyReason::KeyRevoked);
         if stack.is_rdm() {
             for answer in viewer.try_everything(&other, 60_000) {
                 assert_eq!(&answer.is("failed")["errno"], EACCES);
@@ -88,8 +114,10 @@ fn a_member_that_is_shut_out_loses_everything_and_the_others_nothing() {
         viewer.assert_no_data();
 
         other.assert_reaches(&mut sim);
-        assert_uncut(&mut other);
-        drop([sim, viewer, other].map(Peer::finish));
+        other.assert_uncut();
+        for peer in [sim, viewer, other] {
+            peer.finish();
+        }
     });
 }
 
@@ -97,13 +125,13 @@ fn a_member_that_is_shut_out_loses_everything_and_the_others_nothing() {
 #[test]
 fn a_cut_under_traffic_between_jobs_leaves_the_survivor_whole() {
     let site = Site::new();
-    at_once(Stack::all().filter(|stack| stack.is_rdm()), |stack| {
+    at_once(Stack::all_rdm(), |stack| {
         let key = site.shared_key(&["sim", "viewer", "other"]);
-        let start = |job| {
-            let mut command = site.sharing(job, &key).test_program("peer", &["--tagged"], stack);
-            Peer::try_start(&mut command).unwrap()
+        let start = |job: Job| {
+            Peer::try_start(&mut job.test_program("peer", &["--tagged"], stack)).unwrap()
         };
-        let [mut sim, mut viewer, mut other] = ["sim", "viewer", "other"].map(start);
+        let [mut sim, mut viewer, mut other] =
+            ["sim", "viewer", "other"].map(|job| start(site.sharing(job, &key)));
         sim.ask(&format!("stream {} {}", viewer.address, viewer.region)).is("ok");
         viewer.ask(&format!("stream {} {}", sim.address, sim.region)).is("ok");
         for _ in 0..3 {
@@ -111,16 +139,23 @@ fn a_cut_under_traffic_between_jobs_leaves_the_survivor_whole() {
             viewer.ask("claim 60000").is("ok");
         }
 
-        // The viewer's end goes first, and the other learns why only afterwards.
+        // The viewer's end goes first, and the simulation learns why only afterwards.
         let frozen = Frozen::agent_of(&sim);
         run(&mut site.authkey(&["key", "revoke", &key, "--job", "viewer"])).succeeded();
-        await_cut(&mut viewer, DenyReason::KeyRevoked);
+        viewer.await_cut(DenyReason::KeyRevoked);
         thread::sleep(Duration::from_millis(200));
         drop(frozen);
-        await_cut(&mut sim, DenyReason::KeyRevoked);
+        sim.await_cut(DenyReason::KeyRevoked);
         assert_eq!(&viewer.ask("claim 1000").is("failed")["errno"], EACCES);
 
-        thread::sleep(LINGER);
+        // Ends are passed on to rxm in order. Once it knows of this later one, it would have been
+        // told of the viewer's too.
+        other.assert_reaches(&mut sim);
+        let port = other.address.port();
+        other.finish();
+        let mut other = start(site.sharing("other", &key).option("--port", port));
+        await_reconnection(&mut sim, &other);
+
         assert_ne!(sim.ask("claim 1000").word, "ok");
         other.assert_reaches(&mut sim);
         assert_eq!(&sim.send(viewer.address, "x").is("failed")["errno"], EACCES);
@@ -130,7 +165,7 @@ fn a_cut_under_traffic_between_jobs_leaves_the_survivor_whole() {
 #[test]
 fn an_address_can_be_used_again_after_a_cut_or_a_departure() {
     let site = Site::new();
-    at_once(Stack::all().filter(|stack| stack.is_rdm()), |stack| {
+    at_once(Stack::all_rdm(), |stack| {
         let key = site.shared_key(&["sim", "viewer"]);
         let [mut sim, mut first] = ["sim", "viewer"].map(|job| site.sharing(job, &key).peer(stack));
         let address = first.address;
@@ -138,12 +173,12 @@ fn an_address_can_be_used_again_after_a_cut_or_a_departure() {
         sim.assert_reaches(&mut first);
         first.finish();
         let mut second = restart();
-        thread::sleep(LINGER);
+        await_reconnection(&mut sim, &second);
         sim.assert_reaches(&mut second);
-        assert_uncut(&mut sim);
+        sim.assert_uncut();
 
         run(&mut site.authkey(&["key", "revoke", &key, "--job", "viewer"])).succeeded();
-        await_cut(&mut sim, DenyReason::KeyRevoked);
+        sim.await_cut(DenyReason::KeyRevoked);
         second.finish();
         run(&mut site.authkey(&["key", "allow", &key, "--job", "viewer"])).succeeded();
         let mut third = restart();
@@ -155,7 +190,7 @@ fn an_address_can_be_used_again_after_a_cut_or_a_departure() {
 
 #[test]
 fn grants_renew_without_a_break_until_an_agent_stops() {
-    // A grant must outlast a handshake, which takes up to 7 s in the emulated guests.
+    // A grant must outlast a handshake, which takes up to 7 s in the emulated machines.
     let lifetime = Duration::from_secs(if core() == "verbs" { 16 } else { 4 });
     let stacks = [Stack::RDM, Stack { library: Library::V2_6, kind: "msg" }];
     at_once(stacks, |stack| {
@@ -163,21 +198,23 @@ fn grants_renew_without_a_break_until_an_agent_stops() {
         let key = site.shared_key(&["a", "b"]);
         let seconds = format!("{}s", lifetime.as_secs());
         let start = |job| site.run(&["--job", job, "--key", &key, "--grant-lifetime", &seconds]);
-        let [mut first, mut colleague, mut guest] =
+        let [mut first, mut same_job, mut other_job] =
             ["a", "a", "b"].map(|job| start(job).peer(stack));
 
         let began = Instant::now();
         while began.elapsed() < 2 * lifetime {
-            colleague.assert_reaches(&mut first);
-            guest.assert_reaches(&mut first);
+            same_job.assert_reaches(&mut first);
+            other_job.assert_reaches(&mut first);
             thread::sleep(Duration::from_millis(200));
         }
-        [&mut first, &mut colleague, &mut guest].into_iter().for_each(assert_uncut);
+        for peer in [&mut first, &mut same_job, &mut other_job] {
+            peer.assert_uncut();
+        }
 
-        let _frozen = Frozen::agent_of(&guest);
-        assert_eq!(&await_cut(&mut first, DenyReason::GrantExpired)["job"], "b");
-        await_cut(&mut guest, DenyReason::NoAgent);
-        colleague.assert_reaches(&mut first);
+        let _frozen = Frozen::agent_of(&other_job);
+        assert_eq!(&first.await_cut(DenyReason::GrantExpired)["job"], "b");
+        other_job.await_cut(DenyReason::NoAgent);
+        same_job.assert_reaches(&mut first);
     });
 }
 
@@ -190,7 +227,7 @@ fn a_revoked_job_loses_the_connections_that_a_weaker_method_proved() {
     writer.assert_reaches(&mut target);
     run(&mut site.authkey(&["revoke", "--job", "job"])).succeeded();
 
-    await_cut(&mut target, DenyReason::JobRevoked);
+    target.await_cut(DenyReason::JobRevoked);
     eventually("a shutdown", || &writer.ask("cuts")["shutdowns"] != "0");
     eventually("a record", || !job.records(Event::Cut).is_empty());
     assert_eq!(job.records(Event::Cut)[0].method, Some(Method::Key));
@@ -202,10 +239,10 @@ fn a_damaged_ledger_denies_new_connections_and_cuts_none() {
     let [mut sender, mut known, mut unknown] = [(); 3].map(|()| site.job("job").peer(Stack::RDM));
     sender.assert_reaches(&mut known);
     fs::write(site.home().join("ledger"), "damaged").unwrap();
-    thread::sleep(PROMISED);
+    thread::sleep(CUT_TIMEOUT);
 
     sender.assert_reaches(&mut known);
-    assert_uncut(&mut sender);
+    sender.assert_uncut();
     assert_eq!(&sender.send(unknown.address, "x").is("failed")["errno"], EACCES);
     unknown.assert_untouched();
 }

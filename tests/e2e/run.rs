@@ -1,7 +1,6 @@
 //! `authkey run` and `authkey keygen` as commands.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
@@ -68,12 +67,14 @@ fn a_job_that_never_used_the_provider_fails_loudly() {
 
 #[test]
 fn an_mpi_job_that_bypasses_the_provider_fails_loudly() {
-    let (site, _turn) = (Site::new(), take_turn());
+    let _turn = take_turn();
+    let site = Site::new();
     let mut command = launcher(&site.run(&[]), "openmpi4");
     let ran = run(command
         .args("--mca pml ob1 --mca btl self,vader -n 2".split(' '))
         .arg(program("openmpi4/alltoall")));
     assert_eq!((ran.code, ran.stdout.as_str()), (Some(123), "alltoall ok ranks=2\n"), "{ran:?}");
+    assert!(ran.stderr.contains("NO PROCESS OF THIS JOB USED AUTHKEY"), "{ran:?}");
 }
 
 #[test]
@@ -111,9 +112,9 @@ fn signals_are_forwarded() {
             .args(job.get_args())
             .env("AUTHKEY_HOME", site.home());
         let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-        BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+        assert_eq!(first_line(&mut child), "ready");
         kill_process(Pid::from_child(&child), signal).unwrap();
-        assert_eq!(child.wait().unwrap().code(), Some(42), "{name}");
+        assert_eq!(await_output(child).status.code(), Some(42), "{name}");
     }
 }
 
@@ -131,8 +132,7 @@ fn nothing_is_left_running_or_lying_about() {
             .stderr(Stdio::null())
             .spawn()
             .unwrap();
-        let secret =
-            BufReader::new(child.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        let secret = first_line(&mut child);
         let folder = Path::new(&secret).parent().unwrap();
         assert_eq!(fs::metadata(folder).unwrap().mode() & 0o777, 0o700);
         eventually("both sleeps start", || {
@@ -140,7 +140,7 @@ fn nothing_is_left_running_or_lying_about() {
                 == 2
         });
 
-        assert!(child.wait().unwrap().success());
+        assert!(await_output(child).status.success());
         assert_eq!(survivors(&site.home()), [""; 0]);
         assert!(!folder.exists());
     }
@@ -165,7 +165,7 @@ fn the_shells_other_children_are_not_the_jobs() {
 fn an_interrupt_ends_the_run_itself_even_during_start_up() {
     let site = Site::new();
     let job = site.run(&["--allow-unused"]);
-    let interrupted = shell(&job, "exec env --default-signal kill -INT $$").output().unwrap();
+    let interrupted = output_of(&mut shell(&job, "exec env --default-signal kill -INT $$"));
     assert_eq!(interrupted.status.signal(), Some(libc::SIGINT));
 
     let lock =
@@ -177,9 +177,9 @@ fn an_interrupt_ends_the_run_itself_even_during_start_up() {
         .stdout(Stdio::piped())
         .spawn()
         .unwrap();
-    eventually("it has begun", || fs::read_dir(&temporary).unwrap().count() == 1);
+    eventually("the run has begun", || fs::read_dir(&temporary).unwrap().count() == 1);
     kill_process(Pid::from_child(&waiting), Signal::TERM).unwrap();
-    let ran = Ran::from(waiting.wait_with_output().unwrap());
+    let ran = Ran::from(await_output(waiting));
     assert_eq!((ran.code, ran.stdout.as_str()), (Some(143), ""));
     assert_eq!(fs::read_dir(&temporary).unwrap().count(), 0);
 }
@@ -211,10 +211,10 @@ fn a_state_folder_that_others_can_reach_is_refused() {
 
 #[test]
 fn each_job_under_the_key_method_has_its_own_secret() {
-    let job = Site::new();
+    let site = Site::new();
     let secret = || {
         run(&mut shell(
-            &job.run(&["--allow-unused", "--method", "key"]),
+            &site.run(&["--allow-unused", "--method", "key"]),
             r#"cat "$FI_AUTHKEY_KEY_FILE""#,
         ))
         .succeeded()
@@ -228,7 +228,8 @@ fn each_job_under_the_key_method_has_its_own_secret() {
 #[test]
 fn two_first_jobs_at_once_work_for_a_user_who_is_not_root() {
     const NOBODY: u32 = 65534;
-    let (folder, _turn) = (tempfile::tempdir_in("/tmp").unwrap(), take_turn());
+    let _turn = take_turn();
+    let folder = tempfile::tempdir_in("/tmp").unwrap();
     fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
     let (bin, home) = (folder.path(), folder.path().join("home"));
     run(Command::new("install").args([

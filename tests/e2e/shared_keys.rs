@@ -36,6 +36,7 @@ fn listed_jobs_reach_each_other_under_the_key_and_know_whom_they_reach() {
         let mut private = site.job("server").peer(stack);
         assert_eq!(&calling.send(private.address, "x").is("failed")["errno"], EACCES);
         private.assert_untouched();
+        site.job("server").peer(stack).assert_reaches(&mut private);
     });
 }
 
@@ -49,7 +50,7 @@ fn a_server_learns_who_is_calling_before_it_accepts() {
     server.next_request();
     assert_eq!(&server.ask("who -").is("peer")["job"], "client");
     server.accept(&[]);
-    client.hear().is("connected");
+    client.read_answer().is("connected");
 }
 
 #[test]

@@ -50,7 +50,7 @@ fn another_users_socket_is_not_trusted_as_the_agent() {
     let (site, folder) = (Site::new(), tempfile::tempdir_in("/tmp").unwrap());
     fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
     let socket = folder.path().join("socket");
-    // It welcomes everyone to the job "j".
+    // This agent tells every process that it belongs to the job "j".
     let mock = r#"use IO::Socket::UNIX; my $s = IO::Socket::UNIX->new(Local => $ARGV[0], Listen => 1);
         print "ready\n"; close STDOUT; my $c = $s->accept; print $c pack("N/a", "\1\1j"); 1 while <$c>"#;
     for uid in [65534, 0] {
@@ -61,13 +61,14 @@ fn another_users_socket_is_not_trusted_as_the_agent() {
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
-        std::io::read_to_string(agent.stdout.take().unwrap()).unwrap();
+        assert_eq!(first_line(&mut agent), "ready");
         let job = site.provider().env("FI_AUTHKEY_AGENT", &socket);
-        match uid {
-            0 => drop(job.peer(Stack::MSG)),
-            _ => assert_fails(&job, Stack::MSG, "fi_domain", ENOKEY, "belongs to another user"),
+        if uid == 0 {
+            job.peer(Stack::MSG).finish();
+        } else {
+            assert_fails(&job, Stack::MSG, "fi_domain", ENOKEY, "belongs to another user");
         }
-        agent.wait().unwrap();
+        await_output(agent);
         fs::remove_file(&socket).unwrap();
     }
 }
@@ -79,6 +80,7 @@ fn an_unusable_core_is_named_and_never_replaced() {
         let job = site.key("k").env("FI_AUTHKEY_CORE", core);
         assert_fails(&job, Stack::RDM, "fi_getinfo", &libc::ENODATA.to_string(), "FI_AUTHKEY_CORE");
     }
+    site.key("k").peer(Stack::RDM).finish();
 }
 
 #[test]

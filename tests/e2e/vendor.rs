@@ -1,9 +1,10 @@
 //! A vendor's plugins, of which `tests/c/vendor` has stand-ins: a core, and an offload of collectives.
 
-use std::env;
 use std::ffi::OsString;
+use std::{env, fs};
 
 use authkey_audit::Event;
+use authkey_proto::DenyReason;
 
 use crate::support::*;
 
@@ -17,10 +18,13 @@ fn on_vendor(job: Job) -> Job {
     job.env("FI_PROVIDER_PATH", plugin_folders()).env("FI_AUTHKEY_CORE", "vendor")
 }
 
-/// Under `authkey run`, which must keep the vendor's folder.
+/// For a job under `authkey run`, which must keep the vendor's folder.
+fn with_vendor_core(job: Job) -> Job {
+    job.env("FI_PROVIDER_PATH", program("vendor")).through(["env", "FI_AUTHKEY_CORE=vendor"])
+}
+
 fn member(site: &Site, job: &str) -> Job {
-    let choice = ["env", "FI_AUTHKEY_CORE=vendor"];
-    site.job(job).env("FI_PROVIDER_PATH", program("vendor")).through(choice)
+    with_vendor_core(site.job(job))
 }
 
 #[test]
@@ -43,9 +47,71 @@ fn a_plugin_carries_members_and_refuses_another_job() {
     });
 }
 
+/// Revokes a writer that never learns of it, and checks that the target's end shuts it out. If
+/// `fails_at_first`, the target's core refuses to do so for a while.
+fn cut_writer(stack: Stack, fails_at_first: bool) {
+    const WARNING: &str = "the core failed to shut down the connection with";
+    let site = Site::new();
+    let key = site.shared_key(&["target", "writer"]);
+    let switch = site.path("shutdown-fails");
+    let sharing = |job| with_vendor_core(site.sharing(job, &key));
+    let job = sharing("target").env("VENDOR_SHUTDOWN_FAILS", &switch);
+    let mut target = job.peer(stack);
+    let mut writer = sharing("writer").peer(stack);
+    writer.assert_reaches(&mut target);
+    let write = format!("write {} {} 60000", target.address, target.region);
+
+    let _frozen = Frozen::agent_of(&writer);
+    if fails_at_first {
+        fs::write(&switch, "").unwrap();
+    }
+    run(&mut site.authkey(&["key", "revoke", &key, "--job", "writer"])).succeeded();
+    target.await_cut(DenyReason::KeyRevoked);
+
+    if fails_at_first {
+        eventually("the shutdown is tried again", || {
+            target.stderr().matches("vendor: shutdown fails").count() >= 2
+        });
+        let [record] = &job.records(Event::Unprotected)[..] else { panic!("not one record") };
+        let detail = record.detail.as_ref().unwrap();
+        assert!(detail.contains(WARNING) && detail.contains(&format!("error {}", libc::EIO)));
+        assert!(target.stderr().contains(detail), "{}", target.stderr());
+        // The warning is true.
+        writer.ask(&format!("{write} exposed")).is("ok");
+        eventually("the write lands", || target.ask("status")["region"] == hex::encode("exposed"));
+        fs::remove_file(&switch).unwrap();
+    }
+
+    if stack.is_rdm() {
+        eventually("the writer is cut", || {
+            writer.ask(&format!("{write} leaking")).word == "failed"
+        });
+        writer.ask(&format!("{write} refused")).is("failed");
+        assert_ne!(target.ask("status")["region"], hex::encode("refused"));
+    } else {
+        // Another write would need a new endpoint, which the writer can't open without its agent.
+        eventually("the writer is cut", || &writer.ask("cuts")["shutdowns"] != "0");
+    }
+    let reports = usize::from(fails_at_first);
+    assert_eq!(target.stderr().matches(WARNING).count(), reports, "{}", target.stderr());
+    assert_eq!(job.records(Event::Unprotected).len(), reports);
+}
+
+#[test]
+fn a_cut_that_the_core_refuses_is_reported_and_repeated_until_it_succeeds() {
+    // The stand-in hands its work to tcp, which in libfabric 1.17 can't safely be shut down
+    // from another thread.
+    at_once(["rdm", "msg"], |kind| {
+        for fails_at_first in [false, true] {
+            cut_writer(Stack { library: Library::V2_6, kind }, fails_at_first);
+        }
+    });
+}
+
 #[test]
 fn a_plugin_carries_mpi() {
-    let (site, _turn) = (Site::new(), take_turn());
+    let _turn = take_turn();
+    let site = Site::new();
     for library in ["openmpi4", "mpich"] {
         let job = member(&site, library).env("AUTHKEY_SHM", "0");
         let alltoall = program(&format!("{library}/alltoall"));
@@ -92,6 +158,7 @@ fn a_plugin_that_is_missing_is_an_error_with_the_remedy() {
     let job = site.key("k").env("FI_AUTHKEY_CORE", "vendor");
     let Err((_, stderr)) = job.try_peer(Stack::RDM) else { panic!("it started") };
     assert!(stderr.contains("FI_PROVIDER_PATH"), "{stderr}");
+    on_vendor(job).peer(Stack::RDM).finish();
 }
 
 /// Runs the collectives' case, and gives its stderr.

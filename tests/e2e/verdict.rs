@@ -9,14 +9,17 @@ use crate::support::*;
 /// Runs `command`, which succeeds by itself, and checks that `job` is told of `program` and `transport`.
 #[track_caller]
 fn assert_unprotected(job: &Job, command: &mut Command, program: &str, transport: &str) -> Ran {
-    let _turn = take_turn();
     let ran = run(command);
     assert!(ran.code == Some(123) && ran.stdout.contains(" ok"), "{command:?}: {ran:?}");
-    let is_it = |text: &str| text.contains(&format!("{program} (")) && text.contains(transport);
+    let names_both =
+        |text: &str| text.contains(&format!("{program} (")) && text.contains(transport);
     let mut lines = ran.stderr.lines().filter(|line| line.starts_with("authkey: UNPROTECTED: "));
-    assert!(lines.any(is_it), "{ran:?}");
+    assert!(lines.any(names_both), "{ran:?}");
     let records = job.records(Event::Unprotected);
-    assert!(records.iter().any(|record| is_it(record.detail.as_ref().unwrap())), "{records:?}");
+    assert!(
+        records.iter().any(|record| names_both(record.detail.as_ref().unwrap())),
+        "{records:?}"
+    );
     ran
 }
 
@@ -28,11 +31,12 @@ fn with_options(job: &Job, library: &str, options: &str) -> Command {
 
 #[test]
 fn open_mpis_other_transports_are_named() {
+    let _turn = take_turn();
     let site = Site::with_two_hosts();
     let ucx = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any";
     // In the last case every rank opens the provider too.
     let beside = "--mca btl self,tcp,ofi --mca btl_ofi_mode 0";
-    for library in ["openmpi4", "openmpi5"] {
+    at_once(["openmpi4", "openmpi5"], |library| {
         for (options, transport) in
             [(ucx, "UCX"), ("--mca btl self,tcp", "btl/tcp"), (beside, "btl/tcp")]
         {
@@ -40,11 +44,12 @@ fn open_mpis_other_transports_are_named() {
             assert_unprotected(&job, &mut with_options(&job, library, options), "mesh", transport);
             assert!(options != beside || !job.records(Event::Open).is_empty());
         }
-    }
+    });
 }
 
 #[test]
 fn openshmem_over_ucx_is_named() {
+    let _turn = take_turn();
     let site = Site::with_two_hosts();
     let job = site.run(&[]);
     let mut command = on_hosts(&job, "openmpi4", "a,b");
@@ -53,6 +58,7 @@ fn openshmem_over_ucx_is_named() {
 
 #[test]
 fn a_second_launch_in_a_script_is_judged_too() {
+    let _turn = take_turn();
     let site = Site::with_two_hosts();
     let script = |job: &Job, setting: &str| {
         let script = r#""$1" mpich a,b "$2" && sleep 1 && env $4 "$1" mpich a,b "$3""#;
@@ -61,24 +67,31 @@ fn a_second_launch_in_a_script_is_judged_too() {
         command.args([program("mpich/mesh"), program("mpich/alltoall")]).arg(setting);
         command
     };
-    for (setting, transport) in
-        [("MPIR_CVAR_CH4_NETMOD=ucx", "UCX"), ("FI_PROVIDER=tcp", "FI_PROVIDER=tcp")]
-    {
+    let cases = [
+        ("MPIR_CVAR_CH4_NETMOD=ucx", Some("UCX")),
+        ("FI_PROVIDER=tcp", Some("FI_PROVIDER=tcp")),
+        ("CONTROL=1", None),
+    ];
+    at_once(0..cases.len(), |case| {
+        let (setting, transport) = cases[case];
         let job = site.run(&[]);
-        let ran = assert_unprotected(&job, &mut script(&job, setting), "alltoall", transport);
-        assert!(
-            site.connections_between_hosts(&job) >= 1 && !ran.stderr.contains("mesh ("),
-            "{ran:?}"
-        );
-    }
-    let _turn = take_turn();
-    let control = run(&mut script(&site.run(&[]), "A=1")).succeeded();
-    assert!(!control.stderr.contains("UNPROTECTED"), "{control:?}");
+        let mut command = script(&job, setting);
+        if let Some(transport) = transport {
+            let ran = assert_unprotected(&job, &mut command, "alltoall", transport);
+            assert!(!ran.stderr.contains("mesh ("), "{ran:?}");
+            assert!(site.connections_between_hosts(&job) >= 1, "{ran:?}");
+        } else {
+            let ran = run(&mut command).succeeded();
+            assert!(!ran.stderr.contains("UNPROTECTED"), "{ran:?}");
+            assert!(site.connections_between_hosts(&job) >= 2, "{ran:?}");
+        }
+    });
 }
 
 #[test]
-fn it_can_be_allowed_and_is_still_reported() {
-    let (site, _turn) = (Site::with_two_hosts(), take_turn());
+fn unprotected_traffic_can_be_allowed_and_is_still_reported() {
+    let _turn = take_turn();
+    let site = Site::with_two_hosts();
     let job = site.run(&["--allow-unprotected"]);
     let ran = run(&mut with_options(&job, "openmpi4", "--mca btl self,tcp")).succeeded();
     assert!(ran.stderr.contains("UNPROTECTED: mesh"), "{ran:?}");
@@ -87,7 +100,8 @@ fn it_can_be_allowed_and_is_still_reported() {
 
 #[test]
 fn a_port_that_carried_nothing_is_only_a_warning() {
-    let (site, _turn) = (Site::with_two_hosts(), take_turn());
+    let _turn = take_turn();
+    let site = Site::with_two_hosts();
     let job = site.run(&[]);
     let ran = run(&mut with_options(&job, "openmpi4", "--mca btl ^openib,uct")).succeeded();
     assert!(ran.stderr.contains("open to anyone for Open MPI's btl/tcp"), "{ran:?}");
@@ -108,6 +122,7 @@ else:
     while socket.socket().connect_ex(("192.0.2.1", 4000)):
         time.sleep(0.05)
 "#;
+    let _turn = take_turn();
     let site = Site::with_two_hosts();
     let command = |job: &Job, hosts| {
         let mut command = on_hosts(job, "mpich", hosts);
@@ -127,6 +142,7 @@ else:
 
 #[test]
 fn a_launcher_that_reaches_its_hosts_without_our_ssh_is_judged_by_its_first_host() {
+    let _turn = take_turn();
     let site = Site::with_two_hosts();
     let job = site.run(&["--allow-unused"]);
     let mut command = on_hosts(&job, "mpich", "b,a,b");

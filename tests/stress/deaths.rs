@@ -14,9 +14,9 @@ const STEPS_IN_SESSION: usize = 4;
 /// Gives `round` a peer of `job` that dies at the first step, then one that dies at the second,
 /// and so on until one gets through. Gives the number that died.
 fn kill_at_each_step(job: &Job, stack: Stack, mut round: impl FnMut(&mut Peer)) -> usize {
-    let doomed = job.clone().env("LD_PRELOAD", program("last-step.so"));
+    let dying = job.clone().env("LD_PRELOAD", program("last-step.so"));
     let survives = |step: &usize| {
-        let mut peer = doomed.clone().env("LAST_STEP", step.to_string()).peer(stack);
+        let mut peer = dying.clone().env("LAST_STEP", step.to_string()).peer(stack);
         round(&mut peer);
         let status = peer.end();
         assert!(status.success() || status.signal() == Some(libc::SIGKILL), "{}", peer.stderr());
@@ -29,9 +29,9 @@ fn kill_at_each_step(job: &Job, stack: Stack, mut round: impl FnMut(&mut Peer)) 
 fn with_and_without_a_session(sweep: impl Fn(&Job, &Job, Stack) -> usize + Sync) {
     at_once(Stack::all(), |stack| {
         let site = Site::new();
-        let [(_ours, survivors), (_theirs, doomed)] =
+        let [(_ours, survivors), (_theirs, dying)] =
             [site.agent(), site.agent()].map(|(agent, ranks)| (agent, lean(ranks)));
-        let deaths = [(); 2].map(|()| sweep(&survivors, &doomed, stack));
+        let deaths = [(); 2].map(|()| sweep(&survivors, &dying, stack));
         println!("{stack}: {} deaths without a session, {} with one", deaths[0], deaths[1]);
         assert!(deaths[0] > 2 * STEPS_IN_SESSION && deaths[1] >= STEPS_IN_SESSION, "{deaths:?}");
         assert_eq!(survivors.records(Event::Deny), []);
@@ -45,9 +45,9 @@ fn try_send(from: &mut Peer, to: SocketAddr) -> bool {
 
 #[test]
 fn a_listener_outlives_callers_killed_at_each_step() {
-    with_and_without_a_session(|survivors, doomed, stack| {
+    with_and_without_a_session(|survivors, dying, stack| {
         let mut listener = survivors.peer(stack);
-        let deaths = kill_at_each_step(doomed, stack, |caller| {
+        let deaths = kill_at_each_step(dying, stack, |caller| {
             caller.tell(&format!("send {} 30000 hello", listener.address));
         });
         assert_eq!(listener.receive(), b"hello");
@@ -58,10 +58,10 @@ fn a_listener_outlives_callers_killed_at_each_step() {
 
 #[test]
 fn a_caller_outlives_listeners_killed_at_each_step() {
-    with_and_without_a_session(|survivors, doomed, stack| {
+    with_and_without_a_session(|survivors, dying, stack| {
         if stack.is_rdm() {
             let mut caller = survivors.peer(stack);
-            let deaths = kill_at_each_step(doomed, stack, |listener| {
+            let deaths = kill_at_each_step(dying, stack, |listener| {
                 eventually("the send or the listener ends", || {
                     try_send(&mut caller, listener.address) || listener.has_ended()
                 });
@@ -73,7 +73,7 @@ fn a_caller_outlives_listeners_killed_at_each_step() {
         let mut caller =
             Peer::try_start(&mut survivors.test_program("stress", &["dial"], stack)).unwrap();
         let mut outcomes = Vec::new();
-        let deaths = kill_at_each_step(doomed, stack, |listener| {
+        let deaths = kill_at_each_step(dying, stack, |listener| {
             outcomes.push(caller.ask(&listener.address.to_string()).word);
         });
         assert_eq!([&outcomes[0], &outcomes[deaths]], ["failed", "connected"]);

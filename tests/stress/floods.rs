@@ -19,9 +19,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use crate::support::raw::{HEADER_LEN, header, knock, reply, send, send_on};
 use crate::support::*;
 
-/// How many handshakes a door, and its agent for that door, remember.
-const DOOR_LIMIT: usize = 256;
-const AGENT_LIMIT: usize = 128;
+/// How many handshakes a listener remembers, and how many its agent remembers for it.
+const MAX_LISTENER_HANDSHAKES: usize = 256;
+const MAX_AGENT_HANDSHAKES: usize = 128;
 const ANOTHER_HOST: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 77);
 
 /// A listener under `authkey run`, whose child is its agent.
@@ -54,7 +54,7 @@ impl Target {
     }
 
     /// What the agent and the listener hold, together.
-    fn holdings(&self) -> Usage {
+    fn usage(&self) -> Usage {
         let agent = self.listener.pid().to_string();
         let mut total = Usage { kib: 0, descriptors: 0 };
         let mut found = Vec::new();
@@ -74,21 +74,21 @@ impl Target {
     }
 
     fn growth(&self, before: Usage) -> Usage {
-        let now = self.holdings();
+        let now = self.usage();
         Usage { kib: now.kib - before.kib, descriptors: now.descriptors - before.descriptors }
     }
 
     /// Runs `stranger` `count` times. When `count / 2` have run, a member with no session connects.
-    /// Then at most `most_kib` more memory may be held. Gives what the strangers returned.
+    /// Then at most `max_kib` more memory may be held. Gives what the strangers returned.
     fn flood<T: Send>(
         &mut self,
         what: &str,
         count: usize,
-        most_kib: i64,
+        max_kib: i64,
         stranger: impl Fn(SocketAddr, usize) -> T + Sync,
     ) -> Vec<T> {
         let mut member = self.site.member("tpm").peer(self.stack);
-        let (to, before, done) = (self.listener.address, self.holdings(), AtomicUsize::new(0));
+        let (to, before, done) = (self.listener.address, self.usage(), AtomicUsize::new(0));
         let (results, took) = thread::scope(|scope| {
             let next = |_| stranger(to, done.fetch_add(1, Ordering::Relaxed));
             let strangers = scope.spawn(move || (0..count).map(next).collect::<Vec<_>>());
@@ -104,7 +104,7 @@ impl Target {
         assert_eq!(self.listener.receive(), b"member");
         let growth = self.growth(before);
         println!("{}, {count} {what}: a member took {took} ms; grew by {growth:?}", self.stack);
-        assert!(growth.kib < most_kib, "{growth:?}");
+        assert!(growth.kib < max_kib, "{growth:?}");
         results
     }
 
@@ -115,7 +115,7 @@ impl Target {
 }
 
 fn each_library(test: impl Fn(Target) + Sync) {
-    // A listener of either type has the same door.
+    // A listener of either type runs the same handshake code.
     let stacks = [Stack::MSG, Stack { library: Library::V2_6, kind: "rdm" }];
     at_once(stacks, |stack| test(Target::new(stack)));
 }
@@ -148,7 +148,7 @@ fn noise(seed: usize, len: usize) -> Vec<u8> {
 #[test]
 fn ten_thousand_bad_knocks() {
     each_library(|mut target| {
-        let before = target.holdings();
+        let before = target.usage();
         target.flood("bad knocks", 10_000, 4 << 10, |to, n| {
             let good = &knock(4)[HEADER_LEN..];
             let data = match n % 4 {
@@ -177,7 +177,7 @@ fn ten_thousand_bad_knocks() {
 #[test]
 fn raw_garbage() {
     each_library(|mut target| {
-        let before = target.holdings();
+        let before = target.usage();
         target.flood("sockets of garbage", 2_000, 4 << 10, |to, n| {
             let len = n / 4 % 257;
             let bytes = match n % 4 {
@@ -215,14 +215,14 @@ impl Stalled {
 
     fn start(to: SocketAddr, hello: &[u8]) -> Self {
         let stalled = Self::knock(to);
-        let answer = stalled.say(to, hello).unwrap();
+        let answer = stalled.exchange(to, hello).unwrap();
         assert!(matches!(Message::decode(&answer), Ok(Message::Flight(_))), "{answer:x?}");
         stalled
     }
 
     /// Sends a flight. Gives the answer, which is empty if the agent has forgotten the handshake,
-    /// or nothing if the door has.
-    fn say(&self, to: SocketAddr, flight: &[u8]) -> Option<Vec<u8>> {
+    /// or nothing if the listener has.
+    fn exchange(&self, to: SocketAddr, flight: &[u8]) -> Option<Vec<u8>> {
         let mut pieces = Fragments::new(self.0);
         pieces.queue(Message::Flight(flight).encode());
         loop {
@@ -260,18 +260,19 @@ fn client_hello(listener: SocketAddr) -> Vec<u8> {
 #[test]
 fn a_thousand_stalled_handshakes() {
     each_library(|mut target| {
-        let (to, before) = (target.listener.address, target.holdings());
+        let (to, before) = (target.listener.address, target.usage());
         let hello = client_hello(to);
         let stalled =
             target.flood("stalled handshakes", 1_000, 8 << 10, |to, _| Stalled::start(to, &hello));
         target.await_release(before);
 
-        // Newest first, since the door also forgets by age.
-        let answers: Vec<_> = stalled.iter().rev().map(|it| it.say(to, b"nonsense")).collect();
-        let at_door = answers.iter().flatten();
-        let at_agent = at_door.clone().filter(|answer| !answer.is_empty()).count();
-        assert!((1..=DOOR_LIMIT).contains(&at_door.count()));
-        assert!((1..=AGENT_LIMIT).contains(&at_agent), "{at_agent}");
+        // Newest first, since the listener also forgets by age.
+        let answers: Vec<_> =
+            stalled.iter().rev().map(|stalled| stalled.exchange(to, b"nonsense")).collect();
+        let at_listener = answers.iter().flatten();
+        let at_agent = at_listener.clone().filter(|answer| !answer.is_empty()).count();
+        assert!((1..=MAX_LISTENER_HANDSHAKES).contains(&at_listener.count()));
+        assert!((1..=MAX_AGENT_HANDSHAKES).contains(&at_agent), "{at_agent}");
         target.listener.finish();
     });
 }
@@ -281,17 +282,20 @@ fn a_handshake_outlasts_knocks_from_its_address_and_handshakes_from_another() {
     each_library(|target| {
         let to = target.listener.address;
         let hello = client_hello(to);
-        let is_held = |it: &Stalled| it.say(to, b"nonsense").is_some_and(|it| !it.is_empty());
+        let is_held = |stalled: &Stalled| {
+            stalled.exchange(to, b"nonsense").is_some_and(|answer| !answer.is_empty())
+        };
 
         let early = Stalled::start(to, &hello);
-        for _ in 0..=DOOR_LIMIT {
+        for _ in 0..=MAX_LISTENER_HANDSHAKES {
             Stalled::knock(to);
         }
         assert!(is_held(&early), "knocks pushed it out");
 
         let early = Stalled::start(to, &hello);
         SOURCE.set(ANOTHER_HOST);
-        let flood: Vec<_> = (0..=DOOR_LIMIT).map(|_| Stalled::start(to, &hello)).collect();
+        let flood: Vec<_> =
+            (0..=MAX_LISTENER_HANDSHAKES).map(|_| Stalled::start(to, &hello)).collect();
         assert!(!is_held(&flood[0]), "the places were never full");
         SOURCE.set(Ipv4Addr::LOCALHOST);
         assert!(is_held(&early), "another address pushed it out");
@@ -300,8 +304,12 @@ fn a_handshake_outlasts_knocks_from_its_address_and_handshakes_from_another() {
 }
 
 /// Has 64 strangers run `stranger` without pause until a member with no session has got through.
-fn besiege(target: &mut Target, what: &str, stranger: impl Fn(SocketAddr) + Sync) {
-    const MOST: usize = 200_000;
+fn flood_until_member_connects(
+    target: &mut Target,
+    what: &str,
+    stranger: impl Fn(SocketAddr) + Sync,
+) {
+    const MAX_REQUESTS: usize = 200_000;
     let mut member = target.site.member("tpm").peer(target.stack);
     let (to, begun, is_over) =
         (target.listener.address, AtomicUsize::new(0), AtomicBool::new(false));
@@ -309,20 +317,25 @@ fn besiege(target: &mut Target, what: &str, stranger: impl Fn(SocketAddr) + Sync
         for _ in 0..64 {
             scope.spawn(|| {
                 while !is_over.load(Ordering::Relaxed)
-                    && begun.fetch_add(1, Ordering::Relaxed) < MOST
+                    && begun.fetch_add(1, Ordering::Relaxed) < MAX_REQUESTS
                 {
                     stranger(to);
                 }
             });
         }
-        eventually("every place is taken", || begun.load(Ordering::Relaxed) > 2 * DOOR_LIMIT);
+        eventually("every place is taken", || {
+            begun.load(Ordering::Relaxed) > 2 * MAX_LISTENER_HANDSHAKES
+        });
         let start = Instant::now();
         let answer = member.send(to, "member");
         is_over.store(true, Ordering::Relaxed);
         (answer, start.elapsed().as_millis())
     });
     answer.is("ok");
-    assert!(begun.into_inner() < MOST, "the member got through only when the strangers tired");
+    assert!(
+        begun.into_inner() < MAX_REQUESTS,
+        "the member got through only when the flood had ended"
+    );
     assert_eq!(target.listener.receive(), b"member");
     println!("{}, endless {what}: a member took {took} ms", target.stack);
 }
@@ -330,7 +343,7 @@ fn besiege(target: &mut Target, what: &str, stranger: impl Fn(SocketAddr) + Sync
 #[test]
 fn endless_knocks_from_the_members_own_address() {
     each_library(|mut target| {
-        besiege(&mut target, "knocks", |to| {
+        flood_until_member_connects(&mut target, "knocks", |to| {
             assert_eq!(request(to, &knock(4)[HEADER_LEN..]), Message::NoSession.encode());
         });
         target.listener.finish();
@@ -341,9 +354,9 @@ fn endless_knocks_from_the_members_own_address() {
 fn endless_handshakes_from_another_address() {
     each_library(|mut target| {
         let hello = client_hello(target.listener.address);
-        besiege(&mut target, "handshakes", |to| {
+        flood_until_member_connects(&mut target, "handshakes", |to| {
             SOURCE.set(ANOTHER_HOST);
-            Stalled::knock(to).say(to, &hello);
+            Stalled::knock(to).exchange(to, &hello);
         });
         target.listener.finish();
     });
@@ -352,21 +365,23 @@ fn endless_handshakes_from_another_address() {
 #[test]
 fn a_thousand_half_sent_requests() {
     each_library(|mut target| {
-        let (to, before) = (target.listener.address, target.holdings());
+        let (to, before) = (target.listener.address, target.usage());
         let sockets: Vec<TcpStream> =
             target.flood("half-sent requests", 1_000, 4 << 10, |to, _| send(to, &header(52)));
-        sockets.into_iter().for_each(|socket| assert_eq!(reply(socket), b""));
+        for socket in sockets {
+            assert_eq!(reply(socket), b"");
+        }
         target.await_release(before);
         assert_eq!(request(to, &knock(4)[HEADER_LEN..]), Message::NoSession.encode());
         target.listener.finish();
     });
 }
 
-/// These never reach the gate: the core keeps each until the stranger hangs up.
+/// These never reach the provider: the core keeps each until the stranger hangs up.
 #[test]
 fn a_thousand_silent_sockets() {
     each_library(|mut target| {
-        let before = target.holdings();
+        let before = target.usage();
         let sockets = target.flood("silent sockets", 1_000, 4 << 10, |to, _| send(to, &[]));
         eventually("the core has taken them", || target.growth(before).descriptors >= 1_000);
         println!("{}: the core holds {:?}", target.stack, target.growth(before));

@@ -17,7 +17,10 @@ fn as_ranks(test: impl Fn(&Job, Stack) + Sync) {
 
 #[test]
 fn crossed_connects_all_come_up() {
-    as_ranks(|job, stack| drop(stress(job, &["crossed", "50"], stack)));
+    as_ranks(|job, stack| {
+        stress(job, &["crossed", "50"], stack);
+        assert_ne!(job.records(Event::Allow), []);
+    });
 }
 
 #[test]

@@ -22,7 +22,9 @@ fn a_message_too_large_for_its_buffer_is_truncated() {
     let site = Site::new();
     each_stack(|stack| {
         for size in ["64", "65536", "4194304"] {
-            stress(&site.member("key"), &["truncated", size], stack);
+            let job = site.member("key");
+            stress(&job, &["truncated", size], stack);
+            assert_ne!(job.records(Event::Allow), []);
         }
     });
 }

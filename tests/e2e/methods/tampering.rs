@@ -81,7 +81,7 @@ fn on_tcp_a_relay_that_strips_tpm_gets_no_connection() {
         let (mut sender, before) = (members.listing(BOTH).peer(Stack::MSG), members.allowed(0));
         sender.tell(&format!("send {} 60000 relayed", relay.address()));
         play(relay);
-        (sender.hear(), members.allowed(before.len()), sender.finish())
+        (sender.read_answer(), members.allowed(before.len()), sender.finish())
     };
 
     let (mut relay, mut target) = Relay::before(&members, BOTH);
@@ -127,7 +127,7 @@ fn a_knock_with_tpm_stripped_from_its_offer_is_denied() {
     let members = Members::new();
     let mut wire = Job::bare().manual_peer(Stack::MSG);
     let address = wire.address;
-    let [lured, honest] = [BOTH, "key"].map(|methods| {
+    let [downgraded, honest] = [BOTH, "key"].map(|methods| {
         let mut sender = members.listing(methods).peer(Stack::MSG);
         sender.tell(&format!("send {address} 60000 x"));
         if methods == BOTH {
@@ -136,18 +136,18 @@ fn a_knock_with_tpm_stripped_from_its_offer_is_denied() {
         }
         let knock = knock_in(&wire.next_request().data());
         wire.answer(&Message::Denied(DenyReason::Unknown).encode());
-        sender.hear().is("failed");
+        sender.read_answer().is("failed");
         knock
     });
     let both: Methods = BOTH.parse().unwrap();
-    assert_eq!((lured.offered, lured.method), (both, Method::Key));
+    assert_eq!((downgraded.offered, downgraded.method), (both, Method::Key));
     wire.finish();
 
     let mut target = members.listing(BOTH).option("--port", address.port()).peer(Stack::MSG);
     let mut wire = Job::bare().manual_peer(Stack::MSG);
-    let reply = wire.knock(address, &Message::Knock(lured).encode());
+    let reply = wire.knock(address, &Message::Knock(downgraded).encode());
     assert_eq!(Message::decode(&reply), Ok(Message::OtherMethods(both)));
-    let reply = wire.knock(address, &without_tpm(lured));
+    let reply = wire.knock(address, &without_tpm(downgraded));
     assert_eq!(Message::decode(&reply), Ok(Message::Denied(DenyReason::BadProof)));
     let denial = members.job.records(Event::Deny).pop().unwrap();
     assert_eq!((denial.reason, denial.local), (Some(DenyReason::BadProof), Some(address)));

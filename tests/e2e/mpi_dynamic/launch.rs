@@ -23,7 +23,7 @@ impl Mpi {
     }
 
     /// For jobs that call `MPI_Comm_connect`. The server belongs to neither.
-    pub fn with_meeting_place(site: &Site, library: &str) -> Self {
+    pub fn with_server(site: &Site, library: &str) -> Self {
         let (mut command, file) = (limited(&Job::bare()), site.fresh("server"));
         match library {
             "openmpi4" => command.args(["ompi-server", "--no-daemonize"]),
@@ -90,12 +90,12 @@ impl Running {
     #[track_caller]
     pub fn until(&mut self, what: &str, condition: impl Fn() -> bool) {
         eventually(what, || {
-            assert!(self.is_running(), "it ended before {what}: {:?}", self.ran());
+            assert!(self.is_running(), "the command ended before {what}: {:?}", self.ran());
             condition()
         });
     }
 
-    /// Waits for it to end by itself, well before its time limit would. Tells whether it failed.
+    /// Waits for the command to end by itself, well before its time limit. Tells whether it failed.
     #[track_caller]
     fn end(mut self) -> (Ran, bool) {
         eventually("the job ends", || !self.is_running());
@@ -106,7 +106,7 @@ impl Running {
         (ran, failed)
     }
 
-    /// Gives its stdout.
+    /// Gives the command's stdout.
     #[track_caller]
     pub fn succeeds(self) -> String {
         let (ran, failed) = self.end();
@@ -114,7 +114,7 @@ impl Running {
         ran.stdout
     }
 
-    /// Gives its stderr.
+    /// Gives the command's stderr.
     #[track_caller]
     pub fn aborts(self) -> String {
         let (ran, failed) = self.end();
@@ -139,7 +139,7 @@ impl Drop for Running {
     fn drop(&mut self) {
         if let Ok(None) = self.child.try_wait() {
             let _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
-            let _ = self.child.wait();
+            reap(&mut self.child);
         }
         if std::thread::panicking() {
             eprintln!("{:?}", self.ran());

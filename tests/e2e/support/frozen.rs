@@ -4,12 +4,12 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::Peer;
 
-/// A peer's agent, stopped: its provider hears of nothing, and its grant is not renewed.
+/// A peer's agent, stopped. The peer's provider learns of no revocation, and no grant is renewed.
 pub struct Frozen(Pid);
 
 impl Frozen {
     pub fn agent_of(peer: &Peer) -> Self {
-        // It is the first child of `authkey run`.
+        // The agent is the first child of `authkey run`.
         let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", peer.pid()));
         let first = children.unwrap().split(' ').next().unwrap().parse().unwrap();
         let agent = Pid::from_raw(first).unwrap();

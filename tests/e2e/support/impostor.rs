@@ -1,5 +1,5 @@
-//! The protocol spoken by the test itself, with a member's credential, through a bare endpoint.
-//! It makes genuine messages to record and tamper with, and shows that untouched ones get through.
+//! Lets a test speak the protocol itself, with a member's credential, through a bare endpoint.
+//! This makes genuine messages to record and tamper with, and shows that untouched ones get through.
 
 use std::net::SocketAddr;
 use std::time::Instant;

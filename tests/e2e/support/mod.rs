@@ -15,10 +15,10 @@ mod mpi;
 mod peer;
 pub mod raw;
 mod site;
+mod wait;
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output, Stdio};
-use std::time::{Duration, Instant};
+use std::process::Command;
 use std::{env, fmt, thread};
 
 pub use self::frozen::Frozen;
@@ -26,6 +26,7 @@ pub use self::impostor::Impostor;
 pub use self::mpi::*;
 pub use self::peer::{Answer, Peer};
 pub use self::site::{Job, Site};
+pub use self::wait::*;
 
 pub const EACCES: &str = "13";
 
@@ -92,7 +93,8 @@ impl Stack {
     pub const RDM: Self = Self { library: Library::V1_17, kind: "rdm" };
     pub const MSG: Self = Self { library: Library::V1_17, kind: "msg" };
 
-    pub fn all() -> impl Iterator<Item = Self> {
+    /// The stacks that `AUTHKEY_TEST_STACKS` chooses. There is at least one.
+    pub fn all() -> impl Iterator<Item = Self> + Clone {
         let chosen = env::var("AUTHKEY_TEST_STACKS").ok().filter(|list| !list.is_empty());
         let stacks: Vec<_> = Library::ALL
             .into_iter()
@@ -104,6 +106,13 @@ impl Stack {
             "a stack is unknown"
         );
         stacks.into_iter()
+    }
+
+    /// An RDM stack for each chosen libfabric, even if only its MSG stack was chosen. A test of RDM
+    /// would otherwise pass without having run.
+    pub fn all_rdm() -> impl Iterator<Item = Self> {
+        let chosen = |library: &Library| Self::all().any(|stack| stack.library == *library);
+        Library::ALL.into_iter().filter(chosen).map(|library| Self { library, kind: "rdm" })
     }
 
     pub fn is_rdm(self) -> bool {
@@ -119,7 +128,9 @@ impl fmt::Display for Stack {
 
 /// Runs `test` on each stack in turn, in a thread whose name tells which one failed.
 pub fn each_stack(test: impl Fn(Stack) + Sync) {
-    Stack::all().for_each(|stack| at_once([stack], &test));
+    for stack in Stack::all() {
+        at_once([stack], &test);
+    }
 }
 
 /// Runs `test` on all `cases` at the same time.
@@ -127,6 +138,8 @@ pub fn at_once<T: fmt::Display + Send>(
     cases: impl IntoIterator<Item = T>,
     test: impl Fn(T) + Sync,
 ) {
+    let cases = Vec::from_iter(cases);
+    assert!(!cases.is_empty(), "the test has no case to run");
     thread::scope(|scope| {
         for case in cases {
             let test = &test;
@@ -136,45 +149,4 @@ pub fn at_once<T: fmt::Display + Send>(
                 .unwrap();
         }
     });
-}
-
-/// How a command ended.
-#[derive(Debug)]
-pub struct Ran {
-    pub code: Option<i32>,
-    pub stdout: String,
-    pub stderr: String,
-}
-
-impl Ran {
-    #[track_caller]
-    pub fn succeeded(self) -> Self {
-        assert_eq!(self.code, Some(0), "{}\n{}", self.stdout, self.stderr);
-        self
-    }
-}
-
-impl From<Output> for Ran {
-    fn from(output: Output) -> Self {
-        let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
-        Self {
-            code: output.status.code(),
-            stdout: text(output.stdout),
-            stderr: text(output.stderr),
-        }
-    }
-}
-
-pub fn run(command: &mut Command) -> Ran {
-    command.stdin(Stdio::null()).output().unwrap().into()
-}
-
-/// Waits for `condition`, which must come true.
-#[track_caller]
-pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !condition() {
-        assert!(Instant::now() < deadline, "never happened: {what}");
-        thread::sleep(Duration::from_millis(20));
-    }
 }

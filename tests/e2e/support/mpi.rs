@@ -37,18 +37,23 @@ pub fn launcher(job: &Job, library: &str) -> Command {
 /// The launcher on the first of two new hosts, with a rank for each entry of `hosts`, such as `a,a,b`.
 pub fn on_hosts(job: &Job, library: &str, hosts: &str) -> Command {
     let mut command = limited(&job.clone().inside([TWO_HOSTS]));
+    // Jobs that run at once would race to make and remove Open MPI's session folder. Unlike
+    // `TMPDIR`, these settings reach the second host too.
+    for name in ["OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"] {
+        command.env(name, job.audit.parent().unwrap());
+    }
     command.args([MPIRUN, library, hosts]);
     command
 }
 
-/// Likewise, of the test program `name`.
+/// The same as [`on_hosts`], with the test program `name` as each rank.
 pub fn across(job: &Job, library: &str, hosts: &str, name: &str) -> Command {
     let mut command = on_hosts(job, library, hosts);
     command.arg(program(&format!("{library}/{name}")));
     command
 }
 
-/// The time limit and the environment of any MPI tool, whose words are still to be added.
+/// The time limit and the environment of any MPI tool, whose command line is still to be added.
 pub fn limited(job: &Job) -> Command {
     let mut command = job.command("timeout");
     command.args(["-k", "5", "120"]);

@@ -2,17 +2,18 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufReader, Write};
 use std::net::SocketAddr;
 use std::ops::Index;
 use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 
+use authkey_proto::DenyReason;
 use tempfile::NamedTempFile;
 
-use super::{answers_by_reject, eventually};
+use super::{answers_by_reject, eventually, read_line, reap};
 
 /// The time limit, in ms, of a command that should succeed.
-pub const PATIENT: u32 = 60_000;
+const TIMEOUT_MS: u32 = 60_000;
 
 /// One line of `word key=value...`.
 #[derive(Debug)]
@@ -46,7 +47,7 @@ pub struct Peer {
     child: Child,
     stdout: BufReader<ChildStdout>,
     stderr: NamedTempFile,
-    /// In the middle of a command, which may take long.
+    /// Whether an answer is outstanding, which may take long.
     busy: bool,
     pub address: SocketAddr,
     /// The `RKEY BASE` of its exposed region.
@@ -54,7 +55,7 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// Starts it, or gives its first line and its stderr.
+    /// Starts the peer. If it fails, gives its first line and its stderr.
     pub fn try_start(command: &mut Command) -> Result<Self, (Answer, String)> {
         let stderr = NamedTempFile::new().unwrap();
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr.reopen().unwrap());
@@ -64,13 +65,13 @@ impl Peer {
             child,
             stdout,
             stderr,
-            busy: false,
+            busy: true,
             address: ([0; 4], 0).into(),
             region: String::new(),
         };
-        let ready = peer.hear();
+        let ready = peer.read_answer();
         if ready.word != "ready" {
-            peer.child.wait().unwrap();
+            peer.end();
             return Err((ready, peer.stderr()));
         }
         peer.address = ready["addr"].parse().unwrap();
@@ -83,9 +84,8 @@ impl Peer {
         writeln!(self.child.stdin.as_ref().unwrap(), "{command}").unwrap();
     }
 
-    pub fn hear(&mut self) -> Answer {
-        let mut line = String::new();
-        self.stdout.read_line(&mut line).unwrap();
+    pub fn read_answer(&mut self) -> Answer {
+        let line = read_line(&mut self.stdout);
         self.busy = false;
         let mut words = line.split_whitespace();
         let word = words.next().unwrap_or_else(|| panic!("the peer died: {}", self.stderr()));
@@ -96,27 +96,27 @@ impl Peer {
 
     pub fn ask(&mut self, command: &str) -> Answer {
         self.tell(command);
-        self.hear()
+        self.read_answer()
     }
 
     pub fn send(&mut self, to: SocketAddr, text: &str) -> Answer {
-        self.ask(&format!("send {to} {PATIENT} {text}"))
+        self.ask(&format!("send {to} {TIMEOUT_MS} {text}"))
     }
 
     pub fn send_bytes(&mut self, to: &str, bytes: &[u8]) {
-        self.ask(&format!("sendhex {to} {PATIENT} {}", hex::encode(bytes))).is("ok");
+        self.ask(&format!("sendhex {to} {TIMEOUT_MS} {}", hex::encode(bytes))).is("ok");
     }
 
     pub fn receive(&mut self) -> Vec<u8> {
-        self.ask(&format!("recv {PATIENT}")).is("message").data()
+        self.ask(&format!("recv {TIMEOUT_MS}")).is("message").data()
     }
 
     pub fn connect(&mut self, to: SocketAddr, data: &[u8]) -> Answer {
-        self.ask(&format!("connect {to} {PATIENT} {}", hex_or_dash(data)))
+        self.ask(&format!("connect {to} {TIMEOUT_MS} {}", hex_or_dash(data)))
     }
 
     pub fn next_request(&mut self) -> Answer {
-        self.ask(&format!("request {PATIENT}")).is("request")
+        self.ask(&format!("request {TIMEOUT_MS}")).is("request")
     }
 
     pub fn accept(&mut self, data: &[u8]) {
@@ -148,13 +148,13 @@ impl Peer {
     /// The control of every refusal: the same three operations get through.
     #[track_caller]
     pub fn assert_reaches(&mut self, target: &mut Self) {
-        let [_, _, read] = self.try_everything(target, PATIENT).map(|answer| answer.is("ok"));
+        let [_, _, read] = self.try_everything(target, TIMEOUT_MS).map(|answer| answer.is("ok"));
         assert_eq!(read.data(), b"written");
         assert_eq!(target.receive(), b"message");
         assert_eq!(target.ask("status")["region"], hex::encode("written"));
     }
 
-    /// Nothing has reached its posted buffers or its region.
+    /// Nothing has reached the peer's posted buffers or its region.
     #[track_caller]
     pub fn assert_no_data(&mut self) {
         let status = self.ask("status");
@@ -165,12 +165,30 @@ impl Peer {
         );
     }
 
-    /// Nor has it heard of any connection.
+    /// The peer has received no data, and its application has seen no connection or request.
     #[track_caller]
     pub fn assert_untouched(&mut self) {
         self.assert_no_data();
         let status = self.ask("status");
         assert_eq!([&status["requests"], &status["connections"]], ["0", "0"], "{status:?}");
+    }
+
+    /// The peer has been told of no cut.
+    #[track_caller]
+    pub fn assert_uncut(&mut self) {
+        let cuts = self.ask("cuts");
+        assert_eq!([&cuts["count"], &self.ask("status")["cq_errors"]], ["0", "0"], "{cuts:?}");
+    }
+
+    /// Waits for the event of a cut, and checks that the completion queue and stderr report it too.
+    #[track_caller]
+    pub fn await_cut(&mut self, reason: DenyReason) -> Answer {
+        eventually("a cut", || &self.ask("cuts")["count"] != "0");
+        eventually("a failed read", || &self.ask("status")["cq_errors"] != "0");
+        let cuts = self.ask("cuts");
+        assert_eq!(cuts["reason"], reason.name());
+        assert!(self.stderr().contains(reason.remedy()), "{}", self.stderr());
+        cuts
     }
 
     pub fn pid(&self) -> u32 {
@@ -181,14 +199,14 @@ impl Peer {
         fs::read_to_string(self.stderr.path()).unwrap()
     }
 
-    /// Lets it close everything, which must succeed. Gives its stderr.
+    /// Lets the peer close everything, which must succeed. Gives its stderr.
     #[track_caller]
     pub fn finish(mut self) -> String {
         assert!(self.end().success(), "{}", self.stderr());
         self.stderr()
     }
 
-    /// Ends its input, and waits for it.
+    /// Closes the peer's input, and waits for it to exit.
     #[track_caller]
     pub fn end(&mut self) -> ExitStatus {
         self.child.stdin = None;
@@ -203,12 +221,12 @@ impl Peer {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        // The end of its input ends it, and then any `authkey run` in front of it cleans up.
+        // The peer exits at the end of its input, and then any `authkey run` in front of it cleans up.
         self.child.stdin = None;
         if self.busy {
             let _ = self.child.kill();
         }
-        let _ = self.child.wait();
+        reap(&mut self.child);
         if std::thread::panicking() {
             eprintln!("the peer at {} said: {}", self.address, self.stderr());
         }

@@ -66,7 +66,8 @@ impl Site {
     /// How many of `job`'s connections the hosts `a` and `b` both allowed, each with the other proved.
     pub fn connections_between_hosts(&self, job: &Job) -> usize {
         let with = |peer: &str, records: Vec<Record>| -> HashSet<_> {
-            let proved = records.into_iter().filter(|it| it.peer_node.as_deref() == Some(peer));
+            let proved =
+                records.into_iter().filter(|record| record.peer_node.as_deref() == Some(peer));
             proved.map(|record| record.connection).collect()
         };
         let files = fs::read_dir(self.home().join("audit")).into_iter().flatten();
