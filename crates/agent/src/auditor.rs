@@ -1,125 +1,105 @@
-//! The agent's audit records.
+//! Writes the audit records of one client's requests.
 
 use std::collections::HashMap;
-use std::io;
-use std::sync::{Arc, Mutex};
+use std::mem;
 
-use authkey_audit::{AuditSink, Event, Origin, Record};
-use authkey_io::host;
-use authkey_proto::{Attempt, Clock, Denial, DenyReason, Identity, Key, Nonce, Role, Secret};
+use authkey_audit::{Event, Origin, Record};
+use authkey_proto::{Attempt, Denial, DenyReason, Identity, Key, Nonce, Role};
 
-use crate::client::{Caller, ClientId};
-use crate::lock;
+use crate::server::ClientProcess;
+use crate::service::JobService;
 
-/// The most connections of one process whose end is awaited.
+/// Beyond this many open connections of one process, a new one gets no `close` record.
 const MAX_OPEN: usize = 1 << 16;
 
-/// What a record is about, as far as is known.
-#[derive(Clone)]
-pub(crate) struct Subject<'a> {
-    pub(crate) caller: &'a Caller,
+/// What a record is about, as far as that is known.
+#[derive(Clone, Default)]
+pub(crate) struct Subject {
     pub(crate) attempt: Option<Attempt>,
-    /// The key, where there is no attempt.
+    /// The key of a request that has no attempt.
     pub(crate) key: Option<Key>,
     pub(crate) peer: Option<Identity>,
 }
 
-impl<'a> Subject<'a> {
-    pub(crate) fn new(caller: &'a Caller) -> Self {
-        Self { caller, attempt: None, key: None, peer: None }
-    }
+pub(crate) struct Auditor<'a> {
+    job: &'a JobService,
+    client: &'a ClientProcess,
+    /// The subject of the current request, which its handler fills in as it learns more.
+    pub(crate) subject: Subject,
+    /// The connections that were allowed and have not ended.
+    open: HashMap<(Option<Nonce>, Role), Subject>,
 }
 
-/// One process's connections that were allowed and have not ended.
-type Open = HashMap<(Option<Nonce>, Role), (Attempt, Option<Identity>)>;
-
-#[derive(Debug)]
-pub(crate) struct Auditor {
-    log: Arc<dyn AuditSink>,
-    origin: Origin,
-    clock: Arc<dyn Clock>,
-    /// Keeps a key id from helping anyone to guess the key.
-    key_ids: Secret,
-    open: Mutex<HashMap<ClientId, Open>>,
-}
-
-impl Auditor {
-    pub(crate) fn new(
-        log: Arc<dyn AuditSink>,
-        us: &Identity,
-        clock: Arc<dyn Clock>,
-    ) -> io::Result<Self> {
-        let key_ids = Secret::new(host::random()?);
-        Ok(Self { log, origin: origin(us), clock, key_ids, open: Mutex::default() })
+impl<'a> Auditor<'a> {
+    pub(crate) fn new(job: &'a JobService, client: &'a ClientProcess) -> Self {
+        Self { job, client, subject: Subject::default(), open: HashMap::new() }
     }
 
-    /// Records something that must not happen unrecorded.
-    pub(crate) fn permit(&self, event: Event, subject: &Subject) -> Result<(), DenyReason> {
-        self.log.write(self.record(event, subject)).map_err(|_| DenyReason::AuditFailed)?;
-        if let (Event::Allow, Some(attempt)) = (event, subject.attempt) {
-            let mut all = lock(&self.open);
-            let open = all.entry(subject.caller.id).or_default();
-            if open.len() < MAX_OPEN {
-                open.insert((attempt.nonce, attempt.role), (attempt, subject.peer.clone()));
-            }
+    /// Records something that must be denied if it can't be recorded.
+    pub(crate) fn audit_or_deny(&mut self, event: Event) -> Result<(), DenyReason> {
+        self.write(self.record(event, &self.subject))?;
+        if event == Event::Allow
+            && let Some(attempt) = self.subject.attempt
+            && self.open.len() < MAX_OPEN
+        {
+            self.open.insert((attempt.nonce, attempt.role), self.subject.clone());
         }
         Ok(())
     }
 
-    /// Records a denial, which stands even if it can't be written.
-    pub(crate) fn deny(&self, denial: Denial, subject: &Subject) {
-        let _ = self.log.write(self.record(Event::Deny, subject).because(denial));
+    /// Records a denial, which holds even if it can't be written.
+    pub(crate) fn deny(&self, denial: Denial) {
+        let _ = self.write(self.record(Event::Deny, &self.subject).because(denial));
     }
 
-    /// Records what a process of the job says of its unprotected traffic.
-    pub(crate) fn unprotected(&self, detail: &str, subject: &Subject) -> Result<(), DenyReason> {
-        let record = self.record(Event::Unprotected, subject).detailed(detail);
-        self.log.write(record).map_err(|_| DenyReason::AuditFailed)
+    /// Records what the process reports of traffic that went around authkey.
+    pub(crate) fn unprotected(&self, detail: &str) -> Result<(), DenyReason> {
+        self.write(self.record(Event::Unprotected, &self.subject).detailed(detail))
     }
 
     /// Records a cut, which has happened whether or not it can be written.
-    pub(crate) fn cut(&self, reason: DenyReason, subject: &Subject) {
-        subject.attempt.inspect(|attempt| drop(self.take(subject.caller, attempt)));
-        let _ = self.log.write(self.record(Event::Cut, subject).because(Denial::ours(reason)));
+    pub(crate) fn cut(&mut self, attempt: Attempt, peer: Option<Identity>, reason: DenyReason) {
+        self.open.remove(&(attempt.nonce, attempt.role));
+        let subject = Subject { attempt: Some(attempt), key: None, peer };
+        let _ = self.write(self.record(Event::Cut, &subject).because(Denial::ours(reason)));
     }
 
-    /// Records the end of one connection, as it was when it was allowed.
-    pub(crate) fn close(&self, caller: &Caller, attempt: &Attempt) {
-        self.take(caller, attempt).into_iter().for_each(|it| self.closed(caller, it));
+    /// Records the end of a connection, with the subject that it had when it was allowed.
+    pub(crate) fn close(&mut self, attempt: &Attempt) {
+        if let Some(subject) = self.open.remove(&(attempt.nonce, attempt.role)) {
+            let _ = self.write(self.record(Event::Close, &subject));
+        }
     }
 
-    /// Records the end of all the connections of a process that has gone.
-    pub(crate) fn close_all(&self, caller: &Caller) {
-        let open = lock(&self.open).remove(&caller.id).unwrap_or_default();
-        open.into_values().for_each(|it| self.closed(caller, it));
+    pub(crate) fn close_all(&mut self) {
+        for subject in mem::take(&mut self.open).into_values() {
+            let _ = self.write(self.record(Event::Close, &subject));
+        }
     }
 
-    fn take(&self, caller: &Caller, attempt: &Attempt) -> Option<(Attempt, Option<Identity>)> {
-        lock(&self.open).get_mut(&caller.id)?.remove(&(attempt.nonce, attempt.role))
-    }
-
-    fn closed(&self, caller: &Caller, (attempt, peer): (Attempt, Option<Identity>)) {
-        let subject = Subject { attempt: Some(attempt), peer, ..Subject::new(caller) };
-        let _ = self.log.write(self.record(Event::Close, &subject));
+    fn write(&self, record: Record) -> Result<(), DenyReason> {
+        self.job.audit.write(record).map_err(|_| DenyReason::AuditFailed)
     }
 
     fn record(&self, event: Event, subject: &Subject) -> Record {
-        let mut record = Record::new(self.clock.wall(), event, &self.origin);
-        (record.pid, record.step) = (Some(subject.caller.pid), subject.caller.step.clone());
-        if subject.caller.uid != self.origin.uid {
-            record = record.detailed(format_args!("asked by uid {}", subject.caller.uid));
+        let JobService { identity, authorizer, key_id_secret, .. } = self.job;
+        let mut record = Record::new(authorizer.clock.wall(), event, &origin(identity));
+        record.pid = Some(self.client.pid);
+        record.step = self.client.step.clone();
+        record.key_id = subject.key.map(|key| key_id_secret.key_id(&key));
+        if self.client.uid != identity.uid {
+            record = record.detailed(format_args!("asked by uid {}", self.client.uid));
         }
-        record.key_id = subject.key.map(|key| self.key_ids.key_id(&key));
         if let Some(peer) = &subject.peer {
             record = record.with_peer(peer);
         }
-        match &subject.attempt {
-            Some(attempt) => record.about(attempt, self.key_ids.key_id(&attempt.key)),
-            None => record,
+        if let Some(attempt) = &subject.attempt {
+            record = record.about(attempt, key_id_secret.key_id(&attempt.key));
         }
+        record
     }
 }
 
-pub(crate) fn origin(us: &Identity) -> Origin {
-    Origin { job: Some(us.job.clone()), uid: us.uid, node: us.node.to_string() }
+pub(crate) fn origin(job: &Identity) -> Origin {
+    Origin { job: Some(job.job.clone()), uid: job.uid, node: job.node.to_string() }
 }

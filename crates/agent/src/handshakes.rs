@@ -7,17 +7,21 @@ use authkey_proto::rpc::HandshakeId;
 use authkey_proto::{Attempt, PeerTable, PendingPeer, Role};
 use authkey_trust::handshake::{Answering, Called, Calling};
 
-use crate::client::ClientId;
+use crate::server::ClientId;
 
-/// The job's own calls. Strangers can't use these up.
-const MAX_CALLS: usize = 8192;
-/// Handshakes that anyone may start, in all and through one client.
-const MAX_ANSWERS: usize = 2048;
-const MAX_SHARE: usize = 128;
-const TIME_ALLOWED: Duration = Duration::from_secs(30);
+/// The job's own handshakes have a limit of their own, so that no peer can use it up.
+const MAX_OUTBOUND: usize = 8192;
+/// Anyone on the network can start an inbound handshake.
+const MAX_INBOUND: usize = 2048;
+const MAX_INBOUND_PER_CLIENT: usize = 128;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Each client numbers its own handshakes.
+pub(crate) type HandshakeKey = (ClientId, HandshakeId);
+type Table<V> = PeerTable<HandshakeKey, V, SystemTime>;
 
 #[derive(Debug)]
-pub(crate) enum State {
+pub(crate) enum TlsState {
     Calling(Calling),
     Called(Called),
     Answering(Answering),
@@ -25,89 +29,70 @@ pub(crate) enum State {
 
 #[derive(Debug)]
 pub(crate) struct Handshake {
-    pub(crate) state: State,
+    pub(crate) state: TlsState,
     pub(crate) attempt: Attempt,
     pub(crate) started: SystemTime,
 }
 
-type Table<K, V> = PeerTable<K, V, SystemTime>;
-
 #[derive(Debug)]
 pub(crate) struct Handshakes {
-    /// None of these is evicted: [`Handshakes::has_room`] bounds them.
-    calls: Table<(ClientId, HandshakeId), Box<Handshake>>,
-    answers: Table<(ClientId, HandshakeId), Box<Handshake>>,
-    /// Each client's part of `answers`.
-    shares: HashMap<ClientId, Table<HandshakeId, ()>>,
+    /// None of these is evicted, because [`Handshakes::has_room`] bounds them.
+    outbound: Table<Box<Handshake>>,
+    inbound: Table<Box<Handshake>>,
+    /// Each client's part of `inbound`, as it was when that client last added to it.
+    inbound_by_client: HashMap<ClientId, Table<()>>,
 }
 
 impl Default for Handshakes {
     fn default() -> Self {
         Self {
-            calls: Table::new(usize::MAX),
-            answers: Table::new(MAX_ANSWERS),
-            shares: HashMap::new(),
+            outbound: Table::new(usize::MAX),
+            inbound: Table::new(MAX_INBOUND),
+            inbound_by_client: HashMap::new(),
         }
     }
 }
 
 impl Handshakes {
-    /// Whether another may start. Each client can overshoot the limit on calls by at most one.
-    ///
-    /// A listener always may, at the cost of an older one.
+    /// A listener always has room, at the cost of an older handshake. Each client can overshoot the
+    /// limit on outbound handshakes by at most one.
     pub(crate) fn has_room(&mut self, role: Role, now: SystemTime) -> bool {
-        self.calls.remove_expired(now);
-        while let Some(expired) = self.answers.pop_expired(now) {
-            self.remove_from_share(expired.key);
-        }
-        role == Role::Listener || self.calls.len() < MAX_CALLS
+        self.outbound.remove_expired(now);
+        self.inbound.remove_expired(now);
+        role == Role::Listener || self.outbound.len() < MAX_OUTBOUND
     }
 
-    pub(crate) fn put(&mut self, client: ClientId, id: HandshakeId, handshake: Handshake) {
-        self.remove(client, id);
+    pub(crate) fn insert(&mut self, key: HandshakeKey, handshake: Handshake) {
+        self.remove(key);
         let source = handshake.attempt.peer().ip();
-        let expires = handshake.started + TIME_ALLOWED;
-        let entry = PendingPeer { key: (client, id), source, expires, value: Box::new(handshake) };
+        let expires = handshake.started + HANDSHAKE_TIMEOUT;
+        let entry = PendingPeer { key, source, expires, value: Box::new(handshake) };
         if entry.value.attempt.role == Role::Caller {
-            self.calls.insert(entry);
+            self.outbound.insert(entry);
             return;
         }
-        let share = self.shares.entry(client).or_insert_with(|| Table::new(MAX_SHARE));
-        if let Some(evicted) = share.insert(PendingPeer { key: id, source, expires, value: () }) {
-            self.answers.remove(&(client, evicted.key));
+        let share = self.inbound_by_client.entry(key.0);
+        let share = share.or_insert_with(|| Table::new(MAX_INBOUND_PER_CLIENT));
+        share.retain(|held| self.inbound.contains(&held.key));
+        if let Some(evicted) = share.insert(PendingPeer { key, source, expires, value: () }) {
+            self.inbound.remove(&evicted.key);
         }
-        if let Some(evicted) = self.answers.insert(entry) {
-            self.remove_from_share(evicted.key);
-        }
+        self.inbound.insert(entry);
     }
 
-    pub(crate) fn take(
-        &mut self,
-        client: ClientId,
-        id: HandshakeId,
-        now: SystemTime,
-    ) -> Option<Handshake> {
-        let handshake = self.remove(client, id)?;
-        now.duration_since(handshake.started)
-            .is_ok_and(|age| age < TIME_ALLOWED)
-            .then_some(handshake)
+    /// Removes a handshake, and gives it unless it has timed out.
+    pub(crate) fn take(&mut self, key: HandshakeKey, now: SystemTime) -> Option<Handshake> {
+        self.remove(key)
+            .filter(|held| (held.started..held.started + HANDSHAKE_TIMEOUT).contains(&now))
     }
 
-    pub(crate) fn forget(&mut self, client: ClientId) {
-        self.calls.retain(|call| call.key.0 != client);
-        self.answers.retain(|answer| answer.key.0 != client);
-        self.shares.remove(&client);
+    pub(crate) fn remove(&mut self, key: HandshakeKey) -> Option<Handshake> {
+        self.outbound.remove(&key).or_else(|| self.inbound.remove(&key)).map(|entry| *entry.value)
     }
 
-    fn remove(&mut self, client: ClientId, id: HandshakeId) -> Option<Handshake> {
-        let key = (client, id);
-        self.remove_from_share(key);
-        self.calls.remove(&key).or_else(|| self.answers.remove(&key)).map(|entry| *entry.value)
-    }
-
-    fn remove_from_share(&mut self, (client, id): (ClientId, HandshakeId)) {
-        if let Some(share) = self.shares.get_mut(&client) {
-            share.remove(&id);
-        }
+    pub(crate) fn remove_client(&mut self, client: ClientId) {
+        self.outbound.retain(|entry| entry.key.0 != client);
+        self.inbound.retain(|entry| entry.key.0 != client);
+        self.inbound_by_client.remove(&client);
     }
 }

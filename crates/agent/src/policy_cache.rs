@@ -1,57 +1,63 @@
-//! The newest ledger that an agent knows of, and the processes that wait for it to change.
+//! The newest policy that one job's agent knows, and its epoch.
 
 use std::io;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
-use authkey_io::{Waker, host};
+use authkey_io::{Waker, host, lock};
 use authkey_policy::Policy;
 use authkey_proto::{Epoch, Identity};
 
-use crate::lock;
-
-/// Where a [`PolicySource`](crate::LedgerSource) posts what it learns, for one job's agent.
 #[derive(Debug)]
 pub struct PolicyCache {
-    us: Identity,
-    posted: Mutex<Posted>,
+    job: Identity,
+    current: Mutex<Current>,
     watchers: Mutex<Vec<Weak<Waker>>>,
 }
 
 #[derive(Debug)]
-struct Posted {
+struct Current {
     epoch: Epoch,
-    /// With the time after which it is too old to rely on.
-    policy: Option<(Arc<Policy>, Instant)>,
+    policy: Option<Arc<Policy>>,
+    /// From this moment the policy is too old to rely on.
+    expires: Instant,
 }
 
 impl PolicyCache {
-    /// A bulletin with nothing on it, under which the job `us` is denied everything.
-    pub fn new(us: Identity) -> io::Result<Self> {
-        let posted = Posted { epoch: Epoch::from_ne_bytes(host::random()?), policy: None };
-        Ok(Self { us, posted: posted.into(), watchers: Mutex::default() })
+    /// The cache starts empty, and while it is empty `job` is denied everything.
+    pub fn new(job: Identity) -> io::Result<Self> {
+        let epoch = Epoch::from_ne_bytes(host::random()?);
+        let current = Current { epoch, policy: None, expires: Instant::now() };
+        Ok(Self { job, current: current.into(), watchers: Mutex::default() })
     }
 
-    /// Posts the authority's present `ledger`, which may be relied on for `good_for`.
-    pub fn update(&self, policy: Arc<Policy>, good_for: Duration, now: SystemTime) {
-        self.replace(Some((policy.clone(), Instant::now() + good_for)), |old| {
-            !Arc::ptr_eq(old, &policy) && policy.shortens(old, &self.us, now)
-        });
+    /// Stores `policy` for `lifetime`. If it shortens a right of the job, a new epoch begins.
+    pub fn update(&self, policy: Arc<Policy>, lifetime: Duration, now: SystemTime) {
+        let mut current = lock(&self.current);
+        current.expires = Instant::now() + lifetime;
+        if let Some(old) = current.policy.replace(policy.clone())
+            && !Arc::ptr_eq(&old, &policy)
+            && policy.shortens(&old, &self.job, now)
+        {
+            self.advance_epoch(current);
+        }
     }
 
-    /// Takes the ledger down, because the authority's can't be read.
+    /// Empties the cache, because the policy can no longer be read.
     pub fn invalidate(&self) {
-        self.replace(None, |_| true);
+        let mut current = lock(&self.current);
+        if current.policy.take().is_some() {
+            self.advance_epoch(current);
+        }
     }
 
-    /// The epoch, and the ledger if there is one to rely on.
+    /// The epoch, and the policy if there is one to rely on.
     pub fn read(&self) -> (Epoch, Option<Arc<Policy>>) {
-        let posted = lock(&self.posted);
-        let fresh = posted.policy.as_ref().filter(|(_, stale)| Instant::now() < *stale);
-        (posted.epoch, fresh.map(|(policy, _)| policy.clone()))
+        let current = lock(&self.current);
+        (current.epoch, current.policy.clone().filter(|_| Instant::now() < current.expires))
     }
 
-    /// A waker that is woken at each new epoch, for as long as it is held.
+    /// Gives a waker that is woken at each new epoch, for as long as it is held.
     pub(crate) fn watch(&self) -> io::Result<Arc<Waker>> {
         let waker = Arc::new(Waker::new()?);
         let mut watchers = lock(&self.watchers);
@@ -60,19 +66,11 @@ impl PolicyCache {
         Ok(waker)
     }
 
-    fn replace(
-        &self,
-        policy: Option<(Arc<Policy>, Instant)>,
-        shortens: impl FnOnce(&Arc<Policy>) -> bool,
-    ) {
-        let mut posted = lock(&self.posted);
-        let old = std::mem::replace(&mut posted.policy, policy);
-        if old.is_some_and(|(old, _)| shortens(&old)) {
-            posted.epoch = posted.epoch.wrapping_add(1);
-            drop(posted);
-            for waker in lock(&self.watchers).iter().filter_map(Weak::upgrade) {
-                waker.wake();
-            }
+    fn advance_epoch(&self, mut current: MutexGuard<'_, Current>) {
+        current.epoch = current.epoch.wrapping_add(1);
+        drop(current);
+        for waker in lock(&self.watchers).iter().filter_map(Weak::upgrade) {
+            waker.wake();
         }
     }
 }

@@ -1,184 +1,148 @@
-//! The threads that accept a socket's clients and serve them, one each.
+//! Accepts the clients of the agent's socket, and gives each a thread.
 
 use std::collections::HashMap;
-use std::fmt::Debug;
+use std::io;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
-use std::{io, mem};
+use std::thread::{self, Scope};
+use std::time::{Duration, Instant};
 
-use authkey_audit::AuditFile;
-use authkey_io::{Worker, WorkerContext};
+use authkey_io::{Worker, WorkerContext, host, lock};
 use rustix::io::Errno;
 use tracing::error;
 
-use crate::client::{Caller, ClientId};
-use crate::lock;
-
-/// For each user who is served. A process takes three: to ask, to renew leases, and to watch.
-const MAX_CLIENTS: usize = 3 * 4096;
-/// For each other user, and for all of them, so that they can't crowd out a job.
-const MAX_SHARE: usize = 16;
-const MAX_STRANGERS: usize = 1024;
-/// How long another user's process gets to say hello, so that it can be told why it is refused.
-const STRANGER_PATIENCE: Duration = Duration::from_secs(1);
+/// The limit for each user who has a job here. A process takes three connections: one for its
+/// requests, one to renew leases, and one to watch the epoch.
+const MAX_PER_JOB_USER: usize = 3 * 4096;
+/// The limits for each other user and for all of them, which keep them from crowding out a job.
+const MAX_PER_OTHER_USER: usize = 16;
+const MAX_OF_OTHER_USERS: usize = 1024;
+/// Another user's process gets this long for its first request, so that it can be told the denial.
+const OTHER_USER_TIMEOUT: Duration = Duration::from_secs(1);
 /// The pause when the system is out of descriptors, threads or memory.
-const BACK_OFF: Duration = Duration::from_millis(20);
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(20);
 
-/// What is behind a socket.
-pub(crate) trait Host: Debug + Send + Sync {
-    /// Whether `uid` has a job here.
-    fn serves(&self, uid: u32) -> bool;
+/// Names one connection to the socket. A server never uses a number twice.
+pub(crate) type ClientId = u64;
 
-    /// However the conversation ends, the client sees it end and may connect again.
-    fn converse(&self, caller: Caller, stream: &UnixStream, signals: &Signals) -> io::Result<()>;
+/// A connection to the socket, and the process at its other end.
+pub(crate) struct ClientProcess {
+    pub(crate) id: ClientId,
+    pub(crate) stream: Arc<UnixStream>,
+    pub(crate) uid: u32,
+    pub(crate) pid: u32,
+    /// The step of a scheduler's job that the process is in.
+    pub(crate) step: Option<String>,
+}
 
-    /// A log whose folded denials the server must flush when they are due.
-    fn folding(&self) -> Option<&AuditFile> {
+pub(crate) trait ClientHandler: Send + Sync + 'static {
+    fn has_job(&self, uid: u32) -> bool;
+
+    /// Runs on the client's thread. When it returns, the client is disconnected and may try again.
+    fn serve(&self, client: ClientProcess, server: &WorkerContext) -> io::Result<()>;
+
+    /// Writes the counts of coalesced denials that are due, and gives when the next will be.
+    fn flush_due(&self) -> Option<Instant> {
         None
     }
 }
 
-/// What the server's thread shares with its owner and its clients.
-#[derive(Debug)]
-pub(crate) struct Signals {
-    context: WorkerContext,
-    departed: Mutex<Vec<ClientId>>,
+/// Dropping the result disconnects the clients and joins their threads.
+pub(crate) fn start(listener: UnixListener, handler: impl ClientHandler) -> io::Result<Worker> {
+    listener.set_nonblocking(true)?;
+    Worker::spawn("authkey-agent", move |context| {
+        let server = Server { listener, handler: &handler, context, clients: Mutex::default() };
+        thread::scope(|scope| server.run(scope));
+    })
 }
 
-impl Signals {
-    /// Makes the server's thread look at its state again.
-    pub(crate) fn wake(&self) {
-        self.context.waker().wake();
-    }
-
-    pub(crate) fn is_stopping(&self) -> bool {
-        self.context.is_stopping()
-    }
+struct Server<'a> {
+    listener: UnixListener,
+    handler: &'a dyn ClientHandler,
+    context: &'a WorkerContext,
+    clients: Mutex<HashMap<ClientId, ClientEntry>>,
 }
 
-/// Dropping it hangs up on its clients and joins its threads.
-#[derive(Debug)]
-pub(crate) struct Server {
-    _worker: Worker,
-}
-
-impl Server {
-    pub(crate) fn start(listener: UnixListener, host: Arc<dyn Host>) -> io::Result<Self> {
-        listener.set_nonblocking(true)?;
-        let accept = move |context: &WorkerContext| {
-            let signals =
-                Arc::new(Signals { context: context.clone(), departed: Mutex::default() });
-            Acceptor {
-                listener,
-                host,
-                signals,
-                clients: HashMap::new(),
-                next_id: 0,
-                is_failing: false,
-            }
-            .run();
-        };
-        Ok(Self { _worker: Worker::spawn("authkey-agent", accept)? })
-    }
-}
-
-/// Dropping it hangs up and joins its thread.
-struct Client {
+struct ClientEntry {
     uid: u32,
-    stranger: bool,
+    has_job: bool,
     stream: Arc<UnixStream>,
-    thread: Option<JoinHandle<()>>,
 }
 
-impl Drop for Client {
+impl Drop for ClientEntry {
     fn drop(&mut self) {
         let _ = self.stream.shutdown(Shutdown::Both);
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
     }
 }
 
-struct Acceptor {
-    listener: UnixListener,
-    host: Arc<dyn Host>,
-    signals: Arc<Signals>,
-    clients: HashMap<ClientId, Client>,
-    next_id: ClientId,
-    is_failing: bool,
-}
-
-impl Acceptor {
-    /// Denials stand even if their count can't be written.
-    fn run(mut self) {
-        while !self.signals.is_stopping() {
-            self.sleep();
-            let departed = mem::take(&mut *lock(&self.signals.departed));
-            for id in departed {
-                self.clients.remove(&id);
+impl Server<'_> {
+    fn run<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>) {
+        let mut is_failing = false;
+        for id in 0.. {
+            self.context.wait_until(&[self.listener.as_fd()], self.handler.flush_due());
+            if self.context.is_stopping() {
+                break;
             }
-            let _ = self.host.folding().map(AuditFile::flush_due);
-            match self.accept() {
-                Ok(()) => self.is_failing = false,
+            match self.accept(id, scope) {
+                Ok(()) => is_failing = false,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Err(error) => {
-                    self.report(&error);
-                    thread::sleep(BACK_OFF);
+                    if !is_failing {
+                        self.log_failure(&error);
+                    }
+                    is_failing = true;
+                    thread::sleep(ACCEPT_BACKOFF);
                 }
             }
         }
-        self.clients.clear();
-        let _ = self.host.folding().map(AuditFile::flush);
+        lock(&self.clients).clear();
     }
 
-    /// A process that is left waiting sees only an agent that doesn't answer, so the cause is said here.
-    fn report(&mut self, error: &io::Error) {
-        if mem::replace(&mut self.is_failing, true) {
-            return;
+    /// Accepts one client, and disconnects it at once if its user is over a limit.
+    fn accept<'scope>(
+        &'scope self,
+        id: ClientId,
+        scope: &'scope Scope<'scope, '_>,
+    ) -> io::Result<()> {
+        let stream = Arc::new(self.listener.accept()?.0);
+        let (uid, pid) = host::peer(&stream)?;
+        let has_job = self.handler.has_job(uid);
+        if !self.has_room(uid, has_job) {
+            return Ok(());
         }
+        stream.set_read_timeout((!has_job).then_some(OTHER_USER_TIMEOUT))?;
+        let client = ClientProcess { id, stream: stream.clone(), uid, pid, step: None };
+        // The lock is taken first, so that the thread can't remove its entry before that exists.
+        let mut clients = lock(&self.clients);
+        thread::Builder::new().name("authkey-client".into()).spawn_scoped(scope, move || {
+            let _ = self.handler.serve(client, self.context);
+            lock(&self.clients).remove(&id);
+        })?;
+        clients.insert(id, ClientEntry { uid, has_job, stream });
+        Ok(())
+    }
+
+    fn has_room(&self, uid: u32, has_job: bool) -> bool {
+        let clients = lock(&self.clients);
+        let of_user = clients.values().filter(|client| client.uid == uid).count();
+        if has_job {
+            return of_user < MAX_PER_JOB_USER;
+        }
+        let of_other_users = clients.values().filter(|client| !client.has_job).count();
+        of_user < MAX_PER_OTHER_USER && of_other_users < MAX_OF_OTHER_USERS
+    }
+
+    /// A process that is left waiting sees only a silent agent, so the log must give the cause.
+    fn log_failure(&self, error: &io::Error) {
         let remedy = match Errno::from_io_error(error) {
             Some(Errno::MFILE | Errno::NFILE) => {
                 "it needs four descriptors for each process; raise the hard limit, `ulimit -Hn`"
             }
             _ => "it needs three threads for each process; check `ulimit -u` and the free memory",
         };
-        let clients = self.clients.len();
+        let clients = lock(&self.clients).len();
         error!("the agent has {clients} clients and can't take more: {error}; {remedy}");
-    }
-
-    /// Waits for a client, the alarm or the audit log's deadline. Waking early is harmless.
-    fn sleep(&self) {
-        let deadline = self.host.folding().and_then(AuditFile::deadline);
-        self.signals.context.wait_until(&[self.listener.as_fd()], deadline);
-    }
-
-    /// Accepts one client, or hangs up on it if its quota is used.
-    fn accept(&mut self) -> io::Result<()> {
-        let stream = Arc::new(self.listener.accept()?.0);
-        let (uid, pid) = authkey_io::host::peer(&stream)?;
-        let stranger = !self.host.serves(uid);
-        let count = |counts: &dyn Fn(&Client) -> bool| {
-            self.clients.values().filter(|it| counts(it)).count()
-        };
-        if count(&|client| client.uid == uid) >= if stranger { MAX_SHARE } else { MAX_CLIENTS }
-            || (stranger && count(&|client| client.stranger) >= MAX_STRANGERS)
-        {
-            return Ok(());
-        }
-        stream.set_read_timeout(stranger.then_some(STRANGER_PATIENCE))?;
-        self.next_id += 1;
-        let (id, host, signals) = (self.next_id, self.host.clone(), self.signals.clone());
-        let theirs = stream.clone();
-        let thread = thread::Builder::new().name("authkey-client".into()).spawn(move || {
-            let _ = host.converse(Caller { id, uid, pid, step: None }, &theirs, &signals);
-            lock(&signals.departed).push(id);
-            signals.wake();
-        })?;
-        self.clients.insert(id, Client { uid, stranger, stream, thread: Some(thread) });
-        Ok(())
     }
 }

@@ -10,12 +10,11 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 pub struct Backoff {
     first: Duration,
     max: Duration,
-    /// There are none while the last attempt succeeded.
+    /// This is `None` after a success.
     delays: Option<ExponentialBackoff>,
 }
 
 impl Backoff {
-    /// Pauses of at most `first` to begin with, and never more than `max`.
     pub fn new(first: Duration, max: Duration) -> Self {
         Self { first, max, delays: None }
     }
@@ -31,7 +30,6 @@ impl Backoff {
         self.delays.get_or_insert_with(|| builder.build()).next().unwrap_or(self.max)
     }
 
-    /// Counts a success.
     pub fn reset(&mut self) {
         self.delays = None;
     }
@@ -44,7 +42,6 @@ impl Backoff {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     #[test]

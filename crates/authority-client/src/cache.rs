@@ -26,14 +26,13 @@ pub struct StateCache {
 pub struct StaleCache(String);
 
 impl StateCache {
-    /// The cache in the file at `path`.
     pub fn new(format: Format, path: PathBuf) -> Self {
         Self { format, path }
     }
 
-    /// What is stored. A file that can't be read is logged, and counts as none.
+    /// A file that can't be read is logged, and counts as none.
     pub fn load<T: DeserializeOwned>(&self) -> Option<T> {
-        self.read().inspect_err(|why| warn!("{why}; asking the authority afresh")).ok()?
+        self.read().inspect_err(|why| warn!("{why}; asking the authority again")).ok()?
     }
 
     /// Replaces what is stored. If that fails the file is removed, since an old one could bring
@@ -58,7 +57,7 @@ impl StateCache {
         self.format.decode(&bytes).map(Some).map_err(|why| FileError::new(&self.path, why))
     }
 
-    /// Leaves out the draft's random name, so that a lasting failure reads the same each time.
+    /// The draft's random name is left out, so that a lasting failure reads the same each time.
     fn describe(&self, error: &FileError) -> String {
         match &error.fault {
             file::Fault::Io(error) if error.kind() != ErrorKind::Other => {
@@ -71,7 +70,6 @@ impl StateCache {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     #[test]

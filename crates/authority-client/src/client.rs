@@ -1,10 +1,9 @@
 //! What an agent and an enforcer have in common, as enrolled clients of the authority.
 
-use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
-use authkey_audit::{AuditSink, AuditTrail, ChainHead, Event, Origin, Record};
+use authkey_audit::{AuditSink, AuditTrail, Event, Origin, Record};
 use authkey_cluster::SteadyClock;
 use authkey_cluster::config::{AuthorityAddress, Config};
 use authkey_cluster::wire::{Refusal, Request, Response};
@@ -21,30 +20,17 @@ use tracing::{info, warn};
 use crate::connection::{CallError, Connection, Connector};
 use crate::error::Error;
 
-/// How often the head of the audit trail is reported, if it has moved.
-const HEAD_INTERVAL: Duration = Duration::from_secs(10);
-
-/// Which service a client is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ServiceKind {
-    /// A node's agent.
-    Agent,
-    /// An enforcer.
-    Enforcer,
-}
-
-/// A service's audit trail, its copy of the authority's clock, and whether it reaches the authority.
+/// A service's audit trail, its copy of the authority's clock, and whether it is online.
 #[derive(Debug)]
 pub struct Client {
-    /// The site's configuration.
     pub config: Config,
     /// The name that the service is enrolled under.
     pub name: NodeName,
-    /// Its audit trail.
     pub trail: AuditTrail,
     /// The authority's time, as this host counts it between answers.
     pub clock: Arc<SteadyClock>,
-    kind: ServiceKind,
+    /// What the log calls the service: "node" or "enforcer".
+    role: &'static str,
     authority: AuthorityAddress,
     origin: Origin,
     offline_reason: Mutex<Option<Refusal>>,
@@ -60,7 +46,7 @@ pub fn lock_state(config: &Config) -> Result<FileLock, Error> {
 
 impl Client {
     /// Opens the trail and the clock. The caller holds the [state folder](lock_state).
-    pub fn open(config: Config, kind: ServiceKind) -> Result<Self, Error> {
+    pub fn open(config: Config, role: &'static str) -> Result<Self, Error> {
         let authority = config.cluster.authority.clone().ok_or(Error::NoAuthority)?;
         let name = config.agent.node_name()?;
         let origin = Origin { job: None, uid: host::uid(), node: name.to_string() };
@@ -77,7 +63,7 @@ impl Client {
             name,
             trail,
             clock,
-            kind,
+            role,
             authority,
             origin,
             offline_reason: Some(starting).into(),
@@ -85,7 +71,6 @@ impl Client {
         })
     }
 
-    /// Connects to the authority as the holder of `credential`.
     pub fn connect(
         &self,
         roots: &Roots,
@@ -95,8 +80,8 @@ impl Client {
         Connector::new(self.authority.clone(), roots, Some(credential))?.connect(timeout)
     }
 
-    /// Makes a request that waits for a change, and sets the clock by its answer. Also gives how far
-    /// the clock moved.
+    /// Makes a request that waits for a change, and sets the clock by the answer. It also gives how
+    /// far the clock moved.
     pub fn watch(
         &self,
         connection: &mut Connection,
@@ -124,51 +109,42 @@ impl Client {
         lock(&self.offline_reason).clone()
     }
 
-    /// Sets that reason. A change is logged, and audited if it is a denial. Gives whether it changed.
+    /// Gives whether the reason changed. A change is logged, and audited if it is a denial.
     pub fn set_offline_reason(&self, reason: Option<Refusal>) -> bool {
         if std::mem::replace(&mut *lock(&self.offline_reason), reason.clone()) == reason {
             return false;
         }
-        if let Some(why) = reason {
-            warn!("{why}");
-            if why.reason != DenyReason::NoAuthority {
-                self.audit_denial(self.record(Event::Deny), &why);
-            }
-        } else {
-            let kind = match self.kind {
-                ServiceKind::Agent => "node",
-                ServiceKind::Enforcer => "enforcer",
-            };
-            info!("{kind} {} hears the authority at {}", self.name, self.authority);
+        let Some(why) = reason else {
+            info!("{} {} hears the authority at {}", self.role, self.name, self.authority);
+            return true;
+        };
+        warn!("{why}");
+        if why.reason != DenyReason::NoAuthority {
+            self.audit_denial(self.record(Event::Deny), &why);
         }
         true
     }
 
-    /// A record of the service's own.
     pub fn record(&self, event: Event) -> Record {
         Record::new(SystemTime::now(), event, &self.origin)
     }
 
-    /// Records something that holds even if it can't be written. A failure shows in the trail's health.
+    /// Records something that holds even if it can't be written. The trail's health shows a
+    /// failure.
     pub fn audit_best_effort(&self, record: Record) {
         let _ = self.trail.write(record);
     }
 
-    /// Records a denial, with its reason and detail.
     pub fn audit_denial(&self, record: Record, refusal: &Refusal) {
         let detail = refusal.detail.clone().or(record.detail.clone());
         self.audit_best_effort(Record { detail, ..record.because(Denial::ours(refusal.reason)) });
     }
 
-    /// The metrics that both services have.
     pub fn metrics(&self) -> Metrics {
         let skew = self.skew().unwrap_or_default() as f64 / 1000.0;
+        let is_online = self.offline_reason().is_none();
         Metrics::new(&self.trail)
-            .flag(
-                "authority_up",
-                "Whether the authority is answering",
-                self.offline_reason().is_none(),
-            )
+            .flag("authority_up", "Whether the authority is answering", is_online)
             .seconds("clock_skew_seconds", "How far the authority's clock is ahead", skew)
     }
 
@@ -177,43 +153,7 @@ impl Client {
         &self,
         render: impl Fn() -> String + Send + Sync + 'static,
     ) -> Result<Option<Exporter>, Error> {
-        let start = |address: SocketAddr| {
-            Exporter::start(address, render).map_err(|why| Error::Metrics(address, why))
-        };
-        self.config.agent.metrics.map(start).transpose()
-    }
-}
-
-/// Decides when to report the head of a trail, by which the authority can show a later rewrite.
-#[derive(Debug)]
-pub struct HeadReporter {
-    due: Instant,
-    reported: Option<ChainHead>,
-}
-
-impl Default for HeadReporter {
-    fn default() -> Self {
-        Self { due: Instant::now(), reported: None }
-    }
-}
-
-impl HeadReporter {
-    /// When [`take_due`](Self::take_due) next looks at the trail.
-    pub fn due(&self) -> Instant {
-        self.due
-    }
-
-    /// The trail's head, if it is time to report it and it has moved.
-    pub fn take_due(&mut self, trail: &AuditTrail) -> Option<ChainHead> {
-        if Instant::now() < self.due {
-            return None;
-        }
-        self.due = Instant::now() + HEAD_INTERVAL;
-        trail.head().filter(|head| Some(head) != self.reported.as_ref())
-    }
-
-    /// Notes that the authority has stored `head`.
-    pub fn confirm(&mut self, head: ChainHead) {
-        self.reported = Some(head);
+        let Some(address) = self.config.agent.metrics else { return Ok(None) };
+        Exporter::start(address, render).map(Some).map_err(|why| Error::Metrics(address, why))
     }
 }

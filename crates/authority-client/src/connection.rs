@@ -16,33 +16,29 @@ use rustls::{CertificateError, ClientConfig, ClientConnection, StreamOwned};
 /// How long a service gives the authority for each step of a request.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Why a request came to nothing.
+/// Why a request failed.
 #[derive(Debug, thiserror::Error)]
 pub enum CallError {
-    /// No answer came.
     #[error(
         "no authority answers at {0} ({1}); check `systemctl status authkey-authority` there, \
          and `authority` under [cluster] here"
     )]
     Unreachable(AuthorityAddress, io::Error),
-    /// Something else answered.
     #[error(
         "what answers at {0} is not the authority that this host trusts; \
          compare the root certificate here with `authkey authority root` there"
     )]
     Untrusted(AuthorityAddress),
-    /// The authority said no.
     #[error(transparent)]
     Refused(#[from] Refusal),
     /// The authority could not do it. The text has cause and remedy.
     #[error("{0}")]
     Failed(String),
-    /// The answer was to another question.
     #[error("the authority's answer makes no sense; run the same authkey release on every host")]
     UnexpectedResponse,
 }
 
-/// For a caller that passes the failure on to a job or a user.
+/// This is how a failure is passed on to a job or a user.
 impl From<CallError> for Refusal {
     fn from(error: CallError) -> Self {
         match error {
@@ -53,7 +49,7 @@ impl From<CallError> for Refusal {
     }
 }
 
-/// Opens links to one authority, as one caller.
+/// Opens connections to one authority, always with the same credential.
 #[derive(Clone, Debug)]
 pub struct Connector {
     address: AuthorityAddress,
@@ -61,18 +57,18 @@ pub struct Connector {
 }
 
 impl Connector {
-    /// A caller that trusts `roots`, and is nobody without a `credential`.
+    /// Without a `credential`, the connections are anonymous.
     pub fn new(
         address: AuthorityAddress,
         roots: &Roots,
         credential: Option<&ClientCredential>,
     ) -> Result<Self, CallError> {
-        let tls =
-            mtls::client(roots, credential).map_err(|it| CallError::Failed(it.to_string()))?;
+        let tls = mtls::client(roots, credential)
+            .map_err(|error| CallError::Failed(error.to_string()))?;
         Ok(Self { address, tls: tls.into() })
     }
 
-    /// Connects. That, and each later step, may take as long as `patience`.
+    /// Connecting, and each later read or write, may take as long as `timeout`.
     pub fn connect(&self, timeout: Duration) -> Result<Connection, CallError> {
         let open = || {
             let mut outcome = Err(io::ErrorKind::HostUnreachable.into());
@@ -100,7 +96,6 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Sends `request` and waits for its response.
     pub fn call(&mut self, request: impl Into<Request>) -> Result<Response, CallError> {
         let response = frame::write(&mut self.stream, &request.into())
             .and_then(|()| frame::read(&mut self.stream, frame::MAX_LEN));
@@ -111,34 +106,33 @@ impl Connection {
         }
     }
 
-    /// Waits this long for later responses.
+    /// Sets how long later responses may take.
     pub fn set_timeout(&self, timeout: Duration) -> Result<(), CallError> {
-        self.stream.sock.set_read_timeout(Some(timeout)).map_err(|it| failure(&self.address, it))
+        self.stream
+            .sock
+            .set_read_timeout(Some(timeout))
+            .map_err(|error| failure(&self.address, error))
     }
 }
 
 fn failure(address: &AuthorityAddress, error: io::Error) -> CallError {
-    use rustls::Error::InvalidCertificate;
-    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        Some(InvalidCertificate(CertificateError::UnknownIssuer)) => {
-            CallError::Untrusted(address.clone())
-        }
-        _ => CallError::Unreachable(
-            address.clone(),
-            match error.kind() {
-                io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
-                io::ErrorKind::UnexpectedEof => io::Error::other("it hung up"),
-                _ => error,
-            },
-        ),
+    let tls_error = error.get_ref().and_then(|inner| inner.downcast_ref());
+    if let Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) = tls_error {
+        return CallError::Untrusted(address.clone());
     }
+    let cause = match error.kind() {
+        io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
+        io::ErrorKind::UnexpectedEof => io::Error::other("it hung up"),
+        _ => error,
+    };
+    CallError::Unreachable(address.clone(), cause)
 }
 
-/// Sends a request on a [`Connection`], and takes its response apart.
+/// Sends a request on a [`Connection`], and fails unless the response matches the pattern.
 #[macro_export]
 macro_rules! ask {
-    ($link:expr, $request:expr, $response:pat => $value:expr) => {
-        $link.call($request).and_then(|response| match response {
+    ($connection:expr, $request:expr, $response:pat => $value:expr) => {
+        $connection.call($request).and_then(|response| match response {
             $response => Ok($value),
             _ => Err($crate::CallError::UnexpectedResponse),
         })

@@ -10,14 +10,13 @@ use crate::backoff::Backoff;
 use crate::client::Client;
 use crate::connection::{CallError, Connection, REQUEST_TIMEOUT};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(100);
+const FIRST_CONNECT_BACKOFF: Duration = Duration::from_millis(100);
 
 /// What a service does in the [`sync`] loop.
 pub trait Subscriber {
-    /// Whether the loop should end.
     fn is_stopping(&self) -> bool;
 
-    /// Opens a connection. It gives `None` if it has waited in vain for something to connect with.
+    /// Opens a connection. It gives `None` if it has waited for a credential and got none.
     fn connect(&mut self) -> Result<Option<Connection>, Refusal>;
 
     /// [Waits](Client::watch) for the authority's next answer, and acts on it.
@@ -34,11 +33,11 @@ pub trait Subscriber {
 }
 
 /// Connects, polls, and after a failure backs off and connects again, until `subscriber` stops.
-pub fn sync(client: &Client, subscriber: &mut impl Subscriber) {
+pub fn sync(client: &Client, mut subscriber: impl Subscriber) {
     let mut max_backoff = subscriber.max_backoff();
-    let mut backoff = Backoff::new(FIRST_BACKOFF, max_backoff);
+    let mut backoff = Backoff::new(FIRST_CONNECT_BACKOFF, max_backoff);
     while !subscriber.is_stopping() {
-        let Err(why) = follow(client, subscriber, &mut backoff) else { continue };
+        let Err(why) = poll_until_failure(client, &mut subscriber, &mut backoff) else { continue };
         if subscriber.is_stopping() {
             return;
         }
@@ -50,7 +49,7 @@ pub fn sync(client: &Client, subscriber: &mut impl Subscriber) {
         }
         if subscriber.max_backoff() != max_backoff {
             max_backoff = subscriber.max_backoff();
-            backoff = Backoff::new(FIRST_BACKOFF, max_backoff);
+            backoff = Backoff::new(FIRST_CONNECT_BACKOFF, max_backoff);
         }
         let delay = backoff.next_delay();
         debug!("trying the authority again in {} ms", delay.as_millis());
@@ -59,7 +58,7 @@ pub fn sync(client: &Client, subscriber: &mut impl Subscriber) {
 }
 
 /// Polls on one connection until that fails or `subscriber` stops.
-fn follow(
+fn poll_until_failure(
     client: &Client,
     subscriber: &mut impl Subscriber,
     backoff: &mut Backoff,

@@ -1,33 +1,32 @@
-//! From the `[enforcer]` table to a back end and a layout.
+//! Makes a back end and a layout from the `[enforcer]` table.
 
-use authkey_cluster::config::{self, EnforcerConfig as Settings};
+use authkey_cluster::config::OffloadMode::{Off, Rehearsed, Required};
+use authkey_cluster::config::{BackendKind, EnforcerConfig};
 use authkey_cluster::wire::Bindings;
 use authkey_filter::{Backend, Flower, Layout, Nftables, Offload};
 use authkey_net::{Interface, Port};
 
 use crate::Error;
 
-pub(crate) fn backend(settings: &Settings) -> Result<Box<dyn Backend>, Error> {
-    use config::BackendKind as Kind;
-    use config::OffloadMode::{Off, Rehearsed, Required};
+pub(crate) fn backend(settings: &EnforcerConfig) -> Result<Box<dyn Backend>, Error> {
     let refuse = |why: &str| Err(Error::Settings(why.into()));
     let offload = match (settings.backend, settings.offload, settings.uplink.clone()) {
-        (Kind::Nftables, Off, _) => return Ok(Box::new(Nftables::new())),
-        (Kind::Nftables, ..) => {
+        (BackendKind::Nftables, Off, _) => return Ok(Box::new(Nftables::default())),
+        (BackendKind::Nftables, ..) => {
             return refuse(r#"a NIC does not offload nftables; set backend = "flower""#);
         }
-        (Kind::Flower, Off, _) => Offload::Off,
-        (Kind::Flower, _, None) => {
+        (BackendKind::Flower, Off, _) => Offload::Off,
+        (BackendKind::Flower, _, None) => {
             return refuse("offload needs the port that leads to the wire; name it in `uplink`");
         }
-        (Kind::Flower, Required, Some(uplink)) => Offload::Required { uplink },
-        (Kind::Flower, Rehearsed, Some(uplink)) => Offload::Rehearsed { uplink },
+        (BackendKind::Flower, Required, Some(uplink)) => Offload::Required { uplink },
+        (BackendKind::Flower, Rehearsed, Some(uplink)) => Offload::Rehearsed { uplink },
     };
     Ok(Box::new(Flower::new(offload)))
 }
 
-/// Every configured port, and no other. One that has no sound binding is closed.
-pub(crate) fn layout(settings: &Settings, bindings: &Bindings) -> Result<Layout, Error> {
+/// The layout has every configured port, and no other. A port with no valid binding is closed.
+pub(crate) fn layout(settings: &EnforcerConfig, bindings: &Bindings) -> Result<Layout, Error> {
     let refuse = |why: &str| Err(Error::Settings(why.into()));
     if settings.ports.is_empty() {
         return refuse("there is no port to guard; name those that lead to hosts in `ports`");

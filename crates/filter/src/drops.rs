@@ -1,5 +1,6 @@
 //! What the filter has dropped.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use authkey_net::Interface;
@@ -9,15 +10,12 @@ use crate::Layout;
 /// The way a frame was going, seen from the guarded port's host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Direction {
-    /// The host sent it.
     FromHost,
-    /// It was on its way to the host.
     ToHost,
 }
 
 impl Direction {
-    /// Both.
-    pub const ALL: [Self; 2] = [Self::FromHost, Self::ToHost];
+    pub(crate) const ALL: [Self; 2] = [Self::FromHost, Self::ToHost];
 
     /// Its name in audit records and metrics.
     pub fn name(self) -> &'static str {
@@ -28,7 +26,6 @@ impl Direction {
     }
 }
 
-/// Why a frame was dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum DropReason {
     /// The MAC address at the host's end is not the host's.
@@ -39,7 +36,6 @@ pub enum DropReason {
     Vlan,
     /// It is not IP or ARP under at most one 802.1Q tag, or it has IP options or extension headers.
     Protocol,
-    /// It is a fragment.
     Fragment,
     /// It is ARP or neighbour discovery that claims what is not the host's, or plays the router.
     Neighbour,
@@ -50,8 +46,7 @@ pub enum DropReason {
 }
 
 impl DropReason {
-    /// Every reason.
-    pub const ALL: [Self; 8] = [
+    const ALL: [Self; 8] = [
         Self::Mac,
         Self::Address,
         Self::Vlan,
@@ -77,40 +72,24 @@ impl DropReason {
     }
 }
 
-/// The frames dropped on one port, in one direction, for one reason.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct DropCount {
-    /// The guarded port.
+/// What dropped frames are counted by.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DropKind {
     pub port: Interface,
-    /// The way they were going.
     pub direction: Direction,
-    /// Why.
     pub reason: DropReason,
-    /// How many.
-    pub packets: u64,
-}
-
-/// An address at the other end of packets that were dropped for [`DropReason::NoPath`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct DroppedPeer {
-    /// The guarded port.
-    pub port: Interface,
-    /// The way they were going.
-    pub direction: Direction,
-    /// Their destination if the host sent them, or else the source that they claimed.
-    pub peer: IpAddr,
 }
 
 /// One reading of the counters.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Drops {
-    /// The counts that are not zero.
-    pub counts: Vec<DropCount>,
-    /// A bounded sample since the last reading. Only nftables gives one.
-    pub dropped_peers: Vec<DroppedPeer>,
+    pub counts: BTreeMap<DropKind, u64>,
+    /// A bounded sample of the addresses at the other end of packets that had no path, since the
+    /// last reading. Only nftables gives one.
+    pub peers: Vec<(DropKind, IpAddr)>,
 }
 
-/// A counter's identity, as rules carry it: the port's place in the layout, a direction, a reason.
+/// A [`DropKind`] as a number that rules can carry. It names the port by its index in the layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Counter(pub(crate) u32);
 
@@ -119,13 +98,12 @@ impl Counter {
         Self((port as u32) << 16 | (direction as u32) << 8 | reason as u32)
     }
 
-    pub(crate) fn read(self, layout: &Layout, packets: u64) -> Option<DropCount> {
+    pub(crate) fn kind(self, layout: &Layout) -> Option<DropKind> {
         let [high, low, direction, reason] = self.0.to_be_bytes().map(usize::from);
-        Some(DropCount {
+        Some(DropKind {
             port: layout.ports().get(high << 8 | low)?.interface.clone(),
             direction: *Direction::ALL.get(direction)?,
             reason: *DropReason::ALL.get(reason)?,
-            packets,
         })
     }
 }

@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::time::SystemTime;
 
-use authkey_net::{Interface, at_most};
+use authkey_net::at_most;
 
-use crate::{Backend, Direction, DropReason, Drops, Error, Layout, Path, PathChange, Paths};
+use crate::{Backend, DropKind, Drops, Error, Layout, Path, PathChange, Paths};
 
-/// The most paths that a filter holds.
 pub const MAX_PATHS: usize = 1 << 20;
 
 /// A policy in force. Dropping it leaves the rules in the kernel, where each path ends on time.
@@ -21,10 +20,11 @@ pub struct Filter {
     paths: Paths,
     /// Whether the kernel is known to hold `layout`, and those of `paths` that aren't `waiting`.
     in_step: bool,
-    /// The new paths that the kernel has yet to take, and what the hardware last said against them.
+    /// The new paths that the kernel has yet to take, and why the hardware last refused them.
     waiting: BTreeSet<Path>,
     refusal: String,
-    counted: BTreeMap<(Interface, Direction, DropReason), u64>,
+    /// The counters at their last reading.
+    counted: BTreeMap<DropKind, u64>,
 }
 
 impl Filter {
@@ -32,7 +32,7 @@ impl Filter {
     /// own ends, and all else is denied. A port where the rules would not hold is closed, and left
     /// to [`Self::last_error`].
     pub fn start(mut backend: Box<dyn Backend>, layout: Layout) -> Result<Self, Error> {
-        let paths = admitted(&layout, backend.live()?);
+        let paths = admitted(&layout, backend.read_paths()?);
         backend.install(&layout, &paths)?;
         let (waiting, refusal, counted) = Default::default();
         Ok(Self { backend, layout, paths, in_step: true, waiting, refusal, counted })
@@ -45,12 +45,11 @@ impl Filter {
         self.backend.last_error().or_else(refused).filter(|_| self.in_step)
     }
 
-    /// The layout.
     pub fn layout(&self) -> &Layout {
         &self.layout
     }
 
-    /// The paths. Those that have ended are listed until the next [`Self::maintain`].
+    /// Paths that have ended are listed until the next [`Self::maintain`].
     pub fn paths(&self) -> &Paths {
         &self.paths
     }
@@ -83,14 +82,14 @@ impl Filter {
     }
 
     /// Clears away the paths that have ended, and makes up for a call that failed. Call it about
-    /// once a second: offloaded paths end only here, or in [`Backend::expire`]. What the hardware
-    /// still refuses is left to [`Self::last_error`].
+    /// once a second: offloaded paths end only here, or in [`crate::remove_expired_rules`]. What
+    /// the hardware still refuses is left to [`Self::last_error`].
     pub fn maintain(&mut self) -> Result<(), Error> {
         let now = SystemTime::now();
-        let changes = self.paths.iter().filter_map(|(path, end)| match *end <= now {
-            true => Some((path.clone(), None)),
-            false => self.waiting.contains(path).then(|| (path.clone(), Some(*end))),
-        });
+        let is_due =
+            |(path, end): &(&Path, &SystemTime)| **end <= now || self.waiting.contains(path);
+        let due = self.paths.iter().filter(is_due);
+        let changes = due.map(|(path, end)| (path.clone(), (*end > now).then_some(*end)));
         match self.apply(changes.collect()) {
             Err(Error::Offload(_)) if self.in_step => Ok(()),
             outcome => outcome,
@@ -102,23 +101,23 @@ impl Filter {
     pub fn drops(&mut self) -> Result<Drops, Error> {
         let mut drops = self.backend.drops(&self.layout).inspect_err(|_| self.in_step = false)?;
         self.in_step &= !self.backend.is_outdated();
-        let before = mem::take(&mut self.counted);
-        for count in &mut drops.counts {
-            let key = (count.port.clone(), count.direction, count.reason);
-            let (total, seen) = (count.packets, before.get(&key).copied().unwrap_or(0));
-            count.packets = total.checked_sub(seen).unwrap_or(total);
-            self.counted.insert(key, total);
+        let before = mem::replace(&mut self.counted, drops.counts.clone());
+        for (kind, count) in &mut drops.counts {
+            *count = count.checked_sub(before.get(kind).copied().unwrap_or(0)).unwrap_or(*count);
         }
-        drops.counts.retain(|count| count.packets > 0);
+        drops.counts.retain(|_, count| *count > 0);
         Ok(drops)
     }
 
     fn apply(&mut self, changes: Vec<PathChange>) -> Result<(), Error> {
         for (path, end) in &changes {
-            match end {
-                Some(end) if self.paths.insert(path.clone(), *end).is_some() => {}
-                Some(_) => drop(self.waiting.insert(path.clone())),
-                None => drop((self.paths.remove(path), self.waiting.remove(path))),
+            let Some(end) = end else {
+                self.paths.remove(path);
+                self.waiting.remove(path);
+                continue;
+            };
+            if self.paths.insert(path.clone(), *end).is_none() {
+                self.waiting.insert(path.clone());
             }
         }
         if self.in_step {
@@ -130,7 +129,7 @@ impl Filter {
         self.reinstall()
     }
 
-    /// New paths go last and apart, so that one which is refused holds up no other job.
+    /// New paths go last, in a call of their own, so that a refused one holds up no other job.
     fn send(&mut self, changes: Vec<PathChange>) -> Result<(), Error> {
         let (new, old): (Vec<_>, Vec<_>) =
             changes.into_iter().partition(|(path, _)| self.waiting.contains(path));
@@ -140,17 +139,21 @@ impl Filter {
         }
         let outcome = if new.is_empty() { Ok(()) } else { self.backend.update(&self.layout, &new) };
         match &outcome {
-            Ok(()) => new.iter().for_each(|(path, _)| _ = self.waiting.remove(path)),
-            Err(Error::Offload(said)) => self.refusal.clone_from(said),
+            Ok(()) => {
+                for (path, _) in &new {
+                    self.waiting.remove(path);
+                }
+            }
+            Err(Error::Offload(message)) => self.refusal.clone_from(message),
             Err(_) => return outcome,
         }
         self.in_step = true;
         outcome
     }
 
-    /// Assumes nothing about the kernel. No path gets the new layout unless the new policy has it.
+    /// Installs the layout again, assuming nothing about the kernel. Only the policy's paths stay.
     fn reinstall(&mut self) -> Result<(), Error> {
-        let mut keep = self.backend.live()?;
+        let mut keep = self.backend.read_paths()?;
         keep.retain(|path, _| self.paths.contains_key(path));
         self.backend.install(&self.layout, &keep)?;
         self.counted.clear();

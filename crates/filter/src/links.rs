@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::{Error, tool};
 
-/// The kernel's numbers for interfaces, which tell when one was made anew.
+/// The kernel's numbers for interfaces, which show when one has been recreated.
 pub(crate) type Indexes = BTreeMap<Interface, u32>;
 
 #[derive(Deserialize)]
@@ -33,7 +33,9 @@ impl Links {
     }
 
     pub(crate) fn parse(json: &str) -> Result<Self, Error> {
-        serde_json::from_str(json).map(Self).map_err(|e| Error::Listing("ip", e.to_string()))
+        serde_json::from_str(json)
+            .map(Self)
+            .map_err(|error| Error::Listing("ip", error.to_string()))
     }
 
     pub(crate) fn indexes(&self) -> Indexes {

@@ -8,18 +8,18 @@ use authkey_net::Interface;
 use crate::links::{Indexes, Links};
 use crate::{Error, Layout};
 
-/// How many times rules are tried on a port that goes meanwhile.
-const TRIES: usize = 2;
+/// How many times rules are tried on a port that vanishes meanwhile.
+const MAX_TRIES: usize = 2;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Placement {
     /// The ports on which the rules hold, each with its bridge.
     pub(crate) bridged: BTreeMap<Interface, Interface>,
-    /// The ports on which they would not, each with why. These are closed.
+    /// The ports on which they would not, each with the reason. These are closed.
     pub(crate) misplaced: BTreeMap<Interface, String>,
     /// The bound ports that don't exist.
     missing: Vec<Interface>,
-    /// Those of the ports and their bridges.
+    /// The interface indexes of the ports and their bridges.
     pub(crate) indexes: Indexes,
 }
 
@@ -38,13 +38,17 @@ impl Placement {
                 continue;
             };
             found.indexes.insert(name.clone(), link.ifindex);
-            let judged = if offloaded { Ok(()) } else { link.require_software() };
-            match judged.and(link.bridge()) {
+            let checked = if offloaded { Ok(()) } else { link.require_software() };
+            match checked.and(link.bridge()) {
                 Ok(bridge) => {
-                    found.indexes.extend(links.get(&bridge).map(|it| (bridge.clone(), it.ifindex)));
+                    found
+                        .indexes
+                        .extend(links.get(&bridge).map(|link| (bridge.clone(), link.ifindex)));
                     found.bridged.insert(name, bridge);
                 }
-                Err(why) => drop(found.misplaced.insert(name, why.to_string())),
+                Err(why) => {
+                    found.misplaced.insert(name, why.to_string());
+                }
             }
         }
         found
@@ -55,32 +59,35 @@ impl Placement {
         self.bridged.keys().chain(self.misplaced.keys())
     }
 
-    /// The port's bridge, and the numbers of both.
-    pub(crate) fn seat(&self, port: &Interface) -> Option<(&Interface, u32, u32)> {
+    /// The port's bridge, and the indexes of both.
+    pub(crate) fn attachment(&self, port: &Interface) -> Option<(&Interface, u32, u32)> {
         let bridge = self.bridged.get(port)?;
         Some((bridge, *self.indexes.get(port)?, *self.indexes.get(bridge)?))
     }
 
-    /// Runs `work` on the placement of the moment, and again if it failed as a port went. One that
-    /// keeps going is taken for missing, so that this ends, and well for the others.
-    pub(crate) fn settle<T>(
+    /// Runs `work` on the current placement, and again if it failed because a port vanished. A port
+    /// that keeps vanishing is treated as missing, so that the other ports still get their rules.
+    pub(crate) fn with_current(
         layout: &Layout,
-        mut work: impl FnMut(&Self) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let (mut placement, mut tries) = (Self::read(layout, false)?, BTreeMap::new());
+        mut work: impl FnMut(&Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut placement = Self::read(layout, false)?;
+        let mut tries = BTreeMap::new();
         loop {
-            let outcome = work(&placement);
-            if outcome.is_ok() {
-                return outcome;
-            }
+            let Err(error) = work(&placement) else { return Ok(()) };
             let mut now = Self::read(layout, false)?;
-            let went = |port: &&Interface| placement.indexes.get(*port) != now.indexes.get(*port);
-            let gone = Vec::from_iter(placement.present().filter(went).cloned());
-            if gone.is_empty() {
-                return outcome;
+            let has_vanished =
+                |port: &&Interface| placement.indexes.get(*port) != now.indexes.get(*port);
+            let vanished = Vec::from_iter(placement.present().filter(has_vanished).cloned());
+            if vanished.is_empty() {
+                return Err(error);
             }
-            gone.into_iter().for_each(|port| *tries.entry(port).or_insert(0) += 1);
-            tries.iter().filter(|(_, n)| **n >= TRIES).for_each(|(port, _)| now.leave_out(port));
+            for port in vanished {
+                *tries.entry(port).or_insert(0) += 1;
+            }
+            for (port, _) in tries.iter().filter(|(_, tries)| **tries >= MAX_TRIES) {
+                now.leave_out(port);
+            }
             placement = now;
         }
     }

@@ -1,6 +1,6 @@
 //! Runs `nft`, `tc` and `ip`, with no shell and for a bounded time.
 
-use std::io;
+use std::io::ErrorKind::{NotFound, PermissionDenied};
 use std::process::{Child, Command};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -9,10 +9,10 @@ use authkey_process::{Limits, Outcome};
 
 use crate::Error;
 
-/// How much of a program's complaint goes into an error.
-const COMPLAINT_CHARS: usize = 400;
+/// How much of a program's error message goes into an error.
+const MAX_STDERR_CHARS: usize = 400;
 
-/// Listing a million paths is minutes of honest work, so a total limit alone would keep a
+/// Listing a million paths takes minutes of real work, so a total limit alone would keep a
 /// revocation waiting as long behind a program that has hung.
 const LIMITS: Limits = Limits {
     total: Duration::from_secs(600),
@@ -38,12 +38,7 @@ fn run_within(
         authkey_process::run(Command::new(path).args(arguments), input.as_bytes(), limits, || false)
     };
     let output = match run(program) {
-        Err(error)
-            if matches!(
-                error.kind(),
-                io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied
-            ) =>
-        {
+        Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => {
             run(&format!("/usr/sbin/{program}"))
         }
         output => output,
@@ -54,7 +49,7 @@ fn run_within(
         Outcome::Exited(status) => {
             let words = output.stderr.split_whitespace().filter(|word| !word.starts_with('^'));
             let line: String =
-                words.flat_map(|word| word.chars().chain([' '])).take(COMPLAINT_CHARS).collect();
+                words.flat_map(|word| word.chars().chain([' '])).take(MAX_STDERR_CHARS).collect();
             Err(Error::Refused(program, format!("{line}({status})")))
         }
         Outcome::TimedOut | Outcome::TooMuchOutput => {
@@ -95,10 +90,10 @@ mod tests {
 
     use super::*;
 
-    const BRIEF: Duration = Duration::from_millis(500);
+    const SHORT_TIMEOUT: Duration = Duration::from_millis(500);
 
     #[test]
-    fn passes_on_more_than_a_pipe_holds_and_reports_complaints() {
+    fn passes_on_more_than_a_pipe_holds_and_reports_errors() {
         let input = "a line\n".repeat(100_000);
         assert_eq!(run("cat", &[], &input).unwrap(), input);
         let error = run("cat", &["/no/such/file"], &input).unwrap_err().to_string();
@@ -107,17 +102,20 @@ mod tests {
 
     #[test]
     fn kills_a_program_that_does_nothing() {
-        let limits = Limits { idle: Some(BRIEF), ..LIMITS };
+        let limits = Limits { idle: Some(SHORT_TIMEOUT), ..LIMITS };
         assert!(matches!(run_within(limits, "sleep", &["60"], ""), Err(Error::Hung("sleep"))));
         // The next can run only when that one is gone.
-        let mut tries = (0..200).inspect(|_| thread::sleep(BRIEF / 10));
-        assert!(tries.any(|_| run("sleep", &["0"], "").is_ok()));
+        let started = Instant::now();
+        while run("sleep", &["0"], "").is_err() {
+            assert!(started.elapsed() < Duration::from_secs(10));
+            thread::sleep(SHORT_TIMEOUT / 50);
+        }
     }
 
     #[test]
     fn gives_a_busy_program_longer_but_not_for_ever() {
-        let (limits, started) =
-            (Limits { idle: Some(2 * BRIEF), total: 4 * BRIEF, ..LIMITS }, Instant::now());
+        let limits = Limits { idle: Some(2 * SHORT_TIMEOUT), total: 4 * SHORT_TIMEOUT, ..LIMITS };
+        let started = Instant::now();
         let outcome = run_within(limits, "bash", &["-c", "while ((SECONDS < 60)); do :; done"], "");
         assert!(matches!(outcome, Err(Error::Hung("bash"))), "{outcome:?}");
         assert!(started.elapsed() >= limits.total);

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use crate::Error;
 
 /// The UDP port to which every RoCEv2 packet goes.
-pub const ROCE_PORT: u16 = 4791;
+const ROCE_PORT: u16 = 4791;
 
 /// One entry. In TOML: `{ network = "10.1.0.0/24", protocol = "tcp", port = 2049 }`.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -20,16 +20,13 @@ pub struct AllowRule {
     pub protocol: Option<Protocol>,
     /// The service's ports, for TCP or UDP. None means all.
     pub port: Option<PortRange>,
-    /// Which end is the client.
     #[serde(default)]
     pub opened_by: Opener,
 }
 
-/// What an entry lets through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Protocol {
-    /// TCP.
     Tcp,
     /// UDP, apart from RoCE.
     Udp,
@@ -47,34 +44,29 @@ pub enum Opener {
     Host,
     /// A machine in the entry's network.
     Network,
-    /// Either.
     #[default]
     Either,
 }
 
-/// TCP or UDP ports, written `2049` or `"60001-63000"`.
+/// TCP or UDP ports, both ends included, written `2049` or `"60001-63000"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "Written")]
+#[serde(try_from = "PortsInToml")]
 pub struct PortRange {
     first: u16,
     last: u16,
 }
 
 impl PortRange {
-    /// RoCE's port alone.
     pub const ROCE: Self = Self { first: ROCE_PORT, last: ROCE_PORT };
 
-    /// The lowest port.
     pub fn first(self) -> u16 {
         self.first
     }
 
-    /// The highest port.
     pub fn last(self) -> u16 {
         self.last
     }
 
-    /// The ports from `first` to `last`, both included.
     pub fn new(first: u16, last: u16) -> Result<Self, Error> {
         if first == 0 || first > last {
             return Err(bad_ports(format_args!("{first}-{last}")));
@@ -85,27 +77,25 @@ impl PortRange {
 
 impl fmt::Display for PortRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.first == self.last {
-            true => write!(f, "{}", self.first),
-            false => write!(f, "{}-{}", self.first, self.last),
-        }
+        let Self { first, last } = self;
+        if first == last { write!(f, "{first}") } else { write!(f, "{first}-{last}") }
     }
 }
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "a port from 1 to 65535, or a range such as \"60001-63000\"")]
-enum Written {
+enum PortsInToml {
     Number(u16),
     Text(String),
 }
 
-impl TryFrom<Written> for PortRange {
+impl TryFrom<PortsInToml> for PortRange {
     type Error = Error;
 
-    fn try_from(written: Written) -> Result<Self, Error> {
-        match written {
-            Written::Number(port) => Self::new(port, port),
-            Written::Text(text) => {
+    fn try_from(ports: PortsInToml) -> Result<Self, Error> {
+        match ports {
+            PortsInToml::Number(port) => Self::new(port, port),
+            PortsInToml::Text(text) => {
                 let (first, last) = text.split_once('-').unwrap_or((&text, &text));
                 let port =
                     |port: &str| port.parse().map_err(|_| bad_ports(format_args!("{text:?}")));

@@ -1,5 +1,3 @@
-//! Why a value was refused.
-
 /// A value that can't be used. The text has the cause and a remedy.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]

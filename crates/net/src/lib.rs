@@ -6,7 +6,7 @@ mod error;
 mod names;
 mod port;
 
-pub use allow::{AllowRule, Opener, PortRange, Protocol, ROCE_PORT};
+pub use allow::{AllowRule, Opener, PortRange, Protocol};
 pub use error::{Error, at_most};
 pub use names::{Interface, MacAddress, Vlan};
 pub use port::{MAX_PORTS, Port, is_unicast};

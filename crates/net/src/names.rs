@@ -1,4 +1,4 @@
-//! The checked values that reach a rule.
+//! Names and numbers that are checked when they are parsed, because they go into rules as text.
 
 use std::fmt;
 use std::str::FromStr;
@@ -14,7 +14,6 @@ use crate::Error;
 pub struct Interface(Arc<str>);
 
 impl Interface {
-    /// The name.
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -24,8 +23,8 @@ impl FromStr for Interface {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let plain = name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_.-".contains(&b));
-        if plain && name.len() <= 15 && name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
+        let is_plain = name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_.-".contains(&b));
+        if is_plain && name.len() <= 15 && name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
             return Ok(Self(name.into()));
         }
         Err(Error(format!(
@@ -41,13 +40,12 @@ impl fmt::Display for Interface {
     }
 }
 
-/// One station's Ethernet address: neither a group's nor all zeros.
+/// A unicast Ethernet address that is not all zeros.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct MacAddress([u8; 6]);
 
 impl MacAddress {
-    /// The address as it is on the wire.
     pub fn octets(self) -> [u8; 6] {
         self.0
     }
@@ -58,8 +56,8 @@ impl FromStr for MacAddress {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let octet = |pair: &str| {
-            let hex = pair.len() == 2 && pair.bytes().all(|b| b.is_ascii_hexdigit());
-            u8::from_str_radix(pair, 16).ok().filter(|_| hex)
+            let is_hex = pair.len() == 2 && pair.bytes().all(|b| b.is_ascii_hexdigit());
+            u8::from_str_radix(pair, 16).ok().filter(|_| is_hex)
         };
         let octets: Option<Vec<u8>> = text.split(':').map(octet).collect();
         match octets.and_then(|octets| <[u8; 6]>::try_from(octets).ok()) {

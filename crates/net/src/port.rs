@@ -1,5 +1,3 @@
-//! A guarded port.
-
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
@@ -12,7 +10,7 @@ const MAX_MACS: usize = 8;
 const MAX_ADDRESSES: usize = 32;
 const MAX_VLANS: usize = 16;
 
-/// A guarded port, and what its host may call itself.
+/// A guarded port, and the addresses that its host may use.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Port {
     /// The bridge's port, or the representor, that leads to the host.

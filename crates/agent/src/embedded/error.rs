@@ -1,5 +1,3 @@
-//! Why the embedded default failed.
-
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -10,73 +8,54 @@ use authkey_proto::{BadNodeName, DenyReason, FormatError, JobId};
 use authkey_trust::CredentialError;
 use authkey_trust::enrol::EnrolError;
 
-/// Why the embedded default failed. Each message holds its cause and a remedy.
+/// Why embedded mode failed. Each message holds its cause and a remedy.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Something in the state folder could not be read or written.
     #[error("cannot use {0:?}: {1}; mend that, or set AUTHKEY_HOME to another folder")]
     Io(PathBuf, #[source] io::Error),
-    /// Another user owns part of the state.
     #[error("{0:?} belongs to another user (uid {1}); set AUTHKEY_HOME to a folder of your own")]
     Foreign(PathBuf, u32),
-    /// Other users can write to a folder, or read a secret.
     #[error(
         "other users have access to {0:?} (mode {1:03o}); \
          run `chmod go=` on it, or remove it if they may have used that"
     )]
     Exposed(PathBuf, u32),
-    /// A stored file is damaged, or is from another release.
     #[error("cannot read {0:?}: {1}; to start afresh, remove that file")]
     Unreadable(PathBuf, #[source] FormatError),
-    /// The ledger is damaged, or is from another release.
     #[error(
         "cannot read {0:?}: {1}; restore that file, or remove it, \
          which ends every shared key and lifts every job's revocation"
     )]
-    Policy(PathBuf, #[source] FormatError),
-    /// The ledger refused a change.
+    DamagedLedger(PathBuf, #[source] FormatError),
     #[error(transparent)]
     Key(#[from] KeyError),
-    /// The ledger has no room for the job.
     #[error(transparent)]
     Runs(#[from] TooManyRuns),
-    /// The job is revoked, or has no right to its default key.
     #[error("job {0} may not start: {1}; {remedy}", remedy = .1.remedy())]
-    Refused(JobId, DenyReason),
-    /// Another process has held a lock for too long.
+    Denied(JobId, DenyReason),
     #[error("another authkey still holds {0:?}; resume or end that process")]
     Busy(PathBuf),
-    /// The TPM does not derive the enrolled key.
     #[error(
         "the TPM is not the one enrolled in {0:?}: it was cleared or replaced, or that file \
          came from another host; if you expected that, remove the file to enrol again"
     )]
     TpmChanged(PathBuf),
-    /// The grant lifetime is too short to be of use, or too long to bound anything.
     #[error("a grant lasts 1 second to 24 hours; name a lifetime in that range")]
     GrantLifetime,
-    /// The system refused a thread or randomness.
     #[error("the system refused a thread or random bytes: {0}; check the limit on processes")]
     System(#[source] io::Error),
-    /// The host's addresses could not be listed.
     #[error("cannot list this host's addresses: {0}")]
     Addresses(#[source] io::Error),
-    /// The audit trail could not be written.
     #[error("cannot write the audit trail: {0}; make room for it, or name another file")]
     Audit(#[source] io::Error),
-    /// The host's name can't name a node.
     #[error("this host's name is unusable: {0}")]
     NodeName(#[from] BadNodeName),
-    /// The TPM was refused.
     #[error("cannot enrol the TPM: {0}")]
     Enrol(#[from] EnrolError),
-    /// The TPM failed.
     #[error(transparent)]
     Tpm(#[from] authkey_tpm::Error),
-    /// A key, certificate or grant could not be made.
     #[error(transparent)]
     Trust(#[from] authkey_trust::Error),
-    /// The agent could not start.
     #[error(transparent)]
     Agent(#[from] crate::Error),
 }

@@ -1,90 +1,60 @@
-//! The ledger's file, which all of a user's jobs and commands share.
+//! Changes the ledger, which all of a user's jobs and commands share.
 
-use std::fs::File;
 use std::io;
-use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use authkey_io::file::{self, Access, Fault, FileError};
+use authkey_io::file;
 use authkey_policy::Policy;
-use authkey_proto::FormatError;
 
-use super::{Error, Home, home};
+use super::{Error, Home, home, ledger};
 
-/// How long a routine change waits for the lock.
-pub(super) const LOCK_PATIENCE: Duration = Duration::from_secs(3);
+/// How long a routine change waits for the ledger's lock.
+pub(super) const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// The ledger of one state folder. Readers take no lock, since the file is replaced whole.
+/// The ledger of one state folder, which is empty until its first change.
 #[derive(Clone, Debug)]
 pub struct PolicyStore {
     pub(super) home: Home,
-    path: PathBuf,
 }
 
 impl PolicyStore {
-    /// The ledger in `home`, which is empty until its first change.
     pub fn new(home: &Home) -> Self {
-        Self { home: home.clone(), path: home.path().join("ledger") }
+        Self { home: home.clone() }
     }
 
-    pub(super) fn folder(&self) -> &Path {
-        self.home.path()
-    }
-
-    /// The ledger as it is now.
     pub fn read(&self) -> Result<Policy, Error> {
-        self.decode(self.read_bytes()?.as_deref())
+        ledger::read(self.home.path())
     }
 
-    /// Opens the file by name each time, which is what makes NFS look at the server again.
-    pub(super) fn read_bytes(&self) -> Result<Option<Vec<u8>>, Error> {
-        let read = || match file::read_optional(&self.path, Access::Private, Policy::MAX_LEN) {
-            Ok(bytes) => Ok(bytes.map(|bytes| bytes.to_vec())),
-            Err(FileError { path, fault: Fault::TooLong(max_len) }) => {
-                Err(Error::Policy(path, FormatError::TooLong { name: "ledger", max_len }))
-            }
-            Err(error) => Err(error.into()),
-        };
-        if let Some(bytes) = read()? {
-            return Ok(Some(bytes));
-        }
-        // NFS remembers that a name was missing until it looks at the folder, as opening that does.
-        drop(File::open(self.folder()));
-        read()
-    }
-
-    pub(super) fn decode(&self, bytes: Option<&[u8]>) -> Result<Policy, Error> {
-        let policy = bytes.map(Policy::from_bytes).transpose();
-        Ok(policy.map_err(|error| Error::Policy(self.path.clone(), error))?.unwrap_or_default())
-    }
-
-    /// Stores what `change` makes of the ledger, unless it fails. Nobody else changes it meanwhile.
+    /// Stores what `change` makes of the policy, unless it fails. No other writer runs meanwhile.
     pub(super) fn update<T>(
         &self,
-        patience: Duration,
+        lock_timeout: Duration,
         now: SystemTime,
         change: impl FnOnce(&mut Policy) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let _lock = home::lock(&self.path.with_extension("lock"), patience)?;
+        let path = ledger::path(self.home.path());
+        let _lock = home::lock(&path.with_extension("lock"), lock_timeout)?;
         let mut policy = self.read_or_create()?;
         policy.prune(now);
         let outcome = change(&mut policy)?;
-        // Published first, so that whoever sees the change finds the time by which it was made.
-        self.home.clock().publish(&self.home.shared_clock());
-        file::replace_shared(&self.path, &encode(&policy)?)?;
+        // The time is published first, so that whoever sees the change also finds its time.
+        self.home.clock().publish(&self.home.shared_clock_path());
+        file::replace_shared(&path, &encode(&policy)?)?;
         Ok(outcome)
     }
 
-    /// A ledger that only seems to be missing must not be replaced. Creating a file asks the
-    /// server, and leaves one that is there alone.
+    /// A ledger that only seems to be missing must not be replaced. Creating a file asks the NFS
+    /// server, and leaves an existing file alone.
     fn read_or_create(&self) -> Result<Policy, Error> {
-        let mut bytes = self.read_bytes()?;
+        let folder = self.home.path();
+        let mut bytes = ledger::read_bytes(folder)?;
         if bytes.is_none() {
-            home::create(&self.path, &encode(&Policy::default())?)?;
-            bytes = self.read_bytes()?;
+            home::create_secret(&ledger::path(folder), &encode(&Policy::default())?)?;
+            bytes = ledger::read_bytes(folder)?;
         }
-        let missing = || Error::Io(self.path.clone(), io::ErrorKind::NotFound.into());
-        self.decode(Some(&bytes.ok_or_else(missing)?))
+        let missing = || Error::Io(ledger::path(folder), io::ErrorKind::NotFound.into());
+        ledger::decode(folder, Some(&bytes.ok_or_else(missing)?))
     }
 }
 

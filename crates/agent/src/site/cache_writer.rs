@@ -1,7 +1,7 @@
 //! Writes the agent's state to disk from a thread, so that a stalled disk delays no revocation.
 
 use std::io;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use authkey_authority_client::StaleCache;
@@ -30,12 +30,12 @@ impl<T: Send + Sync + 'static> CacheWriter<T> {
         write: impl FnMut(&T) -> Result<(), StaleCache> + Send + 'static,
     ) -> io::Result<Self> {
         let queue = Arc::new(Queue { unwritten: Mutex::new(None), emptied: Condvar::new() });
-        let theirs = queue.clone();
-        let worker = Worker::spawn("authkey-cache", move |context| theirs.run(write, context))?;
+        let shared = queue.clone();
+        let worker = Worker::spawn("authkey-cache", move |context| shared.run(write, context))?;
         Ok(Self { queue, worker })
     }
 
-    /// Has `value` written soon, in place of any that is waiting. It never waits for the disk.
+    /// Queues `value` in place of any that is waiting. This never waits for the disk.
     pub(super) fn submit(&self, value: Arc<T>) {
         *lock(&self.queue.unwritten) = Some(value);
         self.worker.wake();
@@ -43,12 +43,8 @@ impl<T: Send + Sync + 'static> CacheWriter<T> {
 
     /// Waits until nothing is left to write, for at most `timeout`.
     pub(super) fn flush(&self, timeout: Duration) {
-        let waited = self.queue.emptied.wait_timeout_while(
-            lock(&self.queue.unwritten),
-            timeout,
-            |unwritten| unwritten.is_some(),
-        );
-        drop(waited.unwrap_or_else(PoisonError::into_inner));
+        let unwritten = lock(&self.queue.unwritten);
+        drop(self.queue.emptied.wait_timeout_while(unwritten, timeout, |value| value.is_some()));
     }
 }
 

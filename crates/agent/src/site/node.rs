@@ -1,108 +1,62 @@
-//! What the agent's threads share.
+//! What the agent's threads share: the node's state, and its way to the authority.
 
-use std::collections::{BTreeMap, HashMap};
-use std::net::IpAddr;
-use std::sync::mpsc::SyncSender;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::collections::HashMap;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use authkey_authority_client::{
-    CallError, Client, Connection, Error, REQUEST_TIMEOUT, ServiceKind,
-};
+use authkey_authority_client::{CallError, Client, Connection, Error, REQUEST_TIMEOUT, ask};
 use authkey_cluster::config::Config;
-use authkey_cluster::pem;
-use authkey_cluster::wire::{JoinToken, NodeRequest, NodeSnapshot, Refusal, Response, Revision};
-use authkey_io::Waker;
-use authkey_proto::{DenyReason, JobId, RateLimiter};
+use authkey_cluster::wire::{NodeRequest, Response};
+use authkey_io::{Waker, lock};
+use authkey_policy::Requester;
+use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse};
+use authkey_proto::{DenyReason, RateLimiter, text};
 use authkey_scheduler::Scheduler;
 use authkey_telemetry::LatencyHistogram;
-use authkey_trust::mtls::ClientCredential;
-use authkey_trust::{Fingerprint, NodeCertificate};
 
+use super::cache::CachedState;
 use super::cache_writer::CacheWriter;
-use super::job::Job;
-use super::memory::{self, Memory};
-use crate::lock;
+use super::state::State;
 
-/// How long the authority may take over news that a process waits on, and how long it isn't
-/// asked again if that ran out.
-pub(super) const HASTE: Duration = Duration::from_millis(700);
-const RESPITE: Duration = Duration::from_secs(5);
-/// The least time between one user's requests that go on to the authority, and between fetches.
-const PACE: Duration = Duration::from_millis(20);
-
-/// An administrator's order to enrol, and where to send how it went.
-pub(super) type Order = (Option<JoinToken>, SyncSender<Result<Vec<IpAddr>, Refusal>>);
-/// A smaller correction of the clock leaves the grants' renewals as they are.
-const LEAST_JUMP: Duration = Duration::from_secs(2);
+/// How long the authority may take over an answer that a process is waiting for.
+pub(super) const URGENT_TIMEOUT: Duration = Duration::from_millis(700);
+/// After a refresh has failed, no other is tried for this long.
+const REFRESH_BACKOFF: Duration = Duration::from_secs(5);
+/// The least time between two refreshes, and between one user's requests to the authority.
+const REQUEST_INTERVAL: Duration = Duration::from_millis(20);
+/// A smaller correction of the clock leaves the times of the grants' renewals as they are.
+const MIN_CLOCK_JUMP: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub(super) struct Node {
     pub(super) client: Client,
     pub(super) scheduler: Box<dyn Scheduler>,
-    pub(super) cache_writer: CacheWriter<Memory>,
-    /// Tells the keeper that the state has changed.
-    pub(super) keeper_waker: Waker,
+    pub(super) cache_writer: CacheWriter<CachedState>,
+    pub(super) renewer_waker: Waker,
     pub(super) handshake_latency: LatencyHistogram,
     pub(super) tpm_latency: LatencyHistogram,
     state: Mutex<State>,
-    changed: Condvar,
-    /// When the last fetch of news began, and when the next may.
-    fetches: Mutex<(Instant, Instant)>,
-    turns: Mutex<HashMap<u32, RateLimiter>>,
-}
-
-#[derive(Debug)]
-pub(super) struct State {
-    pub(super) memory: Memory,
-    pub(super) jobs: BTreeMap<JobId, Job>,
-    /// What to show the authority, once the TPM has made it.
-    pub(super) credential: Option<ClientCredential>,
-    pub(super) ek: Option<Fingerprint>,
-    pub(super) tpm_failure: Option<String>,
-    pub(super) boot_failure: Option<String>,
-    pub(super) order: Option<Order>,
-    pub(super) stopping: bool,
-    stamp: Option<Revision>,
-    /// As it was last given to the cache's writer.
-    stored: Arc<Memory>,
-}
-
-impl State {
-    pub(super) fn certificate(&self) -> Option<NodeCertificate> {
-        NodeCertificate::from_der(&self.memory.certificate.as_ref()?.0).ok()
-    }
+    state_changed: Condvar,
+    /// When the last refresh began, and when the next one may.
+    refresh_times: Mutex<(Instant, Instant)>,
+    user_limiters: Mutex<HashMap<u32, RateLimiter>>,
 }
 
 impl Node {
     pub(super) fn open(config: Config) -> Result<Self, Error> {
-        let client = Client::open(config, ServiceKind::Agent)?;
-        let config = &client.config;
-        let memory = Memory::load(&config.agent.state, pem::read_roots(&config.cluster.root)?);
-        let cache = memory::cache(&config.agent.state);
-        let state = State {
-            stored: memory.clone().into(),
-            memory,
-            jobs: BTreeMap::new(),
-            credential: None,
-            ek: None,
-            tpm_failure: None,
-            boot_failure: None,
-            order: None,
-            stopping: false,
-            stamp: None,
-        };
+        let client = Client::open(config, "node")?;
+        let file = CachedState::file(&client.config);
         Ok(Self {
-            scheduler: authkey_scheduler::configured(config),
-            cache_writer: CacheWriter::start(move |memory| cache.store(memory))?,
-            keeper_waker: Waker::new()?,
+            state: State::new(CachedState::load(&client.config)?).into(),
+            state_changed: Condvar::new(),
+            scheduler: authkey_scheduler::configured(&client.config),
+            cache_writer: CacheWriter::start(move |cache| file.store(cache))?,
+            renewer_waker: Waker::new()?,
             handshake_latency: LatencyHistogram::default(),
             tpm_latency: LatencyHistogram::default(),
-            state: state.into(),
-            changed: Condvar::new(),
-            fetches: (Instant::now(), Instant::now()).into(),
-            turns: Mutex::default(),
+            refresh_times: (Instant::now(), Instant::now()).into(),
+            user_limiters: Mutex::default(),
             client,
         })
     }
@@ -112,121 +66,115 @@ impl Node {
     }
 
     /// Changes the state. Jobs act on the change at once, and the disk gets it afterwards.
-    pub(super) fn change<T>(self: &Arc<Self>, change: impl FnOnce(&mut State) -> T) -> T {
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state();
         let outcome = change(&mut state);
-        if !state.stopping {
-            state.prune();
-            state.settle(self);
-            if state.memory != *state.stored {
-                state.stored = state.memory.clone().into();
-                self.cache_writer.submit(state.stored.clone());
-            }
+        if !state.is_stopping
+            && let Some(cache) = state.commit(&self.client)
+        {
+            self.cache_writer.submit(cache);
         }
-        self.keeper_waker.wake();
-        self.changed.notify_all();
+        self.renewer_waker.wake();
+        self.state_changed.notify_all();
         outcome
     }
 
-    /// Waits until `look` finds something, for at most `patience`.
+    /// Makes every thread that waits on the state look at it again.
+    pub(super) fn notify(&self) {
+        self.update(|_| ());
+    }
+
+    /// Waits until `find` gives something, for at most `timeout`.
     pub(super) fn wait_for<T>(
         &self,
-        patience: Duration,
-        mut look: impl FnMut(&mut State) -> Option<T>,
+        timeout: Duration,
+        find: impl Fn(&State) -> Option<T>,
     ) -> Option<T> {
-        let mut found = None;
-        let waited = self.changed.wait_timeout_while(self.state(), patience, |state| {
-            found = look(state);
-            found.is_none()
-        });
-        drop(waited.unwrap_or_else(PoisonError::into_inner));
-        found
+        let wait = self
+            .state_changed
+            .wait_timeout_while(self.state(), timeout, |state| find(state).is_none());
+        find(&wait.unwrap_or_else(PoisonError::into_inner).0)
     }
 
-    pub(super) fn dial(&self, patience: Duration) -> Result<Connection, CallError> {
+    pub(super) fn connect(&self, timeout: Duration) -> Result<Connection, CallError> {
         let state = self.state();
         let Some(credential) = state.credential.clone() else {
-            return Err(self
-                .client
-                .offline_reason()
-                .unwrap_or(DenyReason::NotAdmitted.into())
-                .into());
+            let why = self.client.offline_reason().unwrap_or(DenyReason::NotAdmitted.into());
+            return Err(why.into());
         };
-        let roots = state.memory.roots().clone();
+        let roots = state.cache.roots().clone();
         drop(state);
-        self.client.connect(&roots, &credential, patience)
+        self.client.connect(&roots, &credential, timeout)
     }
 
-    /// Dials for a request of the user `uid`, when it is their turn.
-    pub(super) fn dial_for(&self, uid: u32) -> Result<Connection, CallError> {
-        let (mut turns, now) = (lock(&self.turns), Instant::now());
-        turns.retain(|_, limiter| !limiter.is_full(now));
-        let limiter = turns.entry(uid).or_insert_with(|| RateLimiter::new(1, PACE));
+    /// Connects for a request of the user `uid`, as soon as that user's rate limit allows.
+    pub(super) fn connect_for_user(&self, uid: u32) -> Result<Connection, CallError> {
+        let mut limiters = lock(&self.user_limiters);
+        let now = Instant::now();
+        limiters.retain(|_, limiter| !limiter.is_full(now));
+        let limiter = limiters.entry(uid).or_insert_with(|| RateLimiter::new(1, REQUEST_INTERVAL));
         if limiter.delay(now) > REQUEST_TIMEOUT {
             return Err(CallError::Failed("you have too many requests waiting; make fewer".into()));
         }
-        let wait = limiter.reserve(now);
-        drop(turns);
-        thread::sleep(wait);
-        self.dial(REQUEST_TIMEOUT)
+        let delay = limiter.reserve(now);
+        drop(limiters);
+        thread::sleep(delay);
+        self.connect(REQUEST_TIMEOUT)
     }
 
-    /// Waits on `link` for news, and acts on it.
-    pub(super) fn listen(self: &Arc<Self>, link: &mut Connection) -> Result<(), CallError> {
-        let (Response::NodeSnapshot(news, _), moved) =
-            self.client.watch(link, NodeRequest::Watch)?
-        else {
+    /// Waits for the authority's next snapshot, and acts on it. A connection's first comes at once.
+    pub(super) fn poll_snapshot(&self, connection: &mut Connection) -> Result<(), CallError> {
+        let (response, clock_moved) = self.client.watch(connection, NodeRequest::Watch)?;
+        let Response::NodeSnapshot(snapshot, _) = response else {
             return Err(CallError::UnexpectedResponse);
         };
-        let has_jumped = moved > LEAST_JUMP;
-        self.change(|state| {
-            // The grants are dated by the time before the jump.
-            if has_jumped {
-                state.jobs.values_mut().for_each(|job| job.due = Instant::now());
+        self.update(|state| {
+            // The grants are dated by the time before the jump, so all are renewed now.
+            if clock_moved > MIN_CLOCK_JUMP {
+                for job in state.jobs.values_mut() {
+                    job.grant_due = Instant::now();
+                }
             }
-            news.into_iter().for_each(|(stamp, news)| state.hear(stamp, news));
+            if let Some((revision, snapshot)) = snapshot {
+                state.accept_snapshot(revision, snapshot);
+            }
         });
         Ok(())
     }
 
-    /// Fetches news that may be on its way, unless the authority is known to be away.
-    pub(super) fn catch_up(self: &Arc<Self>) {
+    /// Fetches a snapshot that may still be on its way, unless the authority is known to be away.
+    pub(super) fn refresh(&self) {
         let asked = Instant::now();
-        let mut fetches = lock(&self.fetches);
-        let (began, next) = *fetches;
-        if asked < began || asked + PACE < next || self.client.offline_reason().is_some() {
+        let mut times = lock(&self.refresh_times);
+        let (last_began, next_allowed) = *times;
+        let is_backing_off = asked + REQUEST_INTERVAL < next_allowed;
+        // A refresh that began while this thread waited for the lock serves it too.
+        if asked < last_began || is_backing_off || self.client.offline_reason().is_some() {
             return;
         }
-        thread::sleep(next.saturating_duration_since(Instant::now()));
+        thread::sleep(next_allowed.saturating_duration_since(Instant::now()));
         let began = Instant::now();
-        *fetches = match self.dial(HASTE).and_then(|mut link| self.listen(&mut link)) {
-            Ok(()) => (began, began + PACE),
-            Err(_) => (Instant::now(), Instant::now() + RESPITE),
+        let connection = self.connect(URGENT_TIMEOUT);
+        *times = match connection.and_then(|mut connection| self.poll_snapshot(&mut connection)) {
+            Ok(()) => (began, began + REQUEST_INTERVAL),
+            Err(_) => (Instant::now(), Instant::now() + REFRESH_BACKOFF),
         };
     }
 
-    /// Sets why the authority is out of reach, and wakes the processes that wait for a grant.
-    pub(super) fn set_offline_reason(self: &Arc<Self>, why: Option<Refusal>) {
-        if self.client.set_offline_reason(why) {
-            self.change(|_| ());
+    pub(super) fn manage_keys(
+        &self,
+        by: Requester,
+        request: KeyRequest,
+    ) -> Result<KeyResponse, KeyError> {
+        let unavailable = |error| KeyError::Unavailable(text::one_line(error));
+        let mut connection = self.connect_for_user(by.uid).map_err(unavailable)?;
+        let is_change = !matches!(request, KeyRequest::Next(_));
+        let outcome =
+            ask!(connection, NodeRequest::Keys(by, request), Response::Keys(keys) => keys);
+        if is_change && outcome.is_ok() {
+            // If this fails, the sync thread brings the change a little later.
+            let _ = self.poll_snapshot(&mut connection);
         }
-    }
-}
-
-impl State {
-    /// News comes by more than one link, so the older may come last.
-    fn hear(&mut self, stamp: Revision, news: NodeSnapshot) {
-        let is_stale =
-            self.stamp.is_some_and(|it| it.start == stamp.start && stamp.serial < it.serial);
-        if !is_stale && self.credential.is_some() {
-            (self.stamp, self.memory.news) = (Some(stamp), Some(news));
-        }
-    }
-
-    /// Gives up the node's jobs and its standing, which the authority no longer honours.
-    pub(super) fn disown(&mut self, why: Refusal) {
-        self.memory.news.iter_mut().for_each(|news| news.jobs.clear());
-        self.jobs.values_mut().for_each(|job| job.fate = why.reason);
-        (self.credential, self.memory.certificate) = (None, None);
+        outcome.map_err(unavailable)?
     }
 }

@@ -1,4 +1,4 @@
-//! Agents made from parts, and a provider's side of the conversation with them.
+//! Agents made from parts, and the provider's side of the requests to them.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -12,7 +12,8 @@ use authkey_agent::embedded::{
 };
 use authkey_agent::{Agent, Config};
 use authkey_audit::{AuditFile, Event, Origin, Record};
-use authkey_io::{AgentClient, host};
+use authkey_io::file_lock::{self, FileLock};
+use authkey_io::{AgentClient, file, host};
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, Member, SharedKey};
 use authkey_proto::{
@@ -73,12 +74,12 @@ pub fn identity(name: &str) -> Identity {
 
 /// A copy at `to` of a TPM that is manufactured only once, because that takes seconds.
 pub fn copy_tpm(to: &Path) -> SwtpmState {
-    static FACTORY: Mutex<()> = Mutex::new(());
-    let _alone = FACTORY.lock().unwrap();
-    let original = Path::new(env!("CARGO_TARGET_TMPDIR")).join("swtpm-0");
+    let original = Path::new(env!("CARGO_TARGET_TMPDIR")).join("swtpm-agent");
+    // Tests may run in processes of their own, so only a lock on a file keeps them apart.
+    let lock_file = file_lock::open(&original.with_extension("lock")).unwrap();
+    let _lock = FileLock::exclusive(lock_file, HOUR).unwrap().unwrap();
     SwtpmState::open(&original).unwrap();
-    let mkdir = Command::new("sh").args(["-c", r#"umask 77; mkdir -p "${0%/*}""#]).arg(to).status();
-    assert!(mkdir.unwrap().success());
+    file::create_folder(to.parent().unwrap(), file::Access::Any).unwrap();
     assert!(Command::new("cp").arg("-a").args([&original, to]).status().unwrap().success());
     SwtpmState::open(to).unwrap()
 }
@@ -119,14 +120,14 @@ impl Site {
     }
 
     /// The authority as a command outside any job sees it.
-    pub fn desk(&self) -> KeyManager {
+    pub fn key_manager(&self) -> KeyManager {
         let origin = Origin { job: None, uid: host::uid(), node: host::node_name() };
         KeyManager { store: PolicyStore::new(&self.home), origin, audit: Some(self.files().1) }
     }
 
     #[track_caller]
     pub fn change(&self, request: KeyRequest) -> KeyResponse {
-        self.desk().ask(request, SystemTime::now()).unwrap()
+        self.key_manager().ask(request, SystemTime::now()).unwrap()
     }
 
     /// A new key for an hour, which lists `jobs`.
@@ -299,11 +300,11 @@ impl Rank {
 
     /// Relays a handshake, then connects with its session.
     pub fn call(&self, listener: &Rank) -> Result<SessionId, Refused> {
-        let session = self.shake(listener)?;
+        let session = self.handshake(listener)?;
         self.connect(listener, session).map(|()| session)
     }
 
-    pub fn shake(&self, listener: &Rank) -> Result<SessionId, Refused> {
+    pub fn handshake(&self, listener: &Rank) -> Result<SessionId, Refused> {
         let mut flight = Vec::new();
         let mut sessions = Vec::new();
         for (turn, role) in [Role::Caller, Role::Listener].into_iter().cycle().take(5).enumerate() {

@@ -10,15 +10,17 @@ use authkey_agent::embedded::{EmbeddedAgent, Error, Home, Options, TpmChoice, Tp
 use authkey_audit::Event;
 use authkey_io::host;
 use authkey_proto::DenyReason::OtherJob;
-use authkey_proto::{ProverError, Role};
+use authkey_proto::{Clock, ProverError, Role};
 use authkey_tpm::Swtpm;
 
 use crate::common::*;
 
 /// How many processes work inside `folder`, as swtpm does.
 fn processes_in(folder: &Path) -> usize {
-    let cwds =
-        fs::read_dir("/proc").unwrap().flatten().map(|it| fs::read_link(it.path().join("cwd")));
+    let cwds = fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .map(|entry| fs::read_link(entry.path().join("cwd")));
     cwds.flatten().filter(|cwd| cwd.starts_with(folder)).count()
 }
 
@@ -31,7 +33,7 @@ fn jobs_that_start_together_from_nothing_share_one_enrolment_but_stay_apart() {
     let jobs = thread::scope(|scope| {
         ["j", "j", "k"]
             .map(|job| scope.spawn(move || start(job)))
-            .map(|it| it.join().unwrap().unwrap())
+            .map(|thread| thread.join().unwrap().unwrap())
     });
     assert_eq!(jobs.iter().filter(|job| job.newly_enrolled()).count(), 1);
     assert_eq!(processes_in(site.home.path()), 0);
@@ -65,13 +67,15 @@ fn the_tpm_signs_once_to_enrol_and_once_a_job() {
 #[test]
 fn a_job_outlives_its_first_grant_without_the_tpm() {
     let site = Site::new();
-    let grant_lifetime = Duration::from_secs(2);
+    let grant_lifetime = Duration::from_secs(60);
     let agent =
         EmbeddedAgent::start(&site.home, Options { grant_lifetime, ..site.options("j") }).unwrap();
     let rank = Rank::new(agent.socket(), [127, 0, 0, 1].into());
     let signatures = rank.records(Event::TpmSign);
     let old = rank.call(&rank).unwrap();
-    thread::sleep(grant_lifetime);
+    // The state folder's clock jumps forward, as it does to catch up with another host.
+    let clock = site.home.clock();
+    clock.follow(clock.now() + grant_lifetime, clock.uptime());
     assert_eq!(rank.connect(&rank, old), Err((Role::Caller, ProverError::NoSession)));
     rank.call(&rank).unwrap();
     assert_eq!(rank.records(Event::TpmSign), signatures);
@@ -104,6 +108,7 @@ fn a_named_device_is_never_replaced_by_the_software_tpm() {
     let tpm = TpmChoice::Device(site.home.path().join("absent"));
     let result = EmbeddedAgent::start(&site.home, Options { tpm, ..site.options("j") });
     assert!(matches!(result, Err(Error::Tpm(authkey_tpm::Error::Open { .. }))));
+    assert_eq!(site.run("j").0.tpm(), &TpmKind::Software);
 }
 
 #[test]

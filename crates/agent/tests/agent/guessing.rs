@@ -1,4 +1,4 @@
-//! Several jobs behind one IP, dialled as the provider dials them.
+//! Several jobs behind one IP, knocked at as the provider does it.
 
 use std::time::Instant;
 
@@ -35,8 +35,12 @@ impl Prover for Rank {
         }
     }
 
-    fn verify(&self, it: &Statement, mac: &Mac) -> Result<Option<(Identity, Lease)>, ProverError> {
-        match self.ask(Request::Verify(it.clone(), *mac)) {
+    fn verify(
+        &self,
+        statement: &Statement,
+        mac: &Mac,
+    ) -> Result<Option<(Identity, Lease)>, ProverError> {
+        match self.ask(Request::Verify(statement.clone(), *mac)) {
             Response::Verified(peer, lease) => Ok(Some((peer, lease))),
             other => Err(refusal(other)),
         }
@@ -53,20 +57,23 @@ fn refusal(response: Response) -> ProverError {
 }
 
 /// Knocks until `to` has proved itself. Gives the numbers of knocks and of handshakes.
-fn dial(from: &Rank, to: &Rank) -> Result<(u32, u32), DenyReason> {
+fn knock(from: &Rank, to: &Rank) -> Result<(u32, u32), DenyReason> {
     let Attempt { caller: source, listener, key, .. } = from.attempt(to, Role::Caller);
-    let dial = ConnectParams { core: "tcp".into(), source, listener, key, user_data: Vec::new() };
-    let (mut door, now) = (Listener::new("tcp".into(), to.key), Instant::now());
-    let (mut plan, mut handshakes) = (KnockPlan::First, 0);
+    let params = ConnectParams { core: "tcp".into(), source, listener, key, user_data: Vec::new() };
+    let mut listening = Listener::new("tcp".into(), to.key);
+    let now = Instant::now();
+    let mut plan = KnockPlan::First;
+    let mut handshakes = 0;
     for knocks in 1..=3 {
-        let (knocking, knock) = Knocking::start(from, &dial, plan, host::random().unwrap(), now)
-            .map_err(|denial| denial.reason)?;
+        let (knocking, message) =
+            Knocking::start(from, &params, plan, host::random().unwrap(), now)
+                .map_err(|denial| denial.reason)?;
         let (listener::KnockReply::Last(reply) | listener::KnockReply::Handshake(reply, _)) =
-            door.on_knock(to, (source, listener), &knock, host::random().unwrap(), now);
+            listening.on_knock(to, (source, listener), &message, host::random().unwrap(), now);
         plan = match knocking.on_reply(from, source, &reply, now).map_err(|denial| denial.reason)? {
             KnockOutcome::Proved(_) => return Ok((knocks, handshakes)),
             KnockOutcome::Again(plan) => plan,
-            KnockOutcome::Handshake(_) => match from.shake(to) {
+            KnockOutcome::Handshake(_) => match from.handshake(to) {
                 Ok(session) => {
                     handshakes += 1;
                     KnockPlan::Session(session)
@@ -92,16 +99,16 @@ fn two_jobs_on_one_key_need_one_handshake_for_each_pair_of_agents() {
     let [a1, a2, b1, b2] =
         [(1, &a), (2, &a), (3, &b), (4, &b)].map(|(port, rank)| at(port, rank.using(key)));
 
-    assert_eq!(dial(&a1, &b1), Ok((2, 1)));
+    assert_eq!(knock(&a1, &b1), Ok((2, 1)));
     // The only session is with b, and the listener's agent knows it.
-    assert_eq!(dial(&a1, &a2), Ok((2, 1)));
-    assert_eq!(dial(&a2, &a1), Ok((1, 0)));
-    assert_eq!(dial(&a1, &b2), Ok((2, 0)));
-    assert_eq!(dial(&a2, &b2), Ok((1, 0)));
-    assert_eq!(dial(&b2, &a1), Ok((1, 0)));
-    // The port changes hands.
-    assert_eq!(dial(&a1, &at(4, a.using(key))), Ok((2, 0)));
-    assert_eq!(dial(&a, &at(3, a.using(key))), Err(BadProof));
+    assert_eq!(knock(&a1, &a2), Ok((2, 1)));
+    assert_eq!(knock(&a2, &a1), Ok((1, 0)));
+    assert_eq!(knock(&a1, &b2), Ok((2, 0)));
+    assert_eq!(knock(&a2, &b2), Ok((1, 0)));
+    assert_eq!(knock(&b2, &a1), Ok((1, 0)));
+    // Another job now listens on the port.
+    assert_eq!(knock(&a1, &at(4, a.using(key))), Ok((2, 0)));
+    assert_eq!(knock(&a, &at(3, a.using(key))), Err(BadProof));
     assert_eq!(b.records(Event::Deny), []);
     assert_eq!(a.records(Event::Deny).len(), 2);
 }
@@ -112,14 +119,14 @@ fn a_session_with_one_job_never_decides_for_another() {
     let [(_a, own), (_b, b), (_c, c)] = ["a", "b", "c"].map(|job| site.run(job));
     let key = own.share(&["b", "c"]);
     let [a, b, c] = [&own, &b, &c].map(|rank| rank.using(key));
-    assert_eq!(dial(&a, &b), Ok((2, 1)));
-    assert_eq!(dial(&b, &own), Err(OtherJob));
-    assert_eq!(dial(&own, &own), Ok((2, 1)));
-    assert_eq!(dial(&a, &c), Ok((3, 1)));
+    assert_eq!(knock(&a, &b), Ok((2, 1)));
+    assert_eq!(knock(&b, &own), Err(OtherJob));
+    assert_eq!(knock(&own, &own), Ok((2, 1)));
+    assert_eq!(knock(&a, &c), Ok((3, 1)));
 
-    dial(&a, &b).unwrap();
+    knock(&a, &b).unwrap();
     a.ask(Request::Keys(KeyRequest::Revoke(key, Some(job("b")))));
-    assert_eq!(dial(&a, &a), Ok((1, 0)));
-    assert_eq!(dial(&a, &b), Err(KeyRevoked));
-    assert_eq!(dial(&a, &c), Ok((2, 0)));
+    assert_eq!(knock(&a, &a), Ok((1, 0)));
+    assert_eq!(knock(&a, &b), Err(KeyRevoked));
+    assert_eq!(knock(&a, &c), Ok((2, 0)));
 }

@@ -56,7 +56,7 @@ fn a_peer_that_stops_renewing_runs_out_with_its_grant() {
     let lifetime = GRANT_LIFETIME / 2;
     let grant =
         site.authority.grant(&parts.enrolment, job, uid, SystemTime::now(), lifetime).unwrap();
-    let (clock, audit) = (parts.clock.clone(), site.desk().audit.unwrap());
+    let (clock, audit) = (parts.clock.clone(), site.key_manager().audit.unwrap());
     let _stuck =
         HomePolicySource::start(&site.home, Arc::new(grant.clone()), clock, audit).unwrap();
     let renew = || rank.ask(Request::Renew(key, Some(grant.identity().clone())));
@@ -70,12 +70,12 @@ fn a_peer_that_stops_renewing_runs_out_with_its_grant() {
 }
 
 #[test]
-fn a_watcher_hears_of_each_loss_and_of_nothing_else() {
+fn a_watcher_is_told_of_each_loss_and_of_nothing_else() {
     let site = Site::new();
     let (agent, rank) = site.run("a");
-    let (watcher, greeting) = open(agent.socket(), &WATCH);
+    let (watcher, first_response) = open(agent.socket(), &WATCH);
     let first = rank.renew(None).unwrap().epoch;
-    assert_eq!(greeting, Response::Epoch(first));
+    assert_eq!(first_response, Response::Epoch(first));
     assert_eq!(rank.records(Event::Open).len(), 1);
 
     site.change(KeyRequest::Revoke(site.share(&["b"]), None));
@@ -104,23 +104,23 @@ fn a_watcher_that_does_not_read_holds_up_nobody_and_gets_the_newest_epoch() {
     let config = site.config(&site.parts("a", 1));
     let source = config.policy.clone();
     let agent = authkey_agent::Agent::start(config).unwrap();
-    let [(deaf, _), (keen, _)] = [(); 2].map(|()| open(agent.socket(), &WATCH));
+    let [(stalled, _), (reading, _)] = [(); 2].map(|()| open(agent.socket(), &WATCH));
     let (policy_cache, policy) = (source.policy_cache(), source.policy_cache().read().1.unwrap());
     // Far more than a socket holds.
     for _ in 0..2000 {
         policy_cache.invalidate();
         policy_cache.update(policy.clone(), HOUR, SystemTime::now());
-        frame::receive::<Response>(&keen).unwrap();
+        frame::receive::<Response>(&reading).unwrap();
     }
     let newest = Rank::new(agent.socket(), [127, 0, 0, 1].into()).renew(None).unwrap().epoch;
-    while frame::receive::<Response>(&deaf).unwrap() != Response::Epoch(newest) {}
+    while frame::receive::<Response>(&stalled).unwrap() != Response::Epoch(newest) {}
 }
 
 #[test]
 fn a_ledger_that_is_not_confirmed_in_time_is_not_relied_on() {
     let policy_cache = authkey_agent::PolicyCache::new(identity("a")).unwrap();
-    for (good_for, usable) in [(HOUR, true), (Duration::ZERO, false)] {
-        policy_cache.update(Arc::default(), good_for, SystemTime::now());
+    for (lifetime, usable) in [(HOUR, true), (Duration::ZERO, false)] {
+        policy_cache.update(Arc::default(), lifetime, SystemTime::now());
         assert_eq!(policy_cache.read().1.is_some(), usable);
     }
 }

@@ -141,3 +141,31 @@ fn a_revocation_takes_effect_although_the_cache_cannot_be_written() {
     fs::remove_dir(&cache).unwrap();
     eventually(|| cache.is_file());
 }
+
+#[test]
+fn a_released_job_loses_its_leases_and_its_processes_are_then_in_no_job() {
+    let cluster = Cluster::start();
+    let socket = &cluster.config.agent.socket;
+    let live_jobs = || {
+        let Ok(control::Response::Status(status)) = control::ask(socket, &control::Request::Status)
+        else {
+            panic!("no status")
+        };
+        status.jobs.iter().filter(|job| job.valid_until.is_ok()).count()
+    };
+    let stream = cluster.connect();
+    assert!(matches!(renew(&stream), Response::Lease(_)));
+    assert_eq!(live_jobs(), 1);
+
+    control::ask(socket, &control::Request::ReleaseUserJob(cluster.job.clone(), 1)).unwrap();
+    eventually(|| renew(&stream) == DenyReason::JobEnded.into());
+    assert_eq!(live_jobs(), 0);
+    let late = UnixStream::connect(socket).unwrap();
+    let Response::Challenge(nonce) = call(&late, Request::Hello { version: rpc::VERSION }) else {
+        panic!("no challenge")
+    };
+    assert_eq!(
+        call(&late, Request::Echo(nonce, Some(cluster.job.clone()))),
+        DenyReason::NotInJob.into()
+    );
+}

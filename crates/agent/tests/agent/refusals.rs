@@ -22,7 +22,7 @@ fn assert_refuses(site: &Site, control: &Parts, rogue: &Parts, reason: DenyReaso
     assert_eq!(rogue.call(&victim), denied(Listener, reason));
     assert_eq!(victim.call(&rogue), denied(Caller, reason));
     let denials = victim.records(Event::Deny);
-    assert_eq!(denials.iter().map(|it| it.reason).collect::<Vec<_>>(), [Some(reason); 2]);
+    assert_eq!(denials.iter().map(|record| record.reason).collect::<Vec<_>>(), [Some(reason); 2]);
     assert_eq!(victim.records(Event::Allow), []);
     assert_eq!(victim.records(Event::Session), []);
 

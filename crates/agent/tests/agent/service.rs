@@ -4,7 +4,6 @@ use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use authkey_agent::{Agent, Config};
@@ -29,7 +28,7 @@ fn two_hosts_share_one_session_in_both_directions() {
     b.connect(&a, session).unwrap();
     for (rank, peer) in [(&a, "b"), (&b, "a")] {
         let peers = |event| -> Vec<_> {
-            rank.records(event).into_iter().map(|it| it.peer_node.unwrap()).collect()
+            rank.records(event).into_iter().map(|record| record.peer_node.unwrap()).collect()
         };
         assert_eq!(peers(Event::Session), [peer]);
         assert_eq!(peers(Event::Allow), [peer; 2]);
@@ -73,7 +72,7 @@ fn a_session_ends_with_the_peers_grant_and_everything_with_our_own() {
 }
 
 #[test]
-fn stalled_strangers_are_bounded_and_keep_no_member_out() {
+fn stalled_peers_are_bounded_and_keep_no_member_out() {
     let site = Site::new();
     let (_agent, rank) = site.run("j");
     let start =
@@ -90,34 +89,38 @@ fn stalled_strangers_are_bounded_and_keep_no_member_out() {
 }
 
 #[test]
-fn stalled_strangers_push_out_no_handshake_from_another_address() {
+fn stalled_peers_push_out_no_handshake_from_another_address() {
     let site = Site::new();
     let (agent, rank) = site.run("j");
     let start = Request::StartHandshake(0, rank.attempt(&rank, Caller), vec![]);
     let Response::Flight(hello) = rank.ask(start) else { panic!() };
-    let stall = |door: &Rank, id, from: [u8; 4]| {
-        let attempt = Attempt { caller: (from, 1000).into(), ..door.attempt(door, Listener) };
-        let answer = door.ask(Request::StartHandshake(id, attempt, hello.clone()));
+    let stall = |listener: &Rank, id, from: [u8; 4]| {
+        let attempt =
+            Attempt { caller: (from, 1000).into(), ..listener.attempt(listener, Listener) };
+        let answer = listener.ask(Request::StartHandshake(id, attempt, hello.clone()));
         assert!(matches!(answer, Response::Flight(_)));
     };
-    let is_held = |door: &Rank, id| door.ask(Request::ContinueHandshake(id, vec![0])) != NO_SESSION;
+    let is_held =
+        |listener: &Rank, id| listener.ask(Request::ContinueHandshake(id, vec![0])) != NO_SESSION;
 
     // Beyond one client's share, and then beyond the total.
     for (clients, each) in [(1, 200), (17, 127)] {
-        let doors: Vec<_> = (0..clients).map(|_| Rank::new(agent.socket(), rank.ip)).collect();
-        stall(&doors[0], 0, [192, 0, 2, 1]);
-        for door in &doors {
-            (1..=each).for_each(|id| stall(door, id, [192, 0, 2, 77]));
+        let listeners: Vec<_> = (0..clients).map(|_| Rank::new(agent.socket(), rank.ip)).collect();
+        stall(&listeners[0], 0, [192, 0, 2, 1]);
+        for listener in &listeners {
+            for id in 1..=each {
+                stall(listener, id, [192, 0, 2, 77]);
+            }
         }
-        assert_eq!([0, 1, each].map(|id| is_held(&doors[0], id)), [true, false, true]);
+        assert_eq!([0, 1, each].map(|id| is_held(&listeners[0], id)), [true, false, true]);
     }
 }
 
 #[test]
-fn a_conversation_must_open_with_our_version_and_stay_well_formed() {
+fn a_connection_must_open_with_our_version_and_stay_well_formed() {
     let site = Site::new();
     let (agent, rank) = site.run("j");
-    let hung_up = |mut stream: UnixStream| assert!(!matches!(stream.read(&mut [0]), Ok(1)));
+    let assert_closed = |mut stream: UnixStream| assert!(!matches!(stream.read(&mut [0]), Ok(1)));
     for (request, reason) in [
         (Request::Hello { version: rpc::VERSION + 1 }, Version),
         (Request::AbandonHandshake(0), Malformed),
@@ -125,16 +128,16 @@ fn a_conversation_must_open_with_our_version_and_stay_well_formed() {
         let stream = UnixStream::connect(agent.socket()).unwrap();
         frame::send(&stream, &request).unwrap();
         assert_eq!(frame::receive::<Response>(&stream).unwrap(), reason.into());
-        hung_up(stream);
+        assert_closed(stream);
     }
     let mut stream = UnixStream::connect(agent.socket()).unwrap();
     stream.write_all(&[0xff; 4]).unwrap();
-    hung_up(stream);
+    assert_closed(stream);
     rank.call(&rank).unwrap();
 }
 
 #[test]
-fn folded_denials_are_written_on_time_and_at_stop() {
+fn coalesced_denials_are_written_unprompted_and_at_stop() {
     let site = Site::new();
     let (agent, rank) = site.run("j");
     let flood = || {
@@ -142,13 +145,11 @@ fn folded_denials_are_written_on_time_and_at_stop() {
             rank.ask(Request::Denied(rank.attempt(&rank, Listener), Denial::ours(NotAuthkey)));
         }
     };
-    let written = || rank.records(Event::Deny).iter().map(|it| it.count).sum::<u64>();
+    let written = || rank.records(Event::Deny).iter().map(|record| record.count).sum::<u64>();
     flood();
-    let deadline = Instant::now() + Duration::from_secs(5);
-    while written() < 100 {
-        assert!(Instant::now() < deadline);
-        thread::sleep(Duration::from_millis(20));
-    }
+    let started = Instant::now();
+    eventually(|| written() == 100);
+    assert!(started.elapsed() < Duration::from_secs(5));
     flood();
     drop(agent);
     assert_eq!(written(), 200);

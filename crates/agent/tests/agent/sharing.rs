@@ -87,7 +87,8 @@ fn revoking_a_member_or_a_key_leaves_the_rest_alone() {
     assert_eq!(a.call(&a), denied(Caller, KeyRevoked));
     own.call(&own).unwrap();
     b.using(spare).connect(&a.using(spare), session).unwrap();
-    let whom: Vec<_> = a.records(Event::KeyRevoke).into_iter().map(|it| it.peer_job).collect();
+    let whom: Vec<_> =
+        a.records(Event::KeyRevoke).into_iter().map(|record| record.peer_job).collect();
     assert_eq!(whom, [Some(identity("b").job), None]);
 }
 
@@ -166,26 +167,28 @@ fn a_job_cannot_let_itself_in_or_put_others_out() {
 }
 
 #[test]
-fn a_job_cannot_shorten_its_revocation_before_its_agent_hears_of_it() {
+fn a_job_cannot_shorten_its_revocation_before_its_agent_learns_of_it() {
     let site = Site::new();
-    let origin = Origin { job: Some(identity("a").job), ..site.desk().origin };
-    let desk = KeyManager { origin, ..site.desk() };
+    let origin = Origin { job: Some(identity("a").job), ..site.key_manager().origin };
+    let key_manager = KeyManager { origin, ..site.key_manager() };
     let revoke = || KeyRequest::RevokeJob(identity("a").job, HOUR);
-    desk.ask(revoke(), SystemTime::now()).unwrap();
-    assert!(desk.ask(revoke(), SystemTime::now()).unwrap_err().to_string().contains("only once"));
+    key_manager.ask(revoke(), SystemTime::now()).unwrap();
+    assert!(
+        key_manager.ask(revoke(), SystemTime::now()).unwrap_err().to_string().contains("only once")
+    );
     site.change(revoke());
 }
 
 #[test]
-fn a_peer_that_keeps_shaking_hands_displaces_only_its_own_oldest_session() {
+fn a_peer_that_keeps_making_sessions_evicts_only_its_own_oldest_session() {
     let site = Site::new();
     let [(_a, own), (_b, b)] = ["a", "b"].map(|job| site.run(job));
     let key = site.share(&["a", "b"]);
     let (a, b) = (own.using(key), b.using(key));
     let within = own.call(&own).unwrap();
-    let across: Vec<_> = (0..1024).map(|_| b.shake(&a).unwrap()).collect();
+    let across: Vec<_> = (0..1024).map(|_| b.handshake(&a).unwrap()).collect();
     a.connect(&b, across[0]).unwrap();
-    b.shake(&a).unwrap();
+    b.handshake(&a).unwrap();
     assert_eq!(a.connect(&b, across[0]), Err((Caller, ProverError::NoSession)));
     a.connect(&b, across[1]).unwrap();
     own.connect(&own, within).unwrap();

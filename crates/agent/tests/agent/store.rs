@@ -51,7 +51,7 @@ fn writers_at_once_lose_nothing_and_readers_see_only_whole_files() {
 fn a_stuck_writer_holds_up_changes_but_no_connection() {
     let site = Site::new();
     let (_agent, rank) = site.run("j");
-    let create = || site.desk().ask(KeyRequest::Create(HOUR), SystemTime::now());
+    let create = || site.key_manager().ask(KeyRequest::Create(HOUR), SystemTime::now());
     let lock = fs::File::create(site.home.path().join("ledger.lock")).unwrap();
     flock(&lock, FlockOperation::LockExclusive).unwrap();
     rank.call(&rank).unwrap();
@@ -66,13 +66,13 @@ fn a_revocation_outwaits_other_changes_and_then_lasts_in_full() {
     let (key, lifetime) = (site.share(&[]), Duration::from_secs(60));
     let lock = fs::File::create(site.home.path().join("ledger.lock")).unwrap();
     flock(&lock, FlockOperation::LockExclusive).unwrap();
-    let (desk, now) = (&site.desk(), SystemTime::now());
+    let (key_manager, now) = (&site.key_manager(), SystemTime::now());
     thread::scope(|scope| {
         let revocations =
             [KeyRequest::Revoke(key, None), KeyRequest::RevokeJob(identity("a").job, lifetime)]
-                .map(|request| scope.spawn(move || desk.ask(request, now)));
+                .map(|request| scope.spawn(move || key_manager.ask(request, now)));
         for _ in 0..2 {
-            desk.ask(KeyRequest::Create(HOUR), now).unwrap_err();
+            key_manager.ask(KeyRequest::Create(HOUR), now).unwrap_err();
         }
         drop(lock);
         for revocation in revocations {
@@ -80,7 +80,9 @@ fn a_revocation_outwaits_other_changes_and_then_lasts_in_full() {
         }
     });
     assert_eq!(members(&site), None);
-    assert!(desk.store.read().unwrap().check_unrevoked(&identity("a"), now + lifetime).is_err());
+    assert!(
+        key_manager.store.read().unwrap().check_unrevoked(&identity("a"), now + lifetime).is_err()
+    );
 }
 
 #[test]
@@ -104,7 +106,7 @@ fn a_bad_ledger_denies_everything_and_is_never_overwritten() {
         let Response::Keys(inside) = rank.ask(Request::Keys(KeyRequest::Create(HOUR))) else {
             panic!()
         };
-        let outside = site.desk().ask(KeyRequest::Create(HOUR), SystemTime::now());
+        let outside = site.key_manager().ask(KeyRequest::Create(HOUR), SystemTime::now());
         let start = EmbeddedAgent::start(&site.home, site.options("k")).unwrap_err().to_string();
         for said in [inside.unwrap_err().to_string(), outside.unwrap_err().to_string(), start] {
             assert!(said.contains(cause) && said.contains("restore that file"), "{said}");
@@ -136,7 +138,7 @@ fn a_ledger_that_only_seems_to_be_missing_is_not_replaced() {
     let path = site.home.path().join("ledger");
     // As under a stale lookup, opening finds nothing and yet the name is taken.
     symlink("elsewhere", &path).unwrap();
-    let create = || site.desk().ask(KeyRequest::Create(HOUR), SystemTime::now());
+    let create = || site.key_manager().ask(KeyRequest::Create(HOUR), SystemTime::now());
     assert!(matches!(create(), Err(KeyError::Unavailable(why)) if why.contains("ledger")));
     assert!(path.is_symlink());
     fs::remove_file(&path).unwrap();
@@ -161,12 +163,15 @@ fn a_full_audit_trail_stops_a_right_being_given_but_not_taken() {
     let key = site.share(&[]);
     let file = memfd_create("audit", MemfdFlags::ALLOW_SEALING | MemfdFlags::CLOEXEC).unwrap();
     let audit = AuditFile::open(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref()).unwrap();
-    let desk = KeyManager { audit: Some(Arc::new(audit)), ..site.desk() };
-    let allow = |name| desk.ask(KeyRequest::Allow(key, job(name), None), SystemTime::now());
+    let key_manager = KeyManager { audit: Some(Arc::new(audit)), ..site.key_manager() };
+    let allow = |name| key_manager.ask(KeyRequest::Allow(key, job(name), None), SystemTime::now());
     allow("a").unwrap();
     fcntl_add_seals(&file, SealFlags::GROW).unwrap();
     assert!(matches!(allow("b"), Err(KeyError::Unavailable(why)) if why.contains("audit trail")));
     assert_eq!(members(&site), Some(1));
-    assert_eq!(desk.ask(KeyRequest::Revoke(key, None), SystemTime::now()), Ok(KeyResponse::Done));
+    assert_eq!(
+        key_manager.ask(KeyRequest::Revoke(key, None), SystemTime::now()),
+        Ok(KeyResponse::Done)
+    );
     assert_eq!(members(&site), None);
 }

@@ -17,7 +17,7 @@ pub struct State {
     pub is_broken: bool,
     pub missing: Option<Interface>,
     /// Each path that was opened anew, or cut short, since this was last emptied.
-    pub upsets: Vec<String>,
+    pub disruptions: Vec<String>,
     /// Each state that it has been in.
     pub history: Vec<(Layout, Vec<String>)>,
 }
@@ -57,12 +57,14 @@ impl Kernel {
     }
 
     fn working(&self) -> Result<MutexGuard<'_, State>, Error> {
-        Some(self.state()).filter(|it| !it.is_broken).ok_or(Error::Offload("it is full".into()))
+        Some(self.state())
+            .filter(|state| !state.is_broken)
+            .ok_or(Error::Offload("it is full".into()))
     }
 }
 
 impl Backend for Kernel {
-    fn live(&mut self) -> Result<Paths, Error> {
+    fn read_paths(&mut self) -> Result<Paths, Error> {
         Ok(self.working()?.paths.clone())
     }
 
@@ -71,7 +73,7 @@ impl Backend for Kernel {
         let paths = std::mem::take(&mut state.paths).into_iter();
         let (kept, lost): (Paths, Paths) = paths.partition(|(path, _)| keep.contains_key(path));
         state.paths = kept;
-        state.upsets.extend(lost.keys().map(name));
+        state.disruptions.extend(lost.keys().map(name));
         (state.layout, state.drops) = (Some(layout.clone()), Drops::default());
         state.changed();
         Ok(())
@@ -83,7 +85,7 @@ impl Backend for Kernel {
             let old = state.paths.remove(path);
             state.paths.extend(end.map(|end| (path.clone(), end)));
             if old.is_some() != end.is_some() {
-                state.upsets.push(name(path));
+                state.disruptions.push(name(path));
             }
         }
         state.changed();
@@ -92,15 +94,11 @@ impl Backend for Kernel {
 
     fn drops(&mut self, _: &Layout) -> Result<Drops, Error> {
         let drops = &mut self.working()?.drops;
-        Ok(Drops { counts: drops.counts.clone(), dropped_peers: drops.dropped_peers.split_off(0) })
+        Ok(Drops { counts: drops.counts.clone(), peers: drops.peers.split_off(0) })
     }
 
     fn last_error(&self) -> Option<Error> {
         self.state().missing.clone().map(Error::Missing)
-    }
-
-    fn expire(&mut self) -> Result<(), Error> {
-        unreachable!("a running enforcer ends paths itself")
     }
 
     fn remove(&mut self) -> Result<(), Error> {

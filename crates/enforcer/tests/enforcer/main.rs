@@ -2,7 +2,7 @@
 //! in memory: the filter's own tests and `make test-enforcer` send real packets.
 
 mod kernel;
-mod orders;
 mod outages;
+mod policy;
 mod settings;
 mod site;

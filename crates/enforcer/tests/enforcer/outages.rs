@@ -1,11 +1,11 @@
-//! With the authority, the enforcer or the kernel failing.
+//! The authority, the enforcer or the kernel fails.
 
 use std::fs;
 use std::time::Duration;
 
 use authkey_audit::Event;
 
-use crate::site::{LONG, Site, settles};
+use crate::site::{LONG, Site, eventually_eq};
 
 #[test]
 fn a_restart_without_the_authority_disturbs_no_job() {
@@ -13,19 +13,19 @@ fn a_restart_without_the_authority_disturbs_no_job() {
     site.run(7, "n[1-2]");
     site.run(8, "n[1,3]");
     site.opens("p1>2 p1>3 p2>1");
-    site.kernel.state().upsets.clear();
+    site.kernel.state().disruptions.clear();
     site.enforcer = None;
     site.keep(&[(7, "n[1-2]")]);
     site.authority = None;
     site.start().unwrap();
-    settles(|| site.records(Event::TpmSign).len(), 2);
+    eventually_eq(|| site.records(Event::TpmSign).len(), 2);
     assert_eq!([site.kernel.bound(), site.kernel.open()], ["p1 p2", "p1>2 p1>3 p2>1"]);
     assert_eq!(site.metric("authkey_authority_up"), 0.0);
 
     site.start_authority();
     site.opens("p1>2 p2>1");
-    assert_eq!(site.kernel.state().upsets, ["p1>3"]);
-    assert_eq!(site.journal(Event::PathClose), ["- p1 3"]);
+    assert_eq!(site.kernel.state().disruptions, ["p1>3"]);
+    assert_eq!(site.details(Event::PathClose), ["- p1 3"]);
     assert_eq!(site.records(Event::Enrol).len(), 1);
 }
 
@@ -35,8 +35,8 @@ fn without_the_authority_paths_end_with_their_grant() {
     site.run(7, "n[1,3]");
     site.opens("p1>3");
     site.authority = None;
-    settles(|| site.metric("authkey_authority_up"), 0.0);
-    settles(|| site.records(Event::PathClose).len(), 1);
+    eventually_eq(|| site.metric("authkey_authority_up"), 0.0);
+    eventually_eq(|| site.records(Event::PathClose).len(), 1);
     let (opened, closed) = (&site.records(Event::PathOpen)[0], &site.records(Event::PathClose)[0]);
     assert_eq!(closed.expires, opened.expires);
     assert!(Some(&closed.time) >= opened.expires.as_ref());
@@ -82,12 +82,12 @@ fn a_rule_that_is_refused_is_reported_and_tried_again() {
     site.opens("p1>3");
     site.kernel.state().is_broken = true;
     site.keep(&[(8, "n[2,4]")]);
-    settles(|| site.last_error().starts_with("the hardware refused a rule"), true);
+    eventually_eq(|| site.last_error().starts_with("the hardware refused a rule"), true);
     assert_eq!((site.kernel.open().as_str(), site.metric("authkey_enforcer_up")), ("p1>3", 0.0));
 
     site.kernel.state().is_broken = false;
     site.opens("p2>4");
-    settles(|| site.last_error(), String::new());
+    eventually_eq(|| site.last_error(), String::new());
 }
 
 #[test]
@@ -96,8 +96,8 @@ fn a_missing_port_is_reported_while_the_others_are_served() {
     site.kernel.state().missing = Some("p2".parse().unwrap());
     site.run(7, "n[1,3]");
     site.opens("p1>3");
-    settles(|| site.last_error().starts_with("there is no interface p2"), true);
+    eventually_eq(|| site.last_error().starts_with("there is no interface p2"), true);
 
     site.kernel.state().missing = None;
-    settles(|| site.last_error(), String::new());
+    eventually_eq(|| site.last_error(), String::new());
 }

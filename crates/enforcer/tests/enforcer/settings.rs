@@ -36,8 +36,8 @@ fn settings_that_cannot_work_are_refused() {
         let Err(Error::Settings(why)) = attempt(settings) else { panic!("{fault}") };
         assert!(why.contains(fault), "{why}");
     }
-    let (rules, unheard) = attempt(sound).unwrap();
-    assert!(rules.contains("dev p1") && unheard.is_some(), "{rules}");
+    let (rules, offline_reason) = attempt(sound).unwrap();
+    assert!(rules.contains("dev p1") && offline_reason.is_some(), "{rules}");
 }
 
 #[test]
@@ -47,11 +47,15 @@ fn a_dry_run_shows_the_paths_of_the_moment_and_opens_none() {
     site.run(7, "n[1,3]");
     for backend in [BackendKind::Nftables, BackendKind::Flower] {
         site.config.enforcer.backend = backend;
-        let (rules, None) = dry_run(&site.config).unwrap() else { panic!("unheard") };
+        let (rules, None) = dry_run(&site.config).unwrap() else {
+            panic!("the authority did not answer")
+        };
         assert!(rules.contains("192.0.2.3") && !rules.contains("192.0.2.4"), "{rules}");
     }
     site.authority = None;
-    let (rules, Some(why)) = dry_run(&site.config).unwrap() else { panic!("heard") };
+    let (rules, Some(why)) = dry_run(&site.config).unwrap() else {
+        panic!("the authority answered")
+    };
     assert!(rules.contains("02:00:00:00:00:01") && !rules.contains("192.0.2.3"), "{rules}");
     assert!(why.to_string().contains("no authority answers"), "{why}");
     assert_eq!(site.records(authkey_audit::Event::PathOpen), []);

@@ -3,6 +3,8 @@
 use std::fmt::Debug;
 use std::io::ErrorKind;
 use std::net::Ipv4Addr;
+use std::path::Path;
+use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 use std::{fs, thread};
@@ -16,6 +18,7 @@ use authkey_cluster::wire::{
     SchedulerRequest,
 };
 use authkey_enforcer::{Enforcer, Error};
+use authkey_io::file_lock::{self, FileLock};
 use authkey_proto::Clock;
 use authkey_simulator::{IdentityClient, SimulatedNode, SimulatedTpm};
 use authkey_tpm::{Swtpm, SwtpmState};
@@ -26,13 +29,16 @@ use crate::kernel::Kernel;
 pub const UID: u32 = 1000;
 pub const LONG: Duration = Duration::from_secs(600);
 
-/// The authority's clock: the enforcer's, plus the first and less the second.
+/// The authority's clock, which can be set apart from the enforcer's.
 #[derive(Debug, Default)]
-pub struct Skewed(pub Mutex<Duration>, pub Mutex<Duration>);
+pub struct Skewed {
+    pub ahead: Mutex<Duration>,
+    pub behind: Mutex<Duration>,
+}
 
 impl Clock for Skewed {
     fn now(&self) -> SystemTime {
-        SystemTime::now() + *self.0.lock().unwrap() - *self.1.lock().unwrap()
+        SystemTime::now() + *self.ahead.lock().unwrap() - *self.behind.lock().unwrap()
     }
 }
 
@@ -51,9 +57,10 @@ pub struct Site {
 impl Site {
     /// The enforcer is neither admitted nor running.
     pub fn new(lease: Duration) -> Self {
-        let (scratch, mut config) = (TempDir::new().unwrap(), Config::default());
+        let scratch = TempDir::new().unwrap();
+        let mut config = Config::default();
         let path = |name| scratch.path().join(name);
-        let tpm = Swtpm::start(&SwtpmState::open(&path("tpm")).unwrap()).unwrap();
+        let tpm = Swtpm::start(&copy_tpm(&path("tpm"))).unwrap();
         config.authority.listen = Some((Ipv4Addr::LOCALHOST, 0).into());
         config.authority.lease = ConfigDuration(lease);
         config.authority.state = path("authority");
@@ -74,7 +81,7 @@ impl Site {
             IdentityClient::open(authority.address(), &config.authority.admin_identity()).unwrap();
         fs::write(&config.cluster.root, admin.roots.to_pem()).unwrap();
         let request = AdminRequest::Tokens { nodes: "n[1-4]".into(), pin: true, lifetime: LONG };
-        let tokens = ask!(admin, request, Response::Tokens(it) => it).unwrap();
+        let tokens = ask!(admin, request, Response::Tokens(tokens) => tokens).unwrap();
         for ((name, token), number) in tokens.into_iter().zip(1..) {
             let (chip, address) = (SimulatedTpm::new(name.as_str()), [192, 0, 2, number].into());
             SimulatedNode::enrol(&admin, name, chip, address, Some(token)).unwrap();
@@ -99,7 +106,7 @@ impl Site {
         site.bind("p1", 1);
         site.bind("p2", 2);
         site.start().unwrap();
-        settles(|| site.metric("authkey_authority_up"), 1.0);
+        eventually_eq(|| site.metric("authkey_authority_up"), 1.0);
         site
     }
 
@@ -121,7 +128,7 @@ impl Site {
     }
 
     /// Starts the enforcer, or starts it again. Another test's child shares locks until it execs,
-    /// and the last enforcer's listener keeps the trail until it wakes.
+    /// and the last enforcer's sync thread keeps the trail until it wakes.
     pub fn start(&mut self) -> Result<(), Error> {
         self.enforcer = None;
         let mut outcome = None;
@@ -129,11 +136,11 @@ impl Site {
             let started = Enforcer::start_with(self.config.clone(), Box::new(self.kernel.clone()));
             match outcome.insert(started) {
                 Err(Error::Client(ClientError::Running(_))) => true,
-                Err(Error::Client(ClientError::File(it))) => it.is(ErrorKind::ResourceBusy),
+                Err(Error::Client(ClientError::File(error))) => error.is(ErrorKind::ResourceBusy),
                 _ => false,
             }
         };
-        settles(&mut is_locked, false);
+        eventually_eq(&mut is_locked, false);
         outcome.unwrap().map(|enforcer| self.enforcer = Some(enforcer))
     }
 
@@ -142,7 +149,7 @@ impl Site {
             self.authority = AuthorityService::start(self.config.clone(), self.clock.clone()).ok();
             self.authority.is_some()
         };
-        settles(&mut start, true);
+        eventually_eq(&mut start, true);
     }
 
     pub fn run(&self, job: u32, nodes: &str) {
@@ -155,14 +162,14 @@ impl Site {
             let (attempt, nodes) = (JobAttempt { id: *job, run: 0 }, Some((*nodes).into()));
             JobComponent { job: *job, attempt, uid: UID, nodes }
         };
-        let mut link = self.scheduler.connect().unwrap();
-        link.call(SchedulerRequest::BeginReconcile).unwrap();
-        link.call(SchedulerRequest::Reconcile(jobs.iter().map(part).collect())).unwrap();
+        let mut connection = self.scheduler.connect().unwrap();
+        connection.call(SchedulerRequest::BeginReconcile).unwrap();
+        connection.call(SchedulerRequest::Reconcile(jobs.iter().map(part).collect())).unwrap();
     }
 
     #[track_caller]
     pub fn opens(&self, paths: &str) {
-        settles(|| self.kernel.open(), paths.into());
+        eventually_eq(|| self.kernel.open(), paths.into());
     }
 
     pub fn metric(&self, name: &str) -> f64 {
@@ -171,22 +178,25 @@ impl Site {
         value.map_or(f64::NAN, |value| value.parse().unwrap())
     }
 
-    /// What the authority has heard keeps the enforcer from its orders.
+    /// The error that the enforcer has last reported to the authority.
     pub fn last_error(&self) -> String {
-        let all = ask!(self.admin, AdminRequest::Enforcers, Response::Enforcers(it) => it).unwrap();
+        let all =
+            ask!(self.admin, AdminRequest::Enforcers, Response::Enforcers(all) => all).unwrap();
         all[0].last_error.clone().unwrap_or_default()
     }
 
     pub fn records(&self, event: Event) -> Vec<Record> {
-        let files = fs::read_dir(&self.config.agent.audit).unwrap().map(|it| it.unwrap().path());
-        let files = files.filter(|path| path.extension().is_some_and(|it| it == "jsonl"));
+        let files =
+            fs::read_dir(&self.config.agent.audit).unwrap().map(|entry| entry.unwrap().path());
+        let files =
+            files.filter(|path| path.extension().is_some_and(|extension| extension == "jsonl"));
         let text: String = files.map(|path| fs::read_to_string(path).unwrap()).collect();
         let records = text.lines().filter_map(|line| Record::from_line(line.as_bytes()));
         records.filter(|record| record.event == event).collect()
     }
 
     /// The job and the detail of each record of `event`.
-    pub fn journal(&self, event: Event) -> Vec<String> {
+    pub fn details(&self, event: Event) -> Vec<String> {
         let line = |Record { job, detail, .. }| {
             let job = job.map_or("-".into(), |job| job.to_string());
             format!("{job} {}", detail.unwrap()).replace("192.0.2.", "")
@@ -195,12 +205,23 @@ impl Site {
     }
 }
 
-/// Waits until `look` gives `expected`, which it must.
+/// A copy at `to` of a TPM that is manufactured only once, because that takes seconds.
+fn copy_tpm(to: &Path) -> SwtpmState {
+    let original = Path::new(env!("CARGO_TARGET_TMPDIR")).join("swtpm-enforcer");
+    // Tests may run in processes of their own, so only a lock on a file keeps them apart.
+    let lock_file = file_lock::open(&original.with_extension("lock")).unwrap();
+    let _lock = FileLock::exclusive(lock_file, LONG).unwrap().unwrap();
+    SwtpmState::open(&original).unwrap();
+    assert!(Command::new("cp").arg("-a").args([&original, to]).status().unwrap().success());
+    SwtpmState::open(to).unwrap()
+}
+
+/// Waits until `observe` gives `expected`, which it must.
 #[track_caller]
-pub fn settles<T: Debug + PartialEq>(mut look: impl FnMut() -> T, expected: T) {
+pub fn eventually_eq<T: Debug + PartialEq>(mut observe: impl FnMut() -> T, expected: T) {
     let deadline = Instant::now() + Duration::from_secs(30);
     loop {
-        let seen = look();
+        let seen = observe();
         if seen == expected || Instant::now() > deadline {
             return assert_eq!(seen, expected);
         }

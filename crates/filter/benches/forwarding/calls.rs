@@ -46,7 +46,7 @@ pub fn report() {
         filter.replace(policy::layout(), policy::paths(0..HOSTS)).unwrap();
     });
     row("restart, and keep every path", SELDOM, &|filter, _| {
-        *filter = Filter::start(Box::new(Nftables::new()), policy::layout()).unwrap();
+        *filter = Filter::start(Box::new(Nftables::default()), policy::layout()).unwrap();
         assert_eq!(filter.paths().len(), 2 * HOSTS);
     });
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use authkey_filter::{Filter, Layout, Nftables, Path, Paths};
 
-use crate::network::At::{A, B};
+use crate::network::Place::{A, B};
 
 pub const JOBS: usize = 1000;
 pub const HOSTS_PER_JOB: usize = 10;
@@ -30,7 +30,7 @@ pub fn paths(hosts: impl Iterator<Item = usize>) -> Paths {
 
 /// Guards this thread's namespace, with paths to so many hosts.
 pub fn guard(hosts: usize) -> Filter {
-    let mut filter = Filter::start(Box::new(Nftables::new()), layout()).unwrap();
+    let mut filter = Filter::start(Box::new(Nftables::default()), layout()).unwrap();
     filter.replace(layout(), paths(0..hosts)).unwrap();
     filter
 }

@@ -11,8 +11,8 @@ use rustix::net::{self, AddressFamily, MMsgHdr, SendAncillaryBuffer, SendFlags, 
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::frame::Frame;
-use crate::network::At::{self, A, Wire};
 use crate::network::Network;
+use crate::network::Place::{self, A, Wire};
 use crate::policy::{self, HOSTS, JOBS};
 use crate::spread::Spread;
 
@@ -30,20 +30,22 @@ impl Bridge {
     /// With paths to so many hosts, or with no rules.
     fn new(hosts: Option<usize>) -> Self {
         let network = Network::new();
-        hosts.map(policy::guard);
+        if let Some(hosts) = hosts {
+            policy::guard(hosts);
+        }
         Self(network)
     }
 
-    fn socket(&self, at: At) -> OwnedFd {
-        let (_, interface) = self.0.tap(at);
+    fn socket(&self, at: Place) -> OwnedFd {
+        let (_, interface) = self.0.packet_socket(at);
         let new = || net::socket(AddressFamily::PACKET, SocketType::RAW, None).unwrap();
         let socket = self.0.run(at, new);
         net::bind(&socket, &interface).unwrap();
         socket
     }
 
-    /// How many frames the station's interface has received.
-    fn received(&self, at: At) -> usize {
+    /// How many frames the host's interface has received.
+    fn received(&self, at: Place) -> usize {
         let table = self.0.run(at, || fs::read_to_string("/proc/thread-self/net/dev").unwrap());
         let (_, counts) = table.split_once("eth0:").unwrap();
         counts.split_whitespace().nth(1).unwrap().parse().unwrap()
@@ -51,7 +53,7 @@ impl Bridge {
 }
 
 /// One frame for each of `HOSTS`, spread over the first `peers` of them.
-fn frames(from: At, to: At, family: usize, peers: usize) -> Vec<Vec<u8>> {
+fn frames(from: Place, to: Place, family: usize, peers: usize) -> Vec<Vec<u8>> {
     let own = if family == 0 { Frame::between(from, to) } else { Frame::between(from, to).v6() };
     let frame = |index: usize| {
         let peer = policy::addresses(index * STRIDE % peers)[family].to_string();
@@ -110,7 +112,8 @@ pub fn report() {
                 );
             }
 
-            let ratio = |column: usize| Spread::of(rounds.iter().map(|it| it[column] / it[1]));
+            let ratio =
+                |column: usize| Spread::of(rounds.iter().map(|rates| rates[column] / rates[1]));
             let judged = |ratio: Spread| {
                 let verdict = if ratio.median >= TARGET { "met" } else { "**missed**" };
                 format!("{} {verdict}", ratio.cell(3))

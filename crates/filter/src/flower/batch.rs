@@ -9,19 +9,22 @@ use crate::links::{Indexes, Links};
 use crate::{Error, tool};
 
 /// Runs the commands in order, and stops at the first that fails. But if that names one of the
-/// `known` devices, which has since gone or been made anew, it goes on without that device's.
+/// `known` devices, which has since vanished or been recreated, it skips that device's commands.
 pub(super) fn batch(script: &str, known: &Indexes) -> Result<(), Error> {
     let mut lines = Vec::from_iter(script.lines());
     while lines.iter().any(|line| !line.is_empty()) {
         let Err(error) = tool::run("tc", &["-batch", "-"], &(lines.join("\n") + "\n")) else {
             break;
         };
-        let Error::Refused(_, said) = &error else { return Err(error) };
-        let Some(at) = failed_line(said).filter(|at| *at < lines.len()) else { return Err(error) };
+        let Error::Refused(_, message) = &error else { return Err(error) };
+        let Some(at) = failed_line(message).filter(|at| *at < lines.len()) else {
+            return Err(error);
+        };
         let now = Links::read()?.indexes();
-        let is_gone = |it: &Interface| known.get(it).is_some_and(|was| now.get(it) != Some(was));
+        let is_gone =
+            |name: &Interface| known.get(name).is_some_and(|index| now.get(name) != Some(index));
         let Some(gone) = devices(lines[at]).find(is_gone) else { return Err(error) };
-        // Emptied, not removed, so that a later complaint has the script's own line number.
+        // Lines are only emptied, so that a later error has the script's own line number.
         for (number, line) in lines.iter_mut().enumerate() {
             if number < at || devices(line).any(|device| device == gone) {
                 *line = "";
@@ -31,9 +34,9 @@ pub(super) fn batch(script: &str, known: &Indexes) -> Result<(), Error> {
     Ok(())
 }
 
-/// How many lines came before the one that `tc` complained of.
-pub(super) fn failed_line(said: &str) -> Option<usize> {
-    let (_, number) = said.rsplit_once("Command failed -:")?;
+/// How many lines came before the one that `tc` failed on.
+pub(super) fn failed_line(message: &str) -> Option<usize> {
+    let (_, number) = message.rsplit_once("Command failed -:")?;
     number.split_whitespace().next()?.parse::<usize>().ok()?.checked_sub(1)
 }
 
@@ -51,8 +54,8 @@ mod tests {
 
     #[test]
     fn finds_the_line_and_the_devices_in_it() {
-        let said = "Error: it failed here. Command failed -:12 (exit status: 1)";
-        assert_eq!([failed_line(said), failed_line("failed")], [Some(11), None]);
+        let message = "Error: it failed here. Command failed -:12 (exit status: 1)";
+        assert_eq!([failed_line(message), failed_line("failed")], [Some(11), None]);
         let line = "filter add dev dev ingress flower indev b action mirred egress redirect dev c";
         assert_eq!(Vec::from_iter(devices(line).map(String::from)), ["dev", "b", "c"]);
     }

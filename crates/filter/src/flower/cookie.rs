@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use crate::drops::Counter;
 use crate::tool::word_after;
 
-/// "authkey" would be too long. This is "ak", and the format's version.
+/// This is "ak" and the format's version, in hex. A cookie has no room for "authkey".
 const PREFIX: &str = "616b01";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

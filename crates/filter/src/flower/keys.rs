@@ -72,7 +72,7 @@ fn choices(field: &Field) -> Vec<String> {
         Field::Flag(family, flag) => vec![words(family.header_len() + 13, &[*flag], &[*flag])],
         Field::IcmpType(family, kind) => vec![exact(family.header_len(), &[*kind])],
         Field::Bytes(offset, bytes) => vec![exact(*offset, bytes)],
-        Field::Whole => vec![words(6, &[0, 0], &[0x3f, 0xff])],
+        Field::Unfragmented => vec![words(6, &[0, 0], &[0x3f, 0xff])],
     }
 }
 

@@ -5,12 +5,12 @@
 
 mod batch;
 mod cookie;
+mod hook;
 mod keys;
+mod listing;
 mod plan;
 mod shortcuts;
-mod slot;
 mod software;
-mod survey;
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant, SystemTime};
@@ -20,54 +20,26 @@ use authkey_net::Interface;
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use self::batch::{batch, failed_line};
+use self::hook::{Hook, TRAP_PRIORITY};
+use self::listing::{Counters, Listing, TimedRule};
 use self::plan::{Plan, Scripts};
-use self::slot::{Hook, TRAP_PRIORITY};
-use self::survey::{Census, Survey, Timed};
+pub use self::shortcuts::Offload;
 use crate::links::Links;
 use crate::placement::Placement;
 use crate::tool::{self, emit};
-use crate::{Backend, DropReason, Drops, Error, Layout, PathChange, Paths};
+use crate::{Backend, DropKind, DropReason, Drops, Error, Layout, PathChange, Paths};
 
-/// A port that joins a bridge takes a new installation, which holds up the other ports' orders and
-/// interrupts their shortcuts. A host may be able to bring that about, so it is done this seldom.
-const REJOIN_PAUSE: Duration = Duration::from_secs(60);
-
-/// Whether allowed traffic is forwarded by the NIC.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Offload {
-    /// The kernel judges, and the bridge forwards, every frame.
-    Off,
-    /// The NIC must take every shortcut (`skip_sw`).
-    Required {
-        /// The representor of the wire.
-        uplink: Interface,
-    },
-    /// The kernel runs the same shortcuts, so that they can be tried with no such NIC.
-    Rehearsed {
-        /// The bridge's port to the wire.
-        uplink: Interface,
-    },
-}
-
-impl Offload {
-    fn is_required(&self) -> bool {
-        matches!(self, Self::Required { .. })
-    }
-
-    fn uplink(&self) -> Option<&Interface> {
-        match self {
-            Self::Off => None,
-            Self::Required { uplink } | Self::Rehearsed { uplink } => Some(uplink),
-        }
-    }
-}
+/// A port that joins a bridge takes a new installation, which holds up the other ports' changes and
+/// interrupts their shortcuts. A host may be able to bring that about, so it is done at most this
+/// often.
+const REJOIN_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Guards ports of Linux bridges with `tc`. It owns the `clsact` of each port, of its bridge and
 /// of the uplink. The kernel ends each path on time, but not its shortcuts.
 #[derive(Debug)]
 pub struct Flower {
     offload: Offload,
-    /// As it was last seen.
+    /// Where the ports were at the last reading.
     placement: Placement,
     plan: Option<Plan>,
     /// When the layout was last installed for the sake of a port that had joined a bridge.
@@ -75,7 +47,6 @@ pub struct Flower {
 }
 
 impl Flower {
-    /// Touches nothing yet.
     pub fn new(offload: Offload) -> Self {
         Self { offload, placement: Placement::default(), plan: None, rejoined: None }
     }
@@ -84,20 +55,20 @@ impl Flower {
     fn claim(
         &self,
         script: &mut String,
-        survey: &Survey,
+        listing: &Listing,
         ports: &[&Interface],
         others: &[&Interface],
     ) {
         for device in ports.iter().chain(others) {
             // Open vSwitch leaves such a qdisc, which takes the place of a `clsact`.
-            if survey.taken.contains(device) {
+            if listing.with_ingress_qdisc.contains(device) {
                 emit!(script, "qdisc del dev {device} ingress");
             }
-            if !survey.hooks.contains_key(&Hook::ingress(device)) {
+            if !listing.hooks.contains_key(&Hook::ingress(device)) {
                 emit!(script, "qdisc add dev {device} clsact");
             }
             for hook in Hook::both(device) {
-                let found = survey.hooks.get(&hook);
+                let found = listing.hooks.get(&hook);
                 if found.is_some_and(|found| found.entry.is_some()) {
                     continue;
                 }
@@ -119,7 +90,7 @@ impl Flower {
 
     fn batch_for_hardware(&self, script: &str) -> Result<(), Error> {
         self.batch(script).map_err(|error| match error {
-            Error::Refused(_, said) => Error::Offload(said),
+            Error::Refused(_, message) => Error::Offload(message),
             error => error,
         })
     }
@@ -138,11 +109,14 @@ impl Flower {
         if ports.is_empty() {
             return Ok(());
         }
-        let (survey, mut script) = (Survey::of(|device| ports.contains(&device))?, String::new());
-        self.claim(&mut script, &survey, ports, &[]);
-        ports.iter().for_each(|port| software::close(&mut script, port));
-        // A port that was made anew during an installation has shortcuts that no plan knows of.
-        survey.clear(&mut script, TRAP_PRIORITY - 1);
+        let listing = Listing::of(|device| ports.contains(&device))?;
+        let mut script = String::new();
+        self.claim(&mut script, &listing, ports, &[]);
+        for hook in ports.iter().flat_map(|port| Hook::both(port)) {
+            software::entry(&mut script, &hook, 0, "drop");
+        }
+        // A port that was recreated during an installation has shortcuts that no plan knows of.
+        listing.clear(&mut script, TRAP_PRIORITY - 1);
         self.batch(&script)?;
         // Each port is tried. One that is on no bridge may refuse, as nothing forwards for it.
         let mut outcome = Ok(());
@@ -155,46 +129,49 @@ impl Flower {
         outcome
     }
 
-    /// Closes the ports that have moved or were made anew, and leaves the others' rules alone.
-    fn follow(&mut self, layout: &Layout) -> Result<(), Error> {
+    /// Closes the ports that have moved or were recreated, and leaves the others' rules alone.
+    fn follow_ports(&mut self, layout: &Layout) -> Result<(), Error> {
         let now = Placement::read(layout, self.offload.is_required())?;
         if self.placement == now {
             return Ok(());
         }
-        // After a failure here, it would no longer know what the kernel holds.
+        // The plan is taken out, because after a failure here it would not match the kernel.
         let mut plan = self.plan.take().ok_or_else(not_installed)?;
         let old = mem::replace(&mut self.placement, now);
         let now = &self.placement;
-        let is_remade = |port| old.indexes.get(port) != now.indexes.get(port);
-        let has_moved = |port: &&Interface| old.seat(port) != now.seat(port);
+        let is_recreated = |port| old.indexes.get(port) != now.indexes.get(port);
+        let has_moved = |port: &&Interface| old.attachment(port) != now.attachment(port);
         for port in layout.interfaces().filter(has_moved) {
-            let script = plan.withdraw(port, is_remade(port));
-            match is_remade(port) {
-                // These can match nothing now, and may have been passed over as the port went.
-                true => drop(tool::run("tc", &["-force", "-batch", "-"], &script)),
-                false => batch(&script, &old.indexes)?,
+            let script = plan.withdraw(port, is_recreated(port));
+            if is_recreated(port) {
+                // These rules can match nothing now, and some may never have been added.
+                let _ = tool::run("tc", &["-force", "-batch", "-"], &script);
+            } else {
+                batch(&script, &old.indexes)?;
             }
         }
-        let ports = Vec::from_iter(now.present().filter(|it| has_moved(it) || is_remade(it)));
-        // Whoever made the call must not take this for the refusal of a path.
+        let ports =
+            Vec::from_iter(now.present().filter(|port| has_moved(port) || is_recreated(port)));
+        // The filter must not mistake this error for the refusal of a path.
         self.close(&ports).map_err(|error| Error::Invalid(error.to_string()))?;
         self.plan = Some(plan);
         Ok(())
     }
 
     /// A port that is on a bridge, and closed until the next installation.
-    fn newcomer(&self) -> Option<&Interface> {
+    fn waiting_port(&self) -> Option<&Interface> {
         let plan = self.plan.as_ref()?;
         self.placement.bridged.keys().find(|port| !plan.serves(port))
     }
 
     fn build(&mut self, layout: &Layout, keep: &Paths) -> Result<(), Error> {
         let Placement { bridged, misplaced, .. } = &self.placement;
-        let (survey, mut script) = (Survey::take()?, String::new());
-        self.claim(&mut script, &survey, &Vec::from_iter(self.placement.present()), &[]);
+        let listing = Listing::read()?;
+        let mut script = String::new();
+        self.claim(&mut script, &listing, &Vec::from_iter(self.placement.present()), &[]);
         self.batch(&script)?;
         self.close(&Vec::from_iter(misplaced.keys()))?;
-        let survey = &if misplaced.is_empty() { survey } else { Survey::take()? };
+        let listing = &if misplaced.is_empty() { listing } else { Listing::read()? };
 
         let uplink = self.offload.uplink();
         if let Some(uplink) = uplink.filter(|uplink| layout.port(uplink).is_some()) {
@@ -204,18 +181,19 @@ impl Flower {
         }
         let others = Vec::from_iter(BTreeSet::from_iter(bridged.values().chain(uplink)));
         let (plan, mut scripts) =
-            Plan::new(survey.unused_generation(), &self.offload, layout, bridged, keep)?;
-        self.claim(&mut scripts.closing, survey, &[], &others);
+            Plan::new(listing.unused_generation(), &self.offload, layout, bridged, keep)?;
+        self.claim(&mut scripts.closing, listing, &[], &others);
         // Until the new shortcuts are in, their traffic goes through software.
-        survey.clear(&mut scripts.closing, TRAP_PRIORITY - u32::from(self.offload.is_required()));
+        listing.clear(&mut scripts.closing, TRAP_PRIORITY - u32::from(self.offload.is_required()));
         self.run(&scripts)?;
         self.plan = Some(plan);
         // A frame that is still in the old chains would pass if the next one were gone. This waits
-        // for every such frame. Under `nohz_full` it fails, which leaves the time `tc` takes to start.
+        // for every such frame. Under `nohz_full` it fails, which leaves the time `tc` takes to
+        // start.
         let _ = membarrier(MembarrierCommand::Global);
 
         let mut unused = String::new();
-        for (hook, found) in survey.ours() {
+        for (hook, found) in listing.ours() {
             if layout.port(&hook.device).is_some() || others.contains(&&hook.device) {
                 for chain in found.chains.range(1..) {
                     emit!(unused, "filter del {hook} chain {chain}");
@@ -229,8 +207,8 @@ impl Flower {
 }
 
 impl Backend for Flower {
-    fn live(&mut self) -> Result<Paths, Error> {
-        Ok(Survey::take()?.paths())
+    fn read_paths(&mut self) -> Result<Paths, Error> {
+        Ok(Listing::read()?.paths())
     }
 
     fn install(&mut self, layout: &Layout, keep: &Paths) -> Result<(), Error> {
@@ -244,94 +222,71 @@ impl Backend for Flower {
         });
         if built.is_err() && self.plan.is_none() {
             // The old rules may allow what the new layout doesn't.
-            let (survey, mut script) = (Survey::take()?, String::new());
-            let is_claimed = |port: &&Interface| survey.hooks.contains_key(&Hook::ingress(port));
+            let listing = Listing::read()?;
+            let mut script = String::new();
+            let is_claimed = |port: &&Interface| listing.hooks.contains_key(&Hook::ingress(port));
             let closed = self.close(&Vec::from_iter(layout.interfaces().filter(is_claimed)));
-            Survey::take()?.clear(&mut script, TRAP_PRIORITY - 1);
+            Listing::read()?.clear(&mut script, TRAP_PRIORITY - 1);
             self.batch(&script).and(closed)?;
         }
         built
     }
 
     fn update(&mut self, layout: &Layout, changes: &[PathChange]) -> Result<(), Error> {
-        self.follow(layout)?;
+        self.follow_ports(layout)?;
         let scripts = self.plan.as_mut().ok_or_else(not_installed)?.changes(changes)?;
         let outcome = self.run(&scripts);
-        if let (Err(Error::Offload(said)), Some(plan)) = (&outcome, &mut self.plan) {
-            let taken = failed_line(said).ok_or_else(|| Error::Refused("tc", said.clone()))?;
-            batch(&plan.take_back(&scripts, taken), &self.placement.indexes)?;
+        if let (Err(Error::Offload(message)), Some(plan)) = (&outcome, &mut self.plan) {
+            let taken =
+                failed_line(message).ok_or_else(|| Error::Refused("tc", message.clone()))?;
+            batch(&plan.roll_back(&scripts, taken), &self.placement.indexes)?;
         }
         outcome
     }
 
     fn drops(&mut self, layout: &Layout) -> Result<Drops, Error> {
         let plan = self.plan.as_ref().ok_or_else(not_installed)?;
-        let Census { entries, counts } = Census::take(plan.generation)?;
-        let mut counts: Vec<_> =
-            counts.into_iter().filter_map(|(id, count)| id.read(&plan.layout, count)).collect();
-        // After the census, so that a port which went meanwhile isn't taken for lost rules.
-        self.follow(layout)?;
+        let counters = Counters::read(plan.generation)?;
+        let mut drops = Drops::default();
+        for (counter, packets) in counters.counts {
+            drops.counts.extend(counter.kind(&plan.layout).map(|kind| (kind, packets)));
+        }
+        // This comes second, so that a port which vanished meanwhile isn't mistaken for lost rules.
+        self.follow_ports(layout)?;
         let plan = self.plan.as_ref().ok_or_else(not_installed)?;
         let served = || self.placement.bridged.iter().filter(|(port, _)| plan.serves(port));
         let bridges = BTreeSet::from_iter(served().map(|(_, bridge)| bridge)).len();
-        // Each side of each port has a rule for this reason.
-        let sides =
-            counts.iter().filter(|it| it.reason == DropReason::Mac && plan.serves(&it.port));
-        let expected = 2 * served().count();
-        if sides.count() < expected || entries < expected + bridges {
+        // Each side of each port has a counter for this reason, so a missing one shows lost rules.
+        let is_side = |kind: &&DropKind| kind.reason == DropReason::Mac && plan.serves(&kind.port);
+        let sides = 2 * served().count();
+        if drops.counts.keys().filter(is_side).count() < sides || counters.entries < sides + bridges
+        {
             return Err(not_installed());
         }
-        counts.retain(|count| count.packets > 0);
-        Ok(Drops { counts, dropped_peers: Vec::new() })
+        Ok(drops)
     }
 
     fn is_outdated(&self) -> bool {
-        self.newcomer().is_some() && self.rejoined.is_none_or(|last| last.elapsed() >= REJOIN_PAUSE)
+        self.waiting_port().is_some()
+            && self.rejoined.is_none_or(|last| last.elapsed() >= REJOIN_INTERVAL)
     }
 
     fn last_error(&self) -> Option<Error> {
         self.placement.last_error().or_else(|| {
-            let port = self.newcomer()?;
+            let port = self.waiting_port()?;
             Some(Error::Invalid(format!(
                 "{port} has joined its bridge, and stays closed until {} s after the last port \
                  did; wait, or restart the enforcer",
-                REJOIN_PAUSE.as_secs()
+                REJOIN_INTERVAL.as_secs()
             )))
         })
     }
 
-    fn expire(&mut self) -> Result<(), Error> {
-        let sweep = || {
-            let known = Links::read()?.indexes();
-            let (survey, now) = (Survey::take()?, SystemTime::now());
-            let mut script = String::new();
-            for (hook, found) in survey.ours() {
-                for rule in found.timed.iter().filter(|rule| rule.end <= now) {
-                    let Timed { chain, priority, handle, .. } = rule;
-                    emit!(
-                        script,
-                        "filter del {hook} chain {chain} prio {priority} handle {handle} flower"
-                    );
-                }
-            }
-            batch(&script, &known)
-        };
-        // A live enforcer may have removed one first.
-        match sweep().or_else(|_| sweep()) {
-            // A machine that uses nftables need not have `tc`.
-            Err(Error::Run(_, why))
-                if why.kind() == io::ErrorKind::NotFound && self.offload == Offload::Off =>
-            {
-                Ok(())
-            }
-            outcome => outcome,
-        }
-    }
-
     fn remove(&mut self) -> Result<(), Error> {
         self.plan = None;
-        let (known, mut script) = (Links::read()?.indexes(), String::new());
-        for (hook, _) in Survey::take()?.ours().filter(|(hook, _)| !hook.egress) {
+        let known = Links::read()?.indexes();
+        let mut script = String::new();
+        for (hook, _) in Listing::read()?.ours().filter(|(hook, _)| !hook.egress) {
             emit!(script, "qdisc del dev {} clsact", hook.device);
         }
         batch(&script, &known)
@@ -343,12 +298,38 @@ impl Backend for Flower {
             let ports: Vec<_> = layout.interfaces().collect();
             let others: Vec<_> = self.offload.uplink().into_iter().chain([&bridge]).collect();
             let mut script = String::new();
-            self.claim(&mut script, &Survey::default(), &ports, &others);
+            self.claim(&mut script, &Listing::default(), &ports, &others);
             let bridged = ports.iter().map(|&port| (port.clone(), bridge.clone())).collect();
             let (_, scripts) = Plan::new(1, &self.offload, layout, &bridged, paths)?;
             Ok(script + &scripts.hardware + &scripts.software)
         });
         rendered.unwrap_or_else(|error| format!("# {error}\n"))
+    }
+}
+
+/// Removes the rules of ended paths, since the kernel doesn't end shortcuts by itself. This needs
+/// no layout, so a timer can run it while the enforcer is dead.
+pub fn remove_expired_rules() -> Result<(), Error> {
+    let remove = || {
+        let known = Links::read()?.indexes();
+        let mut script = String::new();
+        for (hook, found) in Listing::read()?.ours() {
+            for TimedRule { chain, priority, handle, end, .. } in &found.timed {
+                if *end <= SystemTime::now() {
+                    emit!(
+                        script,
+                        "filter del {hook} chain {chain} prio {priority} handle {handle} flower"
+                    );
+                }
+            }
+        }
+        batch(&script, &known)
+    };
+    // A running enforcer may have removed a rule first, so a failure gets a second try.
+    match remove().or_else(|_| remove()) {
+        // A machine that uses nftables need not have `tc`.
+        Err(Error::Run(_, why)) if why.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
     }
 }
 

@@ -6,8 +6,8 @@ use std::time::SystemTime;
 use authkey_net::Interface;
 
 use super::cookie::{Cookie, nanos};
+use super::hook::{Hook, Rule};
 use super::shortcuts::{Shortcuts, trap};
-use super::slot::{Hook, Rule};
 use super::{Offload, software};
 use crate::tool::emit;
 use crate::{Error, Layout, Path, PathChange, Paths};
@@ -21,7 +21,7 @@ pub(super) struct Scripts {
     pub(super) software: String,
     /// The paths that had no rules before.
     new: Vec<Path>,
-    /// For each line of `hardware`, what takes it back if its path is new.
+    /// For each line of `hardware`, the command that undoes it if its path is new.
     undo: Vec<String>,
 }
 
@@ -40,7 +40,7 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    /// Its scripts build the generation's chains, then lead each hook into them. Only the ports
+    /// The scripts build the generation's chains, then lead each hook into them. Only the ports
     /// that `bridges` has get rules.
     pub(super) fn new(
         generation: u32,
@@ -55,15 +55,19 @@ impl Plan {
             offload: offload.clone(),
             handles: HashMap::new(),
             next_handle: 1,
-            unserved: layout.interfaces().filter(|it| !bridges.contains_key(it)).cloned().collect(),
+            unserved: layout
+                .interfaces()
+                .filter(|port| !bridges.contains_key(port))
+                .cloned()
+                .collect(),
         };
         let mut scripts = Scripts::default();
         if offload.is_required() {
             scripts.hardware.extend(bridges.keys().chain(offload.uplink()).map(trap));
         }
-        let listed = plan.listed();
-        let first = plan.reserve(listed.len())?;
-        for (rule, handle) in plan.numbered(listed, first) {
+        let allow_list = plan.allow_list();
+        let first = plan.reserve(allow_list.len())?;
+        for (rule, handle) in plan.numbered(allow_list, first) {
             put(&mut scripts, &rule, handle, None);
         }
         let ports = layout.ports().iter().enumerate();
@@ -74,7 +78,7 @@ impl Plan {
         }
         for bridge in BTreeSet::from_iter(bridges.values()) {
             let ports = ports.clone().filter(|(_, port)| bridges[&port.interface] == *bridge);
-            software::shield(&mut scripts.software, bridge, ports, generation);
+            software::guard_bridge(&mut scripts.software, bridge, ports, generation);
             software::open(&mut scripts.software, &Hook::ingress(bridge), generation);
         }
         for hook in bridges.keys().flat_map(Hook::both) {
@@ -91,10 +95,12 @@ impl Plan {
         Ok(scripts)
     }
 
-    /// Forgets the new paths of scripts that the hardware refused after so many lines, and
-    /// removes what it had taken of them.
-    pub(super) fn take_back(&mut self, scripts: &Scripts, lines: usize) -> String {
-        scripts.new.iter().for_each(|path| _ = self.handles.remove(path));
+    /// The hardware refused `scripts` after so many `lines`. This forgets their new paths, and
+    /// gives a script that removes the rules of those paths that were added.
+    pub(super) fn roll_back(&mut self, scripts: &Scripts, lines: usize) -> String {
+        for path in &scripts.new {
+            self.handles.remove(path);
+        }
         scripts.undo.iter().take(lines).map(String::as_str).collect()
     }
 
@@ -106,7 +112,7 @@ impl Plan {
     /// that were on it.
     pub(super) fn withdraw(&mut self, port: &Interface, is_gone: bool) -> String {
         let Some(bound) = self.layout.port(port) else { return String::new() };
-        let mut rules = self.numbered(self.listed(), 1);
+        let mut rules = self.numbered(self.allow_list(), 1);
         for (path, first) in &self.handles {
             if path.port == *port || bound.addresses.contains(&path.peer) {
                 rules.extend(self.numbered(self.rules(path), *first));
@@ -126,8 +132,8 @@ impl Plan {
     }
 
     /// The allow-list's shortcuts, which take the first handles.
-    fn listed(&self) -> Vec<Rule> {
-        self.shortcuts().map_or_else(Vec::new, |all| all.listed())
+    fn allow_list(&self) -> Vec<Rule> {
+        self.shortcuts().map_or_else(Vec::new, |all| all.allow_list())
     }
 
     fn rules(&self, path: &Path) -> Vec<Rule> {
@@ -158,8 +164,11 @@ impl Plan {
                 for (rule, handle) in self.numbered(rules, first) {
                     put(scripts, &rule, handle, Some(end));
                     if rule.redirect.is_some() {
-                        let undo = known.is_none().then(|| removal(&rule, handle));
-                        scripts.undo.push(undo.unwrap_or_default());
+                        scripts.undo.push(if known.is_none() {
+                            removal(&rule, handle)
+                        } else {
+                            String::new()
+                        });
                     }
                 }
             }
@@ -172,7 +181,7 @@ impl Plan {
         Ok(())
     }
 
-    /// Handles are not used twice. When they run out, the failure makes the filter install anew.
+    /// Handles are not used twice. When they run out, the failure makes the filter install again.
     fn reserve(&mut self, count: usize) -> Result<u32, Error> {
         let first = self.next_handle;
         let next = u32::try_from(count).ok().and_then(|count| first.checked_add(count));

@@ -5,12 +5,12 @@ use std::net::IpAddr;
 use authkey_net::{Interface, Port};
 
 use super::cookie::Cookie;
-use super::keys;
-use super::slot::{
+use super::hook::{
     ENTRY_PRIORITY, Hook, PATH_PRIORITY, RULE_PRIORITY, Rule, TAGGED_PATH_PRIORITY, chain,
 };
+use super::keys;
 use crate::drops::Counter;
-use crate::rules::{Chain, Family, Side, Stage, Test, Verdict};
+use crate::rules::{self, Chain, Family, Side, Stage, Test, Verdict};
 use crate::tool::emit;
 use crate::{Direction, DropReason, Layout};
 
@@ -27,16 +27,12 @@ pub(super) fn entry(script: &mut String, hook: &Hook, generation: u32, action: &
     );
 }
 
-pub(super) fn close(script: &mut String, port: &Interface) {
-    Hook::both(port).iter().for_each(|hook| entry(script, hook, 0, "drop"));
-}
-
 /// Leads a hook into a generation's chains.
 pub(super) fn open(script: &mut String, hook: &Hook, generation: u32) {
     entry(script, hook, generation, &format!("goto chain {}", chain(generation, Stage::Mac)));
 }
 
-/// These ports' chains, which nothing leads to yet. Each comes with its place in the layout.
+/// Writes the chains of these ports, which nothing leads to yet. Each port comes with its index.
 pub(super) fn chains<'a>(
     script: &mut String,
     layout: &Layout,
@@ -47,13 +43,15 @@ pub(super) fn chains<'a>(
         for side in Side::both(layout, port) {
             let writer =
                 Writer { hook: Hook::of(side), direction: side.direction, index, generation };
-            side.chains().iter().for_each(|chain| writer.chain(script, chain));
+            for chain in rules::chains(side) {
+                writer.chain(script, &chain);
+            }
         }
     }
 }
 
 /// Keeps hosts from the bridge's own interface. By now their MAC addresses have been checked.
-pub(super) fn shield<'a>(
+pub(super) fn guard_bridge<'a>(
     script: &mut String,
     bridge: &Interface,
     ports: impl Iterator<Item = (usize, &'a Port)>,
@@ -78,7 +76,7 @@ pub(super) fn shield<'a>(
     add(LAST_PRIORITY, "action pass");
 }
 
-/// A path's rules: each way, with and without a tag.
+/// A path has a rule for each direction, with and without a VLAN tag.
 pub(super) fn path(layout: &Layout, port: &Port, peer: IpAddr, generation: u32) -> Vec<Rule> {
     let family = Family::of(peer);
     let chain = chain(generation, Stage::Paths(family));
@@ -92,15 +90,21 @@ pub(super) fn path(layout: &Layout, port: &Port, peer: IpAddr, generation: u32) 
 
     let ip = family.pick("ip", "ipv6");
     let mut rules = Vec::new();
-    for (hook, tests) in
-        Hook::both(&port.interface).iter().zip([vec![(None, format!("dst_ip {peer}"))], inward])
-    {
+    let outward = vec![(None, format!("dst_ip {peer}"))];
+    for (hook, tests) in Hook::both(&port.interface).iter().zip([outward, inward]) {
         for (from, keys) in tests {
             let tagged = (TAGGED_PATH_PRIORITY, "802.1Q", format!("vlan_ethtype {ip} {keys}"));
             rules.extend([(PATH_PRIORITY, ip, keys), tagged].map(|(priority, protocol, keys)| {
-                let (hook, place) = (hook.clone(), format!("chain {chain} prio {priority}"));
+                let place = format!("chain {chain} prio {priority}");
                 let keys = format!("skip_hw {keys}");
-                Rule { hook, place, protocol, keys, redirect: None, from: from.clone() }
+                Rule {
+                    hook: hook.clone(),
+                    place,
+                    protocol,
+                    keys,
+                    redirect: None,
+                    from: from.clone(),
+                }
             }));
         }
     }

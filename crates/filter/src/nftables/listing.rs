@@ -1,9 +1,9 @@
-//! Reads what `nft` lists. Its text gives milliseconds, where its JSON gives only seconds.
+//! Reads what `nft` lists. Its text is read because it gives milliseconds, and its JSON doesn't.
 
 use std::net::IpAddr;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use super::{DROPS, path_set};
+use super::names::{DROP_SET, path_set};
 use crate::drops::Counter;
 use crate::rules::Family;
 use crate::tool::word_after;
@@ -24,15 +24,16 @@ pub(super) fn paths(table: &str, now: SystemTime) -> Result<Paths, Error> {
     let path = |element: &str| {
         let port = element.split_whitespace().next()?.trim_matches('"').parse().ok()?;
         let peer = word_after(element, ".")?.parse().ok()?;
-        let left = word_after(element, "expires").map_or(Some(Duration::ZERO), duration)?;
-        Some((Path { port, peer }, now + left))
+        let left =
+            humantime::parse_duration(word_after(element, "expires").unwrap_or("0s")).ok()?;
+        Some((Path { port, peer }, now.checked_add(left)?))
     };
     let [v4, v6] = Family::ALL.map(|family| elements(table, path_set(family), path));
     Ok(v4?.into_iter().chain(v6?).collect())
 }
 
 pub(super) fn counts(listing: &str) -> Result<Vec<(Counter, u64)>, Error> {
-    elements(listing, DROPS, |text| {
+    elements(listing, DROP_SET, |text| {
         Some((counter(text)?, word_after(text, "packets")?.parse().ok()?))
     })
 }
@@ -52,15 +53,21 @@ fn elements<T>(
     read: impl Fn(&str) -> Option<T>,
 ) -> Result<Vec<T>, Error> {
     let unreadable = |text: &str| Error::Listing("nft", format!("{:?}", text.trim()));
-    texts(listing, "set", set).map(|text| read(text).ok_or_else(|| unreadable(text))).collect()
+    element_texts(listing, "set", set)
+        .map(|text| read(text).ok_or_else(|| unreadable(text)))
+        .collect()
 }
 
 /// The keys of a "set" or a "map" whose keys are single words.
 pub(super) fn keys<'a>(table: &'a str, kind: &str, name: &str) -> Vec<&'a str> {
-    texts(table, kind, name).filter_map(|text| text.split_whitespace().next()).collect()
+    element_texts(table, kind, name).filter_map(|text| text.split_whitespace().next()).collect()
 }
 
-fn texts<'a>(listing: &'a str, kind: &str, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+fn element_texts<'a>(
+    listing: &'a str,
+    kind: &str,
+    name: &str,
+) -> impl Iterator<Item = &'a str> + use<'a> {
     let set = between(listing, &format!("\t{kind} {name} {{"), "\n\t}");
     between(set, "elements = {", "}").split_terminator(',')
 }
@@ -70,24 +77,12 @@ fn between<'a>(text: &'a str, start: &str, end: &str) -> &'a str {
     rest.split_once(end).map_or(rest, |(inside, _)| inside)
 }
 
-/// As in `1d2h3m4s5ms`.
-fn duration(mut text: &str) -> Option<Duration> {
-    let mut millis = 0;
-    while !text.is_empty() {
-        let (number, rest) = text.split_at(text.find(char::is_alphabetic)?);
-        let (unit, rest) = rest.split_at(rest.find(char::is_numeric).unwrap_or(rest.len()));
-        let units = [("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1)];
-        let (_, scale) = units.into_iter().find(|(name, _)| *name == unit)?;
-        millis += u64::from(number.parse::<u32>().ok()?) * scale;
-        text = rest;
-    }
-    Some(Duration::from_millis(millis))
-}
-
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
-    use crate::nftables::TABLE;
+    use crate::nftables::names::TABLE;
 
     const RULESET: &str = "table bridge other {\n\tchain theirs {\n\t}\n}\n\
         table bridge authkey {\n\tset paths4_v1 {\n\t\ttype ifname . ipv4_addr\n\
@@ -99,7 +94,7 @@ mod tests {
         let now = SystemTime::now();
         let ends: Vec<_> = paths(table(RULESET, TABLE), now).unwrap().into_values().collect();
         assert_eq!(ends, [now + Duration::from_millis(90_061_004), now]);
-        assert!(paths(&RULESET.replace("4ms", "4us"), now).is_err());
+        assert!(paths(&RULESET.replace("4ms", "4xs"), now).is_err());
     }
 
     #[test]

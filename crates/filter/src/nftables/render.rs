@@ -5,18 +5,19 @@ use std::time::{Duration, SystemTime};
 
 use authkey_net::Interface;
 
-use super::{DROPS, PORT_TABLE, TABLE, listing, path_set, stranger_set};
+use super::listing;
+use super::names::{DROP_SET, PORT_TABLE, TABLE, dropped_peer_set, path_set};
 use crate::drops::Counter;
-use crate::rules::{Chain, Family, Field, Link, Side, Stage, Test, Verdict};
+use crate::rules::{self, Chain, Family, Field, Link, Side, Stage, Test, Verdict};
 use crate::tool::emit;
 use crate::{Direction, DropReason, Layout, Path, PathChange, Paths};
 
-/// How many strangers of each family are remembered between two readings.
-const MAX_STRANGERS: usize = 256;
+/// How many dropped peers of each family are kept between two readings.
+const MAX_DROPPED_PEERS: usize = 256;
 
 /// The kernel rounds a timeout down to its ticks, and takes zero to mean "for ever".
-const SHORTEST: Duration = Duration::from_millis(20);
-const LONGEST: Duration = Duration::from_secs(3650 * 86_400);
+const MIN_TIMEOUT: Duration = Duration::from_millis(20);
+const MAX_TIMEOUT: Duration = Duration::from_secs(3650 * 86_400);
 
 const TO_GROUP: &str = "ether daddr & 01:00:00:00:00:00 == 01:00:00:00:00:00";
 const TO_BRIDGE: &str = "ether daddr & ff:ff:ff:ff:ff:f0 == 01:80:c2:00:00:00";
@@ -33,14 +34,16 @@ impl Rules {
         if let Some(hook) = hook {
             emit!(self.script, "\t\ttype filter hook {hook} priority -400;");
         }
-        rules.iter().for_each(|rule| emit!(self.script, "\t\t{rule}"));
+        for rule in rules {
+            emit!(self.script, "\t\t{rule}");
+        }
         emit!(self.script, "\t}}");
         self.chains.insert(name.to_owned());
     }
 
     /// Deletes the other chains of the `old` listing. That takes a transaction of its own, because
     /// older kernels hold a chain until the rules that named it are gone.
-    pub(super) fn leftovers(&self, table: &str, old: &str) -> String {
+    pub(super) fn delete_others(&self, table: &str, old: &str) -> String {
         let unused = listing::chains(old).filter(|chain| !self.chains.contains(*chain));
         unused.map(|chain| format!("delete chain {table} {chain}\n")).collect()
     }
@@ -48,60 +51,62 @@ impl Rules {
 
 /// Replaces every rule of the `old` table, and leaves the paths and the hooks where they are.
 pub(super) fn layout(layout: &Layout, old: &str) -> Rules {
-    let mut rules = Rules { script: sets(), ..Rules::default() };
+    let mut rules = Rules { script: declare_sets(), ..Rules::default() };
     emit!(rules.script, "table {TABLE} {{");
-    counting(&mut rules);
+    counter_chains(&mut rules);
     // The bridge's own copy of a broadcast is not counted, since the frame itself went on.
     let not_to_bridge = TO_BRIDGE.replace("==", "!=");
     let mut local = vec![format!("iifname @ports {TO_GROUP} {not_to_bridge} drop")];
     for (index, port) in layout.ports().iter().enumerate() {
         let sides = Side::both(layout, port).map(|side| Writer { side, index });
         for writer in &sides {
-            for chain in writer.side.chains() {
+            for chain in rules::chains(writer.side) {
                 rules.chain(&writer.name(chain.stage), None, &writer.rules(&chain));
             }
         }
-        let name = &port.interface;
-        local.push(format!(
-            "iifname \"{name}\" {}",
-            sides[0].verdict(Verdict::Drop(DropReason::Local))
-        ));
+        let drop = sides[0].verdict(Verdict::Drop(DropReason::Local));
+        local.push(format!("iifname \"{}\" {drop}", port.interface));
     }
     rules.chain("from_hosts", Some("prerouting"), &["iifname vmap @from_port".into()]);
     rules.chain("to_hosts", Some("forward"), &["oifname vmap @to_port".into()]);
     rules.chain("from_here", Some("output"), &["oifname vmap @to_port".into()]);
     rules.chain("to_here", Some("input"), &local);
     emit!(rules.script, "}}");
-    members(&mut rules.script, layout, old);
+    update_sets(&mut rules.script, layout, old);
     rules
 }
 
 /// Brings the sets of ports and hosts up to date, and touches no element that stays. A frame that
-/// is in the old rules as a transaction ends finds no element that it replaced, and would pass.
-fn members(script: &mut String, layout: &Layout, old: &str) {
-    let mut settle = |kind: &str, name: &str, new: BTreeMap<String, String>| {
+/// is still in the old rules as a transaction ends would find no replaced element, and would pass.
+fn update_sets(script: &mut String, layout: &Layout, old: &str) {
+    let mut update = |kind: &str, name: &str, new: BTreeMap<String, String>| {
         let gone = listing::keys(old, kind, name).into_iter().filter(|key| !new.contains_key(*key));
         element_command(script, "delete", name, gone.map(String::from));
         element_command(script, "add", name, new.into_iter().map(|(key, value)| key + &value));
     };
     let quoted = |port: &Interface| format!("\"{port}\"");
-    settle("set", "ports", layout.interfaces().map(|port| (quoted(port), String::new())).collect());
+    update("set", "ports", layout.interfaces().map(|port| (quoted(port), String::new())).collect());
     for direction in Direction::ALL {
         let first = |port| (quoted(port), format!(" : goto {}", name(direction, port, Stage::Mac)));
-        settle("map", &port_map(direction), layout.interfaces().map(first).collect());
+        update("map", &port_map(direction), layout.interfaces().map(first).collect());
     }
     for family in Family::ALL {
         let hosts = layout.ports().iter().flat_map(|port| &port.addresses);
         let hosts = hosts.filter(|host| Family::of(**host) == family);
-        settle("set", host_set(family), hosts.map(|it| (it.to_string(), String::new())).collect());
+        update(
+            "set",
+            host_set(family),
+            hosts.map(|host| (host.to_string(), String::new())).collect(),
+        );
     }
 }
 
 /// A bridge runs no hook for LLDP or spanning-tree frames: it learns their source, and hands them
-/// to the port's own stack. Given another reserved address first, they meet the rules like the rest.
-/// A port that is not on a bridge would hand everything to its stack, and send what it is given.
+/// to the port's own stack. Given another reserved address first, they meet the rules like the
+/// rest. A port that is not on a bridge would hand everything to its stack, and send what it is
+/// given.
 ///
-/// Each port comes with its number, and whether it is on a bridge. Its chain lasts as long as it
+/// Each port comes with its index, and whether it is on a bridge. Its chain lasts as long as it
 /// does, since a frame could slip between an old hook and a new one.
 pub(super) fn ports<'a>(
     ports: impl Iterator<Item = (&'a Interface, u32, bool)>,
@@ -110,7 +115,8 @@ pub(super) fn ports<'a>(
     let mut rules = Rules::default();
     emit!(rules.script, "add table {PORT_TABLE}\nflush table {PORT_TABLE}\ntable {PORT_TABLE} {{");
     let reserved = ["ether daddr set 01:80:c2:00:00:0f accept", "drop"];
-    let (reserved, closed) = (reserved.map(|step| format!("{TO_BRIDGE} {step}")), ["drop".into()]);
+    let reserved = reserved.map(|step| format!("{TO_BRIDGE} {step}"));
+    let closed = ["drop".into()];
     for (port, index, is_bridged) in ports {
         let steps = if is_bridged { &reserved[..] } else { &closed };
         let hook = format!("ingress device \"{port}\"");
@@ -130,7 +136,7 @@ pub(super) fn delete(table: &str) -> String {
 }
 
 /// Declares the sets, and empties the rules and the counts.
-fn sets() -> String {
+fn declare_sets() -> String {
     let mut script = format!("add table {TABLE}\nflush table {TABLE}\n");
     for map in Direction::ALL.map(port_map) {
         emit!(script, "add map {TABLE} {map} {{ type ifname : verdict; }}");
@@ -138,17 +144,15 @@ fn sets() -> String {
     let mut add =
         |name: &str, kind: &str| emit!(script, "add set {TABLE} {name} {{ type {kind}; }}");
     add("ports", "ifname");
-    add(DROPS, "mark; size 65535; flags dynamic");
+    add(DROP_SET, "mark; size 65535; flags dynamic");
     for family in Family::ALL {
         let address = family.pick("ipv4_addr", "ipv6_addr");
         add(host_set(family), address);
-        add(
-            stranger_set(family),
-            &format!("mark . {address}; size {MAX_STRANGERS}; flags dynamic"),
-        );
+        let peer_type = format!("mark . {address}; size {MAX_DROPPED_PEERS}; flags dynamic");
+        add(dropped_peer_set(family), &peer_type);
         add(path_set(family), &format!("ifname . {address}; flags timeout; gc-interval 1m"));
     }
-    for set in Family::ALL.map(stranger_set).into_iter().chain([DROPS]) {
+    for set in Family::ALL.map(dropped_peer_set).into_iter().chain([DROP_SET]) {
         emit!(script, "flush set {TABLE} {set}");
     }
     script
@@ -156,18 +160,19 @@ fn sets() -> String {
 
 /// A frame that is to be dropped gets its counter as its mark, and comes to these chains. All the
 /// counters are then one small set, which `nft` can list without fetching the paths.
-fn counting(rules: &mut Rules) {
-    rules.chain(
-        "refuse",
-        None,
-        &[format!("update @{DROPS} {{ meta mark counter }}"), "drop".into()],
-    );
+fn counter_chains(rules: &mut Rules) {
+    let count = format!("update @{DROP_SET} {{ meta mark counter }}");
+    rules.chain("refuse", None, &[count, "drop".into()]);
     for direction in Direction::ALL {
         let note = |family| {
-            format!("add @{} {{ meta mark . {} }}", stranger_set(family), peer(direction, family))
+            format!(
+                "add @{} {{ meta mark . {} }}",
+                dropped_peer_set(family),
+                peer(direction, family)
+            )
         };
         let steps = [note(Family::V4), note(Family::V6), "goto refuse".into()];
-        rules.chain(&format!("stranger_{}", way(direction)), None, &steps);
+        rules.chain(&format!("stranger_{}", prefix(direction)), None, &steps);
     }
 }
 
@@ -211,7 +216,7 @@ impl Writer<'_> {
             Verdict::Drop(reason) => {
                 let Counter(mark) = Counter::new(self.index, self.side.direction, reason);
                 let chain = match reason {
-                    DropReason::NoPath => &format!("stranger_{}", way(self.side.direction)),
+                    DropReason::NoPath => &format!("stranger_{}", prefix(self.side.direction)),
                     _ => "refuse",
                 };
                 format!("meta mark set {mark:#x} goto {chain} comment \"{}\"", reason.name())
@@ -221,18 +226,18 @@ impl Writer<'_> {
 }
 
 fn name(direction: Direction, port: &Interface, stage: Stage) -> String {
-    format!("{}/{port}/{stage}", way(direction))
+    format!("{}/{port}/{}", prefix(direction), stage.name_and_number().0)
 }
 
 pub(super) fn port_map(direction: Direction) -> String {
-    format!("{}_port", way(direction))
+    format!("{}_port", prefix(direction))
 }
 
 fn host_set(family: Family) -> &'static str {
     family.pick("hosts4", "hosts6")
 }
 
-fn way(direction: Direction) -> &'static str {
+fn prefix(direction: Direction) -> &'static str {
     if direction == Direction::FromHost { "from" } else { "to" }
 }
 
@@ -250,7 +255,7 @@ fn link(test: Link) -> Vec<String> {
         Link::ToBridge => vec![TO_BRIDGE.into()],
         Link::Vlan(id) => vec![format!("ether type 0x8100 vlan id {id}")],
         Link::Tagged(kind) => vec![format!("ether type {kind:#06x}")],
-        // Not `meta protocol`, which in newer kernels looks past a second tag.
+        // `meta protocol` would not do, since in newer kernels it looks past a second tag.
         Link::Carries(kind) => vec![
             format!("ether type {kind:#06x}"),
             format!("ether type 0x8100 vlan type {kind:#06x}"),
@@ -267,7 +272,7 @@ fn field(field: &Field) -> String {
         Field::SourcePort(_, ports) => format!("th sport {ports}"),
         Field::DestinationPort(_, ports) => format!("th dport {ports}"),
         Field::Flag(_, flag) => format!("tcp flags & {flag:#x} == {flag:#x}"),
-        // Left to itself, nft would look for IPv6's type in the Ethernet header, where a tag may be.
+        // Otherwise nft would look for IPv6's type in the Ethernet header, where a tag may be.
         Field::IcmpType(family, kind) => {
             format!("meta protocol {} type {kind}", family.pick("ip icmp", "ip6 icmpv6"))
         }
@@ -275,7 +280,7 @@ fn field(field: &Field) -> String {
             let value = bytes.iter().fold(0, |value, byte| value << 8 | u128::from(*byte));
             format!("@nh,{},{} {value:#x}", offset * 8, bytes.len() * 8)
         }
-        Field::Whole => "ip frag-off & 0x3fff == 0".into(),
+        Field::Unfragmented => "ip frag-off & 0x3fff == 0".into(),
     }
 }
 
@@ -300,12 +305,8 @@ pub(super) fn changes(changes: &[PathChange], now: SystemTime) -> String {
         let keys = changes.clone().map(|(path, _)| key(path));
         element_command(&mut script, "add", set, keys.clone());
         element_command(&mut script, "delete", set, keys);
-        element_command(
-            &mut script,
-            "add",
-            set,
-            changes.filter_map(|(path, end)| timed(path, (*end)?, now)),
-        );
+        let open = changes.filter_map(|(path, end)| timed(path, (*end)?, now));
+        element_command(&mut script, "add", set, open);
     }
     script
 }
@@ -315,7 +316,7 @@ fn key(path: &Path) -> String {
 }
 
 fn timed(path: &Path, end: SystemTime, now: SystemTime) -> Option<String> {
-    let left = end.duration_since(now).ok().filter(|left| *left >= SHORTEST)?.min(LONGEST);
+    let left = end.duration_since(now).ok().filter(|left| *left >= MIN_TIMEOUT)?.min(MAX_TIMEOUT);
     let (days, seconds) = (left.as_secs() / 86_400, left.as_secs() % 86_400);
     Some(format!("{} timeout {days}d{seconds}s{}ms", key(path), left.subsec_millis()))
 }

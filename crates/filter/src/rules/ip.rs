@@ -2,11 +2,12 @@
 
 use authkey_net::{AllowRule, Opener, PortRange, Protocol};
 
-use super::Field::{self, Bytes, DestinationPort, Flag, IcmpType, SourcePort, Whole};
+use super::Field::{self, Bytes, DestinationPort, Flag, IcmpType, SourcePort, Unfragmented};
 use super::Verdict::{Drop, Goto, Pass};
 use super::{Chain, Family, Side, Stage, TCP, UDP, neighbour};
 use crate::DropReason;
 
+const IPV6_FRAGMENT: u8 = 44;
 const RST: u8 = 0x04;
 const ACK: u8 = 0x10;
 
@@ -15,23 +16,23 @@ pub(super) fn chains(side: Side<'_>, family: Family) -> [Chain; 5] {
     for own in side.addresses(family) {
         address.packet([side.host(own)], Goto(Stage::Transport(family)));
     }
-    let paths = Chain::new(Stage::Paths(family), Goto(Stage::Listed(family)));
-    [header(side, family), address, transport(side, family), paths, listed(side, family)]
+    let paths = Chain::new(Stage::Paths(family), Goto(Stage::AllowList(family)));
+    [header(side, family), address, transport(side, family), paths, allow_list(side, family)]
 }
 
-/// Lets on only packets whose transport header is where the later rules look for it.
+/// Lets through only packets whose transport header is where the later rules look for it.
 fn header(side: Side<'_>, family: Family) -> Chain {
     let mut chain = Chain::new(Stage::Header(family), Drop(DropReason::Protocol));
     let onward = Goto(Stage::Address(family));
     if family == Family::V4 {
         let no_options = || Bytes(0, vec![0x45]);
-        chain.packet([no_options(), Whole], onward);
+        chain.packet([no_options(), Unfragmented], onward);
         chain.packet([no_options()], Drop(DropReason::Fragment));
     } else {
         let next_header = |number| [Bytes(6, vec![number])];
         chain.packet(next_header(UDP), onward);
         chain.packet(next_header(TCP), onward);
-        chain.packet(next_header(44), Drop(DropReason::Fragment));
+        chain.packet(next_header(IPV6_FRAGMENT), Drop(DropReason::Fragment));
         neighbour::divert(side, &mut chain);
         chain.packet(next_header(family.icmp()), onward);
     }
@@ -40,10 +41,10 @@ fn header(side: Side<'_>, family: Family) -> Chain {
 
 fn transport(side: Side<'_>, family: Family) -> Chain {
     let mut chain = Chain::new(Stage::Transport(family), Drop(DropReason::Protocol));
-    for fields in Field::fabric(family) {
+    for fields in fabric_traffic(family) {
         chain.packet(fields, Goto(Stage::Paths(family)));
     }
-    chain.packet([Field::Protocol(family, UDP)], Goto(Stage::Listed(family)));
+    chain.packet([Field::Protocol(family, UDP)], Goto(Stage::AllowList(family)));
 
     let icmp = || Field::Protocol(family, family.icmp());
     if !side.is_from_host() {
@@ -58,25 +59,27 @@ fn transport(side: Side<'_>, family: Family) -> Chain {
     chain
 }
 
-/// RoCE is settled first, so that no choice of source port gets it through another entry.
-pub(super) fn listed(side: Side<'_>, family: Family) -> Chain {
-    let mut chain = Chain::new(Stage::Listed(family), Drop(DropReason::NoPath));
+/// RoCE is decided first, so that no choice of source port gets it through another entry.
+pub(crate) fn allow_list(side: Side<'_>, family: Family) -> Chain {
+    let mut chain = Chain::new(Stage::AllowList(family), Drop(DropReason::NoPath));
     let entries = side.allow.iter().filter(|entry| Family::of(entry.network.addr()) == family);
-    let (rdma, others): (Vec<_>, Vec<_>) =
+    let (for_roce, others): (Vec<_>, Vec<_>) =
         entries.partition(|entry| entry.protocol == Some(Protocol::Roce));
-    let add = |chain: &mut Chain, entry: &AllowRule| {
-        for fields in ways(side, family, entry) {
-            chain.packet([vec![side.peer(entry.network)], fields].concat(), Pass);
+    let add = |chain: &mut Chain, entries: Vec<&AllowRule>| {
+        for entry in entries {
+            for fields in packet_kinds(side, family, entry) {
+                chain.packet([vec![side.peer(entry.network)], fields].concat(), Pass);
+            }
         }
     };
-    rdma.into_iter().for_each(|entry| add(&mut chain, entry));
+    add(&mut chain, for_roce);
     chain.packet(roce(family), Drop(DropReason::NoPath));
-    others.into_iter().for_each(|entry| add(&mut chain, entry));
+    add(&mut chain, others);
     chain
 }
 
 /// The kinds of packet that an entry lets through on this side.
-fn ways(side: Side<'_>, family: Family, entry: &AllowRule) -> Vec<Vec<Field>> {
+fn packet_kinds(side: Side<'_>, family: Family, entry: &AllowRule) -> Vec<Vec<Field>> {
     let only = |protocol| vec![Field::Protocol(family, protocol)];
     let protocol = match entry.protocol {
         None => return vec![only(TCP), only(UDP), only(family.icmp())],
@@ -90,27 +93,25 @@ fn ways(side: Side<'_>, family: Family, entry: &AllowRule) -> Vec<Vec<Field>> {
     };
     let sender = if side.is_from_host() { Opener::Host } else { Opener::Network };
 
-    let mut ways = Vec::new();
+    let mut packet_kinds = Vec::new();
     if entry.opened_by == sender || entry.opened_by == Opener::Either {
-        ways.push(at(DestinationPort));
+        packet_kinds.push(at(DestinationPort));
     }
     if entry.opened_by != sender && protocol == TCP {
-        // A server's segments. With either flag, none can open a connection to some other port.
-        ways.extend([ACK, RST].map(|flag| [at(SourcePort), vec![Flag(family, flag)]].concat()));
+        // A server's segments have one of these flags, with which none can open a connection.
+        packet_kinds
+            .extend([ACK, RST].map(|flag| [at(SourcePort), vec![Flag(family, flag)]].concat()));
     } else if entry.opened_by != sender {
-        ways.push(at(SourcePort));
+        packet_kinds.push(at(SourcePort));
     }
-    ways
+    packet_kinds
 }
 
 fn roce(family: Family) -> Vec<Field> {
-    let port = PortRange::ROCE;
-    vec![Field::Protocol(family, UDP), DestinationPort(family, port)]
+    vec![Field::Protocol(family, UDP), DestinationPort(family, PortRange::ROCE)]
 }
 
-impl Field {
-    /// The two kinds of fabric traffic.
-    pub(crate) fn fabric(family: Family) -> [Vec<Self>; 2] {
-        [roce(family), vec![Self::Protocol(family, TCP)]]
-    }
+/// The two kinds of packet that a path carries.
+pub(crate) fn fabric_traffic(family: Family) -> [Vec<Field>; 2] {
+    [roce(family), vec![Field::Protocol(family, TCP)]]
 }

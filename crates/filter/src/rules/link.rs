@@ -6,12 +6,14 @@ use crate::DropReason;
 
 pub(super) fn chains(side: Side<'_>) -> Vec<Chain> {
     let mut mac = Chain::new(Stage::Mac, Drop(DropReason::Mac));
-    let macs = side.port.macs.iter().copied();
     if side.is_from_host() {
         mac.link(Link::ToBridge, Drop(DropReason::Local));
-        macs.for_each(|own| mac.link(Link::From(own), Goto(Stage::Tag)));
-    } else {
-        macs.for_each(|own| mac.link(Link::To(own), Goto(Stage::Tag)));
+    }
+    let is_own = if side.is_from_host() { Link::From } else { Link::To };
+    for own in &side.port.macs {
+        mac.link(is_own(*own), Goto(Stage::Tag));
+    }
+    if !side.is_from_host() {
         mac.link(Link::ToGroup, Goto(Stage::Tag));
     }
 

@@ -1,6 +1,6 @@
-//! The rules for ARP (RFC 826), neighbour discovery (RFC 4861) and multicast listeners (RFC 3810).
+//! The rules for ARP (RFC 826), neighbour discovery (RFC 4861) and MLD (RFC 3810).
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr};
 
 use authkey_net::Protocol;
 
@@ -20,13 +20,13 @@ const SOURCE_MAC_OPTION: u8 = 1;
 const TARGET_MAC_OPTION: u8 = 2;
 const NONCE_OPTION: u8 = 14;
 
-const NOBODY: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
+const UNSPECIFIED: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
 
 pub(super) fn chains(side: Side<'_>) -> Vec<Chain> {
     if side.is_from_host() {
         vec![arp(side), arp_sender(side), discovery(side), option(side), target(side)]
     } else {
-        vec![arp(side), heard(side)]
+        vec![arp(side), discovery_to_host(side)]
     }
 }
 
@@ -37,16 +37,17 @@ pub(super) fn divert(side: Side<'_>, header: &mut Chain) {
     }
     // A switch that snoops forwards solicitations only to hosts that answer its queries. These
     // messages have a hop limit of 1, and one hop-by-hop header of 8 bytes.
-    let listener = |kind: u8| {
+    let mld = |kind: u8| {
         let to_group = Bytes(24, vec![0xff]);
         vec![Bytes(6, vec![0, 1]), to_group, Bytes(40, vec![V6.icmp(), 0]), Bytes(48, vec![kind])]
     };
     if !side.is_from_host() {
-        return header.packet(listener(130), Pass);
+        return header.packet(mld(130), Pass);
     }
-    for source in side.addresses(V6).filter(|address| is_link_local(*address)).chain([NOBODY]) {
+    for source in side.addresses(V6).filter(|address| is_link_local(*address)).chain([UNSPECIFIED])
+    {
         for report in [131, 132, 143] {
-            header.packet([listener(report), vec![Source(source.into())]].concat(), Pass);
+            header.packet([mld(report), vec![Source(source.into())]].concat(), Pass);
         }
     }
 }
@@ -55,19 +56,17 @@ fn is_link_local(address: IpAddr) -> bool {
     matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
 }
 
-fn refusing(stage: Stage) -> Chain {
+fn dropping_by_default(stage: Stage) -> Chain {
     Chain::new(stage, Drop(DropReason::Neighbour))
 }
 
 fn arp(side: Side<'_>) -> Chain {
     let ipv4_on_ethernet = || Bytes(0, vec![0, 1, 8, 0, 6, 4]);
-    let mut chain = refusing(Stage::Arp);
+    let mut chain = dropping_by_default(Stage::Arp);
     if side.is_from_host() {
         for mac in &side.port.macs {
-            chain.packet(
-                [ipv4_on_ethernet(), Bytes(8, mac.octets().into())],
-                Goto(Stage::ArpSender),
-            );
+            let sender = Bytes(8, mac.octets().into());
+            chain.packet([ipv4_on_ethernet(), sender], Goto(Stage::ArpSender));
         }
     } else {
         chain.packet([ipv4_on_ethernet()], Pass);
@@ -76,14 +75,11 @@ fn arp(side: Side<'_>) -> Chain {
 }
 
 fn arp_sender(side: Side<'_>) -> Chain {
-    let mut chain = refusing(Stage::ArpSender);
+    let mut chain = dropping_by_default(Stage::ArpSender);
     for address in side.addresses(V4) {
         chain.packet([Bytes(14, octets(address))], Pass);
         // A probe (RFC 5227) for another's address would make its owner give it up.
-        chain.packet(
-            [Bytes(14, Ipv4Addr::UNSPECIFIED.octets().into()), Bytes(24, octets(address))],
-            Pass,
-        );
+        chain.packet([Bytes(14, vec![0; 4]), Bytes(24, octets(address))], Pass);
     }
     chain
 }
@@ -99,20 +95,20 @@ fn message(kind: u8, len: u8, option: &[u8]) -> Vec<Field> {
 }
 
 fn discovery(side: Side<'_>) -> Chain {
-    let mut chain = refusing(Stage::Discovery);
+    let mut chain = dropping_by_default(Stage::Discovery);
     for address in side.addresses(V6) {
         chain.packet([side.host(address)], Goto(Stage::DiscoveryOption));
     }
-    // Duplicate address detection, with or without the nonce of RFC 7527.
+    // This is duplicate address detection, with or without the nonce of RFC 7527.
     for option in [&[][..], &[NONCE_OPTION, 1]] {
-        let probe = [vec![Source(NOBODY.into())], message(SOLICITATION, 24, option)].concat();
+        let probe = [vec![Source(UNSPECIFIED.into())], message(SOLICITATION, 24, option)].concat();
         chain.packet(probe, Goto(Stage::DiscoveryTarget));
     }
     chain
 }
 
 fn option(side: Side<'_>) -> Chain {
-    let mut chain = refusing(Stage::DiscoveryOption);
+    let mut chain = dropping_by_default(Stage::DiscoveryOption);
     for (kind, len, option, verdict) in [
         (SOLICITATION, 24, SOURCE_MAC_OPTION, Pass),
         (ADVERTISEMENT, 24, TARGET_MAC_OPTION, Goto(Stage::DiscoveryTarget)),
@@ -127,26 +123,24 @@ fn option(side: Side<'_>) -> Chain {
 }
 
 fn target(side: Side<'_>) -> Chain {
-    let mut chain = refusing(Stage::DiscoveryTarget);
+    let mut chain = dropping_by_default(Stage::DiscoveryTarget);
     for address in side.addresses(V6) {
         chain.packet([Bytes(48, octets(address))], Pass);
     }
     chain
 }
 
-/// What a host may hear: its neighbours, and the routers that the allow-list names.
-fn heard(side: Side<'_>) -> Chain {
-    let mut chain = refusing(Stage::Discovery);
+/// A host may receive from its neighbours, and from the routers that the allow-list names.
+fn discovery_to_host(side: Side<'_>) -> Chain {
+    let mut chain = dropping_by_default(Stage::Discovery);
     let on_link = || Bytes(7, vec![255]);
     for kind in [SOLICITATION, ADVERTISEMENT] {
         chain.packet([IcmpType(V6, kind), on_link()], Pass);
     }
     for entry in side.allow {
         if is_link_local(entry.network.addr()) && entry.protocol == Some(Protocol::Icmp) {
-            chain.packet(
-                [IcmpType(V6, ROUTER_ADVERTISEMENT), on_link(), Source(entry.network)],
-                Pass,
-            );
+            let router = Source(entry.network);
+            chain.packet([IcmpType(V6, ROUTER_ADVERTISEMENT), on_link(), router], Pass);
         }
     }
     chain

@@ -1,11 +1,11 @@
-//! Frames to refuse, each with a like one that must get through. The policy is `bed::layout`.
+//! Frames to refuse, each with a like one that must get through. The policy is `testbed::layout`.
 
 use authkey_filter::Direction::{self, FromHost, ToHost};
 use authkey_filter::DropReason::{self, Address, Fragment, Mac, Neighbour, NoPath, Protocol, Vlan};
 use authkey_filter::Path;
 
 use crate::frame::{ACK, Frame, RST, SYN};
-use crate::network::At::{self, A, B, Wire};
+use crate::network::Place::{self, A, B, Wire};
 
 const OTHER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 0x66];
 const LINK_LOCAL: &str = "fe80::ff:fe00:1";
@@ -14,9 +14,10 @@ const LINK_LOCAL: &str = "fe80::ff:fe00:1";
 pub type Case = (&'static str, Frame, Frame);
 
 /// Cases, and where and why they are dropped.
-pub type Group = ((At, Direction, DropReason), Vec<Case>);
+pub type Group = ((Place, Direction, DropReason), Vec<Case>);
 
-/// A and B have paths to each other over IPv4, but over IPv6 only A has one. B has none to the wire.
+/// A and B have paths to each other over IPv4, but over IPv6 only A has one. B has none to the
+/// wire.
 pub fn paths() -> Vec<Path> {
     let of_a = ["10.0.0.2", "fd00::2", "10.0.0.3", "fd00::3"].map(|peer| A.path(peer));
     of_a.into_iter().chain([B.path("10.0.0.1")]).collect()
@@ -150,24 +151,24 @@ fn claims() -> Group {
 }
 
 fn unlisted_out() -> Group {
-    let (stranger, storage, trusted) =
+    let (outsider, storage, trusted) =
         (out().dst("10.0.0.7"), out().dst("10.1.0.5"), out().dst("10.2.0.5"));
     let report = out().v6().src(LINK_LOCAL).dst("ff02::16").hops(1).icmp(143, 0).extension(0);
     let cases = vec![
-        ("RoCE to a stranger", stranger.clone(), out()),
-        ("the same under a tag", stranger.vlan(5), out().vlan(5)),
+        ("RoCE to an outsider", outsider.clone(), out()),
+        ("the same under a tag", outsider.vlan(5), out().vlan(5)),
         ("the same over IPv6", out().v6().dst("fd00::7"), out().v6()),
-        ("TCP to a stranger", stranger.tcp(40000, 5000, SYN), out().tcp(40000, 5000, SYN)),
-        ("ping to a stranger", stranger.icmp(8, 0), out().icmp(8, 0)),
-        ("too big, to a stranger", stranger.icmp(3, 4), out().icmp(3, 4)),
+        ("TCP to an outsider", outsider.tcp(40000, 5000, SYN), out().tcp(40000, 5000, SYN)),
+        ("ping to an outsider", outsider.icmp(8, 0), out().icmp(8, 0)),
+        ("too big, to an outsider", outsider.icmp(3, 4), out().icmp(3, 4)),
         ("other UDP along a path", out().udp(4791, 4792), out()),
         ("multicast", out().v6().dst("ff02::1").udp(1, 2), report),
         (
             "connecting from a listed port",
-            stranger.tcp(22, 5000, SYN),
-            stranger.tcp(22, 5000, SYN | ACK),
+            outsider.tcp(22, 5000, SYN),
+            outsider.tcp(22, 5000, SYN | ACK),
         ),
-        ("a port beside a listed one", stranger.tcp(40000, 23, SYN), stranger.tcp(40000, 22, SYN)),
+        ("a port beside a listed one", outsider.tcp(40000, 23, SYN), outsider.tcp(40000, 22, SYN)),
         (
             "a listed port of another network",
             trusted.dst("10.1.1.5").tcp(1, 2049, SYN),
@@ -192,22 +193,22 @@ fn unlisted_out() -> Group {
 }
 
 fn unlisted_in() -> Vec<Group> {
-    let (stranger, storage) = (inward().src("10.0.0.7"), inward().src("10.1.0.5"));
-    let (trusted, stranger6) = (inward().src("10.2.0.5"), inward().v6().src("fd00::7"));
+    let (outsider, storage) = (inward().src("10.0.0.7"), inward().src("10.1.0.5"));
+    let (trusted, outsider6) = (inward().src("10.2.0.5"), inward().v6().src("fd00::7"));
     let cases = vec![
-        ("RoCE from a stranger", stranger.clone(), inward()),
-        ("the same under a tag", stranger6.vlan(5), inward().v6().vlan(5)),
-        ("the same to every MAC", stranger.dst_mac([0xff; 6]), inward()),
-        ("TCP from a stranger", stranger6.tcp(1, 5000, SYN), inward().v6().tcp(1, 5000, SYN)),
+        ("RoCE from an outsider", outsider.clone(), inward()),
+        ("the same under a tag", outsider6.vlan(5), inward().v6().vlan(5)),
+        ("the same to every MAC", outsider.dst_mac([0xff; 6]), inward()),
+        ("TCP from an outsider", outsider6.tcp(1, 5000, SYN), inward().v6().tcp(1, 5000, SYN)),
         ("a guarded peer's address, from the wire", inward().src("10.0.0.2"), Frame::between(B, A)),
-        ("an error other than too big", stranger.icmp(3, 3), stranger.icmp(3, 4)),
-        ("the same over IPv6", stranger6.icmp(1, 4), stranger6.icmp(2, 0)),
+        ("an error other than too big", outsider.icmp(3, 3), outsider.icmp(3, 4)),
+        ("the same over IPv6", outsider6.icmp(1, 4), outsider6.icmp(2, 0)),
         (
             "connecting from a listed port",
             storage.tcp(2049, 5000, SYN),
             storage.tcp(2049, 5000, ACK),
         ),
-        ("the same with no flags", stranger.tcp(22, 5000, 0), stranger.tcp(5000, 22, SYN)),
+        ("the same with no flags", outsider.tcp(22, 5000, 0), outsider.tcp(5000, 22, SYN)),
         ("opening what only the host may", storage.tcp(1, 2049, SYN), storage.tcp(2049, 1, RST)),
         ("below a range", storage.tcp(1, 60000, SYN), storage.tcp(1, 60001, SYN)),
         ("above a range", storage.tcp(1, 63001, SYN), storage.tcp(1, 63000, SYN)),

@@ -1,4 +1,4 @@
-//! Counts a back end's installations, each of which holds up every port's orders.
+//! Counts a back end's installations, each of which holds up every port's changes.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -15,8 +15,8 @@ impl Counted {
 }
 
 impl Backend for Counted {
-    fn live(&mut self) -> Result<Paths, Error> {
-        self.0.live()
+    fn read_paths(&mut self) -> Result<Paths, Error> {
+        self.0.read_paths()
     }
 
     fn install(&mut self, layout: &Layout, keep: &Paths) -> Result<(), Error> {
@@ -38,10 +38,6 @@ impl Backend for Counted {
 
     fn last_error(&self) -> Option<Error> {
         self.0.last_error()
-    }
-
-    fn expire(&mut self) -> Result<(), Error> {
-        self.0.expire()
     }
 
     fn remove(&mut self) -> Result<(), Error> {

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use crate::network::At;
+use crate::network::Place;
 
 pub const SYN: u8 = 0x02;
 pub const RST: u8 = 0x04;
@@ -10,8 +10,8 @@ pub const ACK: u8 = 0x10;
 
 #[derive(Clone, Debug)]
 pub struct Frame {
-    pub from: At,
-    pub to: At,
+    pub from: Place,
+    pub to: Place,
     source_mac: [u8; 6],
     destination_mac: [u8; 6],
     tags: Vec<u8>,
@@ -27,8 +27,8 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// RoCEv2 over IPv4, with both stations' own addresses.
-    pub fn between(from: At, to: At) -> Self {
+    /// RoCEv2 over IPv4, with both ends' own addresses.
+    pub fn between(from: Place, to: Place) -> Self {
         let frame = Self {
             from,
             to,

@@ -1,17 +1,18 @@
 //! Both back ends on a real kernel, in namespaces of the tests' own.
 //!
-//! Many kernels lack flower, so its tests are ignored here, and `rdma-core-ci/run flower` runs them.
+//! Many kernels lack flower, so its tests are ignored here, and `rdma-core-ci/run flower` runs
+//! them.
 
-mod bed;
 mod cases;
 mod counted;
 mod frame;
-mod judging;
 mod lifetime;
 mod namespace;
 mod network;
 mod offload;
 mod ports;
+mod testbed;
+mod verdicts;
 
 /// Each becomes a test in the module `$backend`, and is given what makes a back end.
 macro_rules! tests {
@@ -28,7 +29,7 @@ macro_rules! tests {
 
 macro_rules! on_both {
     ($($module:ident::$test:ident),*) => {
-        tests!(nftables, authkey_filter::Nftables::new(), #[cfg(test)] $($module::$test),*);
+        tests!(nftables, authkey_filter::Nftables::default(), #[cfg(test)] $($module::$test),*);
         tests!(
             flower,
             authkey_filter::Flower::new(authkey_filter::Offload::Off),
@@ -38,21 +39,21 @@ macro_rules! on_both {
 }
 
 on_both!(
-    judging::judges_crafted_frames,
-    judging::real_stacks_talk_but_not_to_the_bridge,
-    judging::reserved_frames_teach_the_bridge_nothing,
+    verdicts::drops_and_counts_crafted_frames,
+    verdicts::real_stacks_talk_but_not_to_the_bridge,
+    verdicts::reserved_frames_teach_the_bridge_nothing,
     lifetime::paths_end_on_time_with_no_enforcer,
     lifetime::churn_loses_nothing_and_opens_nothing,
     lifetime::a_stream_finds_no_gap_between_layouts,
     lifetime::follows_the_layout_and_mends_itself,
-    ports::a_port_in_trouble_holds_up_no_other,
+    ports::a_failing_port_holds_up_no_other,
     ports::a_missing_hosts_address_is_refused_from_the_wire,
     ports::a_port_off_its_bridge_is_closed
 );
 
 tests!(
     nftables_alone,
-    authkey_filter::Nftables::new(),
+    authkey_filter::Nftables::default(),
     #[cfg(test)]
     ports::a_port_that_goes_at_every_try_holds_up_no_other,
     ports::the_ports_own_rules_are_put_back,
@@ -63,7 +64,7 @@ tests!(
     flower_offload,
     crate::offload::rehearsed(),
     #[ignore = "needs tc flower"]
-    ports::a_port_in_trouble_holds_up_no_other,
+    ports::a_failing_port_holds_up_no_other,
     ports::a_port_that_goes_midway_holds_up_no_other,
     offload::a_port_that_is_remade_midway_keeps_no_shortcut,
     offload::a_closed_port_is_closed_in_the_nic_too,

@@ -23,8 +23,8 @@ pub fn as_root(arguments: &[&str], work: impl FnOnce()) {
     again.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
     again.arg("--net").arg(env::current_exe().unwrap()).args(arguments);
     let output = again.env("PATH", path).env(TOOLS, tools.path()).output().unwrap();
-    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(output.status.success() && said.contains("1 passed"), "{said}");
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success() && text.contains("1 passed"), "{text}");
 }
 
 /// Runs the shell's `commands` before each call of `program` whose input has these words.

@@ -13,17 +13,17 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity}
 
 use crate::namespace::{Namespace, feed, ip};
 
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A station, and the last part of its addresses.
+/// A host or the wire, and the last part of its addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum At {
+pub enum Place {
     A = 1,
     B = 2,
     Wire = 3,
 }
 
-impl At {
+impl Place {
     pub const ALL: [Self; 3] = [Self::A, Self::B, Self::Wire];
 
     pub fn port(self) -> &'static str {
@@ -50,7 +50,7 @@ impl At {
 }
 
 pub struct Network {
-    stations: [Namespace; 3],
+    namespaces: [Namespace; 3],
     _bridge: Namespace,
     /// The processors that this thread could use, and no longer does.
     elsewhere: CpuSet,
@@ -76,7 +76,7 @@ impl Network {
              link set BRIDGE addrgenmode none\nlink set BRIDGE up\n",
         );
         let mut table = String::new();
-        let namespaces = At::ALL.map(|at| {
+        let namespaces = Place::ALL.map(|at| {
             let namespace = Namespace::new();
             let (port, mac, pid) =
                 (at.port(), format!("02:00:00:00:00:0{}", at as u8), namespace.pid());
@@ -91,11 +91,13 @@ impl Network {
         });
         ip(&links);
         feed("bridge", &["-batch", "-"], &table);
-        let network = Self { stations: namespaces, _bridge: bridge, elsewhere };
-        for at in At::ALL {
+        let network = Self { namespaces, _bridge: bridge, elsewhere };
+        for at in Place::ALL {
             network.run(at, || ip("link set eth0 addrgenmode none\nlink set eth0 up"));
         }
-        At::ALL.into_iter().for_each(await_forwarding);
+        for at in Place::ALL {
+            await_forwarding(at);
+        }
         network
     }
 
@@ -106,13 +108,13 @@ impl Network {
         }
     }
 
-    /// Runs `work` in a station's namespace.
-    pub fn run<T: Send>(&self, at: At, work: impl FnOnce() -> T + Send) -> T {
-        self.stations[at as usize - 1].run(work)
+    /// Runs `work` in a host's namespace.
+    pub fn run<T: Send>(&self, at: Place, work: impl FnOnce() -> T + Send) -> T {
+        self.namespaces[at as usize - 1].run(work)
     }
 
-    /// A socket that hears all of a station's frames, and the address through which to send some.
-    pub fn tap(&self, at: At) -> (OwnedFd, SocketAddrAny) {
+    /// A socket that receives all of a host's frames, and the address through which to send some.
+    pub fn packet_socket(&self, at: Place) -> (OwnedFd, SocketAddrAny) {
         self.run(at, || {
             ip("address add 192.0.2.1/24 dev eth0");
             let socket = net::socket(AddressFamily::PACKET, SocketType::RAW, Some(net::eth::ALL));
@@ -128,14 +130,14 @@ impl Network {
 }
 
 /// The kernel may take a second to notice that a link is up.
-pub fn await_forwarding(at: At) {
+pub fn await_forwarding(at: Place) {
     let forwarding = || {
         let shown = Command::new("bridge").args(["link", "show", "dev", at.port()]).output();
         String::from_utf8_lossy(&shown.unwrap().stdout).contains("state forwarding")
     };
     let started = Instant::now();
     while !forwarding() {
-        assert!(started.elapsed() < PATIENCE, "{} is not forwarding", at.port());
+        assert!(started.elapsed() < TIMEOUT, "{} is not forwarding", at.port());
         thread::sleep(Duration::from_millis(50));
     }
 }

@@ -7,14 +7,14 @@ use std::time::{Duration, SystemTime};
 
 use authkey_filter::{Error, Filter, Flower, Layout, Offload};
 
-use crate::bed::{Bed, NewBackend, guard, lasting, layout};
 use crate::cases;
 use crate::counted::Counted;
 use crate::frame::{ACK, Frame, SYN};
 use crate::lifetime::sleep_past;
 use crate::namespace::{feed, intercept, ip, wrap};
-use crate::network::At::{A, B, Wire};
+use crate::network::Place::{A, B, Wire};
 use crate::network::await_forwarding;
+use crate::testbed::{NewBackend, Testbed, guard, lasting, layout};
 
 pub fn rehearsed() -> Flower {
     Flower::new(Offload::Rehearsed { uplink: Wire.bound().interface })
@@ -26,7 +26,7 @@ fn plain_layout() -> Layout {
 }
 
 pub fn a_port_that_keeps_rejoining_waits_closed(backend: NewBackend) {
-    let bed = Bed::new();
+    let testbed = Testbed::new();
     let mut filter = Filter::start(backend(), plain_layout()).unwrap();
     filter.replace(plain_layout(), lasting([A.path("10.0.0.3")], 600)).unwrap();
     let mut rejoin = || {
@@ -37,7 +37,7 @@ pub fn a_port_that_keeps_rejoining_waits_closed(backend: NewBackend) {
         }
         await_forwarding(A);
         let (out, control) = (Frame::between(A, Wire), Frame::between(B, Wire));
-        let passed = [out.arp(), out].map(|frame| bed.arrives_before(&frame, &control));
+        let passed = [out.arp(), out].map(|frame| testbed.arrives_before(&frame, &control));
         (passed, filter.last_error().is_some())
     };
     assert_eq!([rejoin(), rejoin()], [([true; 2], false), ([false; 2], true)]);
@@ -45,7 +45,7 @@ pub fn a_port_that_keeps_rejoining_waits_closed(backend: NewBackend) {
 
 /// The new device gets the old one's shortcuts, since `tc` goes by name.
 pub fn a_port_that_is_remade_midway_keeps_no_shortcut(backend: NewBackend) {
-    let _bed = Bed::new();
+    let _bed = Testbed::new();
     let remake = "ip link del dev b; ip link add name b type veth peer name host";
     intercept("tc", "qdisc add dev b ", remake);
     let has_shortcuts = |port| ingress_rules(port).contains("mirred");
@@ -60,9 +60,9 @@ fn ingress_rules(port: &str) -> String {
     String::from_utf8(shown.unwrap().stdout).unwrap()
 }
 
-/// The kernel stands in for the NIC, with a trap that lets the next rule judge.
+/// The kernel stands in for the NIC, with a trap that lets the next rule decide.
 pub fn a_closed_port_is_closed_in_the_nic_too(_: NewBackend) {
-    let _bed = Bed::new();
+    let _bed = Testbed::new();
     wrap("tc", "sed 's/skip_sw/skip_hw/; s/action trap/action continue/' | tc \"$@\"");
     let is_trapped = |port| ingress_rules(port).contains("action continue");
     ip("link set dev b nomaster");
@@ -77,24 +77,24 @@ pub fn a_closed_port_is_closed_in_the_nic_too(_: NewBackend) {
 
 /// A veth offloads nothing, so it refuses every rule that has `skip_sw`.
 pub fn a_refused_offload_closes_the_ports(backend: NewBackend) {
-    let bed = Bed::new();
+    let testbed = Testbed::new();
     let (out, inward) = (Frame::between(A, Wire), Frame::between(Wire, A));
     let refuse = || {
         let required = Flower::new(Offload::Required { uplink: Wire.bound().interface });
         let error = Filter::start(Box::new(required), layout()).err().unwrap();
         assert!(matches!(error, Error::Offload(_)), "{error}");
-        assert!([&out, &inward, &out.arp()].into_iter().all(|frame| bed.is_lost(frame)));
+        assert!([&out, &inward, &out.arp()].into_iter().all(|frame| testbed.is_lost(frame)));
     };
-    assert!(!bed.is_lost(&out));
+    assert!(!testbed.is_lost(&out));
     refuse();
     guard(backend(), lasting([A.path("10.0.0.3")], 600));
-    assert!(bed.arrives(&out) && bed.arrives(&inward));
+    assert!(testbed.arrives(&out) && testbed.arrives(&inward));
     refuse();
 }
 
 /// Another classifier has the place of IPv6's shortcuts, so that the kernel refuses them.
 pub fn a_refused_path_holds_up_no_other(backend: NewBackend) {
-    let bed = Bed::new();
+    let testbed = Testbed::new();
     let (backend, installs) = Counted::wrap(backend());
     let mut filter = Filter::start(backend, plain_layout()).unwrap();
     let later = Some(SystemTime::now() + Duration::from_secs(600));
@@ -108,30 +108,33 @@ pub fn a_refused_path_holds_up_no_other(backend: NewBackend) {
     filter.update([(A.path("10.0.0.5"), later)]).unwrap();
     filter.maintain().unwrap();
     assert!(matches!(filter.last_error(), Some(Error::Offload(_))));
-    assert!(!bed.arrives_before(&out.v6(), &out) && !bed.arrives_before(&out.v6().vlan(5), &out));
-    assert!(!bed.arrives_before(&out.dst("10.0.0.4"), &out.dst("10.0.0.5")));
+    assert!(
+        !testbed.arrives_before(&out.v6(), &out)
+            && !testbed.arrives_before(&out.v6().vlan(5), &out)
+    );
+    assert!(!testbed.arrives_before(&out.dst("10.0.0.4"), &out.dst("10.0.0.5")));
     filter.update([(A.path("fd00::4"), later)]).unwrap_err();
     filter.update([(A.path("fd00::4"), None)]).unwrap();
 
     tc("filter del dev a ingress prio 2\n");
     filter.maintain().unwrap();
-    assert!(filter.last_error().is_none() && bed.arrives(&out.v6()));
-    assert!(!bed.arrives_before(&out.v6().dst("fd00::4").vlan(5), &out));
+    assert!(filter.last_error().is_none() && testbed.arrives(&out.v6()));
+    assert!(!testbed.arrives_before(&out.v6().dst("fd00::4").vlan(5), &out));
     assert_eq!(installs.load(Ordering::Relaxed), 1);
 }
 
 pub fn shortcuts_refuse_what_software_does(backend: NewBackend) {
-    let bed = Bed::new();
+    let testbed = Testbed::new();
     guard(backend(), lasting(cases::paths(), 600));
     let cases = cases::all().into_iter().flat_map(|(_, cases)| cases);
-    let passed = cases.filter(|(_, frame, control)| bed.arrives_before(frame, control));
+    let passed = cases.filter(|(_, frame, control)| testbed.arrives_before(frame, control));
     // Flower's keys can't see these, and so they pass along a path.
     let unseen = ["IP options", "destination options", "hop-by-hop options", "a routing header"];
     assert_eq!(BTreeSet::from_iter(passed.map(|(name, ..)| name)), unseen.into());
 }
 
 pub fn shortcuts_carry_what_is_allowed_and_expire(backend: NewBackend) {
-    let bed = Bed::new();
+    let testbed = Testbed::new();
     // Now only a shortcut can reach the wire.
     ip("link set wire nomaster");
     // The allow-list has RoCE for the last of these too.
@@ -159,16 +162,19 @@ pub fn shortcuts_carry_what_is_allowed_and_expire(backend: NewBackend) {
         (inward.src("10.0.0.7"), inward.clone()),
         (inward.v6().dst("fd00::2"), inward.v6().vlan(5)),
     ] {
-        assert!(!bed.arrives_before(&frame, &control), "got through: {frame:02x?}");
+        assert!(!testbed.arrives_before(&frame, &control), "got through: {frame:02x?}");
     }
 
     let (control, ending) = (out.v6(), out.dst("10.0.0.4"));
     let end = SystemTime::now() + Duration::from_secs(2);
     filter.update([(A.path("10.0.0.3"), None), (A.path("10.0.0.4"), Some(end))]).unwrap();
     drop(filter);
-    assert!(!bed.arrives_before(&out, &control));
+    assert!(!testbed.arrives_before(&out, &control));
     sleep_past(end);
-    assert!(bed.arrives_before(&ending, &control), "a shortcut is documented to outlive its path");
-    backend().expire().unwrap();
-    assert!(!bed.arrives_before(&ending, &control));
+    assert!(
+        testbed.arrives_before(&ending, &control),
+        "a shortcut is documented to outlive its path"
+    );
+    authkey_filter::remove_expired_rules().unwrap();
+    assert!(!testbed.arrives_before(&ending, &control));
 }

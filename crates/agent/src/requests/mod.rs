@@ -1,0 +1,8 @@
+//! Answers the requests of a job's processes.
+
+mod dispatch;
+mod handler;
+mod handshake;
+mod proof;
+
+pub(crate) use handler::RequestHandler;

@@ -1,0 +1,148 @@
+//! What the node's lock guards, and how the jobs follow the authority's snapshot.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
+
+use authkey_authority_client::Client;
+use authkey_cluster::wire::{JoinToken, NodeSnapshot, Refusal, Revision};
+use authkey_io::lock;
+use authkey_proto::{DenyReason, JobId};
+use authkey_trust::Fingerprint;
+use authkey_trust::mtls::ClientCredential;
+use tracing::error;
+
+use super::cache::CachedState;
+use super::job::Job;
+
+/// An administrator's request to enrol, and where to send its outcome.
+pub(super) type EnrolRequest = (Option<JoinToken>, SyncSender<Result<Vec<IpAddr>, Refusal>>);
+
+#[derive(Debug)]
+pub(super) struct State {
+    pub(super) cache: CachedState,
+    /// The cache as it was at the last [commit](Self::commit).
+    committed: Arc<CachedState>,
+    revision: Option<Revision>,
+    pub(super) jobs: BTreeMap<JobId, Job>,
+    /// What the node presents to the authority, once the TPM has made it.
+    pub(super) credential: Option<ClientCredential>,
+    pub(super) ek: Option<Fingerprint>,
+    pub(super) tpm_failure: Option<String>,
+    pub(super) boot_failure: Option<String>,
+    pub(super) enrol_request: Option<EnrolRequest>,
+    pub(super) is_stopping: bool,
+}
+
+impl State {
+    pub(super) fn new(cache: CachedState) -> Self {
+        Self {
+            committed: cache.clone().into(),
+            cache,
+            revision: None,
+            jobs: BTreeMap::new(),
+            credential: None,
+            ek: None,
+            tpm_failure: None,
+            boot_failure: None,
+            enrol_request: None,
+            is_stopping: false,
+        }
+    }
+
+    pub(super) fn scheduler_job(&self, number: u32) -> Option<&Job> {
+        self.jobs
+            .values()
+            .find(|job| job.assignment.attempts.iter().any(|attempt| attempt.id == number))
+    }
+
+    /// Snapshots come over several connections, so an older one may arrive after a newer one.
+    pub(super) fn accept_snapshot(&mut self, revision: Revision, snapshot: NodeSnapshot) {
+        let is_newer =
+            |known: Revision| known.start == revision.start && known.serial > revision.serial;
+        if self.credential.is_some() && !self.revision.is_some_and(is_newer) {
+            self.revision = Some(revision);
+            self.cache.snapshot = Some(snapshot);
+        }
+    }
+
+    /// Gives up the node's credential and its jobs, which the authority no longer honours.
+    pub(super) fn end_enrolment(&mut self, reason: DenyReason) {
+        if let Some(snapshot) = &mut self.cache.snapshot {
+            snapshot.jobs.clear();
+        }
+        for job in self.jobs.values_mut() {
+            job.end_reason = reason;
+        }
+        self.credential = None;
+        self.cache.certificate = None;
+    }
+
+    /// Makes the jobs act on the cache. Gives the cache if it has changed and must be stored.
+    pub(super) fn commit(&mut self, client: &Client) -> Option<Arc<CachedState>> {
+        self.remove_finished_jobs();
+        self.update_jobs(client);
+        if self.cache == *self.committed {
+            return None;
+        }
+        if self.cache.certificate != self.committed.certificate
+            || self.cache.roots() != self.committed.roots()
+        {
+            self.update_tls();
+        }
+        self.committed = self.cache.clone().into();
+        Some(self.committed.clone())
+    }
+
+    /// A job that the scheduler has ended here goes at once, whether or not the authority knows.
+    fn remove_finished_jobs(&mut self) {
+        let CachedState { snapshot: Some(snapshot), grants, unreported, .. } = &mut self.cache
+        else {
+            return;
+        };
+        snapshot.jobs.retain_mut(|job| {
+            let is_user_job = job.attempts.is_empty();
+            job.attempts.retain(|attempt| !unreported.finished.contains(attempt));
+            is_user_job || !job.attempts.is_empty()
+        });
+        let runs: BTreeSet<_> = snapshot.jobs.iter().map(|job| (&job.job, job.since)).collect();
+        grants.retain(|job, (since, _)| runs.contains(&(job, *since)));
+    }
+
+    fn update_jobs(&mut self, client: &Client) {
+        let mut previous = mem::take(&mut self.jobs);
+        for assignment in self.cache.snapshot.iter().flat_map(|snapshot| &snapshot.jobs) {
+            let is_same_run = previous.get(&assignment.job).is_some_and(|job| {
+                job.assignment.since == assignment.since && job.assignment.uid == assignment.uid
+            });
+            let known = if is_same_run { previous.remove(&assignment.job) } else { None };
+            let Some(mut job) = known.or_else(|| Job::new(client, assignment).ok()) else {
+                continue;
+            };
+            if job.assignment.job_policy != assignment.job_policy {
+                job.shared.set_policy(client, assignment.job_policy.clone());
+            }
+            job.assignment = assignment.clone();
+            if let (Some((_, held)), Some(grant)) =
+                (&job.service, self.cache.grant(&assignment.job))
+            {
+                *lock(held) = grant.clone();
+            }
+            self.jobs.insert(assignment.job.clone(), job);
+        }
+        for job in previous.into_values() {
+            job.end(client);
+        }
+    }
+
+    fn update_tls(&self) {
+        let Some(certificate) = self.cache.certificate() else { return };
+        for (service, _) in self.jobs.values().filter_map(|job| job.service.as_ref()) {
+            if let Err(why) = service.update_tls(certificate.clone(), self.cache.roots().clone()) {
+                error!("{why}");
+            }
+        }
+    }
+}
