@@ -20,8 +20,8 @@ demo: setup-demo build
 
 # nextest doesn't run the examples in documentation comments.
 test: setup-test test-programs rust-tests
-	scripts/isolate $(NEXTEST)
 	timeout -k 5 300 scripts/isolate cargo test --release --locked --doc --quiet
+	scripts/isolate $(NEXTEST)
 
 test-programs: build
 	$(MAKE) -s -j2 -C tests

@@ -66,9 +66,7 @@ fails_with 'was revoked' step bob "${jobs[0]}" n2 "$PROGRAMS/peer"
 # A job whose hook met a dead authority gets its grant when the service next reports Slurm's jobs,
 # which it also does as it starts.
 on head systemctl restart authkey-slurm
-for started in "${jobs[@]:1}"; do
-    eventually sh -c "on n2 authkey jobs | grep -q '^$started '"
-done
+for started in "${jobs[@]:1}"; do await_grant "$started" n1 n2; done
 exchange bob "${jobs[1]}"
 was_protected "${jobs[1]}" n1 n2
 

@@ -43,7 +43,7 @@ carries_on
 late=$(start_job bob -w n1,n2)
 fails_with "can't reach the authority" step bob "$late" n1 "$PROGRAMS/peer"
 on head systemctl start authkey-authority
-eventually sh -c "on n1 authkey jobs | grep -q '^$late '"
+await_grant "$late" n1 n2
 exchange bob "$late"
 was_protected "$late" n1 n2
 

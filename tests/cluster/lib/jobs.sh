@@ -25,6 +25,12 @@ has_left_queue() {
     jobs=$(on head squeue -h -o %A) && ! grep -qx "$1" <<<"$jobs"
 }
 
+# await_grant JOB NODE...: waits until each node's agent serves that job.
+await_grant() {
+    local node
+    for node in "${@:2}"; do eventually on "$node" sh -c "authkey jobs | grep -q '^$1 '"; done
+}
+
 declare -A peer_in peer_out PEER
 
 # start_peer NAME HOST LAUNCHER...: runs a peer at HOST's address, and sets ${PEER[NAME]} to where it
