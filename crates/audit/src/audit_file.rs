@@ -1,4 +1,4 @@
-//! The audit file.
+//! A plain file of records, with no chain and no rotation.
 
 use std::fmt::Debug;
 use std::fs::{File, OpenOptions};
@@ -31,7 +31,7 @@ pub struct AuditFile(Mutex<Inner>);
 #[derive(Debug)]
 struct Inner {
     file: File,
-    folder: Coalescer,
+    coalescer: Coalescer,
     /// The last write may have left half a line.
     torn: bool,
 }
@@ -43,14 +43,14 @@ impl AuditFile {
             file::create_folder(folder, Access::Any)?;
         }
         let file = file::open(path, OpenOptions::new().append(true).create(true), Access::Any)?;
-        Ok(Self(Mutex::new(Inner { file, folder: Coalescer::default(), torn: false })))
+        Ok(Self(Mutex::new(Inner { file, coalescer: Coalescer::default(), torn: false })))
     }
 
     /// Appends `record`. A denial in a flood is only counted, until the [deadline](Self::deadline).
     pub fn write(&self, record: Record) -> io::Result<()> {
         let mut inner = lock(&self.0);
         let records = match record.event {
-            Event::Deny => inner.folder.admit(record, Instant::now()),
+            Event::Deny => inner.coalescer.admit(record, Instant::now()),
             _ => vec![record],
         };
         inner.append(&records)
@@ -58,20 +58,20 @@ impl AuditFile {
 
     /// When to call [`flush_due`](Self::flush_due), if any denials are waiting.
     pub fn deadline(&self) -> Option<Instant> {
-        lock(&self.0).folder.deadline()
+        lock(&self.0).coalescer.deadline()
     }
 
     /// Appends the counts whose deadline has passed.
     pub fn flush_due(&self) -> io::Result<()> {
         let mut inner = lock(&self.0);
-        let records = inner.folder.take_due(Instant::now());
+        let records = inner.coalescer.take_due(Instant::now());
         inner.append(&records)
     }
 
     /// Appends all counts now.
     pub fn flush(&self) -> io::Result<()> {
         let mut inner = lock(&self.0);
-        let records = inner.folder.take_all();
+        let records = inner.coalescer.take_all();
         inner.append(&records)
     }
 }
@@ -95,7 +95,7 @@ impl Inner {
 
 impl Drop for AuditFile {
     fn drop(&mut self) {
-        // Nobody is left to tell.
+        // A failure cannot be reported from here.
         let _ = self.flush();
     }
 }

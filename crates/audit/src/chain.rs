@@ -29,7 +29,8 @@ impl ChainHead {
     /// Whether a trail could have given it. Such a head is short, and safe to print.
     pub fn is_well_formed(&self) -> bool {
         let is_hex = |text: &str, len: usize| {
-            text.len() == 2 * len && text.bytes().all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f'))
+            text.len() == 2 * len
+                && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
         };
         is_hex(&self.chain, ID_LEN)
             && is_hex(&self.hash, HASH_LEN)
@@ -42,7 +43,7 @@ impl ChainHead {
         Ok(Self { chain, seq: 0, hash: hex::encode([0; HASH_LEN]) })
     }
 
-    /// Gives the next line, and becomes its head.
+    /// Gives the line for `record`, and moves the head on to that line.
     pub(crate) fn extend(&mut self, record: &Record) -> String {
         self.seq += 1;
         let Self { chain, seq, hash: prev } = &*self;
@@ -54,14 +55,14 @@ impl ChainHead {
     }
 }
 
-/// A line's place in its chain.
-pub struct Link {
+/// A line's position in its chain.
+pub struct ChainedLine {
     pub head: ChainHead,
     /// The hash that it gives for the line before.
     pub prev: String,
 }
 
-impl Link {
+impl ChainedLine {
     /// Reads only the chain's fields, so that a later release's events verify too.
     pub fn of(line: &[u8]) -> Option<Self> {
         #[derive(Deserialize)]

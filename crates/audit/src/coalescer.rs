@@ -9,24 +9,24 @@ use crate::record::{Event, Record};
 
 /// What the events of one count have in common.
 #[derive(Debug, PartialEq)]
-struct Kind {
+struct CountKey {
     what: (Event, Option<DenyReason>, Option<Role>),
-    who: Option<Parties>,
+    who: Option<Endpoints>,
 }
 
 #[derive(Debug, PartialEq)]
-struct Parties {
+struct Endpoints {
     ours: (u32, Option<JobId>),
     peer: (Option<IpAddr>, Option<JobId>),
 }
 
-/// Passes records one by one until they come too fast, then folds them into counts.
+/// Passes records one by one until they come too fast, then coalesces them into counts.
 #[derive(Debug)]
 pub struct Coalescer {
     limiter: RateLimiter,
-    /// The end and the length of the latest window of folding.
+    /// The end and the length of the latest window of counting.
     window: Option<(Instant, Duration)>,
-    folded: Vec<(Kind, Record)>,
+    counts: Vec<(CountKey, Record)>,
 }
 
 /// The allowance for denials.
@@ -37,17 +37,17 @@ impl Default for Coalescer {
 }
 
 impl Coalescer {
-    /// The `uid` of a count that stands for several users. No user has it.
+    /// The `uid` of a count that covers several users. No user has it.
     pub const SEVERAL_USERS: u32 = u32::MAX;
     /// Windows double while a flood lasts, so that a long one takes little disk.
     const FIRST_WINDOW: Duration = Duration::from_secs(1);
-    const LONGEST_WINDOW: Duration = Duration::from_secs(64);
-    /// Parties that a window counts apart. The rest are counted by event, reason and role alone.
-    const PEERS: usize = 32;
+    const MAX_WINDOW: Duration = Duration::from_secs(64);
+    /// A window counts this many endpoints apart. The rest are counted by event, reason and role alone.
+    const MAX_ENDPOINTS: usize = 32;
 
     /// Passes `burst` records at once, and one each `interval` after that.
     pub fn new(burst: u32, interval: Duration) -> Self {
-        Self { limiter: RateLimiter::new(burst, interval), window: None, folded: Vec::new() }
+        Self { limiter: RateLimiter::new(burst, interval), window: None, counts: Vec::new() }
     }
 
     /// Takes a record, and gives those to write now.
@@ -61,47 +61,49 @@ impl Coalescer {
         due
     }
 
-    /// Takes the price of `records` from the allowance, if it has that much.
-    pub fn try_take(&mut self, records: u32, now: Instant) -> bool {
+    /// Takes `records` from the allowance, if it has that much.
+    pub(crate) fn try_take(&mut self, records: u32, now: Instant) -> bool {
         self.limiter.try_take(records, now)
     }
 
     /// Adds a record to the counts.
-    pub fn coalesce(&mut self, mut record: Record, now: Instant) {
-        if self.folded.is_empty() {
+    pub(crate) fn coalesce(&mut self, mut record: Record, now: Instant) {
+        if self.counts.is_empty() {
             let length = match self.window {
-                Some((end, length)) if now < end + Self::LONGEST_WINDOW => {
-                    (length * 2).min(Self::LONGEST_WINDOW)
+                Some((end, length)) if now < end + Self::MAX_WINDOW => {
+                    (length * 2).min(Self::MAX_WINDOW)
                 }
                 _ => Self::FIRST_WINDOW,
             };
             self.window = Some((now + length, length));
         }
-        let who = Parties {
+        let who = Endpoints {
             ours: (record.uid, record.job.clone()),
             peer: (record.peer.map(|peer| peer.ip()), record.peer_job.clone()),
         };
-        let mut kind = Kind { what: (record.event, record.reason, record.role), who: Some(who) };
-        if self.folded.len() >= Self::PEERS && self.folded.iter().all(|(known, _)| *known != kind) {
-            kind.who = None;
+        let mut key = CountKey { what: (record.event, record.reason, record.role), who: Some(who) };
+        if self.counts.len() >= Self::MAX_ENDPOINTS
+            && self.counts.iter().all(|(known, _)| *known != key)
+        {
+            key.who = None;
             record =
                 Record { peer: None, peer_node: None, peer_job: None, peer_uid: None, ..record };
         }
         record.connection = None;
-        match self.folded.iter_mut().find(|(known, _)| *known == kind) {
+        match self.counts.iter_mut().find(|(known, _)| *known == key) {
             Some((_, first)) => merge(first, &record),
-            None => self.folded.push((kind, record)),
+            None => self.counts.push((key, record)),
         }
     }
 
     /// Whether it holds no counts, and has its whole allowance.
-    pub fn is_idle(&self, now: Instant) -> bool {
-        self.folded.is_empty() && self.limiter.is_full(now)
+    pub(crate) fn is_idle(&self, now: Instant) -> bool {
+        self.counts.is_empty() && self.limiter.is_full(now)
     }
 
     /// When [`take_due`](Self::take_due) will next give something.
     pub fn deadline(&self) -> Option<Instant> {
-        self.window.filter(|_| !self.folded.is_empty()).map(|(end, _)| end)
+        self.window.filter(|_| !self.counts.is_empty()).map(|(end, _)| end)
     }
 
     /// The counts of a window that has ended.
@@ -114,7 +116,7 @@ impl Coalescer {
 
     /// The counts so far.
     pub fn take_all(&mut self) -> Vec<Record> {
-        self.folded.drain(..).map(|(_, record)| record).collect()
+        self.counts.drain(..).map(|(_, record)| record).collect()
     }
 }
 
@@ -157,38 +159,39 @@ mod tests {
 
     #[test]
     fn a_burst_is_bounded_and_every_denial_is_counted() {
-        let (mut folder, start) = (Coalescer::default(), Instant::now());
+        let (mut coalescer, start) = (Coalescer::default(), Instant::now());
         let mut written: Vec<_> =
-            (0..10_000).flat_map(|ip| folder.admit(denial(ip), start)).collect();
+            (0..10_000).flat_map(|ip| coalescer.admit(denial(ip), start)).collect();
         assert_eq!(written.len(), 128);
-        assert!(folder.take_due(start).is_empty());
+        assert!(coalescer.take_due(start).is_empty());
 
-        written.extend(folder.take_due(start + Duration::from_secs(1)));
+        written.extend(coalescer.take_due(start + Duration::from_secs(1)));
         assert_eq!((written.len(), total(&written)), (128 + 32 + 1, 10_000));
-        assert_eq!(folder.deadline(), None);
-        assert_eq!(folder.admit(denial(1), start + Duration::from_secs(10)).len(), 1);
+        assert_eq!(coalescer.deadline(), None);
+        assert_eq!(coalescer.admit(denial(1), start + Duration::from_secs(10)).len(), 1);
     }
 
     #[test]
     fn an_hour_of_flood_takes_few_records() {
-        let (mut folder, start) = (Coalescer::default(), Instant::now());
+        let (mut coalescer, start) = (Coalescer::default(), Instant::now());
         let at = |tick: u32| start + Duration::from_millis(100) * tick;
         let mut written: Vec<_> =
-            (0..36_000).flat_map(|tick| folder.admit(denial(1), at(tick))).collect();
-        written.extend(folder.take_all());
+            (0..36_000).flat_map(|tick| coalescer.admit(denial(1), at(tick))).collect();
+        written.extend(coalescer.take_all());
         assert_eq!(total(&written), 36_000);
         assert!(written.len() < 600, "{}", written.len());
     }
 
     #[test]
     fn a_count_claims_only_what_its_events_share() {
-        let (mut folder, now) = (Coalescer::default(), Instant::now());
+        let (mut coalescer, now) = (Coalescer::default(), Instant::now());
         let of = |pid, count| Record { pid: Some(pid), step: Some("0".into()), count, ..denial(1) };
-        folder.coalesce(of(7, 1), now);
-        folder.coalesce(of(8, 5), now);
-        folder.coalesce(Record { event: Event::Cut, ..of(9, 1) }, now);
-        let counts = folder.take_all();
-        let seen: Vec<_> = counts.iter().map(|it| (it.pid, it.step.as_deref(), it.count)).collect();
+        coalescer.coalesce(of(7, 1), now);
+        coalescer.coalesce(of(8, 5), now);
+        coalescer.coalesce(Record { event: Event::Cut, ..of(9, 1) }, now);
+        let counts = coalescer.take_all();
+        let seen: Vec<_> =
+            counts.iter().map(|count| (count.pid, count.step.as_deref(), count.count)).collect();
         assert_eq!(seen, [(None, Some("0"), 6), (Some(9), Some("0"), 1)]);
     }
 }

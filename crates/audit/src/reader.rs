@@ -1,16 +1,15 @@
 //! Reads records from trails and plain files, which may be growing.
 
 use std::collections::{HashMap, VecDeque};
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::chain::{Link, ascii};
+use crate::chain::{ChainedLine, ascii};
 use crate::files::{self, FileId, Snapshot};
 use crate::lines::{Line, Lines};
 use crate::record::{Record, VERSION};
 
-/// A record that was read.
 #[derive(Clone, Debug)]
 pub struct Entry {
     /// The fields that this release knows.
@@ -20,13 +19,14 @@ pub struct Entry {
 }
 
 /// Reads a file, or the `*.jsonl` files of a folder, oldest first.
+#[derive(Default)]
 pub struct Reader {
     path: PathBuf,
     is_folder: bool,
     follow: bool,
     queue: VecDeque<Source>,
     /// The file being read. The last one stays open, so that its end is read after a rotation.
-    open: Option<Open>,
+    open: Option<OpenFile>,
     /// The number of the newest finished file that has been queued.
     queued: Option<u64>,
     /// How far each of a folder's other files has been read. There may be too many to keep open.
@@ -34,18 +34,18 @@ pub struct Reader {
     skipped: u64,
     /// The latest record from one of a trail's files.
     latest: String,
-    /// The trail's lines after it. They were skipped, not missed.
+    /// How many of the trail's lines were skipped since then. They must not also count as missed.
     skipped_since: u64,
     missed: u64,
 }
 
 enum Source {
     Finished(PathBuf),
-    Other(PathBuf),
+    Unchained(PathBuf),
     Live(File),
 }
 
-struct Open {
+struct OpenFile {
     lines: Lines,
     kind: Kind,
     /// It has given no record yet.
@@ -55,7 +55,7 @@ struct Open {
 #[derive(PartialEq)]
 enum Kind {
     Finished,
-    Other(FileId),
+    Unchained(FileId),
     /// A trail's current file, or the file that was named.
     Live,
 }
@@ -63,7 +63,7 @@ enum Kind {
 impl Reader {
     /// Reads what `path` holds now. With `follow`, [`refresh`](Self::refresh) finds more.
     pub fn open(path: &Path, follow: bool) -> io::Result<Self> {
-        let mut reader = Self::new(path, follow);
+        let mut reader = Self { path: path.into(), follow, ..Self::default() };
         if fs::metadata(path)?.is_dir() {
             reader.is_folder = true;
             reader.refresh()?;
@@ -77,23 +77,7 @@ impl Reader {
 
     /// Reads `file`, which may be a pipe, to its end.
     pub fn of_stream(file: File) -> Self {
-        Self { queue: [Source::Live(file)].into(), ..Self::new(Path::new(""), false) }
-    }
-
-    fn new(path: &Path, follow: bool) -> Self {
-        Self {
-            path: path.into(),
-            is_folder: false,
-            follow,
-            queue: VecDeque::new(),
-            open: None,
-            queued: None,
-            offsets: HashMap::new(),
-            skipped: 0,
-            latest: String::new(),
-            skipped_since: 0,
-            missed: 0,
-        }
+        Self { queue: [Source::Live(file)].into(), ..Self::default() }
     }
 
     /// Whether more may come after its end.
@@ -117,7 +101,7 @@ impl Reader {
             if let Some(entry) = self.read_open()? {
                 return Ok(Some(entry));
             }
-            if let Some(Open { lines, kind: Kind::Other(id), .. }) = &self.open {
+            if let Some(OpenFile { lines, kind: Kind::Unchained(id), .. }) = &self.open {
                 self.offsets.insert(*id, lines.offset());
             }
             self.open.take_if(|open| open.kind != Kind::Live);
@@ -131,11 +115,12 @@ impl Reader {
         if !self.is_folder && !self.follow {
             return Ok(());
         }
-        let Snapshot { finished, current } = match self.is_folder {
-            true => Snapshot::of(&self.path)?,
-            false => Snapshot { finished: Vec::new(), current: files::open(&self.path)? },
+        let Snapshot { finished, current } = if self.is_folder {
+            Snapshot::of(&self.path)?
+        } else {
+            Snapshot { finished: Vec::new(), current: files::open(&self.path)? }
         };
-        let others = if self.is_folder { self.others()? } else { Vec::new() };
+        let unchained = if self.is_folder { self.unchained()? } else { Vec::new() };
         let held = self.open.as_ref().map(|open| open.lines.file());
         for (number, path) in finished {
             if Some(number) > self.queued && !held.is_some_and(|file| files::is_at(file, &path)) {
@@ -148,32 +133,32 @@ impl Reader {
             (Some(held), Some(current)) => id(held)? == id(current)?,
             _ => false,
         };
-        if let Some(Open { lines, .. }) = &mut self.open {
+        if let Some(OpenFile { lines, .. }) = &mut self.open {
             if lines.file().metadata()?.len() < lines.offset() {
                 lines.seek(0)?;
             }
-            // It must be put aside to read the others, and is then taken up where it was left.
-            if is_held && !others.is_empty() {
+            // The current file is closed while those are read, and resumes at this offset.
+            if is_held && !unchained.is_empty() {
                 self.offsets.insert(id(lines.file())?, lines.offset());
                 self.open = None;
             }
         }
-        self.queue.extend(others.into_iter().map(Source::Other));
+        self.queue.extend(unchained.into_iter().map(Source::Unchained));
         self.queue.extend(current.filter(|_| !is_held || self.open.is_none()).map(Source::Live));
         Ok(())
     }
 
     /// The folder's files that are no part of a trail and have unread bytes, oldest first.
-    fn others(&mut self) -> io::Result<Vec<PathBuf>> {
-        let (mut unread, mut offsets) = (Vec::new(), HashMap::new());
+    fn unchained(&mut self) -> io::Result<Vec<PathBuf>> {
+        let mut unread = Vec::new();
+        let mut offsets = HashMap::new();
         for entry in fs::read_dir(&self.path)? {
             let entry = entry?;
-            let (path, name) = (entry.path(), entry.file_name());
-            let name = name.to_string_lossy();
-            if !files::is_unchained(&name) {
+            let path = entry.path();
+            if !files::is_unchained(&entry.file_name().to_string_lossy()) {
                 continue;
             }
-            let Some(file) = fs::metadata(&path).ok().filter(|it| it.is_file()) else { continue };
+            let Some(file) = fs::metadata(&path).ok().filter(Metadata::is_file) else { continue };
             let known = self.offsets.get(&files::id(&file)).copied();
             let offset = known.filter(|offset| *offset <= file.len()).unwrap_or(0);
             offsets.insert(files::id(&file), offset);
@@ -186,11 +171,11 @@ impl Reader {
         Ok(unread.into_iter().map(|(_, path)| path).collect())
     }
 
-    fn begin(&mut self, source: Source) -> io::Result<Option<Open>> {
+    fn begin(&mut self, source: Source) -> io::Result<Option<OpenFile>> {
         let (file, kind) = match source {
             Source::Live(file) => (Some(file), Some(Kind::Live)),
             Source::Finished(path) => (files::open(&path)?, Some(Kind::Finished)),
-            Source::Other(path) => (files::open(&path)?, None),
+            Source::Unchained(path) => (files::open(&path)?, None),
         };
         let Some(file) = file else { return Ok(None) };
         let id = files::id(&file.metadata()?);
@@ -198,16 +183,16 @@ impl Reader {
         if let Some(offset) = self.offsets.remove(&id) {
             lines.seek(offset)?;
         }
-        Ok(Some(Open { lines, kind: kind.unwrap_or(Kind::Other(id)), is_fresh: true }))
+        Ok(Some(OpenFile { lines, kind: kind.unwrap_or(Kind::Unchained(id)), is_fresh: true }))
     }
 
     fn read_open(&mut self) -> io::Result<Option<Entry>> {
-        let Some(Open { lines, kind, is_fresh }) = &mut self.open else { return Ok(None) };
-        let is_chained = !matches!(kind, Kind::Other(_));
+        let Some(OpenFile { lines, kind, is_fresh }) = &mut self.open else { return Ok(None) };
+        let is_chained = !matches!(kind, Kind::Unchained(_));
         while let Some(line) = lines.next()? {
             let entry = match line {
                 Line::Unfinished(_) if self.follow && *kind != Kind::Finished => {
-                    // Its writer will finish it, or take it back.
+                    // The writer will either finish this line or remove it.
                     lines.seek(lines.offset())?;
                     break;
                 }
@@ -236,7 +221,8 @@ impl Reader {
 
 /// How many records lie between two of one chain.
 fn gap(earlier: &str, later: &str) -> Option<u64> {
-    let (earlier, later) = (Link::of(earlier.as_bytes())?.head, Link::of(later.as_bytes())?.head);
+    let earlier = ChainedLine::of(earlier.as_bytes())?.head;
+    let later = ChainedLine::of(later.as_bytes())?.head;
     later.seq.checked_sub(earlier.seq + 1).filter(|_| earlier.chain == later.chain)
 }
 
@@ -245,6 +231,6 @@ fn parse(line: &[u8]) -> Option<Entry> {
     let line = String::from_utf8_lossy(line);
     let start = if line.starts_with('{') { 0 } else { line.find(r#"{"v":"#)? };
     let json = line[start..].trim_ascii_end();
-    let record = Record::from_line(json.as_bytes()).filter(|it| it.v == VERSION)?;
+    let record = Record::from_line(json.as_bytes()).filter(|record| record.v == VERSION)?;
     Some(Entry { record, json: ascii(json.into()) })
 }

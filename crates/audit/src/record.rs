@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 /// The version of the record format.
 pub const VERSION: u32 = 1;
 
-/// What a record reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Event {
@@ -18,7 +17,6 @@ pub enum Event {
     Open,
     /// The peer of a connection proved itself.
     Allow,
-    /// A connection was refused.
     Deny,
     /// Two agents finished a handshake.
     Session,
@@ -26,13 +24,11 @@ pub enum Event {
     TpmSign,
     /// An established connection lost its right to its key.
     Cut,
-    /// A shared key was made.
     KeyCreate,
     /// A job or a user was put on a shared key's list.
     KeyAllow,
-    /// A shared key was ended, or a job or a user was shut out of it.
+    /// A shared key was ended, or was denied to a job or a user.
     KeyRevoke,
-    /// A job was revoked.
     JobRevoke,
     /// An allowed connection ended, or its process did.
     Close,
@@ -44,17 +40,15 @@ pub enum Event {
     Unprotected,
     /// A node proved its TPM, and was enrolled.
     Enrol,
-    /// A node was revoked.
     NodeRevoke,
     /// An administrator changed something else, which `detail` names.
     Admin,
-    /// A service started.
     Start,
     /// Records are missing from a trail, or a node's trail is not the one that it reported before.
     AuditGap,
     /// An enforcer let a host reach the hosts of a job.
     PathOpen,
-    /// It stopped doing so, for all of them or for some.
+    /// An enforcer stopped doing so, for all of them or for some.
     PathClose,
     /// An enforcer dropped packets.
     Drop,
@@ -67,38 +61,29 @@ pub enum Event {
 pub struct Origin {
     /// The job, if the process was told of one.
     pub job: Option<JobId>,
-    /// The user.
     pub uid: u32,
-    /// The node's name.
     pub node: String,
 }
 
-/// One line of the audit trail. A field that doesn't apply is null.
+/// One line of the audit trail. A field that doesn't apply is null. `job`, `uid`, `node`, `role`
+/// and `local` describe our end of a connection.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
     /// The format's [`VERSION`].
     pub v: u32,
     /// RFC 3339, in UTC.
     pub time: String,
-    /// What happened.
     pub event: Event,
     /// Why a connection was denied or cut.
     pub reason: Option<DenyReason>,
     /// Whether the denial, and so its reason, came from the peer.
     pub by_peer: Option<bool>,
-    /// The method in use.
     pub method: Option<Method>,
-    /// Our job.
     pub job: Option<JobId>,
-    /// Our user.
     pub uid: u32,
-    /// Our node.
     pub node: String,
-    /// Our end of the connection.
     pub role: Option<Role>,
-    /// Our address.
     pub local: Option<SocketAddr>,
-    /// The peer's address.
     pub peer: Option<SocketAddr>,
     /// The peer's node, where a certificate proves it.
     pub peer_node: Option<String>,
@@ -110,7 +95,7 @@ pub struct Record {
     pub key_id: Option<String>,
     /// The same in both ends' records of one connection.
     pub connection: Option<String>,
-    /// When a new key, a place on its list or a job's revocation ends. RFC 3339, in UTC.
+    /// When a new key, a membership or a job's revocation ends. RFC 3339, in UTC.
     pub expires: Option<String>,
     /// The process that asked the agent.
     pub pid: Option<u32>,
@@ -118,7 +103,7 @@ pub struct Record {
     pub step: Option<String>,
     /// More about it, for people to read.
     pub detail: Option<String>,
-    /// How many events this record stands for.
+    /// How many events this record covers.
     pub count: u64,
 }
 

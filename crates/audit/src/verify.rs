@@ -7,25 +7,22 @@ use std::{fmt, io};
 
 use serde::Serialize;
 
-use crate::chain::{ChainHead, Link};
+use crate::chain::{ChainHead, ChainedLine};
 use crate::files::{self, CURRENT, Snapshot};
 use crate::lines::{Line, Lines};
 
 /// The most problems that a report lists, and the most notes.
 const MAX_FINDINGS: usize = 100;
-/// How often to start when rotation removes a file before it is read.
-const TRIES: usize = 5;
+/// Verifying starts again if rotation removes a file before it is read.
+const MAX_ATTEMPTS: usize = 5;
 
 /// What [`verify`] found.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct VerifyReport {
-    /// How many files were read.
     pub files: u64,
-    /// How many records they hold.
     pub records: u64,
     /// The oldest record's sequence number.
     pub first: Option<u64>,
-    /// The newest record.
     pub last: Option<ChainHead>,
     /// How many of the heads match their lines.
     pub heads_matched: u64,
@@ -33,7 +30,6 @@ pub struct VerifyReport {
     pub vouched: Option<u64>,
     /// What shows that the trail is not as it was written: the first 100.
     pub problems: Vec<Finding>,
-    /// How many more problems there are.
     pub more_problems: u64,
     /// What could not be checked: the first 100.
     pub notes: Vec<Finding>,
@@ -46,7 +42,6 @@ pub struct Finding {
     pub file: Option<String>,
     /// The line in that file, from 1.
     pub line: Option<u64>,
-    /// What was found.
     pub what: String,
 }
 
@@ -60,47 +55,50 @@ impl fmt::Display for Finding {
 }
 
 impl VerifyReport {
-    /// Whether no problem was found.
     pub fn is_intact(&self) -> bool {
         self.problems.is_empty()
     }
 
-    fn problem(&mut self, place: Option<Place<'_>>, what: impl Into<String>) {
+    fn problem(&mut self, location: Option<Location<'_>>, what: impl Into<String>) {
         if self.problems.len() < MAX_FINDINGS {
-            self.problems.push(finding(place, what.into()));
+            self.problems.push(finding(location, what.into()));
         } else {
             self.more_problems += 1;
         }
     }
 
-    fn note(&mut self, place: Option<Place<'_>>, what: impl Into<String>) {
+    fn note(&mut self, location: Option<Location<'_>>, what: impl Into<String>) {
         if self.notes.len() < MAX_FINDINGS {
-            self.notes.push(finding(place, what.into()));
+            self.notes.push(finding(location, what.into()));
         }
     }
 }
 
 /// A file and a line.
-type Place<'a> = (&'a str, u64);
+type Location<'a> = (&'a str, u64);
 
-fn finding(place: Option<Place<'_>>, what: String) -> Finding {
-    Finding { file: place.map(|(file, _)| file.into()), line: place.map(|(_, line)| line), what }
+fn finding(location: Option<Location<'_>>, what: String) -> Finding {
+    Finding {
+        file: location.map(|(file, _)| file.into()),
+        line: location.map(|(_, line)| line),
+        what,
+    }
 }
 
 /// Checks the trail in `folder`, which may be in use, against `heads`, the newest of them last.
 pub fn verify(folder: &Path, heads: &[ChainHead]) -> io::Result<VerifyReport> {
-    'again: for _ in 0..TRIES {
+    'again: for _ in 0..MAX_ATTEMPTS {
         let Snapshot { finished, current } = Snapshot::of(folder)?;
         let names: Vec<_> = finished.iter().map(|(number, _)| files::numbered(*number)).collect();
-        let mut walk = Walk::new(heads, finished.first().map_or(1, |(number, _)| *number));
+        let mut verifier = Verifier::new(heads, finished.first().map_or(1, |(number, _)| *number));
         for (name, (_, path)) in names.iter().zip(&finished) {
             let Some(file) = files::open(path)? else { continue 'again };
-            walk.file(name, file)?;
+            verifier.check_file(name, file)?;
         }
         if let Some(file) = current {
-            walk.file(CURRENT, file)?;
+            verifier.check_file(CURRENT, file)?;
         }
-        let mut report = walk.finish(heads.last());
+        let mut report = verifier.finish(heads.last());
         for entry in fs::read_dir(folder)? {
             let name = entry?.file_name();
             if files::is_unchained(&name.to_string_lossy()) {
@@ -113,19 +111,20 @@ pub fn verify(folder: &Path, heads: &[ChainHead]) -> io::Result<VerifyReport> {
     Err(io::Error::other("its files are removed faster than they can be read; verify a copy"))
 }
 
-struct Walk<'a> {
+struct Verifier<'a> {
     report: VerifyReport,
     /// The heads whose lines have not come yet, by sequence number.
     awaited: BTreeMap<u64, Vec<&'a ChainHead>>,
     /// The sequence number that the oldest file's name promises.
     start: u64,
     /// Where `report.last` is.
-    last_place: Option<Place<'a>>,
+    last_location: Option<Location<'a>>,
 }
 
-impl<'a> Walk<'a> {
+impl<'a> Verifier<'a> {
     fn new(heads: &'a [ChainHead], start: u64) -> Self {
-        let (mut report, mut awaited) = (VerifyReport::default(), BTreeMap::<_, Vec<_>>::new());
+        let mut report = VerifyReport::default();
+        let mut awaited = BTreeMap::<_, Vec<_>>::new();
         for (number, head) in (1..).zip(heads) {
             if head.is_well_formed() {
                 awaited.entry(head.seq).or_default().push(head);
@@ -133,33 +132,39 @@ impl<'a> Walk<'a> {
                 report.problem(None, format!("head {number} of those given is malformed"));
             }
         }
-        Self { report, awaited, start, last_place: None }
+        Self { report, awaited, start, last_location: None }
     }
 
-    fn file(&mut self, name: &'a str, file: File) -> io::Result<()> {
+    fn check_file(&mut self, name: &'a str, file: File) -> io::Result<()> {
         self.report.files += 1;
-        let (mut lines, mut number) = (Lines::new(file), 0);
+        let mut lines = Lines::new(file);
+        let mut number = 0;
         while let Some(line) = lines.next()? {
             number += 1;
-            let place = (name, number);
-            let link = match line {
-                Line::Whole(line) => Link::of(line),
+            let location = (name, number);
+            let chained = match line {
+                Line::Whole(line) => ChainedLine::of(line),
                 Line::Unfinished(_) if name == CURRENT => {
-                    self.report.note(Some(place), "the last line is unfinished, and was left out");
+                    self.report
+                        .note(Some(location), "the last line is unfinished, and was left out");
                     break;
                 }
                 Line::Unfinished(_) | Line::TooLong => None,
             };
-            match link {
-                Some(link) => self.link(place, link),
-                None => self.report.problem(Some(place), "this line is damaged, or was inserted"),
+            match chained {
+                Some(chained) => self.check_line(location, chained),
+                None => {
+                    self.report.problem(Some(location), "this line is damaged, or was inserted")
+                }
             }
         }
         Ok(())
     }
 
-    fn link(&mut self, place: Place<'a>, Link { head, prev }: Link) {
-        let (report, here, seq) = (&mut self.report, Some(place), head.seq);
+    fn check_line(&mut self, location: Location<'a>, ChainedLine { head, prev }: ChainedLine) {
+        let report = &mut self.report;
+        let here = Some(location);
+        let seq = head.seq;
         let last = report.last.take();
         let expected = last.as_ref().map_or(self.start, |last| last.seq + 1);
         match last {
@@ -173,12 +178,12 @@ impl<'a> Walk<'a> {
                 };
                 report.problem(here, format!("{missing} missing before this line"));
             }
-            Some(last) if seq < expected => report.problem(
-                here,
-                format!("record {seq} follows record {}: lines were moved or inserted", last.seq),
-            ),
+            Some(last) if seq < expected => {
+                let what = format!("record {seq} follows record {}", last.seq);
+                report.problem(here, what + ": lines were moved or inserted");
+            }
             Some(last) if last.hash != prev => report.problem(
-                self.last_place,
+                self.last_location,
                 "this line was changed, or the next one was: that has another hash for it",
             ),
             _ => {}
@@ -197,12 +202,12 @@ impl<'a> Walk<'a> {
         report.records += 1;
         report.first.get_or_insert(seq);
         report.last = Some(head);
-        self.last_place = here;
+        self.last_location = here;
     }
 
     /// Accounts for every head that met no line.
     fn finish(self, newest: Option<&ChainHead>) -> VerifyReport {
-        let Self { mut report, awaited, last_place, .. } = self;
+        let Self { mut report, awaited, last_location, .. } = self;
         let unmet: Vec<_> = awaited.into_values().flatten().collect();
         let (Some(first), Some(last)) = (report.first, report.last.clone()) else {
             if let Some(head) = unmet.last() {
@@ -218,11 +223,11 @@ impl<'a> Walk<'a> {
             report.problem(None, what + ": the trail was replaced");
         }
         let (ours, others): (Vec<&ChainHead>, _) =
-            unmet.iter().partition(|it| it.chain == last.chain);
-        let count = |test: &dyn Fn(u64) -> bool| ours.iter().filter(|it| test(it.seq)).count();
+            unmet.iter().partition(|head| head.chain == last.chain);
+        let count = |test: &dyn Fn(u64) -> bool| ours.iter().filter(|head| test(head.seq)).count();
         if let Some(ChainHead { seq, .. }) = ours.last().filter(|head| head.seq > last.seq) {
             let what = format!("the trail ends at record {}, but a head is of {seq}", last.seq);
-            report.problem(last_place, what + ": its end was cut off");
+            report.problem(last_location, what + ": its end was cut off");
         }
         if let holes @ 1.. = count(&|seq| (first..=last.seq).contains(&seq)) {
             report.problem(None, format!("heads whose records are missing: {holes}"));

@@ -1,4 +1,4 @@
-//! Copies of the database.
+//! Backs up and restores the database.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -9,12 +9,14 @@ use authkey_io::file_lock;
 use rusqlite::OptionalExtension;
 use rusqlite::backup::Backup;
 
-use crate::error::ensure;
+use crate::error::{Error, Result, ensure};
 use crate::sqlite::{self, SqliteStore};
-use crate::{CLOCK_FILE, Error};
+use crate::store::CLOCK_FILE;
+
+const BUSY_BACKOFF: Duration = Duration::from_millis(50);
 
 /// Writes all the state in `folder` to the new file `to`. The authority may be running.
-pub fn backup(folder: &Path, to: &Path) -> Result<(), Error> {
+pub fn backup(folder: &Path, to: &Path) -> Result<()> {
     ensure!(!to.exists(), "{to:?} exists; name a new file");
     let draft = file::draft(to, Some(authkey_io::host::uid())).map_err(FileError::at(to))?;
     copy(&SqliteStore::path(folder), draft.path())?;
@@ -26,28 +28,29 @@ pub fn backup(folder: &Path, to: &Path) -> Result<(), Error> {
     Ok(file::publish(draft, to, false).map_err(FileError::at(to))?)
 }
 
-/// Makes the backup at `from` the state in `folder`. State that is there is refused unless it may
-/// be `replaced`, and is then kept in the folder that this returns.
-pub fn restore(folder: &Path, from: &Path, replaced: bool) -> Result<Option<PathBuf>, Error> {
+/// Makes the backup at `from` the state in `folder`. Existing state is an error unless
+/// `replace` is set, and is then kept in the folder that this returns.
+pub fn restore(folder: &Path, from: &Path, replace: bool) -> Result<Option<PathBuf>> {
     file::create_folder(folder, Access::PrivateOrRoot)?;
     let _lock = file_lock::own_folder(folder)?.ok_or_else(|| Error::Running(folder.into()))?;
     let path = SqliteStore::path(folder);
     ensure!(
-        replaced || !path.exists(),
+        replace || !path.exists(),
         "{path:?} exists; to set it aside and restore all the same, pass --replace"
     );
     let draft = file::draft(&path, None).map_err(FileError::at(&path))?;
     copy(from, draft.path())?;
     restore_clock(draft.path(), &folder.join(CLOCK_FILE))?;
-    // So that it is whole without its log, if this is cut short. It may be too damaged for that.
+    // A checkpoint leaves the old database whole without its log, in case the restore is
+    // interrupted. The database may be too damaged for one.
     let _ = sqlite::connect(&path).map(|old| old.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)"));
     let kept = set_aside(&path).map_err(FileError::at(&path))?;
     file::publish(draft, &path, true).map_err(FileError::at(&path))?;
     Ok(kept)
 }
 
-/// A clock that is there already has run on since the backup, and stays.
-fn restore_clock(database: &Path, to: &Path) -> Result<(), Error> {
+/// An existing clock is kept, because it has run on since the backup.
+fn restore_clock(database: &Path, to: &Path) -> Result<()> {
     let take = "DELETE FROM records WHERE shelf = 'clock' RETURNING record";
     let clock = sqlite::connect(database)?.query_row(take, [], |row| row.get::<_, Vec<u8>>(0));
     if let Some(clock) = clock.optional()?.filter(|_| !to.exists()) {
@@ -56,19 +59,16 @@ fn restore_clock(database: &Path, to: &Path) -> Result<(), Error> {
     Ok(())
 }
 
-fn copy(from: &Path, to: &Path) -> Result<(), Error> {
-    let (source, mut copy) = (sqlite::connect(from)?, sqlite::connect(to)?);
+fn copy(from: &Path, to: &Path) -> Result<()> {
+    let source = sqlite::connect(from)?;
+    let mut copy = sqlite::connect(to)?;
     sqlite::check(&source, from)?;
-    // In one step, so that a busy authority doesn't make it start again and again.
-    Backup::new(&source, &mut copy)?.run_to_completion(
-        i32::MAX,
-        Duration::from_millis(50),
-        None,
-    )?;
+    // The copy is made in one step, because every write between two steps would restart it.
+    Backup::new(&source, &mut copy)?.run_to_completion(i32::MAX, BUSY_BACKOFF, None)?;
     Ok(copy.execute_batch("PRAGMA journal_mode = DELETE")?)
 }
 
-/// The database itself stays until it is replaced: an authority that found none would start afresh.
+/// The database itself stays until it is replaced, because an authority without one starts afresh.
 fn set_aside(path: &Path) -> io::Result<Option<PathBuf>> {
     let time = humantime::format_rfc3339_millis(SystemTime::now());
     let kept = path.exists().then(|| path.with_file_name(format!("replaced-{time}")));
@@ -77,13 +77,13 @@ fn set_aside(path: &Path) -> io::Result<Option<PathBuf>> {
         fs::hard_link(path, SqliteStore::path(kept))?;
     }
     // SQLite would apply the old database's log to the new one.
-    for side in ["db-wal", "db-shm"].into_iter().filter(|it| path.with_extension(it).exists()) {
+    for extension in ["db-wal", "db-shm"] {
+        let side_file = path.with_extension(extension);
         match &kept {
-            Some(kept) => {
-                fs::rename(path.with_extension(side), SqliteStore::path(kept).with_extension(side))
-            }
-            None => fs::remove_file(path.with_extension(side)),
-        }?;
+            _ if !side_file.exists() => {}
+            Some(kept) => fs::rename(side_file, SqliteStore::path(kept).with_extension(extension))?,
+            None => fs::remove_file(side_file)?,
+        }
     }
     Ok(kept)
 }

@@ -1,7 +1,7 @@
 //! The signing key, and its rotation.
 //!
 //! A new key is trusted for one lease before it signs, by which time every node with a live grant
-//! has heard of it. The old one is trusted until the last certificate that it signed has expired.
+//! has learned of it. The old one is trusted until the last certificate that it signed has expired.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -16,35 +16,34 @@ use tokio_rustls::rustls::ServerConfig;
 use tracing::error;
 use zeroize::Zeroizing;
 
-use crate::Error;
-use crate::error::ensure;
+use crate::error::{Result, ensure};
 use crate::store::Stored;
 
 /// How many leases a node's certificate lasts.
-pub(crate) const CERTIFICATE_LEASES: u32 = 2;
+pub const CERTIFICATE_LEASES: u32 = 2;
 
 #[derive(Clone, Serialize, Deserialize)]
-enum Key {
+enum StoredKey {
     File(Zeroizing<Vec<u8>>),
     Tpm { device: PathBuf, seed: Zeroizing<[u8; 32]>, root: Vec<u8> },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Keys {
-    signing: Key,
-    /// How earlier keys led to it.
-    lineage: Vec<Vec<u8>>,
+pub struct StoredKeys {
+    signing: StoredKey,
+    /// The certificates in which each earlier key named the next, the oldest first.
+    succession: Vec<Vec<u8>>,
     rotation: Option<Rotation>,
 }
 
-impl Stored for Keys {
-    const SHELF: &str = "key";
+impl Stored for StoredKeys {
+    const TABLE: &str = "key";
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Rotation {
-    /// The new key and the old one's word for it, until it signs.
-    next: Option<(Key, Vec<u8>)>,
+    /// The new key and the old key's certificate for it, until the new key signs.
+    next: Option<(StoredKey, Vec<u8>)>,
     /// The old root and the new.
     roots: Roots,
     switch: SystemTime,
@@ -52,64 +51,62 @@ struct Rotation {
 }
 
 /// The keys as stored, and what is made from them.
-pub(crate) struct Keyring {
-    pub(crate) keys: Keys,
-    pub(crate) signer: SigningAuthority,
-    pub(crate) roots: Roots,
-    pub(crate) tls: Arc<ServerConfig>,
+pub struct Keyring {
+    pub keys: StoredKeys,
+    pub signer: SigningAuthority,
+    pub roots: Roots,
+    pub tls_config: Arc<ServerConfig>,
 }
 
 impl Keyring {
-    pub(crate) fn generate(tpm: Option<&Path>, now: SystemTime) -> Result<Self, Error> {
-        Self::load(
-            Keys { signing: generate(tpm, now)?.0, lineage: Vec::new(), rotation: None },
-            now,
-        )
+    pub fn generate(tpm: Option<&Path>, now: SystemTime) -> Result<Self> {
+        let (signing, _) = generate_key(tpm, now)?;
+        Self::load(StoredKeys { signing, succession: Vec::new(), rotation: None }, now)
     }
 
-    pub(crate) fn load(keys: Keys, now: SystemTime) -> Result<Self, Error> {
+    pub fn load(keys: StoredKeys, now: SystemTime) -> Result<Self> {
         let signer = match &keys.signing {
-            Key::File(bytes) => SigningAuthority::from_bytes(bytes)?,
-            Key::Tpm { device, seed, root } => {
-                let key = InTpm::load(device, KeySeed::from_bytes(seed.clone()))?;
-                SigningAuthority::with_external_key(
-                    Box::new(key),
-                    Some(Root::from_der(root)?),
-                    now,
-                )?
+            StoredKey::File(bytes) => SigningAuthority::from_bytes(bytes)?,
+            StoredKey::Tpm { device, seed, root } => {
+                let key = TpmKey::load(device, KeySeed::from_bytes(seed.clone()))?;
+                let root = Root::from_der(root)?;
+                SigningAuthority::with_external_key(Box::new(key), Some(root), now)?
             }
         };
-        let alone = || signer.root().clone().into();
-        let roots = keys.rotation.as_ref().map_or_else(alone, |it| it.roots.clone());
-        Ok(Self { tls: signer.server(&keys.lineage)?.into(), keys, signer, roots })
+        let roots = match &keys.rotation {
+            Some(rotation) => rotation.roots.clone(),
+            None => signer.root().clone().into(),
+        };
+        Ok(Self { tls_config: signer.server(&keys.succession)?.into(), keys, signer, roots })
     }
 
-    pub(crate) fn is_in_tpm(&self) -> bool {
-        matches!(self.keys.signing, Key::Tpm { .. })
+    pub fn is_in_tpm(&self) -> bool {
+        matches!(self.keys.signing, StoredKey::Tpm { .. })
     }
 
-    pub(crate) fn rotation(&self) -> Option<(SystemTime, SystemTime)> {
-        self.keys.rotation.as_ref().map(|it| (it.switch, it.retire))
+    /// During a rotation, when the new key begins to sign and when the old one is dropped.
+    pub fn rotation(&self) -> Option<(SystemTime, SystemTime)> {
+        self.keys.rotation.as_ref().map(|rotation| (rotation.switch, rotation.retire))
     }
 
     /// Begins a rotation that takes a few `lease`s, or with `None` does all of it at once.
-    pub(crate) fn rotate(
+    pub fn rotate(
         &self,
         tpm: Option<&Path>,
         lease: Option<Duration>,
         now: SystemTime,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         ensure!(
             self.keys.rotation.is_none() || lease.is_none(),
             "the last rotation is still under way; `authkey status` shows when it ends"
         );
-        let (key, root) = generate(tpm, now)?;
-        let word = self.signer.certify_successor(&root)?;
+        let (key, root) = generate_key(tpm, now)?;
+        let certificate = self.signer.certify_successor(&root)?;
         let mut keys = self.keys.clone();
         match lease {
             Some(lease) => {
                 keys.rotation = Some(Rotation {
-                    next: Some((key, word)),
+                    next: Some((key, certificate)),
                     roots: self.roots.clone().and(root),
                     switch: now + lease,
                     retire: now + lease * (1 + CERTIFICATE_LEASES),
@@ -117,59 +114,62 @@ impl Keyring {
             }
             None => {
                 keys.rotation = None;
-                keys.switch(key, word);
+                keys.switch(key, certificate);
             }
         }
         Self::load(keys, now)
     }
 
     /// The next stage of a rotation, if it is due.
-    pub(crate) fn advance(&self, now: SystemTime) -> Option<Result<Self, Error>> {
+    pub fn next_stage(&self, now: SystemTime) -> Option<Result<Self>> {
         let rotation = self.keys.rotation.as_ref()?;
         let due = if rotation.next.is_some() { rotation.switch } else { rotation.retire };
-        let mut keys = (due <= now).then(|| self.keys.clone())?;
+        if now < due {
+            return None;
+        }
+        let mut keys = self.keys.clone();
         match keys.rotation.as_mut()?.next.take() {
-            Some((key, word)) => keys.switch(key, word),
+            Some((key, certificate)) => keys.switch(key, certificate),
             None => keys.rotation = None,
         }
         Some(Self::load(keys, now))
     }
 }
 
-impl Keys {
-    fn switch(&mut self, key: Key, word: Vec<u8>) {
+impl StoredKeys {
+    fn switch(&mut self, key: StoredKey, certificate: Vec<u8>) {
         self.signing = key;
-        self.lineage.push(word);
-        self.lineage.drain(..self.lineage.len().saturating_sub(MAX_ROTATIONS));
+        self.succession.push(certificate);
+        self.succession.drain(..self.succession.len().saturating_sub(MAX_ROTATIONS));
     }
 }
 
-fn generate(tpm: Option<&Path>, now: SystemTime) -> Result<(Key, Root), Error> {
+fn generate_key(tpm: Option<&Path>, now: SystemTime) -> Result<(StoredKey, Root)> {
     let Some(device) = tpm else {
         let authority = SigningAuthority::generate(now)?;
-        return Ok((Key::File(authority.to_bytes()?), authority.root().clone()));
+        return Ok((StoredKey::File(authority.to_bytes()?), authority.root().clone()));
     };
-    let key = InTpm::load(device, KeySeed::generate()?)?;
+    let key = TpmKey::load(device, KeySeed::generate()?)?;
     let seed = Zeroizing::new(*key.seed.as_bytes());
     let root = SigningAuthority::with_external_key(Box::new(key), None, now)?.root().clone();
-    Ok((Key::Tpm { device: device.into(), seed, root: root.der().into() }, root))
+    Ok((StoredKey::Tpm { device: device.into(), seed, root: root.der().into() }, root))
 }
 
 /// A key that a TPM derives afresh for each signature, so that nothing is left loaded in it.
-struct InTpm {
+struct TpmKey {
     device: PathBuf,
     seed: KeySeed,
     public: PublicKey,
 }
 
-impl InTpm {
-    fn load(device: &Path, seed: KeySeed) -> Result<Self, Error> {
+impl TpmKey {
+    fn load(device: &Path, seed: KeySeed) -> Result<Self> {
         let public = with_tpm(device, |tpm| Ok(tpm.node_key(&seed)?.public().clone()))?;
         Ok(Self { device: device.into(), seed, public })
     }
 }
 
-impl ExternalKey for InTpm {
+impl ExternalKey for TpmKey {
     fn public(&self) -> PublicKey {
         self.public.clone()
     }
@@ -184,7 +184,7 @@ fn with_tpm<T>(
     device: &Path,
     work: impl FnOnce(&mut Tpm) -> Result<T, authkey_tpm::Error>,
 ) -> Result<T, authkey_tpm::Error> {
-    static ALONE: Mutex<()> = Mutex::new(());
-    let _alone = lock(&ALONE);
+    static TPM_LOCK: Mutex<()> = Mutex::new(());
+    let _exclusive = lock(&TPM_LOCK);
     work(&mut Tpm::open(device)?)
 }

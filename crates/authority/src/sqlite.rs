@@ -1,4 +1,4 @@
-//! The store in SQLite: one table of records, each under a shelf and a name.
+//! The store in SQLite. All records are in one SQL table, whose column `shelf` names their own table.
 
 use std::fs::OpenOptions;
 use std::path::{Path, PathBuf};
@@ -7,29 +7,30 @@ use std::time::Duration;
 use authkey_io::file::{self, Access, FileError};
 use rusqlite::{Connection, OpenFlags, OptionalExtension, params};
 
-use crate::error::{Error, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::store::{Batch, Store};
 
-/// `AKDB`.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
+/// `AKDB` in ASCII.
 const APPLICATION_ID: u32 = 0x414b_4442;
 
-/// Covers the encoding of every record too.
+/// The version also covers the encoding of every record.
 const VERSION: u32 = 2;
 const SCHEMA: &str = "CREATE TABLE records (
     shelf TEXT NOT NULL, name TEXT NOT NULL, record BLOB NOT NULL, PRIMARY KEY (shelf, name)
 ) WITHOUT ROWID";
 
-pub(crate) struct SqliteStore(Connection);
+pub struct SqliteStore(Connection);
 
 impl SqliteStore {
-    pub(crate) fn path(folder: &Path) -> PathBuf {
+    pub fn path(folder: &Path) -> PathBuf {
         folder.join("authority.db")
     }
 
     /// Opens the database in `folder`, whose lock the caller holds.
-    pub(crate) fn open(folder: &Path) -> Result<Self, Error> {
+    pub fn open(folder: &Path) -> Result<Self> {
         let path = Self::path(folder);
-        // SQLite would make it readable by all. It gives its other files this one's mode.
+        // SQLite would create a file that everyone can read. Its other files get this one's mode.
         if !path.exists() {
             file::open(&path, OpenOptions::new().write(true).create_new(true), Access::Any)?;
         }
@@ -37,73 +38,72 @@ impl SqliteStore {
         connection.execute_batch(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON",
         )?;
-        if number(&connection, "schema_version")? == 0 {
+        if pragma(&connection, "schema_version")? == 0 {
             connection.execute_batch(&format!(
                 "BEGIN; {SCHEMA}; PRAGMA application_id = {APPLICATION_ID};
                  PRAGMA user_version = {VERSION}; COMMIT"
             ))?;
         }
         check(&connection, &path)?;
-
         Ok(Self(connection))
     }
 }
 
 impl Store for SqliteStore {
-    fn commit(&mut self, batch: &Batch) -> Result<(), Error> {
+    fn commit(&mut self, batch: &Batch) -> Result<()> {
         if batch.changes.is_empty() {
             return Ok(());
         }
         let transaction = self.0.transaction()?;
-        for (shelf, name, record) in &batch.changes {
+        for (table, name, record) in &batch.changes {
             match record {
                 Some(record) => transaction
                     .prepare_cached("INSERT OR REPLACE INTO records VALUES (?, ?, ?)")?
-                    .execute(params![shelf, name, record]),
+                    .execute(params![table, name, record]),
                 None => transaction
                     .prepare_cached("DELETE FROM records WHERE shelf = ? AND name = ?")?
-                    .execute(params![shelf, name]),
+                    .execute(params![table, name]),
             }?;
         }
         Ok(transaction.commit()?)
     }
 
-    fn read(&self, shelf: &str, name: &str) -> Result<Option<Vec<u8>>, Error> {
+    fn read(&self, table: &str, name: &str) -> Result<Option<Vec<u8>>> {
         let mut query =
             self.0.prepare_cached("SELECT record FROM records WHERE shelf = ? AND name = ?")?;
-        Ok(query.query_row([shelf, name], |row| row.get(0)).optional()?)
+        Ok(query.query_row([table, name], |row| row.get(0)).optional()?)
     }
 
-    fn read_all(&self, shelf: &str) -> Result<Vec<(String, Vec<u8>)>, Error> {
+    fn read_all(&self, table: &str) -> Result<Vec<(String, Vec<u8>)>> {
         let mut query = self.0.prepare("SELECT name, record FROM records WHERE shelf = ?")?;
-        let rows = query.query_map([shelf], |row| Ok((row.get(0)?, row.get(1)?)))?;
+        let rows = query.query_map([table], |row| Ok((row.get(0)?, row.get(1)?)))?;
         Ok(rows.collect::<Result<_, _>>()?)
     }
 }
 
 /// Opens a database that exists.
-pub(crate) fn connect(path: &Path) -> Result<Connection, Error> {
+pub fn connect(path: &Path) -> Result<Connection> {
     let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)
         .map_err(|error| FileError::new(path, error))?;
-    connection.busy_timeout(Duration::from_secs(5))?;
+    connection.busy_timeout(BUSY_TIMEOUT)?;
     Ok(connection)
 }
 
-/// Checks that it is an authority's database, of a known version and whole.
-pub(crate) fn check(connection: &Connection, path: &Path) -> Result<(), Error> {
+/// Checks that the file is an authority's database, of this version and undamaged.
+pub fn check(connection: &Connection, path: &Path) -> Result<()> {
     ensure!(
-        number(connection, "application_id").is_ok_and(|id| id == APPLICATION_ID),
+        pragma(connection, "application_id").is_ok_and(|id| id == APPLICATION_ID),
         "{path:?} is not an authority's database; name a file from `authkey authority backup`"
     );
-    match number(connection, "user_version")? {
-        VERSION => {}
-        other => return Err(Error::Version(path.into(), other)),
+    let version = pragma(connection, "user_version")?;
+    if version != VERSION {
+        return Err(Error::Version(path.into(), version));
     }
     let verdict: String = connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
     ensure!(verdict == "ok", "{path:?} is damaged ({verdict}); restore a backup that is whole");
     Ok(())
 }
 
-fn number(connection: &Connection, pragma: &str) -> rusqlite::Result<u32> {
-    connection.pragma_query_value(None, pragma, |row| row.get(0))
+fn pragma(connection: &Connection, name: &str) -> rusqlite::Result<u32> {
+    connection.pragma_query_value(None, name, |row| row.get(0))
 }

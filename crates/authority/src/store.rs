@@ -1,4 +1,4 @@
-//! Where the authority's state lasts: encoded records, each under a shelf and a name.
+//! The interface to the authority's database, which holds named records in tables.
 
 use std::str::FromStr;
 
@@ -6,62 +6,62 @@ use authkey_proto::FormatError;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::error::Error;
+use crate::error::Result;
 
-/// A kind of record.
-pub(crate) trait Stored: Serialize + DeserializeOwned {
-    const SHELF: &str;
+/// The steady clock's file, beside the database.
+pub const CLOCK_FILE: &str = "clock";
+
+/// A kind of record. Its table's name and the order of its fields are part of the stored format.
+pub trait Stored: Serialize + DeserializeOwned {
+    const TABLE: &str;
 }
 
 /// Changes that are stored together or not at all.
 #[derive(Default)]
-pub(crate) struct Batch {
-    /// The shelf, the name, and the new record or `None` to remove it.
-    pub(crate) changes: Vec<(&'static str, String, Option<Vec<u8>>)>,
+pub struct Batch {
+    /// The table, the name, and the new record or `None` to remove it.
+    pub changes: Vec<(&'static str, String, Option<Vec<u8>>)>,
 }
 
 impl Batch {
-    pub(crate) fn put<T: Stored>(&mut self, name: impl ToString, record: &T) -> &mut Self {
-        self.changes.push((T::SHELF, name.to_string(), Some(authkey_proto::rpc::encode(record))));
+    pub fn put<T: Stored>(&mut self, name: impl ToString, record: &T) -> &mut Self {
+        self.changes.push((T::TABLE, name.to_string(), Some(authkey_proto::rpc::encode(record))));
         self
     }
 
-    pub(crate) fn remove<T: Stored>(&mut self, name: impl ToString) -> &mut Self {
-        self.changes.push((T::SHELF, name.to_string(), None));
+    pub fn remove<T: Stored>(&mut self, name: impl ToString) -> &mut Self {
+        self.changes.push((T::TABLE, name.to_string(), None));
         self
     }
 }
 
-/// A database.
-pub(crate) trait Store: Send {
+pub trait Store: Send {
     /// Makes all of the changes or none. They are durable when this returns.
-    fn commit(&mut self, batch: &Batch) -> Result<(), Error>;
+    fn commit(&mut self, batch: &Batch) -> Result<()>;
 
-    /// One record, if it is there.
-    fn read(&self, shelf: &str, name: &str) -> Result<Option<Vec<u8>>, Error>;
+    fn read(&self, table: &str, name: &str) -> Result<Option<Vec<u8>>>;
 
-    /// Every record on a shelf, with its name.
-    fn read_all(&self, shelf: &str) -> Result<Vec<(String, Vec<u8>)>, Error>;
+    /// Every record in a table, with its name.
+    fn read_all(&self, table: &str) -> Result<Vec<(String, Vec<u8>)>>;
 }
 
 impl dyn Store + '_ {
-    pub(crate) fn get<T: Stored>(&self, name: &str) -> Result<Option<T>, Error> {
-        self.read(T::SHELF, name)?.map(|record| decode(&record)).transpose()
+    pub fn get<T: Stored>(&self, name: &str) -> Result<Option<T>> {
+        self.read(T::TABLE, name)?.map(|record| decode(&record)).transpose()
     }
 
-    pub(crate) fn all<N: FromStr, T: Stored>(&self) -> Result<Vec<(N, T)>, Error> {
-        let mut all = Vec::new();
-        for (name, record) in self.read_all(T::SHELF)? {
-            all.push((name.parse().map_err(|_| malformed::<T>())?, decode(&record)?));
-        }
-        Ok(all)
+    pub fn all<N: FromStr, T: Stored, C: FromIterator<(N, T)>>(&self) -> Result<C> {
+        let parse = |(name, record): (String, Vec<u8>)| {
+            Ok((name.parse().map_err(|_| malformed::<T>())?, decode(&record)?))
+        };
+        self.read_all(T::TABLE)?.into_iter().map(parse).collect()
     }
 }
 
-fn decode<T: Stored>(bytes: &[u8]) -> Result<T, Error> {
+fn decode<T: Stored>(bytes: &[u8]) -> Result<T> {
     Ok(authkey_proto::rpc::decode(bytes).ok_or_else(malformed::<T>)?)
 }
 
 fn malformed<T: Stored>() -> FormatError {
-    FormatError::Malformed { name: T::SHELF }
+    FormatError::Malformed { name: T::TABLE }
 }

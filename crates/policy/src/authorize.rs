@@ -8,7 +8,7 @@ use authkey_proto::DenyReason::{
 use authkey_proto::shared::{Member, SharedKey};
 use authkey_proto::{Identity, JobId, Key};
 
-use super::{AclEntry, Entry, Policy};
+use super::{AclEntry, Policy};
 
 impl Policy {
     /// Until when the job `us`, whose grant lasts until `granted`, may use `key`; with `peer`, if
@@ -26,33 +26,29 @@ impl Policy {
         self.check_unrevoked(us, now)?;
         if let Some(active_jobs) = &self.active_jobs {
             active_jobs.check(us)?;
-            peer.filter(|peer| peer.same_job(us)).map_or(Ok(()), |peer| active_jobs.check(peer))?;
-        }
-        // A peer of our own job stands for as long as we do.
-        match (key, peer.filter(|peer| !peer.same_job(us))) {
-            (Key::Default | Key::Chosen(_), None) => Ok(granted),
-            (Key::Default | Key::Chosen(_), Some(_)) => Err(OtherJob),
-            (Key::Shared(key), None) => Ok(granted.min(self.listed_until(key, us, now)?)),
-            (Key::Shared(key), Some(peer)) => {
-                let ours = self.listed_until(key, us, now)?;
-                self.check_unrevoked(peer, now)?;
-                let theirs = self.listed_until(key, peer, now)?;
-                let stands = match &self.active_jobs {
-                    Some(active_jobs) => active_jobs.check(peer).map(|()| granted)?,
-                    None => self.stands_until(peer, now)?,
-                };
-                Ok(granted.min(ours).min(theirs).min(stands))
+            if let Some(peer) = peer.filter(|peer| peer.same_job(us)) {
+                active_jobs.check(peer)?;
             }
+        }
+        // A peer in our own job has the same rights as we do.
+        let other_job = peer.filter(|peer| !peer.same_job(us));
+        let Key::Shared(key) = key else {
+            return if other_job.is_some() { Err(OtherJob) } else { Ok(granted) };
+        };
+        let ours = granted.min(self.listed_until(key, us, now)?);
+        let Some(peer) = other_job else { return Ok(ours) };
+        self.check_unrevoked(peer, now)?;
+        let both = ours.min(self.listed_until(key, peer, now)?);
+        match &self.active_jobs {
+            Some(active_jobs) => active_jobs.check(peer).map(|()| both),
+            None => Ok(both.min(self.live_until(peer, now)?)),
         }
     }
 
-    /// Whether anything that `older` promised to the job `us` might end sooner under this ledger.
+    /// Whether anything that `older` promised to the job `us` might end sooner under this policy.
     pub fn shortens(&self, older: &Self, us: &Identity, now: SystemTime) -> bool {
-        if self
-            .active_jobs
-            .as_ref()
-            .zip(older.active_jobs.as_ref())
-            .is_some_and(|(new, old)| new.lacks(old))
+        if let (Some(new), Some(old)) = (&self.active_jobs, &older.active_jobs)
+            && new.lacks(old)
         {
             return true;
         }
@@ -64,30 +60,23 @@ impl Policy {
         if newly_revoked().any(|(uid, job)| (*uid, job) == (us.uid, &us.job)) {
             return true;
         }
-        let mut ours = older
-            .keys
-            .iter()
-            .filter(|(key, _)| older.listed_until(key, us, now).is_ok())
-            .peekable();
+        let is_ours = |key| older.listed_until(key, us, now).is_ok();
+        let mut ours = older.keys.iter().filter(|(key, _)| is_ours(*key)).peekable();
         // Other jobs matter only to a job that has a key to share with them.
         if ours.peek().is_none() {
             return false;
         }
         ours.any(|(key, old)| self.keys.get(key).is_none_or(|new| new.shortens(old, now)))
             || newly_revoked().next().is_some()
-            || older
-                .runs
-                .iter()
-                .filter(|(_, old)| now < old.until)
-                .any(|((who, _), old)| self.last_run(who).is_none_or(|new| new.until < old.until))
+            || older.runs.iter().any(|((who, _), old)| {
+                now < old.until && self.last_run(who).is_none_or(|new| new.until < old.until)
+            })
     }
 
-    /// Checks that the job of `who` is not revoked.
     pub fn check_unrevoked(&self, who: &Identity, now: SystemTime) -> Result<(), DenyReason> {
         if self.is_revoked(who.uid, &who.job, now) { Err(JobRevoked) } else { Ok(()) }
     }
 
-    /// Whether that job of `uid` is revoked.
     pub fn is_revoked(&self, uid: u32, job: &JobId, now: SystemTime) -> bool {
         self.revoked.get(&(uid, job.clone())).is_some_and(|until| now < *until)
     }
@@ -115,7 +104,7 @@ impl Policy {
         }
         let mut latest = None;
         for member in [Member::Job(who.job.clone()), Member::Uid(who.uid)] {
-            match entry.list.get(&member) {
+            match entry.acl.get(&member) {
                 Some(AclEntry::Denied) => return Err(KeyRevoked),
                 Some(AclEntry::Until(until)) => latest = latest.max(Some(*until)),
                 None => {}
@@ -125,23 +114,11 @@ impl Policy {
         if now < until { Ok(until.min(entry.ends)) } else { Err(KeyExpired) }
     }
 
-    fn stands_until(&self, who: &Identity, now: SystemTime) -> Result<SystemTime, DenyReason> {
+    fn live_until(&self, who: &Identity, now: SystemTime) -> Result<SystemTime, DenyReason> {
         match self.last_run(who) {
             Some(run) if now < run.until => Ok(run.until),
             Some(run) if run.ended => Err(JobEnded),
             _ => Err(GrantExpired),
         }
-    }
-}
-
-impl Entry {
-    fn shortens(&self, older: &Self, now: SystemTime) -> bool {
-        let until = |entry: &Self, member| entry.list.get(member).and_then(|it| it.live(now));
-        self.revoked
-            || self.ends < older.ends
-            || older.list.keys().any(|member| until(self, member) < until(older, member))
-            || self.list.iter().any(|(member, place)| {
-                *place == AclEntry::Denied && older.list.get(member) != Some(place)
-            })
     }
 }

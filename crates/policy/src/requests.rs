@@ -1,4 +1,4 @@
-//! A user's request, carried out on a ledger, with its audit records.
+//! A user's request, carried out on a policy, with its audit records.
 
 use std::time::SystemTime;
 
@@ -11,9 +11,8 @@ use super::{Policy, Requester};
 /// What a request did.
 #[derive(Debug)]
 pub struct PolicyChange {
-    /// What to answer, once the ledger is stored.
+    /// What to answer, once the policy is stored.
     pub response: KeyResponse,
-    /// What to audit.
     pub records: Vec<Record>,
     /// Whether it gives a right. That must be on record before it is stored, while a right is
     /// taken away whether or not that can be recorded.
@@ -34,7 +33,7 @@ impl Policy {
     }
 
     /// Carries out a `request` of `origin`'s. A new key is `fresh`, which must be random. After an
-    /// error the ledger must be discarded. `clock` dates the records by the wall clock.
+    /// error the policy must be discarded. `clock` dates the records by the wall clock.
     pub fn apply(
         &mut self,
         origin: &Origin,
@@ -51,11 +50,11 @@ impl Policy {
         };
         let allow = |policy: &mut Self, key: &SharedKey, member: Member, lifetime| {
             let until = policy.allow(by, key, member.clone(), lifetime, now)?;
-            Ok::<_, KeyError>(
-                record(Event::KeyAllow, key).with_member(&member).until(clock.to_wall(until)),
-            )
+            let allowed = record(Event::KeyAllow, key).with_member(&member);
+            Ok::<_, KeyError>(allowed.until(clock.to_wall(until)))
         };
-        let (mut response, mut records) = (KeyResponse::Done, Vec::new());
+        let mut response = KeyResponse::Done;
+        let mut records = Vec::new();
         match request {
             KeyRequest::Next(after) => response = self.list(by.uid, after, clock),
             KeyRequest::Create(lifetime) => {
@@ -84,10 +83,7 @@ impl Policy {
                     let why = "a job can revoke only itself, and only once; run the command outside any job";
                     return Err(KeyError::Unavailable(why.into()));
                 }
-                if !self
-                    .active_jobs
-                    .as_ref()
-                    .is_some_and(|active_jobs| active_jobs.has(by.uid, &job))
+                if !self.active_jobs.as_ref().is_some_and(|active| active.has(by.uid, &job))
                     && !self.running(now).any(|run| (run.uid, &run.job) == (by.uid, &job))
                 {
                     response = KeyResponse::NotRunning;

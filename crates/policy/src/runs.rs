@@ -1,16 +1,13 @@
-//! Which jobs are live on which nodes. A job stands on a node while any of its runs there does.
+//! Which jobs are live on which nodes. A job is live on a node while any of its runs there is.
 
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use authkey_proto::Identity;
 
-use super::{MAX_RUNS, Policy, Run};
+use super::{MAX_RUNS, Policy, Run, RunId};
 
-/// Tells apart the runs of one job on one node. Each picks its own at random.
-pub type RunId = u64;
-
-/// The ledger has no room for another run.
+/// The policy has no room for another run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "{MAX_RUNS} jobs are running already, counted once for each node; \
@@ -19,8 +16,8 @@ pub type RunId = u64;
 pub struct TooManyRuns;
 
 impl Policy {
-    /// Records that the run `id` of `who` has a grant that lasts until `granted`. It takes the
-    /// place of the runs of `who` that are over, so that it doesn't stand on their grants.
+    /// Records that the run `id` of `who` has a grant that lasts until `granted`. It replaces
+    /// the runs of `who` that are over, so that their grants cannot keep the job live.
     pub fn renew_run(
         &mut self,
         who: &Identity,
@@ -45,7 +42,7 @@ impl Policy {
         self.runs.get(&(who.clone(), id)).is_some_and(|run| !run.ended && granted <= run.until)
     }
 
-    /// Records that a run has ended. It stands until its last grant expires, so that its peers
+    /// Records that a run has ended. It counts as live until its last grant expires, so that its peers
     /// can finish reading what it sent.
     pub fn end_run(&mut self, who: &Identity, id: RunId) {
         if let Some(run) = self.runs.get_mut(&(who.clone(), id)) {
@@ -53,7 +50,7 @@ impl Policy {
         }
     }
 
-    /// Lets the runs of others than `us` that were running in `older` at the time `before` stand
+    /// Keeps the runs of others than `us` that were running in `older` at the time `before` live
     /// at least until `until`, unless they have ended since.
     pub fn extend_runs(
         &mut self,
@@ -79,7 +76,7 @@ impl Policy {
         runs.map(|((who, _), _)| who).collect::<BTreeSet<_>>().into_iter()
     }
 
-    /// The run of `who` that stands longest.
+    /// The run of `who` whose grant lasts longest.
     pub(super) fn last_run(&self, who: &Identity) -> Option<&Run> {
         let runs = self.runs.range((who.clone(), RunId::MIN)..=(who.clone(), RunId::MAX));
         runs.map(|(_, run)| run).max_by_key(|run| run.until)

@@ -4,7 +4,7 @@ use std::time::UNIX_EPOCH;
 
 use authkey_proto::DenyReason::{self, *};
 use authkey_proto::Key;
-use authkey_proto::shared::{KeyError, MAX_LIFETIME, MAX_MEMBERS};
+use authkey_proto::shared::{KeyError, MAX_LIFETIME, MAX_MEMBERS, Member};
 
 use super::*;
 
@@ -44,7 +44,7 @@ fn job(name: &str) -> Member {
 }
 
 /// Key 0 lasts 500 s and lists the jobs `a` and `b`, of two users. `b` has a grant for 900 s.
-fn world() -> Policy {
+fn two_jobs_with_a_key() -> Policy {
     let mut policy = Policy::default();
     policy.create(&user(OWNER), key(0), secs(500), at(0)).unwrap();
     allow(&mut policy, job("a"), None);
@@ -66,19 +66,19 @@ fn revoke_job(policy: &mut Policy, job: &str, uid: u32) {
     policy.revoke_job(uid, job.parse().unwrap(), secs(100), at(0)).unwrap();
 }
 
-type Verdict = Result<SystemTime, DenyReason>;
+type Authorization = Result<SystemTime, DenyReason>;
 
-fn a_with(policy: &Policy, key: Key, peer: Option<Identity>, now: u64) -> Verdict {
+fn a_with(policy: &Policy, key: Key, peer: Option<Identity>, now: u64) -> Authorization {
     policy.authorize((&who("a", OWNER), at(GRANTED)), &key, peer.as_ref(), at(now))
 }
 
-fn a_with_b(policy: &Policy, now: u64) -> Verdict {
+fn a_with_b(policy: &Policy, now: u64) -> Authorization {
     a_with(policy, Key::Shared(key(0)), Some(who("b", OTHER)), now)
 }
 
 #[test]
 fn only_a_shared_key_crosses_jobs_or_users() {
-    let policy = world();
+    let policy = two_jobs_with_a_key();
     let elsewhere = Identity { node: "m".parse().unwrap(), ..who("a", OWNER) };
     for key in [Key::Default, Key::new(b"chosen").unwrap()] {
         assert_eq!(a_with(&policy, key, Some(elsewhere.clone()), 0), Ok(at(GRANTED)));
@@ -93,7 +93,7 @@ fn only_a_shared_key_crosses_jobs_or_users() {
 
 #[test]
 fn both_jobs_must_be_covered_by_name_or_by_user() {
-    let mut policy = world();
+    let mut policy = two_jobs_with_a_key();
     let (shared, c) = (Key::Shared(key(0)), who("c", OTHER));
     policy.renew_run(&c, RUN, at(900), at(0)).unwrap();
     assert_eq!(a_with(&policy, Key::Shared(key(1)), None, 0), Err(NotListed));
@@ -110,7 +110,7 @@ fn both_jobs_must_be_covered_by_name_or_by_user() {
 
 #[test]
 fn a_lease_ends_with_the_earliest_thing_behind_it() {
-    let mut policy = world();
+    let mut policy = two_jobs_with_a_key();
     let (a, b) = (who("a", OWNER), who("b", OTHER));
     assert_eq!(policy.authorize((&a, at(7)), &Key::Shared(key(0)), Some(&b), at(0)), Ok(at(7)));
     assert_eq!((a_with_b(&policy, 499), a_with_b(&policy, 500)), (Ok(at(500)), Err(KeyExpired)));
@@ -119,14 +119,14 @@ fn a_lease_ends_with_the_earliest_thing_behind_it() {
         assert_eq!(a_with_b(&policy, until - 1), Ok(at(until)));
         assert_eq!(a_with_b(&policy, until), Err(KeyExpired));
     }
-    // Of two places that cover a job, the later counts.
+    // Of two ACL entries that cover a job, the later counts.
     allow(&mut policy, Member::Uid(OTHER), Some(350));
     assert_eq!(a_with_b(&policy, 320), Ok(at(350)));
 }
 
 #[test]
-fn another_job_stands_until_its_last_grant_expires() {
-    let (mut policy, b) = (world(), who("b", OTHER));
+fn another_job_is_live_until_its_last_grant_expires() {
+    let (mut policy, b) = (two_jobs_with_a_key(), who("b", OTHER));
     policy.runs.clear();
     assert_eq!(a_with_b(&policy, 0), Err(GrantExpired));
     policy.renew_run(&b, RUN, at(60), at(0)).unwrap();
@@ -138,8 +138,8 @@ fn another_job_stands_until_its_last_grant_expires() {
 }
 
 #[test]
-fn a_run_does_not_stand_on_the_grant_of_one_that_has_ended() {
-    let (mut policy, b) = (world(), who("b", OTHER));
+fn a_run_is_not_kept_live_by_the_grant_of_one_that_has_ended() {
+    let (mut policy, b) = (two_jobs_with_a_key(), who("b", OTHER));
     policy.end_run(&b, RUN);
     assert_eq!(a_with_b(&policy, 10), Ok(at(500)));
     let before = policy.clone();
@@ -150,7 +150,7 @@ fn a_run_does_not_stand_on_the_grant_of_one_that_has_ended() {
 
 #[test]
 fn runs_that_come_and_go_take_nothing_from_a_live_one() {
-    let (mut policy, b) = (world(), who("b", OTHER));
+    let (mut policy, b) = (two_jobs_with_a_key(), who("b", OTHER));
     for id in [1, 2] {
         let before = policy.clone();
         assert!(!policy.has_run(&b, id, at(12)));
@@ -164,8 +164,8 @@ fn runs_that_come_and_go_take_nothing_from_a_live_one() {
 }
 
 #[test]
-fn a_job_changes_only_a_key_that_it_made_and_is_not_shut_out_of() {
-    let (mut policy, maker) = (world(), in_job("a", OWNER));
+fn a_job_changes_only_a_key_that_it_made_and_is_not_denied() {
+    let (mut policy, maker) = (two_jobs_with_a_key(), in_job("a", OWNER));
     policy.create(&maker, key(1), secs(500), at(0)).unwrap();
     for member in [job("a"), job("b")] {
         policy.allow(&maker, &key(1), member, None, at(0)).unwrap();
@@ -192,9 +192,9 @@ fn a_job_changes_only_a_key_that_it_made_and_is_not_shut_out_of() {
 }
 
 #[test]
-fn shutting_out_beats_every_place_until_that_member_is_allowed_again() {
+fn a_denial_beats_every_other_entry_until_that_member_is_allowed_again() {
     for (member, other) in [(job("b"), Member::Uid(OTHER)), (Member::Uid(OTHER), job("b"))] {
-        let mut policy = world();
+        let mut policy = two_jobs_with_a_key();
         deny_member(&mut policy, member.clone());
         allow(&mut policy, other, None);
         assert_eq!(a_with_b(&policy, 0), Err(KeyRevoked));
@@ -206,7 +206,7 @@ fn shutting_out_beats_every_place_until_that_member_is_allowed_again() {
 
 #[test]
 fn a_revoked_job_loses_every_key_until_the_revocation_ends() {
-    let mut policy = world();
+    let mut policy = two_jobs_with_a_key();
     revoke_job(&mut policy, "b", OWNER);
     assert_eq!(a_with_b(&policy, 0), Ok(at(500)), "that is another user's job of the same name");
     revoke_job(&mut policy, "b", OTHER);
@@ -218,7 +218,7 @@ fn a_revoked_job_loses_every_key_until_the_revocation_ends() {
 
 #[test]
 fn what_has_ended_gives_its_reason_for_a_day_and_then_takes_no_room() {
-    let (expired, mut revoked) = (world(), world());
+    let (expired, mut revoked) = (two_jobs_with_a_key(), two_jobs_with_a_key());
     revoked.revoke(&user(OWNER), &key(0), at(500) - secs(1)).unwrap();
     revoke_job(&mut revoked, "x", OWNER);
     for (mut policy, reason) in [(expired, KeyExpired), (revoked, KeyRevoked)] {
@@ -231,7 +231,7 @@ fn what_has_ended_gives_its_reason_for_a_day_and_then_takes_no_room() {
 
 #[test]
 fn only_its_owner_sees_or_changes_a_live_key() {
-    let mut policy = world();
+    let mut policy = two_jobs_with_a_key();
     for (uid, now) in [(OTHER, at(0)), (OWNER, at(500))] {
         assert_eq!(policy.next_key(uid, None, now), None);
         assert_eq!(
@@ -250,11 +250,11 @@ fn only_its_owner_sees_or_changes_a_live_key() {
             Err(KeyError::NoSuchMember)
         );
     }
-    assert_eq!(policy, world());
+    assert_eq!(policy, two_jobs_with_a_key());
 
     deny_member(&mut policy, job("a"));
     policy.create(&user(OWNER), key(1), secs(1), at(0)).unwrap();
-    let next = |after| policy.next_key(OWNER, after, at(0)).map(|it| (it.key, it.members));
+    let next = |after| policy.next_key(OWNER, after, at(0)).map(|key| (key.key, key.members));
     assert_eq!(next(None), Some((key(0), vec![(job("b"), at(500))])));
     assert_eq!((next(Some(key(0))), next(Some(key(1)))), (Some((key(1), vec![])), None));
 }
@@ -269,7 +269,7 @@ fn a_lifetime_is_a_second_to_366_days() {
         (MAX_LIFETIME + moment, false),
         (Duration::MAX, false),
     ] {
-        let mut policy = world();
+        let mut policy = two_jobs_with_a_key();
         for result in [
             policy.create(&user(OWNER), key(1), lifetime, at(0)),
             policy.allow(&user(OWNER), &key(0), job("c"), Some(lifetime), at(0)),
@@ -284,31 +284,38 @@ fn a_lifetime_is_a_second_to_366_days() {
 fn only_a_change_that_can_shorten_a_lease_counts_as_one() {
     type PolicyChange = fn(&mut Policy);
     let changes: [(PolicyChange, bool); 13] = [
-        (|it| it.revoke(&user(OWNER), &key(0), at(0)).unwrap(), true),
-        (|it| deny_member(it, job("b")), true),
-        (|it| deny_member(it, Member::Uid(OTHER)), true),
-        (|it| allow(it, job("b"), Some(499)), true),
-        (|it| revoke_job(it, "a", OWNER), true),
-        (|it| revoke_job(it, "b", OTHER), true),
-        (|it| it.runs.clear(), true),
-        (|it| *it = Policy::default(), true),
-        (|it| allow(it, job("b"), None), false),
-        (|it| allow(it, job("c"), Some(1)), false),
-        (|it| it.create(&user(OWNER), key(1), secs(1), at(0)).map(drop).unwrap(), false),
-        (|it| it.renew_run(&who("b", OTHER), RUN, at(999), at(0)).unwrap(), false),
-        (|it| it.end_run(&who("b", OTHER), RUN), false),
+        (|policy| policy.revoke(&user(OWNER), &key(0), at(0)).unwrap(), true),
+        (|policy| deny_member(policy, job("b")), true),
+        (|policy| deny_member(policy, Member::Uid(OTHER)), true),
+        (|policy| allow(policy, job("b"), Some(499)), true),
+        (|policy| revoke_job(policy, "a", OWNER), true),
+        (|policy| revoke_job(policy, "b", OTHER), true),
+        (|policy| policy.runs.clear(), true),
+        (|policy| *policy = Policy::default(), true),
+        (|policy| allow(policy, job("b"), None), false),
+        (|policy| allow(policy, job("c"), Some(1)), false),
+        (|policy| policy.create(&user(OWNER), key(1), secs(1), at(0)).map(drop).unwrap(), false),
+        (|policy| policy.renew_run(&who("b", OTHER), RUN, at(999), at(0)).unwrap(), false),
+        (|policy| policy.end_run(&who("b", OTHER), RUN), false),
     ];
     for (number, (change, shortens)) in changes.into_iter().enumerate() {
-        let mut policy = world();
+        let mut policy = two_jobs_with_a_key();
         change(&mut policy);
         assert_eq!(a_with_b(&policy, 0) != Ok(at(500)), shortens, "change {number}");
-        assert_eq!(policy.shortens(&world(), &who("a", OWNER), at(0)), shortens, "change {number}");
-        assert!(!policy.shortens(&world(), &who("bystander", OWNER), at(0)), "change {number}");
+        assert_eq!(
+            policy.shortens(&two_jobs_with_a_key(), &who("a", OWNER), at(0)),
+            shortens,
+            "change {number}"
+        );
+        assert!(
+            !policy.shortens(&two_jobs_with_a_key(), &who("bystander", OWNER), at(0)),
+            "change {number}"
+        );
     }
 }
 
 #[test]
-fn every_limit_holds_and_the_fullest_ledger_can_be_stored() {
+fn every_limit_holds_and_the_fullest_policy_can_be_stored() {
     let (mut policy, now) = (Policy::default(), at(0) + Duration::from_nanos(999_999_999));
     let name = |number: usize| format!("{number:048}");
     let mut create = |number| {
@@ -320,13 +327,13 @@ fn every_limit_holds_and_the_fullest_ledger_can_be_stored() {
     policy.prune(now);
     assert_eq!(policy.keys.len(), 2 * MAX_KEYS);
 
-    // The first of each list is a user, so that any job can be shut out.
+    // The first of each list is a user, so that any job can be denied.
     let member = |number| if number == 0 { Member::Uid(u32::MAX) } else { job(&name(number)) };
     let mut allow =
         |list, number| policy.allow(&user(u32::MAX), &key(list), member(number), None, now);
-    for place in 0..MAX_ACL_ENTRIES {
-        allow(place / MAX_MEMBERS, place % MAX_MEMBERS).unwrap();
-        if place == MAX_MEMBERS {
+    for acl_entry in 0..MAX_ACL_ENTRIES {
+        allow(acl_entry / MAX_MEMBERS, acl_entry % MAX_MEMBERS).unwrap();
+        if acl_entry == MAX_MEMBERS {
             assert_eq!(allow(0, MAX_MEMBERS), Err(KeyError::Full));
         }
     }
@@ -355,8 +362,8 @@ fn every_limit_holds_and_the_fullest_ledger_can_be_stored() {
 
 #[test]
 fn no_damaged_byte_or_lost_end_goes_unnoticed() {
-    let bytes = world().to_bytes().unwrap();
-    assert_eq!(Policy::from_bytes(&bytes), Ok(world()));
+    let bytes = two_jobs_with_a_key().to_bytes().unwrap();
+    assert_eq!(Policy::from_bytes(&bytes), Ok(two_jobs_with_a_key()));
     for at in 0..bytes.len() {
         let mut damaged = bytes.clone();
         damaged[at] ^= 1;

@@ -1,6 +1,6 @@
 //! Callers of a real authority, for its tests and for `bench/cluster`. None of this is installed.
 //!
-//! A [`SimulatedNode`] asks what an agent asks, over the same link, but its [`SimulatedTpm`] is
+//! A [`SimulatedNode`] asks what an agent asks, over the same connection, but its [`SimulatedTpm`] is
 //! a few keys in memory.
 
 mod identity_client;
@@ -10,6 +10,3 @@ mod tpm;
 pub use crate::identity_client::IdentityClient;
 pub use crate::node::{SimulatedNode, TlsStream};
 pub use crate::tpm::SimulatedTpm;
-
-/// How long any step of a call may take.
-const PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);

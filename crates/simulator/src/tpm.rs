@@ -20,7 +20,7 @@ const RESTRICTED: u32 = 0x0001_0000;
 const ATTEST_CERTIFY: u16 = 0x8017;
 const ATTEST_QUOTE: u16 = 0x8018;
 
-/// Stands in for a TPM. Its keys follow from its serial, so they are no secret.
+/// A TPM in memory. Its keys follow from its serial, so they are no secret.
 #[derive(Debug)]
 pub struct SimulatedTpm {
     ek: agreement::PrivateKey,
@@ -33,7 +33,6 @@ pub struct SimulatedTpm {
 }
 
 impl SimulatedTpm {
-    /// The chip with this serial.
     pub fn new(serial: &str) -> Self {
         let derive = |role| {
             let scalar = digest(&SHA256, format!("{role} {serial}").as_bytes());
@@ -55,7 +54,6 @@ impl SimulatedTpm {
         point(&self.ek)
     }
 
-    /// The fingerprint of that key.
     pub fn ek(&self) -> Fingerprint {
         enrol::ek_fingerprint(&self.ek_public()).expect("it is a P-256 key")
     }

@@ -1,4 +1,4 @@
-//! Making a device ready for libtss2.
+//! Opening a TPM.
 
 use std::fs::File;
 use std::os::unix::fs::FileTypeExt;
@@ -10,11 +10,38 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::termios::isatty;
 use tss_esapi::tcti_ldr::DeviceConfig;
+use tss_esapi::{Context, TctiNameConf};
 
-use crate::{Error, recovery};
+use crate::error::{During, Error};
+use crate::recovery;
+
+#[derive(Debug)]
+pub struct Tpm {
+    pub(crate) context: Context,
+    pub(crate) signatures: usize,
+    /// This is dropped after the context, which uses the device as it is dropped.
+    _terminal_lock: Option<FileLock>,
+}
+
+impl Tpm {
+    /// Opens a character device, such as `/dev/tpmrm0` or that of a [`Swtpm`](crate::Swtpm).
+    ///
+    /// A device without a resource manager serves one `Tpm` at a time, and whatever an earlier
+    /// user left loaded in it is flushed.
+    pub fn open(device: &Path) -> Result<Self, Error> {
+        let (config, _terminal_lock) = prepare(device)?;
+        let context = Context::new(TctiNameConf::Device(config)).during("start a conversation")?;
+        Ok(Self { context, signatures: 0, _terminal_lock })
+    }
+
+    /// How many signatures the TPM has made since it was opened, by `TPM2_Sign` or `TPM2_Certify`.
+    pub fn signatures(&self) -> usize {
+        self.signatures
+    }
+}
 
 /// Checks `device`, and clears away what its last user left in it.
-pub(crate) fn prepare(device: &Path) -> Result<(DeviceConfig, Option<FileLock>), Error> {
+fn prepare(device: &Path) -> Result<(DeviceConfig, Option<FileLock>), Error> {
     let cannot_open = |errno| match errno {
         Errno::BUSY | Errno::WOULDBLOCK => Error::InUse(device.into()),
         _ => Error::Open { device: device.into(), source: errno.into() },
@@ -29,21 +56,17 @@ pub(crate) fn prepare(device: &Path) -> Result<(DeviceConfig, Option<FileLock>),
         .and_then(|path| path.parse().ok())
         .ok_or_else(|| Error::NotADevice(device.into()))?;
     if isatty(&file) {
-        // This is sole use of the terminal, such as the kernel gives to whoever opens `/dev/tpm0`.
-        let claim = FileLock::exclusive(file, Duration::ZERO)
+        // The lock gives sole use of the terminal, as the kernel does for `/dev/tpm0`.
+        let lock = FileLock::exclusive(file, Duration::ZERO)
             .map_err(|source| Error::Open { device: device.into(), source })?
             .ok_or_else(|| Error::InUse(device.into()))?;
-        recovery::skip_stale_responses(claim.file()).map_err(no_answer)?;
-        recovery::flush_leftovers(claim.file()).map_err(no_answer)?;
-        return Ok((config, Some(claim)));
+        recovery::skip_stale_responses(lock.file()).map_err(no_answer)?;
+        recovery::flush_leftovers(lock.file()).map_err(no_answer)?;
+        return Ok((config, Some(lock)));
     }
-    if !has_resource_manager(device) {
+    // A resource manager under another name is taken for a bare TPM, which only costs two commands.
+    if !device.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"tpmrm")) {
         recovery::flush_leftovers(&file).map_err(no_answer)?;
     }
     Ok((config, None))
-}
-
-/// A wrong "no" costs two commands.
-fn has_resource_manager(device: &Path) -> bool {
-    device.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"tpmrm"))
 }

@@ -12,20 +12,19 @@ use tss_esapi::interface_types::key_bits::RsaKeyBits;
 use tss_esapi::interface_types::resource_handles::{Hierarchy, NvAuth};
 use tss_esapi::structures::CapabilityData;
 
+use crate::device::Tpm;
 use crate::error::{During, Error};
-use crate::keys::{self, Loaded, NO_PASSWORD};
+use crate::keys::{self, LoadedKey, NO_PASSWORD};
 
 /// What is kept of a certificate's NV index, so that any fits in a request.
-const MAX_STORED: usize = 4096;
+const MAX_CERTIFICATE_LEN: usize = 4096;
 
 /// A kind of endorsement key. A TPM can derive one of each kind that it supports.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum EkKind {
-    /// NIST P-256.
     P256,
-    /// NIST P-384.
     P384,
-    /// RSA-2048, which a real TPM may take many seconds to derive.
+    /// A real TPM may take many seconds to derive this kind.
     Rsa2048,
 }
 
@@ -60,46 +59,45 @@ impl FromStr for EkKind {
     }
 }
 
-/// The text names no [`EkKind`].
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
 #[error("not a kind of endorsement key; choose p256, p384 or rsa2048")]
 pub struct BadEkKind;
 
-pub(crate) fn preferred(context: &mut Context) -> Result<EkKind, Error> {
-    for kind in [EkKind::P256, EkKind::P384, EkKind::Rsa2048] {
-        if find_certificate(context, kind)?.is_some() {
-            return Ok(kind);
+impl Tpm {
+    /// The kind of endorsement key to enrol with: the quickest that has a certificate, else P-256.
+    pub fn preferred_ek(&mut self) -> Result<EkKind, Error> {
+        for kind in [EkKind::P256, EkKind::P384, EkKind::Rsa2048] {
+            if find_certificate(&mut self.context, kind)?.is_some() {
+                return Ok(kind);
+            }
         }
+        Ok(EkKind::P256)
     }
-    Ok(EkKind::P256)
+
+    /// The fingerprint by which the endorsement key of this kind can be admitted or pinned.
+    pub fn ek_fingerprint(&mut self, kind: EkKind) -> Result<Fingerprint, Error> {
+        let ek = key(&mut self.context, kind)?;
+        keys::flush(&mut self.context, ek.handle);
+        enrol::ek_fingerprint(&keys::marshal(&ek.public)?)
+            .map_err(|_| Error::Unusable("endorsement key"))
+    }
 }
 
-pub(crate) fn key(context: &mut Context, kind: EkKind) -> Result<Loaded, Error> {
+pub(crate) fn key(context: &mut Context, kind: EkKind) -> Result<LoadedKey, Error> {
     ek::create_ek_public_from_default_template_2(kind.algorithm(), DefaultKey)
         .and_then(|template| keys::primary(context, Hierarchy::Endorsement, template))
         .during("derive the endorsement key")
-}
-
-pub(crate) fn fingerprint(context: &mut Context, kind: EkKind) -> Result<Fingerprint, Error> {
-    let ek = key(context, kind)?;
-    keys::flush(context, ek.handle);
-    enrol::ek_fingerprint(&keys::marshal(&ek.public)?)
-        .map_err(|_| Error::Unusable("endorsement key"))
 }
 
 /// The certificate as it is stored, with any padding.
 ///
 /// An index that can't be read, such as one never written, must not stop a pinned key's enrolment.
 pub(crate) fn certificate(context: &mut Context, kind: EkKind) -> Result<Option<Vec<u8>>, Error> {
-    Ok(find_certificate(context, kind)?.and_then(|index| {
-        let mut stored = context
-            .execute_with_session(NO_PASSWORD, |context| {
-                nv::read_full(context, NvAuth::Owner, index)
-            })
-            .ok()?;
-        stored.truncate(MAX_STORED);
-        Some(stored)
-    }))
+    let Some(index) = find_certificate(context, kind)? else { return Ok(None) };
+    let read = |context: &mut Context| nv::read_full(context, NvAuth::Owner, index);
+    let Ok(mut stored) = context.execute_with_session(NO_PASSWORD, read) else { return Ok(None) };
+    stored.truncate(MAX_CERTIFICATE_LEN);
+    Ok(Some(stored))
 }
 
 /// Lists the index first, because libtss2 prints an error when asked for one that is absent.

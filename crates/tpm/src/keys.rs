@@ -27,19 +27,16 @@ pub(crate) const NO_PASSWORD: Option<AuthSession> = Some(AuthSession::Password);
 pub struct KeySeed(Zeroizing<[u8; 32]>);
 
 impl KeySeed {
-    /// A fresh seed.
     pub fn generate() -> Result<Self, Error> {
         let mut bytes = Zeroizing::new([0; 32]);
         aws_lc_rs::rand::fill(&mut *bytes).map_err(|_| Error::Random)?;
         Ok(Self(bytes))
     }
 
-    /// A stored seed.
     pub fn from_bytes(bytes: Zeroizing<[u8; 32]>) -> Self {
         Self(bytes)
     }
 
-    /// The bytes to store.
     pub fn as_bytes(&self) -> &[u8; 32] {
         &self.0
     }
@@ -51,20 +48,20 @@ impl fmt::Debug for KeySeed {
     }
 }
 
-/// A key that occupies one of the TPM's few slots until it is [flushed](flush).
-pub(crate) struct Loaded {
+/// A key that takes up some of the TPM's little memory until it is [flushed](flush).
+pub(crate) struct LoadedKey {
     pub(crate) handle: KeyHandle,
     pub(crate) public: Public,
 }
 
-pub(crate) fn attestation_key(context: &mut Context, seed: &KeySeed) -> Result<Loaded, Error> {
+pub(crate) fn attestation_key(context: &mut Context, seed: &KeySeed) -> Result<LoadedKey, Error> {
     signing_template(seed, true)
         .and_then(|template| primary(context, Hierarchy::Endorsement, template))
         .during("derive the attestation key")
 }
 
 /// The node key is in the owner's hierarchy, so clearing the TPM destroys it.
-pub(crate) fn node_key(context: &mut Context, seed: &KeySeed) -> Result<Loaded, Error> {
+pub(crate) fn node_key(context: &mut Context, seed: &KeySeed) -> Result<LoadedKey, Error> {
     signing_template(seed, false)
         .and_then(|template| primary(context, Hierarchy::Owner, template))
         .during("derive the node key")
@@ -74,14 +71,14 @@ pub(crate) fn primary(
     context: &mut Context,
     hierarchy: Hierarchy,
     template: Public,
-) -> tss_esapi::Result<Loaded> {
+) -> tss_esapi::Result<LoadedKey> {
     let created = context.execute_with_session(NO_PASSWORD, |context| {
         context.create_primary(hierarchy, template, None, None, None, None)
     })?;
-    Ok(Loaded { handle: created.key_handle, public: created.out_public })
+    Ok(LoadedKey { handle: created.key_handle, public: created.out_public })
 }
 
-/// Frees a slot. If that fails, the context tries again when it is dropped.
+/// Unloads a key or a session. If that fails, the context tries again when it is dropped.
 pub(crate) fn flush(context: &mut Context, handle: impl Into<ObjectHandle>) {
     let _ = context.flush_context(handle.into());
 }

@@ -7,7 +7,7 @@ use tss_esapi::handles::KeyHandle;
 use tss_esapi::structures::SignatureScheme;
 use tss_esapi::tss2_esys::TPMT_TK_HASHCHECK;
 
-use crate::Tpm;
+use crate::device::Tpm;
 use crate::error::{During, Error};
 use crate::keys::{self, KeySeed, NO_PASSWORD};
 
@@ -19,17 +19,19 @@ pub struct NodeKey<'a> {
     public: PublicKey,
 }
 
-impl<'a> NodeKey<'a> {
-    pub(crate) fn load(tpm: &'a mut Tpm, seed: &KeySeed) -> Result<Self, Error> {
-        let key = keys::node_key(&mut tpm.context, seed)?;
+impl Tpm {
+    /// Loads the node key that `seed` selects.
+    pub fn node_key(&mut self, seed: &KeySeed) -> Result<NodeKey<'_>, Error> {
+        let key = keys::node_key(&mut self.context, seed)?;
         let Some(public) = enrol::public_key(&key.public) else {
-            keys::flush(&mut tpm.context, key.handle);
+            keys::flush(&mut self.context, key.handle);
             return Err(Error::Unusable("node key"));
         };
-        Ok(Self { tpm, handle: key.handle, public })
+        Ok(NodeKey { tpm: self, handle: key.handle, public })
     }
+}
 
-    /// The public half.
+impl NodeKey<'_> {
     pub fn public(&self) -> &PublicKey {
         &self.public
     }

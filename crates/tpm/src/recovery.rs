@@ -17,11 +17,11 @@ use tss_esapi::constants::tss::{
 
 /// A tag, a length and a code.
 const HEADER_LEN: usize = 10;
-const MAX_RESPONSE: usize = 4096;
-/// More than any TPM keeps loaded.
+const MAX_RESPONSE_LEN: usize = 4096;
+/// No TPM keeps this many loaded.
 const MAX_HANDLES: u32 = 64;
 const MAX_MARKERS: usize = 4;
-const PATIENCE: Timespec = Timespec { tv_sec: 25, tv_nsec: 0 };
+const RESPONSE_TIMEOUT: Timespec = Timespec { tv_sec: 25, tv_nsec: 0 };
 
 /// Discards what a terminal holds, or will yet get, in answer to earlier commands.
 ///
@@ -48,12 +48,12 @@ pub(crate) fn skip_stale_responses(terminal: &File) -> io::Result<()> {
             }
         }
     }
-    Err(refusal(code))
+    Err(response_error(code))
 }
 
 /// Flushes every loaded object and session: two commands, and one for each that there is.
 ///
-/// Saved sessions take no slot, and may be those of the kernel's resource manager.
+/// Saved sessions take no room, and may be those of the kernel's resource manager.
 pub(crate) fn flush_leftovers(device: &File) -> io::Result<()> {
     for first in [TPM2_TRANSIENT_FIRST, TPM2_LOADED_SESSION_FIRST] {
         let query = [TPM2_CAP_HANDLES, first, MAX_HANDLES].map(u32::to_be_bytes);
@@ -70,7 +70,7 @@ fn execute(device: &File, command: u32, parameters: &[u8]) -> io::Result<Vec<u8>
     send(device, command, parameters)?;
     match receive(device, &mut Vec::new())? {
         (0, body) => Ok(body),
-        (code, _) => Err(refusal(code)),
+        (code, _) => Err(response_error(code)),
     }
 }
 
@@ -84,7 +84,7 @@ fn receive(mut device: &File, received: &mut Vec<u8>) -> io::Result<(u32, Vec<u8
     loop {
         if let [_, _, a, b, c, d, e, f, g, h, ..] = received[..] {
             let len = u32::from_be_bytes([a, b, c, d]) as usize;
-            if !(HEADER_LEN..=MAX_RESPONSE).contains(&len) {
+            if !(HEADER_LEN..=MAX_RESPONSE_LEN).contains(&len) {
                 return Err(garbled());
             }
             if received.len() >= len {
@@ -92,12 +92,12 @@ fn receive(mut device: &File, received: &mut Vec<u8>) -> io::Result<(u32, Vec<u8
                 return Ok((u32::from_be_bytes([e, f, g, h]), body));
             }
         }
-        if retry_on_intr(|| poll(&mut [PollFd::new(device, PollFlags::IN)], Some(&PATIENCE)))? == 0
-        {
+        let mut readable = [PollFd::new(device, PollFlags::IN)];
+        if retry_on_intr(|| poll(&mut readable, Some(&RESPONSE_TIMEOUT)))? == 0 {
             return Err(io::ErrorKind::TimedOut.into());
         }
         // Older kernels drop whatever part of a response the first read leaves.
-        let mut buffer = [0; MAX_RESPONSE];
+        let mut buffer = [0; MAX_RESPONSE_LEN];
         match device.read(&mut buffer)? {
             0 => return Err(io::ErrorKind::UnexpectedEof.into()),
             len => received.extend(&buffer[..len]),
@@ -105,7 +105,7 @@ fn receive(mut device: &File, received: &mut Vec<u8>) -> io::Result<(u32, Vec<u8
     }
 }
 
-fn refusal(code: u32) -> io::Error {
+fn response_error(code: u32) -> io::Error {
     io::Error::other(format!("response code {code:#x}"))
 }
 

@@ -11,7 +11,6 @@ use crate::KeySeed;
 pub struct StoredEnrolment {
     /// The record from which an authority issues certificates and grants.
     pub record: Enrolment,
-    /// What the TPM derives the node key from.
     pub seed: KeySeed,
     /// Whether it was made just now.
     pub is_new: bool,
@@ -21,12 +20,10 @@ impl StoredEnrolment {
     const FORMAT: Format =
         Format { name: "stored enrolment", tag: *b"AKND", version: 1, max_len: 1024 };
 
-    /// Encodes it for storage.
     pub fn to_bytes(&self) -> Result<Zeroizing<Vec<u8>>, FormatError> {
         Ok(Self::FORMAT.encode(&(self.seed.as_bytes(), self.record.to_bytes()?))?.into())
     }
 
-    /// Loads a stored one.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, FormatError> {
         let (seed, record): (_, &[u8]) = Self::FORMAT.decode(bytes)?;
         let seed = KeySeed::from_bytes(seed);

@@ -11,7 +11,7 @@ use authkey_trust::NodeSigner;
 use authkey_trust::enrol::{
     Challenge, EkPolicy, EnrolError, Enrolment, PendingEnrolment, Request, Response,
 };
-use common::Chip;
+use common::TestTpm;
 use tss_esapi::attributes::{NvIndexAttributes, ObjectAttributes};
 use tss_esapi::constants::CapabilityType;
 use tss_esapi::constants::tss::*;
@@ -29,25 +29,25 @@ fn begin(
     PendingEnrolment::begin("node".parse().unwrap(), request, policy, SystemTime::now())
 }
 
-fn request(chip: &Chip, kind: EkKind) -> Request {
-    chip.open().enrol(kind, &KeySeed::generate().unwrap()).unwrap().request().unwrap()
+fn request(instance: &TestTpm, kind: EkKind) -> Request {
+    instance.open().enrol(kind, &KeySeed::generate().unwrap()).unwrap().request().unwrap()
 }
 
 /// A request that its TPM's own policy accepts, and that policy.
-fn good_request(chip: &Chip) -> (Request, EkPolicy) {
-    let (request, policy) = (request(chip, EkKind::P384), chip.state.ek_policy().unwrap());
+fn good_request(instance: &TestTpm) -> (Request, EkPolicy) {
+    let (request, policy) = (request(instance, EkKind::P384), instance.state.ek_policy().unwrap());
     begin(&request, &policy).unwrap();
     (request, policy)
 }
 
 /// Enrols with every message passed through its encoding.
 fn enrol(tpm: &mut Tpm, kind: EkKind, seed: &KeySeed, policy: Option<&EkPolicy>) -> Enrolment {
-    let mut enrolling = tpm.enrol(kind, seed).unwrap();
-    let request = Request::from_bytes(&enrolling.request().unwrap().to_bytes().unwrap()).unwrap();
+    let mut session = tpm.enrol(kind, seed).unwrap();
+    let request = Request::from_bytes(&session.request().unwrap().to_bytes().unwrap()).unwrap();
     let pinned = EkPolicy::Pinned(request.ek_fingerprint().unwrap());
     let (pending, challenge) = begin(&request, policy.unwrap_or(&pinned)).unwrap();
     let challenge = Challenge::from_bytes(&challenge.to_bytes().unwrap()).unwrap();
-    let response = enrolling.activate(&challenge).unwrap().to_bytes().unwrap();
+    let response = session.activate(&challenge).unwrap().to_bytes().unwrap();
     let enrolment = pending.finish(&Response::from_bytes(&response).unwrap()).unwrap();
     Enrolment::from_bytes(&enrolment.to_bytes().unwrap()).unwrap()
 }
@@ -61,9 +61,9 @@ fn without_attribute(public: &[u8], attribute: u32) -> Vec<u8> {
 
 #[test]
 fn every_kind_of_ek_enrols_and_leaves_nothing_loaded() {
-    let chip = Chip::start(0);
-    let (policy, seed) = (chip.state.ek_policy().unwrap(), KeySeed::generate().unwrap());
-    let mut tpm = chip.open();
+    let instance = TestTpm::start(0);
+    let (policy, seed) = (instance.state.ek_policy().unwrap(), KeySeed::generate().unwrap());
+    let mut tpm = instance.open();
     assert_eq!(tpm.preferred_ek().unwrap(), EkKind::P384);
     assert!("rsa".parse::<EkKind>().is_err());
     for (kind, policy) in [("rsa2048", Some(&policy)), ("p384", Some(&policy)), ("p256", None)] {
@@ -77,7 +77,7 @@ fn every_kind_of_ek_enrols_and_leaves_nothing_loaded() {
     assert_eq!(tpm.signatures(), 6);
 
     // `tpm` is still open, so its own clean-up on drop can't hide a leak.
-    let device = chip.swtpm.device().to_str().unwrap().parse().unwrap();
+    let device = instance.swtpm.device().to_str().unwrap().parse().unwrap();
     let mut context = Context::new(TctiNameConf::Device(device)).unwrap();
     for first in [TPM2_TRANSIENT_FIRST, TPM2_LOADED_SESSION_FIRST] {
         let (listed, _) = context.get_capability(CapabilityType::Handles, first, 8).unwrap();
@@ -87,25 +87,27 @@ fn every_kind_of_ek_enrols_and_leaves_nothing_loaded() {
 
 #[test]
 fn the_node_key_needs_both_its_tpm_and_its_seed() {
-    let key = |chip: Chip, seed: &KeySeed| chip.open().node_key(seed).unwrap().public().clone();
+    let key = |instance: TestTpm, seed: &KeySeed| {
+        instance.open().node_key(seed).unwrap().public().clone()
+    };
     let seed = KeySeed::generate().unwrap();
-    let original = key(Chip::start(0), &seed);
-    assert_eq!(key(Chip::start(0), &seed), original);
-    assert_ne!(key(Chip::start(1), &seed), original);
-    assert_ne!(key(Chip::start(0), &KeySeed::generate().unwrap()), original);
+    let original = key(TestTpm::start(0), &seed);
+    assert_eq!(key(TestTpm::start(0), &seed), original);
+    assert_ne!(key(TestTpm::start(1), &seed), original);
+    assert_ne!(key(TestTpm::start(0), &KeySeed::generate().unwrap()), original);
 }
 
 #[test]
 fn a_foreign_manufacturer_is_refused() {
-    let (request, _) = good_request(&Chip::start(0));
-    let refusal = begin(&request, &Chip::start(1).state.ek_policy().unwrap()).unwrap_err();
+    let (request, _) = good_request(&TestTpm::start(0));
+    let refusal = begin(&request, &TestTpm::start(1).state.ek_policy().unwrap()).unwrap_err();
     assert!(matches!(refusal, EnrolError::UntrustedEkCertificate(_)));
 }
 
 #[test]
 fn a_wrong_certificate_is_refused_unless_the_ek_is_pinned() {
-    let (genuine, policy) = good_request(&Chip::start(0));
-    let (mut request, _) = good_request(&Chip::start(1));
+    let (genuine, policy) = good_request(&TestTpm::start(0));
+    let (mut request, _) = good_request(&TestTpm::start(1));
     let pinned = EkPolicy::Pinned(request.ek_fingerprint().unwrap());
     for (certificate, refusal) in [
         (genuine.ek_certificate, EnrolError::CertificateForAnotherEk),
@@ -120,7 +122,7 @@ fn a_wrong_certificate_is_refused_unless_the_ek_is_pinned() {
 
 #[test]
 fn a_certificate_may_be_padded_and_only_a_pin_replaces_it() {
-    let (mut request, policy) = good_request(&Chip::start(0));
+    let (mut request, policy) = good_request(&TestTpm::start(0));
     request.ek_certificate.as_mut().unwrap().extend([0xff; 300]);
     begin(&request, &policy).unwrap();
     request.ek_certificate = None;
@@ -128,21 +130,21 @@ fn a_certificate_may_be_padded_and_only_a_pin_replaces_it() {
 
     let pinned = EkPolicy::Pinned(request.ek_fingerprint().unwrap());
     begin(&request, &pinned).unwrap();
-    let (other, _) = good_request(&Chip::start(1));
+    let (other, _) = good_request(&TestTpm::start(1));
     assert!(matches!(begin(&other, &pinned).unwrap_err(), EnrolError::EkNotPinned(_)));
 }
 
 #[test]
 fn keys_in_another_tpm_cannot_borrow_a_genuine_ek() {
-    let (genuine, rogue) = (Chip::start(0), Chip::start(1));
+    let (genuine, rogue) = (TestTpm::start(0), TestTpm::start(1));
     let (Request { ek_public, ek_certificate, .. }, policy) = good_request(&genuine);
     let seed = KeySeed::generate().unwrap();
     let own = rogue.open().enrol(EkKind::P384, &seed).unwrap().request().unwrap();
     let (pending, challenge) =
         begin(&Request { ek_public, ek_certificate, ..own }, &policy).unwrap();
     // One TPM lacks the endorsement key, the other the attestation key.
-    for chip in [rogue, genuine] {
-        let answer = chip.open().enrol(EkKind::P384, &seed).unwrap().activate(&challenge);
+    for instance in [rogue, genuine] {
+        let answer = instance.open().enrol(EkKind::P384, &seed).unwrap().activate(&challenge);
         assert!(matches!(answer, Err(Error::Activation(_))));
     }
     assert_eq!(pending.finish(&Response::new(&[0; 32])).unwrap_err(), EnrolError::WrongResponse);
@@ -150,7 +152,7 @@ fn keys_in_another_tpm_cannot_borrow_a_genuine_ek() {
 
 #[test]
 fn exportable_or_unrestricted_keys_are_refused() {
-    let (good, policy) = good_request(&Chip::start(0));
+    let (good, policy) = good_request(&TestTpm::start(0));
     let confining =
         [TPMA_OBJECT_FIXEDTPM, TPMA_OBJECT_FIXEDPARENT, TPMA_OBJECT_SENSITIVEDATAORIGIN];
     for attribute in confining {
@@ -167,8 +169,8 @@ fn exportable_or_unrestricted_keys_are_refused() {
 
 #[test]
 fn an_uncertified_node_key_is_refused() {
-    let chip = Chip::start(0);
-    let ((good, policy), (other, _)) = (good_request(&chip), good_request(&chip));
+    let instance = TestTpm::start(0);
+    let ((good, policy), (other, _)) = (good_request(&instance), good_request(&instance));
     for request in [
         Request { node_public: other.node_public.clone(), ..good.clone() },
         Request { signature: other.signature.clone(), ..good.clone() },
@@ -180,7 +182,7 @@ fn an_uncertified_node_key_is_refused() {
 
 #[test]
 fn damaged_requests_do_not_panic_or_change_what_is_signed() {
-    let (good, policy) = good_request(&Chip::start(0));
+    let (good, policy) = good_request(&TestTpm::start(0));
     let bytes = good.to_bytes().unwrap();
     for at in 0..bytes.len() {
         let mut bytes = bytes.clone();
@@ -197,8 +199,8 @@ fn damaged_requests_do_not_panic_or_change_what_is_signed() {
 
 #[test]
 fn a_pinned_ek_enrols_when_its_certificate_was_never_written() {
-    let chip = Chip::start(0);
-    let device = chip.swtpm.device().to_str().unwrap().parse().unwrap();
+    let instance = TestTpm::start(0);
+    let device = instance.swtpm.device().to_str().unwrap().parse().unwrap();
     let index = NvPublic::builder()
         .with_nv_index(0x01c0_000a.try_into().unwrap())
         .with_index_name_algorithm(HashingAlgorithm::Sha256)
@@ -218,13 +220,13 @@ fn a_pinned_ek_enrols_when_its_certificate_was_never_written() {
             context.nv_define_space(Provision::Owner, None, index)
         })
         .unwrap();
-    assert_eq!(request(&chip, EkKind::P256).ek_certificate, None);
-    enrol(&mut chip.open(), EkKind::P256, &KeySeed::generate().unwrap(), None);
+    assert_eq!(request(&instance, EkKind::P256).ek_certificate, None);
+    enrol(&mut instance.open(), EkKind::P256, &KeySeed::generate().unwrap(), None);
 }
 
 #[test]
-fn an_unvetted_enrolment_skips_only_the_trust_in_the_ek() {
-    let (good, _) = good_request(&Chip::start(0));
+fn an_enrolment_without_a_policy_skips_only_the_trust_in_the_ek() {
+    let (good, _) = good_request(&TestTpm::start(0));
     let begin = |request| PendingEnrolment::begin_without_policy("node".parse().unwrap(), &request);
     begin(Request { ek_certificate: None, ..good.clone() }).unwrap();
     let unsigned = Request { signature: vec![], ..good };
@@ -233,8 +235,8 @@ fn an_unvetted_enrolment_skips_only_the_trust_in_the_ek() {
 
 #[test]
 fn manufacturers_are_read_from_untidy_files() {
-    let chip = Chip::start(0);
-    let (request, policy) = good_request(&chip);
+    let instance = TestTpm::start(0);
+    let (request, policy) = good_request(&instance);
     let EkPolicy::Certified { roots, intermediates } = policy else { panic!("a pin") };
     let ca = Path::new(env!("CARGO_TARGET_TMPDIR")).join("swtpm-0/ca");
     let pem = |name| fs::read_to_string(ca.join(name)).unwrap();

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use authkey_tpm::{Error, KeySeed, Swtpm, SwtpmState, Tpm};
-use common::Chip;
+use common::TestTpm;
 
 fn running(pid: u32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
@@ -26,16 +26,16 @@ fn wait_until(what: &str, condition: impl Fn() -> bool) {
 
 #[test]
 fn it_is_private_and_stops_on_drop() {
-    let chip = Chip::start(0);
-    chip.open().preferred_ek().unwrap();
-    let pid = chip.swtpm.id();
-    assert_eq!(fs::metadata(chip.swtpm.device()).unwrap().permissions().mode() & 0o777, 0o600);
+    let instance = TestTpm::start(0);
+    instance.open().preferred_ek().unwrap();
+    let pid = instance.swtpm.id();
+    assert_eq!(fs::metadata(instance.swtpm.device()).unwrap().permissions().mode() & 0o777, 0o600);
     for fd in fs::read_dir(format!("/proc/{pid}/fd")).unwrap() {
         let target = fs::read_link(fd.unwrap().path()).unwrap();
         assert!(!target.to_string_lossy().starts_with("socket:"));
     }
     assert!(running(pid));
-    drop(chip);
+    drop(instance);
     assert!(!running(pid));
 }
 
@@ -44,13 +44,13 @@ fn it_is_private_and_stops_on_drop() {
 fn it_dies_with_its_parent_but_not_the_reverse() {
     const NAME: &str = "it_dies_with_its_parent_but_not_the_reverse";
     if env::var_os(NAME).is_some() {
-        Chip::start(0).open().preferred_ek().unwrap();
-        let chip = Chip::start(0);
-        let _open = chip.open();
-        eprintln!("{}", chip.swtpm.id());
+        TestTpm::start(0).open().preferred_ek().unwrap();
+        let instance = TestTpm::start(0);
+        let _open = instance.open();
+        eprintln!("{}", instance.swtpm.id());
         return thread::sleep(Duration::from_secs(60));
     }
-    drop(Chip::start(0));
+    drop(TestTpm::start(0));
     let scratch = tempfile::tempdir().unwrap();
     let mut parent = Command::new("setsid")
         .arg(env::current_exe().unwrap())
@@ -115,14 +115,16 @@ fn an_awkward_path_and_an_interrupted_first_run_do_no_harm() {
 
 #[test]
 fn state_that_is_in_use_is_an_error_at_once() {
-    let chip = Chip::start(0);
+    let instance = TestTpm::start(0);
     let started = Instant::now();
-    assert!(matches!(Swtpm::start(&chip.state), Err(Error::Swtpm { .. })));
+    assert!(matches!(Swtpm::start(&instance.state), Err(Error::Swtpm { .. })));
     assert!(started.elapsed() < Duration::from_secs(5));
 }
 
 #[test]
 fn only_a_device_is_opened() {
+    let instance = TestTpm::start(0);
+    Tpm::open(instance.swtpm.device()).unwrap();
     let file = tempfile::NamedTempFile::new().unwrap();
     assert!(matches!(Tpm::open(file.path()), Err(Error::NotADevice(_))));
     assert!(matches!(Tpm::open(&file.path().join("absent")), Err(Error::Open { .. })));

@@ -6,9 +6,9 @@
 mod policy;
 mod quote;
 mod selection;
-mod state;
+mod values;
 
 pub use self::policy::{BootPolicy, Mismatch};
 pub use self::quote::{BadQuote, Quote};
 pub use self::selection::{BadPcrSelection, PcrSelection};
-pub use self::state::PcrValues;
+pub use self::values::PcrValues;

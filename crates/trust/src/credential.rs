@@ -1,23 +1,20 @@
 //! A job's key on one node.
 
 use std::cell::{Cell, RefCell};
-use std::fmt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use authkey_proto::{Identity, JobId};
-use rcgen::PublicKeyData;
+use authkey_proto::{Identity, JobId, NodeName};
 use rustls::crypto::aws_lc_rs::sign::any_ecdsa_type;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 
-use crate::certificate::JobCertificate;
+use crate::certificate::{Issuer, JobCertificate};
 use crate::key::PrivateKey;
 use crate::{Error, NodeCertificate, PublicKey};
 
 /// The holder of a node's private key: its TPM.
 pub trait NodeSigner {
-    /// Why it could not sign.
     type Error;
 
     /// The DER-encoded ECDSA P-256 signature of the SHA-256 digest of `message`.
@@ -27,16 +24,14 @@ pub trait NodeSigner {
 /// Why a [`JobCredential`] could not be made.
 #[derive(Debug, thiserror::Error)]
 pub enum CredentialError<E> {
-    /// The [`NodeSigner`] failed.
     #[error(transparent)]
     Signer(E),
-    /// The key or the certificate could not be made.
     #[error(transparent)]
     Other(#[from] Error),
 }
 
 /// A key that exists only in memory, with the chain that ties it to a job, a user and a node.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct JobCredential {
     identity: Identity,
     node: NodeCertificate,
@@ -53,10 +48,9 @@ impl JobCredential {
         now: SystemTime,
     ) -> Result<Self, CredentialError<S::Error>> {
         let key = PrivateKey::generate().map_err(Error::from)?;
-        let signer = Remote::new(node.key(), signer);
-        let certificate = JobCertificate { job: job.clone(), uid }
-            .issue(&key.public(), node.name(), &signer, now)
-            .map_err(|error| signer.blame(error))?;
+        let certificate = issue_as_node(node.name(), node.key(), signer, |issuer| {
+            JobCertificate { job: job.clone(), uid }.issue(&key.public(), issuer, now)
+        })?;
         let certified = certified_key(&key, vec![certificate, node.der().to_vec().into()])?;
         Ok(Self { identity: Identity { job, uid, node: node.name().clone() }, node, certified })
     }
@@ -68,20 +62,12 @@ impl JobCredential {
         Self { identity: self.identity.clone(), node, certified: certified.into() }
     }
 
-    /// Whom it names.
     pub fn identity(&self) -> &Identity {
         &self.identity
     }
 
-    /// The node's certificate.
     pub fn node(&self) -> &NodeCertificate {
         &self.node
-    }
-}
-
-impl fmt::Debug for JobCredential {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("JobCredential").field(&self.identity).finish()
     }
 }
 
@@ -94,39 +80,18 @@ pub(crate) fn certified_key(
     Ok(Arc::new(CertifiedKey::new(chain, key)))
 }
 
-/// Lends a [`NodeSigner`] to rcgen, whose errors have no room for the signer's own.
-pub(crate) struct Remote<'a, S: NodeSigner> {
-    public: &'a PublicKey,
-    signer: RefCell<&'a mut S>,
-    failure: Cell<Option<S::Error>>,
-}
-
-impl<'a, S: NodeSigner> Remote<'a, S> {
-    pub(crate) fn new(public: &'a PublicKey, signer: &'a mut S) -> Self {
-        Self { public, signer: RefCell::new(signer), failure: Cell::new(None) }
-    }
-
-    /// The signer's own error, if it caused `error`.
-    pub(crate) fn blame(&self, error: Error) -> CredentialError<S::Error> {
-        self.failure.take().map_or(error.into(), CredentialError::Signer)
-    }
-}
-
-impl<S: NodeSigner> PublicKeyData for Remote<'_, S> {
-    fn der_bytes(&self) -> &[u8] {
-        self.public.der_bytes()
-    }
-
-    fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
-        self.public.algorithm()
-    }
-}
-
-impl<S: NodeSigner> rcgen::SigningKey for Remote<'_, S> {
-    fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
-        self.signer.borrow_mut().sign(message).map_err(|error| {
-            self.failure.set(Some(error));
-            rcgen::Error::RemoteKeyError
-        })
-    }
+/// Runs `issue` with a node's TPM as the issuer. rcgen's errors have no room for the TPM's own, so
+/// that is kept aside.
+pub(crate) fn issue_as_node<S: NodeSigner>(
+    name: &NodeName,
+    node_key: &PublicKey,
+    signer: &mut S,
+    issue: impl FnOnce(&Issuer<'_>) -> Result<CertificateDer<'static>, Error>,
+) -> Result<CertificateDer<'static>, CredentialError<S::Error>> {
+    let signer = RefCell::new(signer);
+    let failure = Cell::new(None);
+    let issued = issue(&Issuer::new(name.as_str(), node_key.clone(), |message| {
+        signer.borrow_mut().sign(message).map_err(|error| failure.set(Some(error))).ok()
+    }));
+    issued.map_err(|error| failure.take().map_or(error.into(), CredentialError::Signer))
 }

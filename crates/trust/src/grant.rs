@@ -1,4 +1,4 @@
-//! The authority's short-lived word that a job may run on a node.
+//! The authority's short-lived statement that a job may run on a node.
 
 use std::time::{Duration, SystemTime};
 
@@ -23,20 +23,20 @@ pub struct Grant {
 struct Claims {
     identity: Identity,
     node_key: Fingerprint,
-    /// Both in milliseconds since the Unix epoch.
+    /// Both times are in milliseconds since the Unix epoch.
     issued: u64,
     expires: u64,
 }
 
 impl Claims {
-    /// What is signed. The tag keeps it distinct from a certificate, which the same key signs.
+    /// This is what is signed. The tag keeps it distinct from a certificate, which the same key signs.
     const FORMAT: Format = Format { name: "grant", tag: *b"AKGC", version: 1, max_len: 256 };
 }
 
 impl Grant {
     const FORMAT: Format = Format { name: "grant", tag: *b"AKGR", version: 1, max_len: 512 };
 
-    pub(crate) fn issue(
+    pub(crate) fn sign(
         authority: &Signer,
         node: &Enrolment,
         job: JobId,
@@ -55,7 +55,6 @@ impl Grant {
         Ok(Self { claims, signature })
     }
 
-    /// Encodes the grant for sending.
     pub fn to_bytes(&self) -> Result<Vec<u8>, FormatError> {
         Self::FORMAT.encode(self)
     }
@@ -65,7 +64,6 @@ impl Grant {
         Self::FORMAT.decode(bytes)
     }
 
-    /// Whom it is for.
     pub fn identity(&self) -> &Identity {
         &self.claims.identity
     }
@@ -75,12 +73,10 @@ impl Grant {
         Duration::from_millis(self.claims.expires.saturating_sub(self.claims.issued))
     }
 
-    /// When it was issued.
     pub fn issued(&self) -> SystemTime {
         SystemTime::UNIX_EPOCH + Duration::from_millis(self.claims.issued)
     }
 
-    /// When it ends.
     pub fn expires(&self) -> SystemTime {
         SystemTime::UNIX_EPOCH + Duration::from_millis(self.claims.expires)
     }
@@ -94,12 +90,10 @@ impl Grant {
         Duration::from_millis(self.claims.expires).saturating_sub(now)
     }
 
-    /// Checks that it is live at `now`.
     pub fn check_live(&self, now: SystemTime) -> Result<(), DenyReason> {
         if self.remaining(now).is_zero() { Err(DenyReason::GrantExpired) } else { Ok(()) }
     }
 
-    /// Whether one of `roots` signed it.
     pub fn is_signed_by(&self, roots: &Roots) -> bool {
         Claims::FORMAT
             .encode(&self.claims)

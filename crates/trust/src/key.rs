@@ -18,7 +18,6 @@ use serde::{Deserialize, Serialize};
 pub struct PublicKey(pub(crate) Vec<u8>);
 
 impl PublicKey {
-    /// The key's fingerprint.
     pub fn fingerprint(&self) -> Fingerprint {
         Fingerprint::of(&self.subject_public_key_info())
     }
@@ -39,7 +38,8 @@ impl PublicKeyData for PublicKey {
     }
 }
 
-/// A P-256 private key in memory. aws-lc wipes it when it is dropped.
+/// A P-256 private key in memory. aws-lc wipes it on drop, and prints only its public half.
+#[derive(Debug)]
 pub(crate) struct PrivateKey(pub(crate) EcdsaKeyPair);
 
 impl PrivateKey {
@@ -52,7 +52,7 @@ impl PrivateKey {
     }
 
     pub(crate) fn public(&self) -> PublicKey {
-        PublicKey(self.der_bytes().to_vec())
+        PublicKey(self.0.public_key().as_ref().to_vec())
     }
 
     pub(crate) fn signature(&self, message: &[u8]) -> Result<Vec<u8>, Unspecified> {
@@ -60,25 +60,8 @@ impl PrivateKey {
     }
 }
 
-impl PublicKeyData for PrivateKey {
-    fn der_bytes(&self) -> &[u8] {
-        self.0.public_key().as_ref()
-    }
-
-    fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
-        &rcgen::PKCS_ECDSA_P256_SHA256
-    }
-}
-
-impl rcgen::SigningKey for PrivateKey {
-    fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
-        self.signature(message).map_err(|_| rcgen::Error::RingUnspecified)
-    }
-}
-
 /// A P-256 key that something else holds, such as a TPM.
 pub trait ExternalKey: Send + Sync {
-    /// The public half.
     fn public(&self) -> PublicKey;
 
     /// The DER-encoded ECDSA signature of the SHA-256 digest of `message`. The holder reports its
@@ -89,38 +72,22 @@ pub trait ExternalKey: Send + Sync {
 /// An authority's key.
 pub(crate) enum Signer {
     Memory(PrivateKey),
-    External(PublicKey, Box<dyn ExternalKey>),
+    External(Box<dyn ExternalKey>),
 }
 
 impl Signer {
     pub(crate) fn public(&self) -> PublicKey {
-        PublicKey(self.der_bytes().to_vec())
+        match self {
+            Self::Memory(key) => key.public(),
+            Self::External(key) => key.public(),
+        }
     }
 
     pub(crate) fn signature(&self, message: &[u8]) -> Result<Vec<u8>, Unspecified> {
         match self {
             Self::Memory(key) => key.signature(message),
-            Self::External(_, key) => key.sign(message).ok_or(Unspecified),
+            Self::External(key) => key.sign(message).ok_or(Unspecified),
         }
-    }
-}
-
-impl PublicKeyData for Signer {
-    fn der_bytes(&self) -> &[u8] {
-        match self {
-            Self::Memory(key) => key.der_bytes(),
-            Self::External(public, _) => public.der_bytes(),
-        }
-    }
-
-    fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
-        &rcgen::PKCS_ECDSA_P256_SHA256
-    }
-}
-
-impl rcgen::SigningKey for Signer {
-    fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
-        self.signature(message).map_err(|_| rcgen::Error::RemoteKeyError)
     }
 }
 
@@ -128,7 +95,6 @@ impl rcgen::SigningKey for Signer {
 #[derive(Clone, Copy, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub struct Fingerprint([u8; 32]);
 
-/// Text that is not a fingerprint.
 #[derive(Debug, thiserror::Error)]
 #[error("a fingerprint is 64 hexadecimal digits, as `authkey enroll --show` prints it")]
 pub struct BadFingerprint;
@@ -146,9 +112,7 @@ impl FromStr for Fingerprint {
 
 impl Fingerprint {
     pub(crate) fn of(subject_public_key_info: &[u8]) -> Self {
-        let mut bytes = [0; 32];
-        bytes.copy_from_slice(digest(&SHA256, subject_public_key_info).as_ref());
-        Self(bytes)
+        Self(digest(&SHA256, subject_public_key_info).as_ref().try_into().expect("it has 32 bytes"))
     }
 }
 

@@ -9,9 +9,8 @@
 //! [`Grant`]s from that record, and the node's TPM signs a [`JobCredential`]. Two agents show each
 //! other these in a [`handshake`], which gives them a [`Session`](handshake::Session).
 //! `authkey-policy` says which keys they may use with each other, and for how long.
-//! On a cluster, agents and administrators reach the authority over a [`mtls`].
+//! On a cluster, agents and administrators reach the authority over [`mtls`].
 
-mod authority;
 pub mod boot;
 mod certificate;
 mod credential;
@@ -21,10 +20,12 @@ mod grant;
 pub mod handshake;
 mod key;
 pub mod mtls;
+mod signing_authority;
+mod tls;
 
-pub use authority::SigningAuthority;
 pub use certificate::{NodeCertificate, Root, Roots};
 pub use credential::{CredentialError, JobCredential, NodeSigner};
 pub use error::Error;
 pub use grant::Grant;
 pub use key::{BadFingerprint, ExternalKey, Fingerprint, PublicKey};
+pub use signing_authority::SigningAuthority;

@@ -9,24 +9,40 @@ use std::time::Duration;
 use authkey_io::file::{self, Access};
 use authkey_io::file_lock::FileLock;
 
-use super::TrailSettings;
 use crate::Record;
-use crate::chain::{ChainHead, Link};
+use crate::chain::{ChainHead, ChainedLine};
 use crate::files::{self, CURRENT, FileId};
 use crate::lines::{Line, Lines, MAX_LINE};
 
+/// How much a trail keeps, and where it is copied.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TrailSettings {
+    /// The size, in bytes, at which a file is finished and the next begun.
+    pub file_size: u64,
+    /// How many files are kept, with the current one. Fewer than 2 count as 2.
+    pub files: u32,
+    /// A datagram socket, such as `/dev/log`, that gets a copy of each record.
+    pub syslog: Option<PathBuf>,
+}
+
+impl Default for TrailSettings {
+    fn default() -> Self {
+        Self { file_size: 64 << 20, files: 16, syslog: None }
+    }
+}
+
 #[derive(Debug)]
 pub struct Store {
-    folder: PathBuf,
+    pub folder: PathBuf,
     file_size: u64,
-    /// At least 2, so that the last line outlives a rotation.
+    /// This is at least 2, so that the last line outlives a rotation.
     files: u32,
     lock: Option<Lock>,
     current: Option<Current>,
     /// The last line written.
-    tip: ChainHead,
+    head: ChainHead,
     /// Half a line was found and removed.
-    torn: bool,
+    pub torn: bool,
 }
 
 #[derive(Debug)]
@@ -37,10 +53,10 @@ struct Current {
     /// Where its last whole line ends.
     len: u64,
     /// A failed write may have left bytes beyond that.
-    ragged: bool,
+    has_partial_line: bool,
 }
 
-/// On the folder itself, which takes no room.
+/// The lock is on the folder itself, because a lock file could not be made on a full disk.
 #[derive(Debug)]
 struct Lock {
     folder: Arc<File>,
@@ -55,13 +71,9 @@ impl Store {
             files: settings.files.max(2),
             lock: None,
             current: None,
-            tip: ChainHead::of_new_chain()?,
+            head: ChainHead::of_new_chain()?,
             torn: false,
         })
-    }
-
-    pub fn folder(&self) -> &Path {
-        &self.folder
     }
 
     /// How many bytes it keeps.
@@ -69,15 +81,11 @@ impl Store {
         self.file_size.saturating_mul(self.files.into())
     }
 
-    /// The last line, and what to sync to make it last. Finished files are synced already.
+    /// The last line, and the files to sync to make it durable. Finished files are synced already.
     pub fn written(&self) -> Option<(ChainHead, Vec<Arc<File>>)> {
         let current = self.current.iter().map(|current| &current.file);
         let files = current.chain([&self.lock.as_ref()?.folder]).cloned().collect();
-        (self.tip.seq > 0).then(|| (self.tip.clone(), files))
-    }
-
-    pub fn take_torn(&mut self) -> bool {
-        std::mem::take(&mut self.torn)
+        (self.head.seq > 0).then(|| (self.head.clone(), files))
     }
 
     /// Makes sure of a current file that has room, and ends with a whole line.
@@ -85,8 +93,9 @@ impl Store {
         if let Some(current) = &mut self.current {
             current.trim()?;
         }
-        // If it was moved or emptied, the chain goes on in what has the name now, and shows the hole.
-        if !self.current.as_ref().is_some_and(Current::is_as_we_left_it) {
+        // If the file was moved or emptied, the chain continues in a new one, where `verify` sees
+        // that records are missing.
+        if !self.current.as_ref().is_some_and(Current::is_unchanged) {
             self.reopen()?;
         }
         if self.current.as_ref().is_some_and(|current| current.len >= self.file_size.max(1)) {
@@ -98,15 +107,15 @@ impl Store {
     /// Writes all of `records` or none, after [`prepare`](Self::prepare). Gives their lines.
     pub fn append<'a>(&mut self, records: impl Iterator<Item = &'a Record>) -> io::Result<String> {
         let current = self.current.as_mut().ok_or(io::ErrorKind::NotFound)?;
-        let mut tip = self.tip.clone();
-        let lines: String = records.map(|record| tip.extend(record)).collect();
+        let mut head = self.head.clone();
+        let lines: String = records.map(|record| head.extend(record)).collect();
         if let Err(error) = (&*current.file).write_all(lines.as_bytes()) {
-            current.ragged = true;
+            current.has_partial_line = true;
             let _ = current.trim();
             return Err(error);
         }
         current.len += lines.len() as u64;
-        self.tip = tip;
+        self.head = head;
         Ok(lines)
     }
 
@@ -115,28 +124,32 @@ impl Store {
             self.lock = Some(Lock::take(&self.folder)?);
         }
         let path = self.folder.join(CURRENT);
-        let file = file::open(
-            &path,
-            OpenOptions::new().read(true).append(true).create(true),
-            Access::Any,
-        )?;
+        let mut options = OpenOptions::new();
+        let file = file::open(&path, options.read(true).append(true).create(true), Access::Any)?;
         let metadata = file.metadata()?;
         let (mut last, len) = last_line(&file)?;
-        if self.tip.seq == 0 {
+        if self.head.seq == 0 {
             let mut finished = files::finished(&self.folder)?;
             while let (None, Some((_, path))) = (&last, finished.pop()) {
-                last = files::open(&path)?.as_ref().map(last_line).transpose()?.and_then(|it| it.0);
+                last = files::open(&path)?
+                    .as_ref()
+                    .map(last_line)
+                    .transpose()?
+                    .and_then(|(head, _)| head);
             }
-            self.tip = last.unwrap_or_else(|| self.tip.clone());
+            self.head = last.unwrap_or_else(|| self.head.clone());
         }
-        let (id, ragged) = (files::id(&metadata), len < metadata.len());
-        self.torn |= ragged;
-        self.current.insert(Current { file: Arc::new(file), path, id, len, ragged }).trim()
+        let id = files::id(&metadata);
+        let has_partial_line = len < metadata.len();
+        self.torn |= has_partial_line;
+        self.current
+            .insert(Current { file: Arc::new(file), path, id, len, has_partial_line })
+            .trim()
     }
 
     fn rotate(&mut self) -> io::Result<()> {
         let Some(current) = &self.current else { return Ok(()) };
-        // Else a loss of power could keep the next file's lines and not this one's last.
+        // Without this, a loss of power could keep the next file's lines and not this one's last.
         current.file.sync_all()?;
         let finished = files::finished(&self.folder)?;
         let unused = finished.last().map_or(1, |(number, _)| number.saturating_add(1));
@@ -145,7 +158,7 @@ impl Store {
         self.current = None;
         let excess = (finished.len() + 2).saturating_sub(self.files as usize);
         for (_, path) in &finished[..excess] {
-            // Going on would leave a hole. The next rotation tries again.
+            // Removing a later file would leave a hole in the chain. The next rotation tries again.
             if fs::remove_file(path).is_err() {
                 break;
             }
@@ -156,14 +169,14 @@ impl Store {
 
 impl Current {
     fn trim(&mut self) -> io::Result<()> {
-        if self.ragged {
+        if self.has_partial_line {
             self.file.set_len(self.len)?;
-            self.ragged = false;
+            self.has_partial_line = false;
         }
         Ok(())
     }
 
-    fn is_as_we_left_it(&self) -> bool {
+    fn is_unchanged(&self) -> bool {
         fs::metadata(&self.path)
             .is_ok_and(|now| (files::id(&now), now.len()) == (self.id, self.len))
     }
@@ -187,7 +200,7 @@ fn first_seq(file: &File) -> io::Result<Option<u64>> {
     let mut lines = Lines::new(file.try_clone()?);
     lines.seek(0)?;
     Ok(match lines.next()? {
-        Some(Line::Whole(line)) => Link::of(line).map(|link| link.head.seq),
+        Some(Line::Whole(line)) => ChainedLine::of(line).map(|chained| chained.head.seq),
         _ => None,
     })
 }
@@ -201,7 +214,7 @@ fn last_line(file: &File) -> io::Result<(Option<ChainHead>, u64)> {
         lines.seek(start)?;
         while let Some(line) = lines.next()? {
             if let Line::Whole(line) = line {
-                last = Link::of(line).map(|link| link.head).or(last);
+                last = ChainedLine::of(line).map(|chained| chained.head).or(last);
             }
         }
         if last.is_some() {

@@ -12,34 +12,26 @@ const INFO: u8 = 6;
 
 #[derive(Debug)]
 pub struct Syslog {
-    /// Never connected, so the daemon may start late, or restart.
+    /// The socket is never connected, so that the daemon may start late or restart.
     socket: UnixDatagram,
     path: PathBuf,
-    dropped: u64,
 }
 
 impl Syslog {
     pub fn new(path: &Path) -> io::Result<Self> {
         let socket = UnixDatagram::unbound()?;
         socket.set_nonblocking(true)?;
-        Ok(Self { socket, path: path.into(), dropped: 0 })
+        Ok(Self { socket, path: path.into() })
     }
 
-    /// Sends `line` if the daemon can take it at once.
-    pub fn send(&mut self, event: Event, line: &str) {
+    /// Sends `line` if the daemon can take it at once, and says whether it did.
+    pub fn send(&self, event: Event, line: &str) -> bool {
+        use Event::{AuditGap, Cut, Deny, Drop, Unprotected};
         let severity = match event {
-            Event::Deny | Event::Cut | Event::Drop | Event::Unprotected | Event::AuditGap => {
-                WARNING
-            }
+            Deny | Cut | Drop | Unprotected | AuditGap => WARNING,
             _ => INFO,
         };
         let message = format!("<{}>authkey[{}]: {line}", AUTHPRIV | severity, process::id());
-        if self.socket.send_to(message.as_bytes(), &self.path).is_err() {
-            self.dropped += 1;
-        }
-    }
-
-    pub fn dropped(&self) -> u64 {
-        self.dropped
+        self.socket.send_to(message.as_bytes(), &self.path).is_ok()
     }
 }

@@ -37,7 +37,9 @@ pub fn open(folder: &Path, settings: TrailSettings) -> AuditTrail {
 }
 
 pub fn write(trail: &AuditTrail, pids: impl IntoIterator<Item = u32>) {
-    pids.into_iter().for_each(|pid| trail.write(allow(pid)).unwrap());
+    for pid in pids {
+        trail.write(allow(pid)).unwrap();
+    }
 }
 
 pub fn drain(reader: &mut Reader) -> Vec<Record> {
@@ -58,7 +60,8 @@ pub fn total(records: &[Record], event: Event) -> u64 {
 
 /// Oldest first, and the current one last.
 pub fn files(folder: &Path) -> Vec<PathBuf> {
-    let mut files: Vec<_> = fs::read_dir(folder).unwrap().map(|it| it.unwrap().path()).collect();
+    let mut files: Vec<_> =
+        fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
     files.sort();
     files
 }
@@ -80,7 +83,7 @@ pub fn eventually(mut done: impl FnMut() -> bool) {
 }
 
 /// Runs the calling test again, after `wrapper`, with `folder` as its [`child_folder`].
-pub fn again(wrapper: &[&str], folder: &Path) -> Command {
+pub fn rerun_test(wrapper: &[&str], folder: &Path) -> Command {
     let mut command = Command::new(wrapper[0]);
     command.args(&wrapper[1..]).arg(env::current_exe().unwrap());
     command.args(["--exact", thread::current().name().unwrap()]).env(CHILD, folder);

@@ -8,7 +8,9 @@ use crate::common::*;
 fn a_flood_of_denials_is_counted_unprompted_and_hides_no_other_user() {
     let folder = TempDir::new().unwrap();
     let trail = open(folder.path(), TrailSettings::default());
-    (0..5000).for_each(|_| trail.write(denial(1)).unwrap());
+    for _ in 0..5000 {
+        trail.write(denial(1)).unwrap();
+    }
     let other = denial(2).detailed("the one that matters");
     trail.write(other.clone()).unwrap();
     assert!(records(folder.path()).contains(&other));
@@ -29,7 +31,9 @@ fn no_flood_rotates_the_evidence_away() {
     let events = [Open, Allow, Close, Session, Cut, KeyCreate, KeyAllow, KeyRevoke, Enrol];
     for event in events {
         let record = record(event, 1).detailed("\0".repeat(2000));
-        (0..10_000).for_each(|_| trail.write(record.clone()).unwrap());
+        for _ in 0..10_000 {
+            trail.write(record.clone()).unwrap();
+        }
     }
     drop(trail);
     let records = records(folder.path());

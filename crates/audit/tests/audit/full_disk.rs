@@ -19,7 +19,8 @@ fn on_small_disk(test: impl FnOnce(&Path)) {
         return test(&disk);
     }
     let disk = TempDir::new().unwrap();
-    let output = again(&["unshare", "--map-root-user", "--mount"], disk.path()).output().unwrap();
+    let output =
+        rerun_test(&["unshare", "--map-root-user", "--mount"], disk.path()).output().unwrap();
     let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success() && said.contains("1 passed"), "{said}");
 }
@@ -30,23 +31,25 @@ fn fill(disk: &Path) {
 }
 
 #[test]
-fn losses_are_refused_copied_and_owned_up_to() {
+fn what_cannot_be_written_is_refused_copied_to_syslog_and_recorded_as_a_gap() {
     on_small_disk(|disk| {
         let (folder, socket) = (disk.join("trail"), disk.join("log"));
         let syslog = UnixDatagram::bind(&socket).unwrap();
         let trail =
             open(&folder, TrailSettings { syslog: Some(socket), ..TrailSettings::default() });
-        let write_and_hear = |pid| {
+        let write_and_receive_copy = |pid| {
             let (written, mut copy) = (trail.write(allow(pid)), [0; 4096]);
             let len = syslog.recv(&mut copy).unwrap();
             assert!(String::from_utf8_lossy(&copy[..len]).contains(&format!("\"pid\":{pid},")));
             written.map_err(|error| error.kind())
         };
-        write_and_hear(0).unwrap();
+        write_and_receive_copy(0).unwrap();
         fill(disk);
         // The file's last page has room for a few more.
-        let outcomes: Vec<_> = (1..300).map(write_and_hear).collect();
-        let lost = outcomes.iter().filter(|it| **it == Err(ErrorKind::StorageFull)).count() as u64;
+        let outcomes: Vec<_> = (1..300).map(write_and_receive_copy).collect();
+        let lost =
+            outcomes.iter().filter(|outcome| **outcome == Err(ErrorKind::StorageFull)).count()
+                as u64;
         assert!(lost > 100 && outcomes[298].is_err());
         assert_eq!(trail.health().lost, lost);
         assert!(trail.health().failing.unwrap().contains("make room"));
@@ -75,10 +78,12 @@ fn a_trail_opens_without_room_even_for_its_folder() {
         let folder = disk.join("trail");
         let trail = open(&folder, small(2));
         assert!(trail.health().failing.is_some() && trail.head().is_none());
-        // More than the allowance: what would be folded is refused too.
+        // More than the allowance: what would be counted is refused too.
         assert!((0..2000).all(|pid| trail.write(allow(pid)).is_err()));
 
-        files(disk).iter().for_each(|file| fs::remove_file(file).unwrap());
+        for file in &files(disk) {
+            fs::remove_file(file).unwrap();
+        }
         write(&trail, [1]);
         trail.flush();
         intact(&folder, &[trail.head().unwrap()]);

@@ -5,5 +5,6 @@ mod floods;
 mod full_disk;
 mod reading;
 mod restarts;
+mod stored;
 mod syslog;
 mod tampering;

@@ -12,7 +12,7 @@ fn append(path: &Path, text: &str) {
     file.write_all(text.as_bytes()).unwrap();
 }
 
-fn news(reader: &mut Reader) -> Vec<u32> {
+fn new_pids(reader: &mut Reader) -> Vec<u32> {
     reader.refresh().unwrap();
     pids(&drain(reader))
 }
@@ -24,14 +24,14 @@ fn a_follower_gets_each_record_once_however_many_rotations_it_missed() {
     let (trail, mut next) = (open(folder.path(), small(8)), 0);
     for step in [0, 1, 4, 0, 1, 5, 17, 2, 30, 1] {
         write(&trail, next..next + step);
-        assert_eq!(news(&mut reader), Vec::from_iter(next..next + step));
+        assert_eq!(new_pids(&mut reader), Vec::from_iter(next..next + step));
         next += step;
     }
     append(&folder.path().join("job.jsonl"), &allow(1000).to_line());
     write(&trail, [next]);
-    let mut both = news(&mut reader);
+    let mut both = new_pids(&mut reader);
     both.sort();
-    assert_eq!((both, news(&mut reader)), (vec![next, 1000], vec![]));
+    assert_eq!((both, new_pids(&mut reader)), (vec![next, 1000], vec![]));
     assert_eq!(reader.take_missed(), 0);
 }
 
@@ -41,13 +41,13 @@ fn a_follower_that_lags_behind_the_oldest_file_counts_what_it_missed() {
     let trail = open(folder.path(), small(2));
     write(&trail, 0..20);
     let mut reader = Reader::open(folder.path(), true).unwrap();
-    assert_ne!(news(&mut reader)[0], 0);
+    assert_ne!(new_pids(&mut reader)[0], 0);
     assert_eq!(reader.take_missed(), 0, "what went before it began was not missed");
 
     write(&trail, 20..100);
-    let heard = news(&mut reader).len() as u64;
-    assert!(heard < 40, "{heard}");
-    assert_eq!([reader.take_missed(), reader.take_missed()], [80 - heard, 0]);
+    let received = new_pids(&mut reader).len() as u64;
+    assert!(received < 40, "{received}");
+    assert_eq!([reader.take_missed(), reader.take_missed()], [80 - received, 0]);
 }
 
 #[test]
@@ -80,12 +80,12 @@ fn a_follower_waits_for_half_a_line_and_survives_logrotate() {
             Reader::open(if whole_folder { folder.path() } else { &file }, true).unwrap();
         assert_eq!(pids(&drain(&mut reader)), [1]);
         append(&file, &second[40..]);
-        assert_eq!(news(&mut reader), [2]);
+        assert_eq!(new_pids(&mut reader), [2]);
         fs::write(&file, line(3)).unwrap();
-        assert_eq!(news(&mut reader), [3]);
+        assert_eq!(new_pids(&mut reader), [3]);
         fs::rename(&file, folder.path().join("job.old")).unwrap();
-        assert_eq!(news(&mut reader), [0; 0]);
+        assert_eq!(new_pids(&mut reader), [0; 0]);
         append(&file, &line(4));
-        assert_eq!((news(&mut reader), reader.take_skipped()), (vec![4], 0));
+        assert_eq!((new_pids(&mut reader), reader.take_skipped()), (vec![4], 0));
     }
 }

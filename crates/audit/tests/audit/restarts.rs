@@ -95,7 +95,7 @@ fn a_writer_can_be_verified_at_work_and_killed_at_any_point() {
     let folder = TempDir::new().unwrap();
     let mut heads = Vec::new();
     for _ in 0..20 {
-        let mut writer = again(&["env"], folder.path()).stdout(Stdio::null()).spawn().unwrap();
+        let mut writer = rerun_test(&["env"], folder.path()).stdout(Stdio::null()).spawn().unwrap();
         let before = intact(folder.path(), &heads).records;
         eventually(|| intact(folder.path(), &heads).records > before);
         writer.kill().unwrap();

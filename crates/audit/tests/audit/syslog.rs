@@ -41,9 +41,9 @@ fn an_absent_or_stalled_daemon_costs_only_copies() {
     write(&trail, 1..20_000);
 
     daemon.set_nonblocking(true).unwrap();
-    let heard = std::iter::from_fn(|| daemon.recv(&mut [0; 1]).ok()).count();
-    assert!((1..19_999).contains(&heard), "{heard}");
-    let dropped = format!("\nauthkey_audit_syslog_dropped_total {}\n", 20_000 - heard);
+    let received = std::iter::from_fn(|| daemon.recv(&mut [0; 1]).ok()).count();
+    assert!((1..19_999).contains(&received), "{received}");
+    let dropped = format!("\nauthkey_audit_syslog_dropped_total {}\n", 20_000 - received);
     assert!(Metrics::new(&trail).encode().contains(&dropped), "{}", Metrics::new(&trail).encode());
     assert_eq!(intact(folder.path(), &[]).records, 20_000);
 }

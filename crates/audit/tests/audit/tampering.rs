@@ -41,16 +41,16 @@ fn assert_problem(folder: &TempDir, heads: &[ChainHead], start: &str) {
 fn a_change_to_a_line_is_named_by_file_and_line() {
     type Change = fn(&mut Vec<String>);
     let changes: [(Change, &str); 10] = [
-        (|it| it[1] = it[1].replace("allow", "close"), "2: this line was changed"),
-        (|it| it[4] = it[4].replace('{', "{ "), "5: this line was changed"),
-        (|it| it[0] = it[0].replace('\n', "\r\n"), "1: this line was changed"),
-        (|it| drop(it.remove(2)), "3: record 8 is missing"),
-        (|it| it.insert(2, it[1].clone()), "3: record 7 follows record 7"),
-        (|it| it.insert(2, allow(1).to_line()), "3: this line is damaged, or was inserted"),
-        (|it| it.insert(2, "\n".into()), "3: this line is damaged"),
-        (|it| it[2].insert_str(0, &" ".repeat(100_000)), "3: this line is damaged"),
-        (|it| it.push("{".into()), "6: this line is damaged"),
-        (|it| it.swap(1, 2), "2: record 7 is missing"),
+        (|lines| lines[1] = lines[1].replace("allow", "close"), "2: this line was changed"),
+        (|lines| lines[4] = lines[4].replace('{', "{ "), "5: this line was changed"),
+        (|lines| lines[0] = lines[0].replace('\n', "\r\n"), "1: this line was changed"),
+        (|lines| drop(lines.remove(2)), "3: record 8 is missing"),
+        (|lines| lines.insert(2, lines[1].clone()), "3: record 7 follows record 7"),
+        (|lines| lines.insert(2, allow(1).to_line()), "3: this line is damaged, or was inserted"),
+        (|lines| lines.insert(2, "\n".into()), "3: this line is damaged"),
+        (|lines| lines[2].insert_str(0, &" ".repeat(100_000)), "3: this line is damaged"),
+        (|lines| lines.push("{".into()), "6: this line is damaged"),
+        (|lines| lines.swap(1, 2), "2: record 7 is missing"),
     ];
     for (change, finding) in changes {
         let (folder, _) = trail();
@@ -69,7 +69,9 @@ fn a_missing_file_or_start_is_found() {
     let files = files(folder.path());
     edit(&files[0], |lines| drop(lines.remove(0)));
     assert_problem(&folder, &[], "audit.000000000001.jsonl, line 1: record 1 is missing");
-    files[..3].iter().for_each(|file| fs::remove_file(file).unwrap());
+    for file in &files[..3] {
+        fs::remove_file(file).unwrap();
+    }
     assert_problem(&folder, &[], "audit.jsonl, line 1: records 1 to 15 are missing");
 }
 
@@ -84,7 +86,9 @@ fn only_heads_show_a_lost_end() {
     intact(folder.path(), &[]);
     assert_problem(&folder, &heads, "audit.jsonl, line 3: this line is not the one in its head");
 
-    files(folder.path()).iter().for_each(|file| fs::remove_file(file).unwrap());
+    for file in &files(folder.path()) {
+        fs::remove_file(file).unwrap();
+    }
     assert_problem(&folder, &heads, "the trail is empty");
 }
 

@@ -1,12 +1,12 @@
-//! The authority as its callers see it: over mutual TLS on loopback, with simulated nodes.
+//! The authority as its clients see it: over mutual TLS on loopback, with simulated nodes.
 
 mod bad_input;
 mod clock;
+mod cluster;
 mod contents;
 mod enforcers;
 mod enrolment;
 mod fixture;
 mod keys;
 mod rights;
-mod site;
 mod state;

@@ -6,25 +6,25 @@ use std::os::unix::fs::PermissionsExt;
 use authkey_authority::{Error, backup, restore};
 use authkey_cluster::wire::{AdminRequest, NodeState};
 
+use crate::cluster::{ALICE, TestCluster, retry_while_locked};
 use crate::contents::Contents;
-use crate::site::{ALICE, Site, unlocked};
 
 #[test]
 fn everything_survives_a_restart() {
-    let mut site = Site::running();
-    let contents = Contents::create(&site);
-    site.start().unwrap();
-    contents.check(&site);
+    let mut cluster = TestCluster::running();
+    let contents = Contents::create(&cluster);
+    cluster.start().unwrap();
+    contents.check(&cluster);
 }
 
 #[test]
 fn a_backup_of_a_running_authority_restores_it_elsewhere() {
-    let (site, mut other) = (Site::running(), Site::stopped());
-    let (contents, file) = (Contents::create(&site), site.path("backup"));
-    backup(&site.config.authority.state, &file).unwrap();
+    let (cluster, mut other) = (TestCluster::running(), TestCluster::stopped());
+    let (contents, file) = (Contents::create(&cluster), cluster.path("backup"));
+    backup(&cluster.config.authority.state, &file).unwrap();
     assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
-    site.admin().call(AdminRequest::Revoke("n1".into())).unwrap();
-    let again = backup(&site.config.authority.state, &file);
+    cluster.admin().call(AdminRequest::Revoke("n1".into())).unwrap();
+    let again = backup(&cluster.config.authority.state, &file);
     assert!(again.unwrap_err().to_string().contains("name a new file"));
 
     assert_eq!(restore(&other.config.authority.state, &file, false).unwrap(), None);
@@ -34,44 +34,44 @@ fn a_backup_of_a_running_authority_restores_it_elsewhere() {
 
 #[test]
 fn a_restore_replaces_state_only_when_told_and_keeps_it() {
-    let mut site = Site::running();
-    let (state, file) = (site.config.authority.state.clone(), site.path("backup"));
-    let mut scheduler = site.scheduler();
+    let mut cluster = TestCluster::running();
+    let (state, file) = (cluster.config.authority.state.clone(), cluster.path("backup"));
+    let mut scheduler = cluster.scheduler();
     backup(&state, &file).unwrap();
-    site.enrol("n1");
+    cluster.enrol("n1");
     assert!(matches!(restore(&state, &file, true), Err(Error::Running(_))));
-    site.stop();
-    let unasked = unlocked(|| restore(&state, &file, false));
+    cluster.stop();
+    let unasked = retry_while_locked(|| restore(&state, &file, false));
     assert!(unasked.unwrap_err().to_string().contains("--replace"));
 
-    let kept = unlocked(|| restore(&state, &file, true)).unwrap().unwrap();
-    site.start().unwrap();
-    assert_eq!(site.state_of("n1"), None);
-    scheduler.address = site.admin().address;
+    let kept = retry_while_locked(|| restore(&state, &file, true)).unwrap().unwrap();
+    cluster.start().unwrap();
+    assert_eq!(cluster.state_of("n1"), None);
+    scheduler.address = cluster.admin().address;
     scheduler.start(7, ALICE, "n1").unwrap();
 
-    site.stop();
-    unlocked(|| restore(&state, &kept.join("authority.db"), true)).unwrap();
-    site.start().unwrap();
-    assert_eq!(site.state_of("n1"), Some(NodeState::Offline));
+    cluster.stop();
+    retry_while_locked(|| restore(&state, &kept.join("authority.db"), true)).unwrap();
+    cluster.start().unwrap();
+    assert_eq!(cluster.state_of("n1"), Some(NodeState::Offline));
 }
 
 #[test]
 fn what_is_not_a_whole_backup_replaces_nothing() {
-    let mut site = Site::running();
-    let (state, file) = (site.config.authority.state.clone(), site.path("backup"));
+    let mut cluster = TestCluster::running();
+    let (state, file) = (cluster.config.authority.state.clone(), cluster.path("backup"));
     backup(&state, &file).unwrap();
-    site.enrol("n1");
-    site.stop();
+    cluster.enrol("n1");
+    cluster.stop();
     let whole = fs::read(&file).unwrap();
     for bad in [&[][..], b"not a database", &whole[..whole.len() / 2]] {
         fs::write(&file, bad).unwrap();
-        unlocked(|| restore(&state, &file, true)).unwrap_err();
+        retry_while_locked(|| restore(&state, &file, true)).unwrap_err();
     }
-    site.start().unwrap();
-    assert_eq!(site.state_of("n1"), Some(NodeState::Offline));
+    cluster.start().unwrap();
+    assert_eq!(cluster.state_of("n1"), Some(NodeState::Offline));
 
-    site.stop();
+    cluster.stop();
     fs::write(&file, whole).unwrap();
-    unlocked(|| restore(&state, &file, true)).unwrap();
+    retry_while_locked(|| restore(&state, &file, true)).unwrap();
 }

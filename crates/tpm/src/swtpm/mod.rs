@@ -31,8 +31,8 @@ const STARTUP: [u8; 12] = [0x80, 0x01, 0, 0, 0, 12, 0, 0, 0x01, 0x44, 0, 0];
 const SHUTDOWN: [u8; 12] = [0x80, 0x01, 0, 0, 0, 12, 0, 0, 0x01, 0x45, 0, 0];
 /// The response `TPM_RC_SUCCESS`.
 const SUCCESS: [u8; 10] = [0x80, 0x01, 0, 0, 0, 10, 0, 0, 0, 0];
-/// How long to wait for either, in tenths of a second.
-const PATIENCE: u8 = 250;
+/// This is in tenths of a second, as `VTIME` is.
+const RESPONSE_TIMEOUT: u8 = 250;
 /// std can hand a child only its standard streams, and swtpm wants some other descriptor.
 const STDIN_AS_FD_3: &str = r#"exec "$@" 3<&0 </dev/null"#;
 
@@ -125,7 +125,7 @@ fn private_terminal() -> io::Result<(OwnedFd, File, PathBuf)> {
     let mut settings = termios::tcgetattr(&terminal)?;
     settings.make_raw();
     settings.special_codes[SpecialCodeIndex::VMIN] = 0;
-    settings.special_codes[SpecialCodeIndex::VTIME] = PATIENCE;
+    settings.special_codes[SpecialCodeIndex::VTIME] = RESPONSE_TIMEOUT;
     termios::tcsetattr(&terminal, OptionalActions::Now, &settings)?;
     Ok((master, terminal.into(), device))
 }

@@ -2,27 +2,29 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::sync::Mutex;
+use std::time::Duration;
 
+use authkey_io::file_lock::{self, FileLock};
 use authkey_tpm::{Swtpm, SwtpmState, Tpm};
 use tempfile::TempDir;
 
 /// A running copy of a manufactured TPM.
-pub struct Chip {
+pub struct TestTpm {
     pub swtpm: Swtpm,
     pub state: SwtpmState,
     _dir: TempDir,
 }
 
-impl Chip {
-    /// Chips with the same `serial` are identical; others have other seeds and another CA.
+impl TestTpm {
+    /// TPMs with the same `serial` are identical; others have other seeds and another CA.
     pub fn start(serial: u8) -> Self {
-        static FACTORY: Mutex<()> = Mutex::new(());
-        let original = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("swtpm-{serial}"));
-        {
-            let _alone = FACTORY.lock().unwrap();
-            SwtpmState::open(&original).unwrap();
-        }
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
+        let original = folder.join(format!("swtpm-{serial}"));
+        // Tests run in several processes, of which only one may manufacture at a time.
+        let lock = file_lock::open(&folder.join("swtpm.lock")).unwrap();
+        let lock = FileLock::exclusive(lock, Duration::from_secs(300)).unwrap().unwrap();
+        SwtpmState::open(&original).unwrap();
+        drop(lock);
         let dir = TempDir::new().unwrap();
         let copy = dir.path().join("tpm");
         assert!(Command::new("cp").arg("-a").args([&original, &copy]).status().unwrap().success());

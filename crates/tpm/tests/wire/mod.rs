@@ -11,7 +11,7 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions};
 use tss_esapi::constants::tss::{TPM2_CC_PCR_Extend, TPM2_RS_PW, TPM2_ST_SESSIONS};
 
-use crate::common::Chip;
+use crate::common::TestTpm;
 
 pub fn command(tag: u16, code: u32, body: &[u8]) -> Vec<u8> {
     let len = 10 + body.len() as u32;
@@ -24,9 +24,9 @@ pub fn code(message: &[u8]) -> u32 {
 }
 
 /// One end of a terminal.
-pub struct Wire(pub File);
+pub struct Terminal(pub File);
 
-impl Wire {
+impl Terminal {
     pub fn open(device: &Path) -> Self {
         let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
         Self(rustix::fs::open(device, flags, Mode::empty()).unwrap().into())
@@ -60,27 +60,28 @@ impl Wire {
 }
 
 /// A TPM device whose answers a test gives, from each command's code and bytes and the real TPM.
-pub struct Tap {
+pub struct Interceptor {
     device: PathBuf,
     codes: Receiver<u32>,
-    _terminal: Wire,
+    _terminal: Terminal,
 }
 
-impl Tap {
+impl Interceptor {
     pub fn new(
-        chip: &Chip,
-        mut answer: impl FnMut(u32, &[u8], &mut Wire) -> Vec<u8> + Send + 'static,
+        instance: &TestTpm,
+        mut answer: impl FnMut(u32, &[u8], &mut Terminal) -> Vec<u8> + Send + 'static,
     ) -> Self {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let master = pty::openpt(flags).unwrap();
         pty::unlockpt(&master).unwrap();
         let device = PathBuf::from(pty::ptsname(&master, []).unwrap().into_string().unwrap());
-        let terminal = Wire::open(&device);
+        let terminal = Terminal::open(&device);
         let mut settings = termios::tcgetattr(&terminal.0).unwrap();
         settings.make_raw();
         termios::tcsetattr(&terminal.0, OptionalActions::Now, &settings).unwrap();
 
-        let (mut master, mut tpm) = (Wire(master.into()), Wire::open(chip.swtpm.device()));
+        let (mut master, mut tpm) =
+            (Terminal(master.into()), Terminal::open(instance.swtpm.device()));
         let (seen, codes) = mpsc::channel();
         thread::spawn(move || {
             while let Ok(command) = master.receive() {

@@ -84,7 +84,7 @@ mod tests {
     }
 
     #[test]
-    fn each_state_is_judged_on_its_own_pcrs() {
+    fn each_state_is_checked_on_its_own_pcrs() {
         let policy = policy(state("0,7", &[1, 1]), state("0,9", &[2, 2]));
         assert_eq!(policy.selection(), "0,7,9".parse().ok());
         assert_eq!(policy.check(&state("0,7,9", &[2, 5, 2])), Ok(()));

@@ -1,4 +1,4 @@
-//! A TPM's signed word on its PCRs.
+//! A TPM's signed statement of its PCRs.
 
 use aws_lc_rs::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
@@ -66,22 +66,17 @@ fn sha256_mask(list: &PcrSelectionList) -> Option<u32> {
 /// Why a quote proves nothing.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
 pub enum BadQuote {
-    /// Another key signed it.
     #[error(
         "the quote is not signed by the node's enrolled attestation key; \
          enrol the node again if its TPM was replaced"
     )]
     Signature,
-    /// The key signed something else.
     #[error("what the attestation key signed is not a quote made by its TPM")]
     NotAQuote,
-    /// It was made for another request.
     #[error("the quote answers another request, so it may be an old one")]
     Nonce,
-    /// It covers something other than these PCRs.
     #[error("the quote does not cover exactly PCRs {0} of the SHA-256 bank")]
     Selection(PcrSelection),
-    /// The values beside it are not the quoted ones.
     #[error("the PCR values are not the ones that the TPM quoted")]
     Values,
 }

@@ -16,7 +16,6 @@ const LAST: u8 = 23;
 pub struct PcrSelection(u32);
 
 impl PcrSelection {
-    /// The PCRs that are in either.
     pub fn union(self, other: Self) -> Self {
         Self(self.0 | other.0)
     }
@@ -92,10 +91,8 @@ impl fmt::Debug for PcrSelection {
 /// Why a list of PCRs was refused.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
 pub enum BadPcrSelection {
-    /// It is empty, or is not numbers and ranges up to 23.
     #[error("not a list of PCRs; give numbers up to {LAST} and ranges, such as 0,2,4-7")]
     Syntax,
-    /// It has this PCR, which software can reset.
     #[error("software can reset PCR {0}, so it proves nothing; choose among 0-15 and 17-19")]
     Resettable(u8),
 }

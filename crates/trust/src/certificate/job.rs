@@ -2,28 +2,28 @@
 
 use std::time::{Duration, SystemTime};
 
-use authkey_proto::{JobId, NodeName};
-use rcgen::{ExtendedKeyUsagePurpose, IsCa, KeyUsagePurpose, SigningKey};
+use authkey_proto::JobId;
+use rcgen::{ExtendedKeyUsagePurpose, IsCa, KeyUsagePurpose};
 use rustls::pki_types::CertificateDer;
 
-use super::{Parsed, issuer, params, uri};
+use super::{Issuer, ParsedCertificate, params, uri};
 use crate::{Error, PublicKey};
 
 const URI_PREFIX: &str = "authkey:v1:job:";
 
-/// All that is believed of a job certificate. It has no say in its node's name or addresses.
+/// The fields that are read from a job certificate. A node signs it, so it cannot be trusted for
+/// that node's name or addresses.
 pub(crate) struct JobCertificate {
     pub(crate) job: JobId,
     pub(crate) uid: u32,
 }
 
 impl JobCertificate {
-    /// It never expires by itself: the grant and the node's certificate do.
+    /// The certificate needs no expiry, because the grant and the node's certificate have one.
     pub(crate) fn issue(
         &self,
         job_key: &PublicKey,
-        node: &NodeName,
-        node_key: impl SigningKey,
+        node: &Issuer<'_>,
         now: SystemTime,
     ) -> Result<CertificateDer<'static>, Error> {
         let mut params = params(&format!("job {}", self.job), now, Duration::MAX)?;
@@ -32,11 +32,11 @@ impl JobCertificate {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages =
             vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-        Ok(params.signed_by(job_key, &issuer(node.as_str(), node_key))?.into())
+        node.issue(params, job_key)
     }
 
     pub(crate) fn parse(der: &[u8]) -> Option<Self> {
-        let parsed = Parsed::new(der)?;
+        let parsed = ParsedCertificate::new(der)?;
         let (name, []) = parsed.names(URI_PREFIX)? else { return None };
         let (job, uid) = name.split_once(':')?;
         Some(Self { job: job.parse().ok()?, uid: uid.parse().ok()? })

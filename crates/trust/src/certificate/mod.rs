@@ -1,31 +1,33 @@
-//! The kinds of X.509 certificate: root, node and job, and the plain ones of a link.
+//! The kinds of X.509 certificate: root, node and job, and the titled ones that clients
+//! and the authority show each other.
 
 mod job;
 mod node;
-mod plain;
 mod root;
+mod titled;
 
 use std::time::{Duration, SystemTime};
 
 use authkey_proto::{CLOCK_SKEW, since_epoch};
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyUsagePurpose,
-    SanType, SigningKey,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyUsagePurpose,
+    PublicKeyData, SanType, SigningKey,
 };
+use rustls::pki_types::CertificateDer;
 use time::OffsetDateTime;
 use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::GeneralName;
 
 pub(crate) use self::job::JobCertificate;
 pub use self::node::NodeCertificate;
-pub(crate) use self::plain::Plain;
 pub use self::root::{Root, Roots};
+pub(crate) use self::titled::TitledCertificate;
 use crate::{Error, PublicKey};
 
 /// 9999-12-31T23:59:59Z, which RFC 5280 reserves for "no expiry".
 const END_OF_TIME: Duration = Duration::from_secs(253_402_300_799);
 
-/// What all kinds have in common.
+/// The fields that all kinds have in common.
 fn params(subject: &str, now: SystemTime, lifetime: Duration) -> Result<CertificateParams, Error> {
     let date = |time: Duration| OffsetDateTime::UNIX_EPOCH + time.min(END_OF_TIME);
     let mut serial = [0; 16];
@@ -44,10 +46,49 @@ fn make_ca(params: &mut CertificateParams, depth: u8) {
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
 }
 
-pub(crate) fn issuer<K: SigningKey>(subject: &str, key: K) -> Issuer<'static, K> {
-    let mut params = CertificateParams::default();
-    params.distinguished_name = common_name(subject);
-    Issuer::new(params, key)
+/// The name and the key that sign a certificate, wherever that key is held.
+pub(crate) struct Issuer<'a> {
+    name: DistinguishedName,
+    key: PublicKey,
+    sign: Box<SignFn<'a>>,
+}
+
+type SignFn<'a> = dyn Fn(&[u8]) -> Option<Vec<u8>> + 'a;
+
+impl<'a> Issuer<'a> {
+    pub(crate) fn new(
+        name: &str,
+        key: PublicKey,
+        sign: impl Fn(&[u8]) -> Option<Vec<u8>> + 'a,
+    ) -> Self {
+        Self { name: common_name(name), key, sign: Box::new(sign) }
+    }
+
+    fn issue(
+        &self,
+        params: CertificateParams,
+        key: &PublicKey,
+    ) -> Result<CertificateDer<'static>, Error> {
+        let mut own = CertificateParams::default();
+        own.distinguished_name = self.name.clone();
+        Ok(params.signed_by(key, &rcgen::Issuer::new(own, self))?.into())
+    }
+}
+
+impl PublicKeyData for Issuer<'_> {
+    fn der_bytes(&self) -> &[u8] {
+        self.key.der_bytes()
+    }
+
+    fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
+        self.key.algorithm()
+    }
+}
+
+impl SigningKey for Issuer<'_> {
+    fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
+        (self.sign)(message).ok_or(rcgen::Error::RemoteKeyError)
+    }
 }
 
 fn common_name(name: &str) -> DistinguishedName {
@@ -66,9 +107,9 @@ pub(crate) fn pem(label: &str, der: &[u8]) -> String {
 }
 
 /// The fields of a certificate that name its subject. Parsing verifies nothing.
-struct Parsed<'a>(X509Certificate<'a>);
+struct ParsedCertificate<'a>(X509Certificate<'a>);
 
-impl<'a> Parsed<'a> {
+impl<'a> ParsedCertificate<'a> {
     fn new(der: &'a [u8]) -> Option<Self> {
         match x509_parser::parse_x509_certificate(der) {
             Ok(([], certificate)) => Some(Self(certificate)),

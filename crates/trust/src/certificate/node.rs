@@ -8,7 +8,7 @@ use rcgen::SanType;
 use rustls::pki_types::CertificateDer;
 use x509_parser::extensions::GeneralName;
 
-use super::{Parsed, Root, make_ca, params, uri};
+use super::{ParsedCertificate, Root, make_ca, params, uri};
 use crate::enrol::Enrolment;
 use crate::key::Signer;
 use crate::{Error, PublicKey};
@@ -26,7 +26,6 @@ pub struct NodeCertificate {
 }
 
 impl NodeCertificate {
-    /// The most addresses that one certificate lists.
     pub const MAX_ADDRESSES: usize = 256;
 
     pub(crate) fn issue(
@@ -37,14 +36,13 @@ impl NodeCertificate {
         lifetime: Duration,
     ) -> Result<Self, Error> {
         if addresses.len() > Self::MAX_ADDRESSES {
-            return Err(Error::TooManyAddresses(addresses.len()));
+            return Err(Error::TooManyAddresses(addresses.len(), Self::MAX_ADDRESSES));
         }
         let mut params = params(node.name().as_str(), now, lifetime)?;
         make_ca(&mut params, 0);
         params.subject_alt_names.push(uri(format!("{URI_PREFIX}{}", node.name()))?);
         params.subject_alt_names.extend(addresses.iter().copied().map(SanType::IpAddress));
-        let certificate = params.signed_by(node.node_key(), &Root::issuer(authority))?;
-        Ok(Self::from_der(certificate.der())?)
+        Ok(Self::from_der(&Root::issuer(authority).issue(params, node.node_key())?)?)
     }
 
     /// Reads a node certificate. Its signature is checked by the peer, in a handshake.
@@ -53,7 +51,7 @@ impl NodeCertificate {
     }
 
     fn parse(der: &[u8]) -> Option<Self> {
-        let parsed = Parsed::new(der)?;
+        let parsed = ParsedCertificate::new(der)?;
         let (name, addresses) = parsed.names(URI_PREFIX)?;
         if addresses.len() > Self::MAX_ADDRESSES {
             return None;
@@ -67,22 +65,18 @@ impl NodeCertificate {
         })
     }
 
-    /// The certificate.
     pub fn der(&self) -> &[u8] {
         &self.der
     }
 
-    /// The node's name.
     pub fn name(&self) -> &NodeName {
         &self.name
     }
 
-    /// The node's key.
     pub fn key(&self) -> &PublicKey {
         &self.key
     }
 
-    /// When it ends.
     pub fn expires(&self) -> SystemTime {
         self.expires
     }

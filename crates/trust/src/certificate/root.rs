@@ -3,12 +3,11 @@
 use std::time::{Duration, SystemTime};
 
 use authkey_proto::FormatError;
-use rcgen::Issuer;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, TrustAnchor};
 use serde::{Deserialize, Serialize};
 
-use super::{Parsed, issuer, make_ca, params};
+use super::{Issuer, ParsedCertificate, make_ca, params};
 use crate::key::Signer;
 use crate::{Error, Fingerprint, PublicKey};
 
@@ -24,25 +23,23 @@ impl Root {
     pub(crate) fn issue(key: &Signer, now: SystemTime) -> Result<Self, Error> {
         let mut params = params(&subject(key), now, Duration::MAX)?;
         make_ca(&mut params, 1);
-        Ok(Self::from_der(params.self_signed(key)?.der())?)
+        Ok(Self::from_der(params.self_signed(&Self::issuer(key))?.der())?)
     }
 
-    pub(crate) fn issuer(key: &Signer) -> Issuer<'static, &Signer> {
-        issuer(&subject(key), key)
+    pub(crate) fn issuer(key: &Signer) -> Issuer<'_> {
+        Issuer::new(&subject(key), key.public(), |message| key.signature(message).ok())
     }
 
-    /// Reads a root certificate.
     pub fn from_der(der: &[u8]) -> Result<Self, FormatError> {
         let malformed = FormatError::Malformed { name: "root certificate" };
         let der = CertificateDer::from(der);
         Ok(Self {
             anchor: webpki::anchor_from_trusted_cert(&der).map_err(|_| malformed)?.to_owned(),
-            key: Parsed::new(&der).ok_or(malformed)?.key(),
+            key: ParsedCertificate::new(&der).ok_or(malformed)?.key(),
             der: der.into_owned(),
         })
     }
 
-    /// The certificate.
     pub fn der(&self) -> &[u8] {
         &self.der
     }
@@ -59,27 +56,24 @@ impl Root {
 pub struct Roots(Vec<Root>);
 
 impl Roots {
-    const MAX: usize = 4;
+    const MAX_ROOTS: usize = 4;
     const MALFORMED: FormatError = FormatError::Malformed { name: "list of root certificates" };
 
-    /// Adds another.
     pub fn and(mut self, root: Root) -> Self {
         self.0.push(root);
         self
     }
 
-    /// Each of them, the oldest first.
+    /// The oldest root comes first.
     pub fn iter(&self) -> impl Iterator<Item = &Root> {
         self.0.iter()
     }
 
-    /// Reads the certificates in PEM text.
     pub fn from_pem(text: &[u8]) -> Result<Self, FormatError> {
-        let all = CertificateDer::pem_slice_iter(text).map(|der| der.map(|der| der.to_vec()));
-        all.collect::<Result<Vec<_>, _>>().map_err(|_| Self::MALFORMED)?.try_into()
+        let ders = CertificateDer::pem_slice_iter(text).map(|der| der.map(|der| der.to_vec()));
+        ders.collect::<Result<Vec<_>, _>>().map_err(|_| Self::MALFORMED)?.try_into()
     }
 
-    /// Writes them as PEM.
     pub fn to_pem(&self) -> String {
         self.iter().map(|root| super::pem("CERTIFICATE", root.der())).collect()
     }
@@ -100,11 +94,11 @@ impl From<Root> for Roots {
 impl TryFrom<Vec<Vec<u8>>> for Roots {
     type Error = FormatError;
 
-    fn try_from(all: Vec<Vec<u8>>) -> Result<Self, FormatError> {
-        if !(1..=Self::MAX).contains(&all.len()) {
+    fn try_from(ders: Vec<Vec<u8>>) -> Result<Self, FormatError> {
+        if !(1..=Self::MAX_ROOTS).contains(&ders.len()) {
             return Err(Self::MALFORMED);
         }
-        all.iter().map(|der| Root::from_der(der)).collect::<Result<_, _>>().map(Self)
+        ders.iter().map(|der| Root::from_der(der)).collect::<Result<_, _>>().map(Self)
     }
 }
 

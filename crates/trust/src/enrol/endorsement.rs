@@ -1,14 +1,14 @@
 //! The endorsement key.
 
 use aws_lc_rs::encoding::AsDer;
-use aws_lc_rs::{agreement, rsa, signature};
+use aws_lc_rs::kdf::{KbkdfCtrHmacAlgorithmId, SskdfDigestAlgorithmId};
+use aws_lc_rs::{agreement, cipher, hmac, rsa, signature};
 use tss_esapi::interface_types::algorithm::HashingAlgorithm::{Sha256, Sha384};
 use tss_esapi::interface_types::ecc::EccCurve::{NistP256, NistP384};
 use tss_esapi::structures::{EccPoint, Public};
 
 use super::EnrolError;
 use super::attested::{uncompressed, unmarshal};
-use super::make_credential::{HIGH_RANGE, LOW_RANGE, Suite};
 use super::x509::Key;
 use crate::Fingerprint;
 
@@ -77,15 +77,45 @@ impl EndorsementKey {
         Fingerprint::of(&self.subject_public_key_info)
     }
 
-    pub(super) fn is(&self, certified: &Key) -> bool {
+    pub(super) fn matches(&self, certified: &Key) -> bool {
         Key::parse(&self.subject_public_key_info).is_some_and(|own| own == *certified)
     }
 }
 
+/// The hash and cipher that an endorsement key's template prescribes.
+pub(super) struct Suite {
+    pub(super) digest_len: usize,
+    pub(super) hmac: &'static hmac::Algorithm,
+    pub(super) kdf_a: KbkdfCtrHmacAlgorithmId,
+    pub(super) kdf_e: SskdfDigestAlgorithmId,
+    pub(super) cipher: &'static cipher::Algorithm,
+    pub(super) cipher_key_len: usize,
+}
+
+/// For RSA-2048 and P-256.
+static LOW_RANGE: Suite = Suite {
+    digest_len: 32,
+    hmac: &hmac::HMAC_SHA256,
+    kdf_a: KbkdfCtrHmacAlgorithmId::Sha256,
+    kdf_e: SskdfDigestAlgorithmId::Sha256,
+    cipher: &cipher::AES_128,
+    cipher_key_len: cipher::AES_128_KEY_LEN,
+};
+
+/// For P-384.
+static HIGH_RANGE: Suite = Suite {
+    digest_len: 48,
+    hmac: &hmac::HMAC_SHA384,
+    kdf_a: KbkdfCtrHmacAlgorithmId::Sha384,
+    kdf_e: SskdfDigestAlgorithmId::Sha384,
+    cipher: &cipher::AES_256,
+    cipher_key_len: cipher::AES_256_KEY_LEN,
+};
+
 struct Curve {
     coordinate_len: usize,
     ecdh: &'static agreement::Algorithm,
-    /// Used only to validate and encode a point.
+    /// This is used only to validate and encode a point.
     ecdsa: &'static signature::EcdsaVerificationAlgorithm,
     suite: &'static Suite,
 }

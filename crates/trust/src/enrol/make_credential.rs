@@ -1,49 +1,18 @@
 //! `TPM2_MakeCredential` without a TPM (TPM 2.0 Library, Part 1, "Credential Protection").
 
 use aws_lc_rs::agreement::{self, EphemeralPrivateKey, UnparsedPublicKey};
-use aws_lc_rs::cipher::{self, EncryptingKey, EncryptionContext, UnboundCipherKey};
+use aws_lc_rs::cipher::{EncryptingKey, EncryptionContext, UnboundCipherKey};
 use aws_lc_rs::error::Unspecified;
-use aws_lc_rs::kdf::{self, KbkdfCtrHmacAlgorithmId, SskdfDigestAlgorithmId};
 use aws_lc_rs::rsa::{OAEP_SHA256_MGF1SHA256, OaepPublicEncryptingKey, PublicEncryptingKey};
-use aws_lc_rs::{hmac, rand};
+use aws_lc_rs::{hmac, kdf, rand};
 use zeroize::Zeroizing;
 
 use super::Challenge;
-use super::endorsement::{EndorsementKey, Material};
+use super::endorsement::{EndorsementKey, Material, Suite};
 
 const IDENTITY: &[u8] = b"IDENTITY\0";
 const STORAGE: &[u8] = b"STORAGE\0";
 const INTEGRITY: &[u8] = b"INTEGRITY\0";
-
-/// The hash and cipher that an endorsement key's template prescribes.
-pub(super) struct Suite {
-    digest_len: usize,
-    hmac: &'static hmac::Algorithm,
-    kdf_a: KbkdfCtrHmacAlgorithmId,
-    kdf_e: SskdfDigestAlgorithmId,
-    cipher: &'static cipher::Algorithm,
-    cipher_key_len: usize,
-}
-
-/// For RSA-2048 and P-256.
-pub(super) static LOW_RANGE: Suite = Suite {
-    digest_len: 32,
-    hmac: &hmac::HMAC_SHA256,
-    kdf_a: KbkdfCtrHmacAlgorithmId::Sha256,
-    kdf_e: SskdfDigestAlgorithmId::Sha256,
-    cipher: &cipher::AES_128,
-    cipher_key_len: cipher::AES_128_KEY_LEN,
-};
-
-/// For P-384.
-pub(super) static HIGH_RANGE: Suite = Suite {
-    digest_len: 48,
-    hmac: &hmac::HMAC_SHA384,
-    kdf_a: KbkdfCtrHmacAlgorithmId::Sha384,
-    kdf_e: SskdfDigestAlgorithmId::Sha384,
-    cipher: &cipher::AES_256,
-    cipher_key_len: cipher::AES_256_KEY_LEN,
-};
 
 /// Wraps `secret` so that `ek`'s TPM releases it only while it holds the key called `name`.
 pub(super) fn challenge(

@@ -35,7 +35,6 @@ impl Request {
         ek_fingerprint(&self.ek_public)
     }
 
-    /// Encodes the request for sending.
     pub fn to_bytes(&self) -> Result<Vec<u8>, FormatError> {
         Self::FORMAT.encode(self)
     }
@@ -59,12 +58,10 @@ impl Challenge {
     const FORMAT: Format =
         Format { name: "enrolment challenge", tag: *b"AKEC", version: 1, max_len: 1024 };
 
-    /// Encodes the challenge for sending.
     pub fn to_bytes(&self) -> Result<Vec<u8>, FormatError> {
         Self::FORMAT.encode(self)
     }
 
-    /// Decodes a challenge.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, FormatError> {
         Self::FORMAT.decode(bytes)
     }
@@ -83,12 +80,10 @@ impl Response {
         Self(Zeroizing::new(secret.to_vec()))
     }
 
-    /// Encodes the response for sending.
     pub fn to_bytes(&self) -> Result<Zeroizing<Vec<u8>>, FormatError> {
         Self::FORMAT.encode(self).map(Zeroizing::new)
     }
 
-    /// Decodes a response.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, FormatError> {
         Self::FORMAT.decode(bytes)
     }
@@ -113,7 +108,6 @@ impl Enrolment {
     const FORMAT: Format =
         Format { name: "enrolment record", tag: *b"AKEN", version: 1, max_len: 512 };
 
-    /// The node's name.
     pub fn name(&self) -> &NodeName {
         &self.name
     }
@@ -123,12 +117,10 @@ impl Enrolment {
         self.ek
     }
 
-    /// The node's key.
     pub fn node_key(&self) -> &PublicKey {
         &self.node_key
     }
 
-    /// Encodes the record for storage.
     pub fn to_bytes(&self) -> Result<Vec<u8>, FormatError> {
         Self::FORMAT.encode(self)
     }

@@ -5,6 +5,7 @@
 
 mod attested;
 mod endorsement;
+mod error;
 mod make_credential;
 mod messages;
 mod policy;
@@ -17,7 +18,6 @@ use std::time::SystemTime;
 
 use authkey_proto::NodeName;
 use aws_lc_rs::constant_time::verify_slices_are_equal;
-use aws_lc_rs::error::Unspecified;
 use aws_lc_rs::rand;
 use zeroize::Zeroizing;
 
@@ -26,10 +26,10 @@ pub(crate) use self::attested::unmarshal;
 use self::attested::{Role, TpmKey};
 use self::endorsement::EndorsementKey;
 pub use self::endorsement::ek_fingerprint;
+pub use self::error::EnrolError;
 pub use self::messages::{Challenge, Enrolment, Request, Response};
 pub use self::policy::{BadManufacturer, EkPolicy};
 pub use self::x509::ChainError;
-use crate::Fingerprint;
 
 /// An enrolment that waits for its [`Response`].
 pub struct PendingEnrolment {
@@ -80,53 +80,8 @@ impl PendingEnrolment {
 
 impl fmt::Debug for PendingEnrolment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pending").field("enrolment", &self.enrolment).finish_non_exhaustive()
+        f.debug_struct("PendingEnrolment")
+            .field("enrolment", &self.enrolment)
+            .finish_non_exhaustive()
     }
-}
-
-/// Why a node was not enrolled.
-#[derive(Debug, PartialEq, thiserror::Error)]
-pub enum EnrolError {
-    /// The named part of the request could not be parsed.
-    #[error("the {0} in the enrolment request is malformed")]
-    Malformed(&'static str),
-    /// The endorsement key is not of a standard kind.
-    #[error("the endorsement key is not a standard RSA-2048, P-256 or P-384 one")]
-    UnsupportedEk,
-    /// The policy has no root.
-    #[error("no manufacturer's root certificate is trusted; add one or pin the endorsement key")]
-    NoManufacturers,
-    /// The policy needs a certificate and what the TPM holds is none.
-    #[error("the TPM's EK certificate can't be parsed; pin its endorsement key instead")]
-    UnreadableEkCertificate,
-    /// The policy needs a certificate and there is none.
-    #[error("the TPM has no EK certificate; pin its endorsement key instead")]
-    NoEkCertificate,
-    /// The certificate does not chain to the policy's roots.
-    #[error(
-        "the EK certificate does not chain to a trusted manufacturer ({0}); \
-         trust its issuer or pin the endorsement key"
-    )]
-    UntrustedEkCertificate(ChainError),
-    /// The certificate names some other key.
-    #[error("the EK certificate is for another endorsement key; pin the TPM's own instead")]
-    CertificateForAnotherEk,
-    /// The endorsement key is not the pinned one.
-    #[error("endorsement key {0} is not the pinned one; pin it if the TPM was replaced")]
-    EkNotPinned(Fingerprint),
-    /// The attestation key could be exported, or could sign forged attestations.
-    #[error("the attestation key is not a restricted P-256 signing key confined to its TPM")]
-    WeakAttestationKey,
-    /// The node key could be exported, or is of the wrong kind.
-    #[error("the node key is not a noDA P-256 signing key confined to its TPM")]
-    WeakNodeKey,
-    /// The attestation key has not vouched for the node key.
-    #[error("the attestation key has not certified the node key")]
-    NodeKeyNotCertified,
-    /// The challenge was not answered.
-    #[error("wrong answer to the challenge: the keys are not in the endorsement key's TPM")]
-    WrongResponse,
-    /// The cryptographic library failed.
-    #[error("could not encrypt a challenge to the endorsement key")]
-    Crypto(#[from] Unspecified),
 }

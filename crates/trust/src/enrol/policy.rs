@@ -19,7 +19,6 @@ const PEM_START: &str = "-----BEGIN CERTIFICATE-----";
 pub enum EkPolicy {
     /// Those with an EK certificate from one of these manufacturers.
     Certified {
-        /// The trusted roots.
         roots: Vec<CertificateDer<'static>>,
         /// Certificates that may link an EK certificate to a root.
         intermediates: Vec<CertificateDer<'static>>,
@@ -63,7 +62,7 @@ impl EkPolicy {
 
     /// Checks that the endorsement key in `request` is a trusted one.
     ///
-    /// Anyone can copy such a key: only [`PendingEnrolment::finish`](super::Pending::finish) shows that
+    /// Anyone can copy such a key: only [`PendingEnrolment::finish`](super::PendingEnrolment::finish) shows that
     /// the sender has its TPM.
     pub fn check(&self, request: &Request, now: SystemTime) -> Result<(), EnrolError> {
         let ek = EndorsementKey::parse(&request.ek_public)?;
@@ -75,7 +74,7 @@ impl EkPolicy {
                 let stored = request.ek_certificate.as_deref().filter(|nv| !is_padding(nv));
                 let certificate = Certificate::from_nv(stored.ok_or(EnrolError::NoEkCertificate)?)
                     .ok_or(EnrolError::UnreadableEkCertificate)?;
-                if !ek.is(&certificate.key) {
+                if !ek.matches(&certificate.key) {
                     return Err(EnrolError::CertificateForAnotherEk);
                 }
                 check_chain(&certificate, intermediates, roots, now)

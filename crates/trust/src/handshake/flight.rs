@@ -6,8 +6,10 @@ use authkey_proto::DenyReason::{self, HandshakeFailed};
 use authkey_proto::wire::MAX_FLIGHT;
 use rustls::{CertificateError, Connection};
 
-use super::config::PROTOCOL;
 use crate::Grant;
+
+/// The ALPN name, which versions the handshake.
+pub(super) const PROTOCOL: &[u8] = b"authkey/1";
 
 /// Feeds `flight` to rustls, and gives the application data in it.
 pub(super) fn read(tls: &mut Connection, mut flight: &[u8]) -> Result<Vec<u8>, DenyReason> {
@@ -35,7 +37,7 @@ pub(super) fn read_finished(tls: &mut Connection, flight: &[u8]) -> Result<Vec<u
     Ok(data)
 }
 
-/// Our next flight, ending with `grant`. Having nothing to say means that the peer's was cut short.
+/// Our next flight, ending with `grant`. An empty one means that the peer's was incomplete.
 pub(super) fn write(tls: &mut Connection, grant: Option<&Grant>) -> Result<Vec<u8>, DenyReason> {
     if let Some(grant) = grant {
         let bytes = grant.to_bytes().map_err(|_| DenyReason::BadGrant)?;

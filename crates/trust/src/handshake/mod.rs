@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! caller                                       listener
-//!   | -- ClientHello --------------------------> |  Endpoint::call, Endpoint::answer
+//!   | -- ClientHello --------------------------> |  TlsEndpoint::call, TlsEndpoint::answer
 //!   | <------- ServerHello, chain, Finished ---- |  Calling::reply
 //!   | -- chain, Finished, grant ---------------> |  Answering::finish
 //!   | <-------------------------------- grant -- |  Called::finish
@@ -11,7 +11,6 @@
 //! Each state is a type that its flight consumes. Any error ends the handshake, and no TLS alert
 //! is sent: the knock protocol carries the reason.
 
-pub(crate) mod config;
 mod flight;
 mod session;
 #[cfg(test)]
@@ -21,17 +20,24 @@ mod verify;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use authkey_proto::{Clock, DenyReason, Identity};
-use rustls::pki_types::ServerName;
+use authkey_proto::{Clock, DenyReason, since_epoch};
+use rustls::pki_types::{ServerName, UnixTime};
+use rustls::time_provider::TimeProvider;
 use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
 
 pub use self::session::Session;
-use crate::{Error, Grant, JobCredential, Roots};
+use self::verify::JobChain;
+pub use self::verify::PeerCheck;
+use crate::{Error, Grant, JobCredential, Roots, tls};
 
-/// Says whether we have any business with a peer that has proved who it is.
-pub trait PeerCheck: FnOnce(&Identity) -> Result<(), DenyReason> {}
+#[derive(Debug)]
+struct TlsClock(Arc<dyn Clock>);
 
-impl<F: FnOnce(&Identity) -> Result<(), DenyReason>> PeerCheck for F {}
+impl TimeProvider for TlsClock {
+    fn current_time(&self) -> Option<UnixTime> {
+        Some(UnixTime::since_unix_epoch(since_epoch(self.0.now())))
+    }
+}
 
 /// One agent's end of any number of handshakes.
 #[derive(Debug)]
@@ -44,18 +50,21 @@ pub struct TlsEndpoint {
 }
 
 impl TlsEndpoint {
-    /// An end that shows `credential` and trusts `roots`. Judging the credential is left to peers.
+    /// An end that shows `credential` and trusts `roots`. Only peers check the credential.
     pub fn new(
         credential: JobCredential,
         roots: impl Into<Roots>,
         clock: Arc<dyn Clock>,
     ) -> Result<Self, Error> {
         let roots = roots.into();
-        let (client, server) = config::configs(&credential, &roots, &clock)?;
+        let ours = &credential.certified;
+        let time = Arc::new(TlsClock(clock.clone()));
+        let check = || JobChain(roots.clone());
+        let client = tls::client(flight::PROTOCOL, Some(ours.clone()), check(), time.clone())?;
+        let server = tls::server(flight::PROTOCOL, ours.clone(), check(), time)?;
         Ok(Self { credential, roots, clock, client: client.into(), server: server.into() })
     }
 
-    /// The credential that it shows.
     pub fn credential(&self) -> &JobCredential {
         &self.credential
     }
@@ -111,10 +120,11 @@ impl Answering {
         endpoint: &TlsEndpoint,
         third: &[u8],
         grant: Grant,
-        judge: impl PeerCheck,
+        check_peer: impl PeerCheck,
     ) -> Result<(Session, Vec<u8>), DenyReason> {
         let theirs = flight::read_finished(&mut self.tls, third)?;
-        let peer = verify::admit(endpoint, &self.tls, &theirs, self.peer, judge)?;
+        let now = endpoint.clock.now();
+        let peer = verify::admit(&endpoint.roots, now, &self.tls, &theirs, self.peer, check_peer)?;
         let fourth = flight::write(&mut self.tls, Some(&grant))?;
         Ok((Session::export(&self.tls, endpoint.credential.identity(), grant, peer)?, fourth))
     }
@@ -129,15 +139,16 @@ pub struct Called {
 }
 
 impl Called {
-    /// Takes the fourth flight, and judges the listener.
+    /// Takes the fourth flight, and checks the listener.
     pub fn finish(
         mut self,
         endpoint: &TlsEndpoint,
         fourth: &[u8],
-        judge: impl PeerCheck,
+        check_peer: impl PeerCheck,
     ) -> Result<Session, DenyReason> {
         let theirs = flight::read_finished(&mut self.tls, fourth)?;
-        let peer = verify::admit(endpoint, &self.tls, &theirs, self.peer, judge)?;
+        let now = endpoint.clock.now();
+        let peer = verify::admit(&endpoint.roots, now, &self.tls, &theirs, self.peer, check_peer)?;
         Session::export(&self.tls, endpoint.credential.identity(), self.grant, peer)
     }
 }

@@ -1,4 +1,4 @@
-//! What a handshake leaves behind.
+//! The result of a handshake.
 
 use authkey_proto::{DenyReason, Identity, Mac, Secret, SessionId, Statement};
 use rustls::Connection;
@@ -32,7 +32,7 @@ impl Session {
         Ok(Self {
             id: *export(tls, ID_LABEL, "")?,
             ours: secret(tls, us)?,
-            theirs: secret(tls, peer.grant().identity())?,
+            theirs: secret(tls, peer.grant.identity())?,
             our_grant,
             peer,
         })
@@ -43,19 +43,16 @@ impl Session {
         self.id
     }
 
-    /// The peer's node.
     pub fn peer_node(&self) -> &NodeCertificate {
-        self.peer.node()
+        &self.peer.node
     }
 
-    /// Who the peer is.
     pub fn peer(&self) -> &Identity {
-        self.peer.grant().identity()
+        self.peer.grant.identity()
     }
 
-    /// The grant that the peer showed.
     pub fn peer_grant(&self) -> &Grant {
-        self.peer.grant()
+        &self.peer.grant
     }
 
     /// The grant that we showed, with which the session ends at the peer.
@@ -79,7 +76,8 @@ impl Session {
     }
 }
 
-/// The secret belongs to who proves, not to who called, so a node's session with itself has one.
+/// A secret depends on the prover's identity and not on its role in the handshake, so both halves of
+/// a node's session with itself have the same one.
 fn secret(tls: &Connection, prover: &Identity) -> Result<Secret, DenyReason> {
     let context = format!("{}:{}:{}", prover.job, prover.uid, prover.node);
     export(tls, SECRET_LABEL, &context).map(|bytes| Secret::new(*bytes))

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use authkey_proto::DenyReason::*;
 use authkey_proto::fragments::Fragments;
 use authkey_proto::wire::{MAX_FLIGHT, Message};
-use authkey_proto::{Attempt, CLOCK_SKEW, Key, Method, Role, Statement, Step};
+use authkey_proto::{Attempt, CLOCK_SKEW, Identity, Key, Method, Role, Statement, Step};
 use aws_lc_rs::error::Unspecified;
 use proptest::prelude::{prop, prop_assert, prop_assert_eq, proptest};
 use rustls::sign::CertifiedKey;
@@ -45,7 +45,7 @@ impl NodeSigner for PrivateKey {
 }
 
 /// An honest member of job `j`, whose parts a test may swap.
-struct Party {
+struct Peer {
     key: PrivateKey,
     enrolment: Enrolment,
     credential: JobCredential,
@@ -54,7 +54,7 @@ struct Party {
     ip: IpAddr,
 }
 
-impl Party {
+impl Peer {
     fn new(authority: &SigningAuthority, name: &str, host: u8) -> Self {
         let mut key = PrivateKey::generate().unwrap();
         let enrolment = Enrolment {
@@ -93,7 +93,7 @@ impl Party {
         self.credential.certified = Arc::new(CertifiedKey::new(chain, key));
     }
 
-    fn judge(&self) -> impl PeerCheck {
+    fn check_peer(&self) -> impl PeerCheck {
         |peer: &Identity| peer.same_job(self.credential.identity()).then_some(()).ok_or(OtherJob)
     }
 
@@ -103,22 +103,22 @@ impl Party {
 }
 
 /// An authority and two of its nodes, which are first seen to admit each other.
-fn world() -> (SigningAuthority, Party, Party) {
+fn authority_and_two_nodes() -> (SigningAuthority, Peer, Peer) {
     let authority = SigningAuthority::generate(now()).unwrap();
-    let (a, b) = (Party::new(&authority, "a", 1), Party::new(&authority, "b", 2));
-    shake(&a, &b).unwrap();
+    let (a, b) = (Peer::new(&authority, "a", 1), Peer::new(&authority, "b", 2));
+    handshake(&a, &b).unwrap();
     (authority, a, b)
 }
 
 type Outcome = Result<(Session, Session), (Role, DenyReason)>;
 
-fn shake(caller: &Party, listener: &Party) -> Outcome {
-    shake_through(caller, listener, |_, flight| flight)
+fn handshake(caller: &Peer, listener: &Peer) -> Outcome {
+    handshake_through(caller, listener, |_, flight| flight)
 }
 
-fn shake_through(
-    caller: &Party,
-    listener: &Party,
+fn handshake_through(
+    caller: &Peer,
+    listener: &Peer,
     path: impl Fn(usize, Vec<u8>) -> Vec<u8>,
 ) -> Outcome {
     let by = |role| move |reason| (role, reason);
@@ -129,18 +129,18 @@ fn shake_through(
     let (called, third) =
         calling.reply(&path(2, second), caller.grant.clone()).map_err(by(Role::Caller))?;
     let (accepted, fourth) = answering
-        .finish(&theirs, &path(3, third), listener.grant.clone(), listener.judge())
+        .finish(&theirs, &path(3, third), listener.grant.clone(), listener.check_peer())
         .map_err(by(Role::Listener))?;
     Ok((
-        called.finish(&ours, &path(4, fourth), caller.judge()).map_err(by(Role::Caller))?,
+        called.finish(&ours, &path(4, fourth), caller.check_peer()).map_err(by(Role::Caller))?,
         accepted,
     ))
 }
 
 #[track_caller]
-fn assert_refuses(honest: &Party, rogue: &Party, reason: DenyReason) {
-    assert_eq!(shake(rogue, honest).unwrap_err(), (Role::Listener, reason));
-    assert_eq!(shake(honest, rogue).unwrap_err(), (Role::Caller, reason));
+fn assert_refuses(honest: &Peer, rogue: &Peer, reason: DenyReason) {
+    assert_eq!(handshake(rogue, honest).unwrap_err(), (Role::Listener, reason));
+    assert_eq!(handshake(honest, rogue).unwrap_err(), (Role::Caller, reason));
 }
 
 fn statement() -> Statement {
@@ -166,37 +166,37 @@ fn statement() -> Statement {
 
 #[test]
 fn a_session_works_both_ways_but_not_reflected_or_in_another() {
-    let (_, a, b) = world();
-    let (ab, ba) = shake(&a, &b).unwrap();
+    let (_, a, b) = authority_and_two_nodes();
+    let (ab, ba) = handshake(&a, &b).unwrap();
     let statement = statement();
     assert_eq!(ab.id(), ba.id());
     assert_eq!(ba.verify(&statement, &ab.prove(&statement)), Ok(()));
     assert_eq!(ab.verify(&statement, &ba.prove(&statement)), Ok(()));
     assert_eq!(ab.verify(&statement, &ab.prove(&statement)), Err(BadProof));
-    let (again, _) = shake(&a, &b).unwrap();
+    let (again, _) = handshake(&a, &b).unwrap();
     assert_ne!(again.id(), ab.id());
     assert_eq!(ba.verify(&statement, &again.prove(&statement)), Err(BadProof));
 }
 
 #[test]
 fn either_half_of_a_session_with_oneself_serves_as_both() {
-    let (_, a, _) = world();
-    let (half, _) = shake(&a, &a).unwrap();
+    let (_, a, _) = authority_and_two_nodes();
+    let (half, _) = handshake(&a, &a).unwrap();
     assert_eq!(half.verify(&statement(), &half.prove(&statement())), Ok(()));
 }
 
 #[test]
 fn a_node_of_another_authority_is_unenrolled() {
-    let (_, a, b) = world();
-    let mut rogue = Party::new(&SigningAuthority::generate(now()).unwrap(), "b", 2);
+    let (_, a, b) = authority_and_two_nodes();
+    let mut rogue = Peer::new(&SigningAuthority::generate(now()).unwrap(), "b", 2);
     (rogue.root, rogue.grant) = (b.root, b.grant);
     assert_refuses(&a, &rogue, Unenrolled);
 }
 
 #[test]
 fn a_node_cannot_sign_for_another() {
-    let (authority, a, b) = world();
-    let mut rogue = Party::new(&authority, "c", 3);
+    let (authority, a, b) = authority_and_two_nodes();
+    let mut rogue = Peer::new(&authority, "c", 3);
     rogue.sign_job(b.credential.node(), "j", 1000);
     (rogue.ip, rogue.grant) = (b.ip, b.grant);
     assert_refuses(&a, &rogue, Unenrolled);
@@ -204,7 +204,7 @@ fn a_node_cannot_sign_for_another() {
 
 #[test]
 fn a_node_cannot_issue_a_node_certificate() {
-    let (_, a, mut b) = world();
+    let (_, a, mut b) = authority_and_two_nodes();
     let real = b.credential.node().clone();
     b.ip = [192, 0, 2, 99].into();
     let misused = PrivateKey::from_pkcs8(b.key.0.to_pkcs8v1().unwrap().as_ref()).unwrap();
@@ -226,8 +226,8 @@ fn a_node_cannot_issue_a_node_certificate() {
 
 #[test]
 fn a_copied_chain_is_useless_without_its_key() {
-    let (authority, a, b) = world();
-    let mut rogue = Party::new(&authority, "c", 2);
+    let (authority, a, b) = authority_and_two_nodes();
+    let mut rogue = Peer::new(&authority, "c", 2);
     rogue.show_chain(&[&b.credential.certified.cert[0], b.credential.node().der()]);
     rogue.grant = b.grant;
     assert_refuses(&a, &rogue, HandshakeFailed);
@@ -235,7 +235,7 @@ fn a_copied_chain_is_useless_without_its_key() {
 
 #[test]
 fn an_expired_node_certificate_is_refused() {
-    let (authority, a, mut b) = world();
+    let (authority, a, mut b) = authority_and_two_nodes();
     let old = authority.certify(&b.enrolment, &[b.ip], now() - 2 * MINUTE, MINUTE).unwrap();
     b.sign_job(&old, "j", 1000);
     assert_refuses(&a, &b, HandshakeFailed);
@@ -243,14 +243,14 @@ fn an_expired_node_certificate_is_refused() {
 
 #[test]
 fn a_forged_grant_is_bad() {
-    let (_, a, mut b) = world();
+    let (_, a, mut b) = authority_and_two_nodes();
     b.get_grant(&SigningAuthority::generate(now()).unwrap(), "j", 1000, now());
     assert_refuses(&a, &b, BadGrant);
 }
 
 #[test]
 fn no_byte_of_a_grant_can_be_changed() {
-    let (_, a, b) = world();
+    let (_, a, b) = authority_and_two_nodes();
     let bytes = b.grant.to_bytes().unwrap();
     assert!(Grant::from_bytes(&bytes).unwrap().is_signed_by(&a.root.clone().into()));
     for at in 0..bytes.len() {
@@ -265,8 +265,8 @@ fn no_byte_of_a_grant_can_be_changed() {
 
 #[test]
 fn a_grant_for_another_node_key_job_or_user_is_bad() {
-    let (authority, a, mut b) = world();
-    for other in [Party::new(&authority, "c", 2), Party::new(&authority, "b", 2)] {
+    let (authority, a, mut b) = authority_and_two_nodes();
+    for other in [Peer::new(&authority, "c", 2), Peer::new(&authority, "b", 2)] {
         b.grant = other.grant;
         assert_refuses(&a, &b, BadGrant);
     }
@@ -278,10 +278,10 @@ fn a_grant_for_another_node_key_job_or_user_is_bad() {
 
 #[test]
 fn a_grant_is_live_from_a_little_before_its_issue_until_its_expiry() {
-    let (authority, a, mut b) = world();
+    let (authority, a, mut b) = authority_and_two_nodes();
     for issued in [now() - MINUTE + MOMENT, now() + CLOCK_SKEW] {
         b.get_grant(&authority, "j", 1000, issued);
-        shake(&a, &b).unwrap();
+        handshake(&a, &b).unwrap();
     }
     for issued in [now() - MINUTE, now() + CLOCK_SKEW + MOMENT] {
         b.get_grant(&authority, "j", 1000, issued);
@@ -290,44 +290,44 @@ fn a_grant_is_live_from_a_little_before_its_issue_until_its_expiry() {
 }
 
 #[test]
-fn the_judge_is_told_the_proved_job_and_user() {
-    let (authority, a, mut b) = world();
+fn the_peer_check_gets_the_proved_job_and_user() {
+    let (authority, a, mut b) = authority_and_two_nodes();
     for (job, uid) in [("k", 1000), ("j", 1001)] {
         b.sign_job(&b.credential.node().clone(), job, uid);
         b.get_grant(&authority, job, uid, now());
-        shake(&b, &b).unwrap();
-        assert_eq!(shake(&a, &b).unwrap_err(), (Role::Listener, OtherJob));
-        assert_eq!(shake(&b, &a).unwrap_err(), (Role::Listener, OtherJob));
+        handshake(&b, &b).unwrap();
+        assert_eq!(handshake(&a, &b).unwrap_err(), (Role::Listener, OtherJob));
+        assert_eq!(handshake(&b, &a).unwrap_err(), (Role::Listener, OtherJob));
     }
 }
 
 #[test]
 fn an_unlisted_address_is_refused() {
-    let (_, a, mut b) = world();
+    let (_, a, mut b) = authority_and_two_nodes();
     b.ip = "::ffff:192.0.2.2".parse().unwrap();
-    shake(&a, &b).unwrap();
+    handshake(&a, &b).unwrap();
     b.ip = a.ip;
     assert_refuses(&a, &b, WrongAddress);
 }
 
 #[test]
 fn the_largest_certificate_fits_in_a_flight() {
-    let (authority, a, _) = world();
-    let mut b = Party::new(&authority, &"n".repeat(64), 2);
+    let (authority, a, _) = authority_and_two_nodes();
+    let mut b = Peer::new(&authority, &"n".repeat(64), 2);
     let addresses: Vec<IpAddr> =
         (0..=256).map(|host| Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, host).into()).collect();
     let certify = |addresses| authority.certify(&b.enrolment, addresses, now(), Duration::MAX);
-    assert!(matches!(certify(&addresses), Err(Error::TooManyAddresses(257))));
+    assert!(matches!(certify(&addresses), Err(Error::TooManyAddresses(257, 256))));
     let node = certify(&addresses[1..]).unwrap();
     b.sign_job(&node, "j", 1000);
     b.ip = addresses[256];
-    shake(&a, &b).unwrap();
-    shake(&b, &a).unwrap();
+    handshake(&a, &b).unwrap();
+    handshake(&b, &a).unwrap();
 }
 
 #[test]
 fn damaged_flights_fail_where_they_arrive() {
-    let (_, a, b) = world();
+    let (_, a, b) = authority_and_two_nodes();
     let damages: [fn(Vec<u8>) -> Vec<u8>; 5] = [
         |_| Vec::new(),
         |_| b"GET / HTTP/1.1\r\n\r\n".to_vec(),
@@ -338,26 +338,28 @@ fn damaged_flights_fail_where_they_arrive() {
     for (target, receiver) in (1..=4).zip([Role::Listener, Role::Caller].repeat(2)) {
         for damage in damages {
             let path = |at, flight| if at == target { damage(flight) } else { flight };
-            assert_eq!(shake_through(&a, &b, path).unwrap_err(), (receiver, HandshakeFailed));
+            assert_eq!(handshake_through(&a, &b, path).unwrap_err(), (receiver, HandshakeFailed));
         }
     }
 }
 
 #[test]
 fn a_stored_authority_is_the_same_authority() {
-    let (authority, a, _) = world();
+    let (authority, a, _) = authority_and_two_nodes();
     let stored = authority.to_bytes().unwrap();
-    shake(&a, &Party::new(&SigningAuthority::from_bytes(&stored).unwrap(), "c", 3)).unwrap();
+    handshake(&a, &Peer::new(&SigningAuthority::from_bytes(&stored).unwrap(), "c", 3)).unwrap();
     assert!(SigningAuthority::from_bytes(&stored[..stored.len() - 1]).is_err());
 }
 
-/// Carries `flight` in pieces, as connection data does, and gives the first message to arrive.
-fn in_pieces(flight: Vec<u8>, faults: &[&Fault]) -> Vec<u8> {
+/// Carries `flight` in fragments, as connection data does, and gives the first message to arrive.
+fn in_fragments(flight: Vec<u8>, faults: &[&Fault]) -> Vec<u8> {
     let (mut sender, mut receiver) = (Fragments::new([1; 16]), Fragments::new([1; 16]));
     sender.queue(flight);
     let mut queue =
         Vec::from_iter(std::iter::from_fn(|| sender.has_more().then(|| sender.next_fragment())));
-    faults.iter().for_each(|fault| fault.strike(&mut queue));
+    for fault in faults {
+        fault.strike(&mut queue);
+    }
     let mut taken = queue.iter().map_while(|bytes| match Message::decode(bytes) {
         Ok(Message::Fragment(fragment)) => receiver.receive(fragment).ok(),
         _ => None,
@@ -374,19 +376,19 @@ proptest! {
     ) {
         let path = |number, flight| {
             let faults = faults.iter().filter(|(at, _)| *at == number).map(|(_, fault)| fault);
-            in_pieces(flight, &Vec::from_iter(faults))
+            in_fragments(flight, &Vec::from_iter(faults))
         };
-        let (_, a, b) = world();
-        shake_through(&a, &b, |_, flight| in_pieces(flight, &[])).unwrap();
-        if let Ok((caller, listener)) = shake_through(&a, &b, path) {
+        let (_, a, b) = authority_and_two_nodes();
+        handshake_through(&a, &b, |_, flight| in_fragments(flight, &[])).unwrap();
+        if let Ok((caller, listener)) = handshake_through(&a, &b, path) {
             prop_assert_eq!(caller.id(), listener.id());
             prop_assert_eq!((caller.peer_grant(), listener.peer_grant()), (&b.grant, &a.grant));
         }
         // It has a member's grant and certificates, but not the key.
-        let mut stranger = Party { grant: a.grant.clone(), root: a.root.clone(), ..world().1 };
+        let mut stranger = Peer { grant: a.grant.clone(), root: a.root.clone(), ..authority_and_two_nodes().1 };
         let chain: Vec<_> = a.credential.certified.cert.iter().map(|der| &der[..]).collect();
         stranger.show_chain(&chain);
-        prop_assert!(shake_through(&stranger, &b, path).is_err());
-        prop_assert!(shake_through(&b, &stranger, path).is_err());
+        prop_assert!(handshake_through(&stranger, &b, path).is_err());
+        prop_assert!(handshake_through(&b, &stranger, path).is_err());
     }
 }

@@ -1,40 +1,53 @@
 //! Whether to admit a peer.
 
 use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::SystemTime;
 
 use authkey_proto::DenyReason::{self, BadGrant, HandshakeFailed, Unenrolled, WrongAddress};
 use authkey_proto::Identity;
-use rustls::Connection;
-use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::pki_types::UnixTime;
+use rustls::{CertificateError, Connection, OtherError};
 use webpki::{EndEntityCert, KeyUsage};
 
-use super::config::SIGNATURES;
-use super::{PeerCheck, TlsEndpoint};
 use crate::certificate::JobCertificate;
+use crate::tls::{Chain, ChainCheck, SIGNATURES};
 use crate::{Grant, NodeCertificate, Roots};
 
-/// A peer that passed every step. Only [`admit`] makes one.
+/// Decides whether a peer that has proved its identity may have a session with us.
+pub trait PeerCheck: FnOnce(&Identity) -> Result<(), DenyReason> {}
+
+impl<F: FnOnce(&Identity) -> Result<(), DenyReason>> PeerCheck for F {}
+
+/// A peer that passed every step. The private field lets only [`admit`] make one.
 #[derive(Debug)]
 pub(super) struct Admitted {
-    node: NodeCertificate,
-    grant: Grant,
+    pub(super) node: NodeCertificate,
+    pub(super) grant: Grant,
+    _checked: (),
 }
 
-impl Admitted {
-    pub(super) fn node(&self) -> &NodeCertificate {
-        &self.node
-    }
+/// rustls's own verifiers would look for the peer's address in the job's certificate, which the node
+/// signs, instead of in the node's, which the authority signs.
+#[derive(Debug)]
+pub(super) struct JobChain(pub(super) Roots);
 
-    pub(super) fn grant(&self) -> &Grant {
-        &self.grant
+impl ChainCheck for JobChain {
+    fn check(
+        &self,
+        chain: Chain<'_>,
+        usage: KeyUsage,
+        now: UnixTime,
+    ) -> Result<(), CertificateError> {
+        check_chain(&self.0, chain, usage, now)
+            .map_err(|reason| CertificateError::Other(OtherError(Arc::new(reason))))
     }
 }
 
 /// The first step, which rustls runs: the chain is authority, node, job, and nothing else.
-pub(super) fn chain(
+fn check_chain(
     roots: &Roots,
-    job: &CertificateDer<'_>,
-    issuers: &[CertificateDer<'_>],
+    (job, issuers): Chain<'_>,
     usage: KeyUsage,
     now: UnixTime,
 ) -> Result<(), DenyReason> {
@@ -53,20 +66,22 @@ pub(super) fn chain(
 
 /// The remaining steps, for a peer at `ip` that has finished TLS and sent `grant`.
 pub(super) fn admit(
-    endpoint: &TlsEndpoint,
+    roots: &Roots,
+    now: SystemTime,
     tls: &Connection,
     grant: &[u8],
     ip: IpAddr,
-    judge: impl PeerCheck,
+    check_peer: impl PeerCheck,
 ) -> Result<Admitted, DenyReason> {
     let (identity, node) = read_chain(tls).ok_or(Unenrolled)?;
-    let grant = read_grant(grant)?;
-    require(grant.is_signed_by(&endpoint.roots), BadGrant)?;
+    require(!grant.is_empty(), HandshakeFailed)?;
+    let grant = Grant::from_bytes(grant).map_err(|_| BadGrant)?;
+    require(grant.is_signed_by(roots), BadGrant)?;
     require(grant.is_for(&identity, node.key()), BadGrant)?;
-    grant.check_live(endpoint.clock.now())?;
-    judge(&identity)?;
+    grant.check_live(now)?;
+    check_peer(&identity)?;
     require(node.owns(ip), WrongAddress)?;
-    Ok(Admitted { node, grant })
+    Ok(Admitted { node, grant, _checked: () })
 }
 
 fn read_chain(tls: &Connection) -> Option<(Identity, NodeCertificate)> {
@@ -76,11 +91,6 @@ fn read_chain(tls: &Connection) -> Option<(Identity, NodeCertificate)> {
     Some((Identity { job, uid, node: node.name().clone() }, node))
 }
 
-fn read_grant(bytes: &[u8]) -> Result<Grant, DenyReason> {
-    require(!bytes.is_empty(), HandshakeFailed)?;
-    Grant::from_bytes(bytes).map_err(|_| BadGrant)
-}
-
 fn require(condition: bool, otherwise: DenyReason) -> Result<(), DenyReason> {
-    condition.then_some(()).ok_or(otherwise)
+    if condition { Ok(()) } else { Err(otherwise) }
 }

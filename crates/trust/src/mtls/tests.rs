@@ -1,11 +1,13 @@
 use std::net::Ipv4Addr;
 use std::time::{Duration, SystemTime};
 
-use rustls::client::danger::ServerCertVerifier;
 use rustls::pki_types::{ServerName, UnixTime};
 use rustls::{ClientConnection, Connection, ServerConnection};
 
 use super::*;
+use crate::certificate::Issuer;
+use crate::enrol::Enrolment;
+use crate::tls::ChainCheck;
 
 fn authority() -> SigningAuthority {
     SigningAuthority::generate(SystemTime::now()).unwrap()
@@ -20,7 +22,7 @@ fn name() -> ServerName<'static> {
     Ipv4Addr::LOCALHOST.into()
 }
 
-fn meet(client: ClientConfig, server: ServerConfig) -> Result<Claim, rustls::Error> {
+fn handshake(client: ClientConfig, server: ServerConfig) -> Result<Claim, rustls::Error> {
     let mut ends: [Connection; 2] = [
         ClientConnection::new(client.into(), name())?.into(),
         ServerConnection::new(server.into())?.into(),
@@ -30,10 +32,10 @@ fn meet(client: ClientConfig, server: ServerConfig) -> Result<Claim, rustls::Err
         while ends[turn % 2].wants_write() {
             ends[turn % 2].write_tls(&mut flight).unwrap();
         }
-        let (mut rest, hearer) = (&flight[..], &mut ends[1 - turn % 2]);
+        let (mut rest, receiver) = (&flight[..], &mut ends[1 - turn % 2]);
         while !rest.is_empty() {
-            hearer.read_tls(&mut rest).unwrap();
-            hearer.process_new_packets()?;
+            receiver.read_tls(&mut rest).unwrap();
+            receiver.process_new_packets()?;
         }
     }
     assert!(!ends[1].is_handshaking());
@@ -45,30 +47,40 @@ fn trusting(authority: &SigningAuthority) -> ClientConfig {
 }
 
 #[test]
-fn a_caller_follows_rotations_and_never_goes_back() {
+fn a_client_follows_rotations_and_never_goes_back() {
     let [first, second, third, other] = [(); 4].map(|()| authority());
-    let lineage = [(&first, &second), (&second, &third)]
+    let succession = [(&first, &second), (&second, &third)]
         .map(|(old, new)| old.certify_successor(new.root()).unwrap());
     for known in [&first, &second, &third] {
-        assert!(meet(trusting(known), third.server(&lineage).unwrap()).is_ok());
+        assert!(handshake(trusting(known), third.server(&succession).unwrap()).is_ok());
     }
-    assert!(meet(trusting(&first), third.server(&lineage[1..]).unwrap()).is_err());
-    assert!(meet(trusting(&first), other.server(&lineage).unwrap()).is_err());
-    assert!(meet(trusting(&third), first.server(&[]).unwrap()).is_err());
+    assert!(handshake(trusting(&first), third.server(&succession[1..]).unwrap()).is_err());
+    assert!(handshake(trusting(&first), other.server(&succession).unwrap()).is_err());
+    assert!(handshake(trusting(&third), first.server(&[]).unwrap()).is_err());
 }
 
 #[test]
 fn nothing_else_that_the_authority_signs_makes_a_successor() {
-    let (real, mut key) = (authority(), PrivateKey::generate().unwrap());
+    let (real, key) = (authority(), PrivateKey::generate().unwrap());
     let (public, now) = (key.public(), SystemTime::now());
     let node = real.certify(&enrolment("n", &key), &[], now, Duration::MAX).unwrap();
-    let titled = |title| Plain::issue(title, &public, &Root::issuer(&real.key)).unwrap().to_vec();
-    let links = [(titled(SUCCESSOR), true), (titled(AUTHORITY), false), (node.der().into(), false)];
-    let server = Plain::issue(AUTHORITY, &public, &issuer("n", Remote::new(&public, &mut key)));
-    let (server, verifier) = (server.unwrap(), verify::Lineage(real.root().clone().into()));
-    for (link, good) in links {
-        let verdict =
-            verifier.verify_server_cert(&server, &[link.into()], &name(), &[], UnixTime::now());
+    let titled = |title| {
+        TitledCertificate::issue(title, &public, &Root::issuer(&real.key)).unwrap().to_vec()
+    };
+    let certificates =
+        [(titled(SUCCESSOR), true), (titled(AUTHORITY), false), (node.der().into(), false)];
+    let server = TitledCertificate::issue(
+        AUTHORITY,
+        &public,
+        &Issuer::new("n", key.public(), |bytes| key.signature(bytes).ok()),
+    );
+    let (server, verifier) = (server.unwrap(), Succession(real.root().clone().into()));
+    for (certificate, good) in certificates {
+        let verdict = verifier.check(
+            (&server, &[certificate.into()]),
+            webpki::KeyUsage::server_auth(),
+            UnixTime::now(),
+        );
         assert_eq!(verdict.is_ok(), good);
     }
 }
@@ -77,7 +89,7 @@ fn nothing_else_that_the_authority_signs_makes_a_successor() {
 fn a_claim_is_true_only_for_the_enrolled_key_and_name() {
     let (real, mut key) = (authority(), PrivateKey::generate().unwrap());
     let roots = real.root().clone().into();
-    let claim = |ours| meet(client(&roots, ours).unwrap(), real.server(&[]).unwrap());
+    let claim = |ours| handshake(client(&roots, ours).unwrap(), real.server(&[]).unwrap());
     let credential =
         ClientCredential::for_node(&"n".parse().unwrap(), &key.public(), &mut key).unwrap();
     let Ok(Claim::Node(node)) = claim(Some(&credential)) else { panic!() };
@@ -92,7 +104,7 @@ fn a_claim_is_true_only_for_the_enrolled_key_and_name() {
         .credential()
         .unwrap();
     assert!(
-        matches!(claim(Some(&shown)), Ok(Claim::ClientIdentity(it)) if it == client_identity.fingerprint())
+        matches!(claim(Some(&shown)), Ok(Claim::ClientIdentity(key)) if key == client_identity.fingerprint())
     );
     let copied = ClientCredential(certified_key(&key, shown.0.cert.clone()).unwrap());
     assert!(claim(Some(&copied)).is_err());

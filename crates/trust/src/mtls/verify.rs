@@ -1,71 +1,52 @@
-//! What each end of a link asks of the other's certificates.
+//! What the authority and a client each ask of the other's certificates.
 
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::verify_tls13_signature;
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::{
-    CertificateError, DigitallySignedStruct, DistinguishedName, Error, PeerIncompatible,
-    SignatureScheme,
-};
+use rustls::CertificateError;
+use rustls::pki_types::UnixTime;
+use webpki::KeyUsage;
 
-use super::{AUTHORITY, MAX_ROTATIONS, SUCCESSOR};
-use crate::certificate::Plain;
-use crate::handshake::config::{SIGNATURES, signature_methods};
+use crate::certificate::TitledCertificate;
+use crate::tls::{Chain, ChainCheck};
 use crate::{PublicKey, Roots};
+
+/// The most rotations that a client's roots may be behind.
+pub const MAX_ROTATIONS: usize = 64;
+
+/// The titles of the authority's certificates.
+pub(super) const AUTHORITY: &str = "authority";
+pub(super) const SUCCESSOR: &str = "successor";
 
 /// Accepts the authority of these roots, or of their successors.
 #[derive(Debug)]
-pub(super) struct Lineage(pub(super) Roots);
+pub(super) struct Succession(pub(super) Roots);
 
-impl ServerCertVerifier for Lineage {
-    fn verify_server_cert(
-        &self,
-        server: &CertificateDer<'_>,
-        lineage: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, Error> {
-        let vouched = |der: &[u8], title: &str, trusted: &[PublicKey]| {
-            let plain = Plain::parse(der).filter(|plain| plain.title == title)?;
-            trusted.iter().any(|key| plain.is_signed_by(key)).then_some(plain.key)
-        };
+impl ChainCheck for Succession {
+    fn check(&self, chain: Chain<'_>, _: KeyUsage, _: UnixTime) -> Result<(), CertificateError> {
+        let (server, successors) = chain;
         let mut trusted: Vec<_> = self.0.iter().map(|root| root.key.clone()).collect();
-        for der in lineage.iter().take(MAX_ROTATIONS) {
-            // A key that has named its successor speaks no more in this chain.
-            if let Some(successor) = vouched(der, SUCCESSOR, &trusted) {
+        for der in successors.iter().take(MAX_ROTATIONS) {
+            // A key that has named its successor is not trusted for the rest of the chain.
+            if let Some(successor) = certified_key(der, SUCCESSOR, &trusted) {
                 trusted = vec![successor];
             }
         }
-        vouched(server, AUTHORITY, &trusted).ok_or(CertificateError::UnknownIssuer)?;
-        Ok(ServerCertVerified::assertion())
+        certified_key(server, AUTHORITY, &trusted).map(drop).ok_or(CertificateError::UnknownIssuer)
     }
-
-    signature_methods!();
 }
 
-/// Asks only that a caller holds the key of the certificate that it shows, if it shows one.
+/// The key in `der`, if one of the `trusted` keys has given it this `title`.
+fn certified_key(der: &[u8], title: &str, trusted: &[PublicKey]) -> Option<PublicKey> {
+    let certificate = TitledCertificate::parse(der).filter(|parsed| parsed.title == title)?;
+    trusted.iter().any(|key| certificate.is_signed_by(key)).then_some(certificate.key)
+}
+
+/// Accepts any certificate, or none. The authority checks the client's claim after the handshake.
 #[derive(Debug)]
-pub(super) struct Possession;
+pub(super) struct AnyCertificate;
 
-impl ClientCertVerifier for Possession {
-    fn client_auth_mandatory(&self) -> bool {
-        false
+impl ChainCheck for AnyCertificate {
+    const IS_MANDATORY: bool = false;
+
+    fn check(&self, _: Chain<'_>, _: KeyUsage, _: UnixTime) -> Result<(), CertificateError> {
+        Ok(())
     }
-
-    fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        &[]
-    }
-
-    fn verify_client_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: UnixTime,
-    ) -> Result<ClientCertVerified, Error> {
-        Ok(ClientCertVerified::assertion())
-    }
-
-    signature_methods!();
 }

@@ -15,14 +15,14 @@ use crate::in_parallel;
 const ROLES: [Role; 2] = [Role::Caller, Role::Listener];
 
 /// Returns once the job's agent serves this process.
-pub fn greet() -> Result<AgentClient> {
+pub fn connect_to_agent() -> Result<AgentClient> {
     let socket = env::var_os("FI_AUTHKEY_AGENT").context("start this with `authkey run`")?;
     Ok(AgentClient::connect(Path::new(&socket))?)
 }
 
 pub fn measure(threads: usize, connections: usize) -> Result<()> {
-    let agents: Vec<_> = (0..threads).map(|_| greet()).collect::<Result<_>>()?;
-    shake(agents.first().context("it takes a thread")?)?;
+    let agents: Vec<_> = (0..threads).map(|_| connect_to_agent()).collect::<Result<_>>()?;
+    handshake(agents.first().context("it takes a thread")?)?;
     let (began, share) = (Instant::now(), connections / threads);
     in_parallel(threads, agents.iter(), |agent| (0..share).try_for_each(|_| connect(agent)))?;
     let rate = (share * threads) as f64 / began.elapsed().as_secs_f64();
@@ -31,7 +31,7 @@ pub fn measure(threads: usize, connections: usize) -> Result<()> {
 }
 
 /// Makes the session, which a job does once for each pair of nodes.
-fn shake(agent: &AgentClient) -> Result<()> {
+fn handshake(agent: &AgentClient) -> Result<()> {
     let (mut flight, nonce) = (Vec::new(), host::random()?);
     for (turn, role) in ROLES.into_iter().cycle().take(5).enumerate() {
         let request = match turn {

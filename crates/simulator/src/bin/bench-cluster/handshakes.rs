@@ -10,23 +10,22 @@ use authkey_simulator::SimulatedNode;
 use authkey_trust::handshake::TlsEndpoint;
 use authkey_trust::{Grant, JobCredential};
 
-use crate::fleet::{Fleet, UID, address};
+use crate::cluster::{Cluster, UID, address};
 
 /// Signatures differ in length by a byte or two, so each size is a range.
 const SAMPLES: usize = 50;
 
-pub fn measure(fleet: &mut Fleet) -> Result<()> {
-    let all = fleet.nodes.len();
+pub fn measure(cluster: &mut Cluster) -> Result<()> {
+    let all = cluster.nodes.len();
     for size in [2, 100].into_iter().filter(|size| *size < all).chain([all]) {
-        let job = fleet.start(size)?;
-        let posting = fleet.nodes[0].snapshot()?.jobs.into_iter().find(|it| it.job == job);
-        println!(
-            "posting_{size} {}",
-            rpc::encode(&posting.context("the news lacks the job")?).len()
-        );
+        let job = cluster.start(size)?;
+        let assignment =
+            cluster.nodes[0].snapshot()?.jobs.into_iter().find(|found| found.job == job);
+        let assignment = assignment.context("the snapshot lacks the job")?;
+        println!("posting_{size} {}", rpc::encode(&assignment).len());
         for _ in 0..SAMPLES {
-            let (caller, ours) = equip(&fleet.nodes[0], &job)?;
-            let (listener, theirs) = equip(&fleet.nodes[1], &job)?;
+            let (caller, ours) = endpoint_and_grant(&cluster.nodes[0], &job)?;
+            let (listener, theirs) = endpoint_and_grant(&cluster.nodes[1], &job)?;
             println!("grant_{size} {}", ours.to_bytes()?.len());
             let (calling, first) = caller.call(address(1))?;
             let (answering, second) = listener.answer(address(0), &first)?;
@@ -39,7 +38,7 @@ pub fn measure(fleet: &mut Fleet) -> Result<()> {
     Ok(())
 }
 
-fn equip(node: &SimulatedNode, job: &JobId) -> Result<(TlsEndpoint, Grant)> {
+fn endpoint_and_grant(node: &SimulatedNode, job: &JobId) -> Result<(TlsEndpoint, Grant)> {
     let (certificate, now) = (node.certificate()?, SystemTime::now());
     let credential = JobCredential::new(certificate, &mut &node.tpm, job.clone(), UID, now)?;
     Ok((TlsEndpoint::new(credential, node.roots.clone(), Arc::new(SystemClock))?, node.grant(job)?))

@@ -1,7 +1,7 @@
 //! The load behind `bench/cluster` and `bench/enforcer`. It prints `NAME VALUE` for each sample.
 
 mod authorizations;
-mod fleet;
+mod cluster;
 mod handshakes;
 mod paths;
 
@@ -15,7 +15,7 @@ use authkey_io::lock;
 use authkey_simulator::IdentityClient;
 use rustix::process::{Resource, getrlimit, setrlimit};
 
-use crate::fleet::Fleet;
+use crate::cluster::Cluster;
 
 const USAGE: &str = "usage: bench-cluster grants ADDRESS ADMIN_IDENTITY PID NODES ROUNDS
        bench-cluster paths ADDRESS ADMIN_IDENTITY PID METRICS HOST_PID PEER_PID JOBS ROUNDS
@@ -30,20 +30,20 @@ fn main() -> Result<()> {
             limit.current = limit.maximum;
             setrlimit(Resource::Nofile, limit)?;
             let admin = IdentityClient::open(address.parse()?, Path::new(identity))?;
-            let mut fleet = Fleet::enrol(&admin, pid.parse()?, nodes.parse()?)?;
-            fleet.time_grants(rounds.parse()?)?;
-            handshakes::measure(&mut fleet)
+            let mut cluster = Cluster::enrol(&admin, pid.parse()?, nodes.parse()?)?;
+            cluster.time_grants(rounds.parse()?)?;
+            handshakes::measure(&mut cluster)
         }
         ["paths", address, identity, pid, metrics, host, peer, jobs, rounds] => {
             let admin = IdentityClient::open(address.parse()?, Path::new(identity))?;
             let (host, peer) = (host.parse()?, peer.parse()?);
-            let bed = paths::Bed { metrics: metrics.parse()?, host, peer };
+            let bed = paths::TestBed { metrics: metrics.parse()?, host, peer };
             paths::measure(&admin, pid.parse()?, &bed, jobs.parse()?, rounds.parse()?)
         }
         ["authorize", threads, connections] => {
             authorizations::measure(threads.parse()?, connections.parse()?)
         }
-        ["greet"] => authorizations::greet().map(drop),
+        ["greet"] => authorizations::connect_to_agent().map(drop),
         _ => bail!(USAGE),
     }
 }
@@ -65,7 +65,7 @@ fn in_parallel<T: Send, U: Send>(
     };
     thread::scope(|scope| {
         let workers: Vec<_> = (0..threads).map(|_| scope.spawn(worker)).collect();
-        workers.into_iter().try_for_each(|it| it.join().expect("no worker panics"))
+        workers.into_iter().try_for_each(|worker| worker.join().expect("no worker panics"))
     })?;
     let mut done = std::mem::take(&mut *lock(&done));
     done.sort_by_key(|(at, _)| *at);

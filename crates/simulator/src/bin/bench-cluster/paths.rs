@@ -14,16 +14,16 @@ use authkey_cluster::wire::{
 use authkey_simulator::IdentityClient;
 use rustix::thread::move_into_link_name_space;
 
-use crate::fleet::{Fleet, UID, address};
+use crate::cluster::{Cluster, UID, address};
 
 /// The guarded host is in every job, with so many others that are in no other job.
-const OTHERS: u32 = 10;
+const OTHER_HOSTS: u32 = 10;
 const ROCE_PORT: u16 = 4791;
 const PROBE_INTERVAL: Duration = Duration::from_micros(500);
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATH_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What `bench/enforcer` has set up.
-pub struct Bed {
+pub struct TestBed {
     /// Where the enforcer `dpu` has its metrics.
     pub metrics: SocketAddr,
     /// A process in the namespace of the first node, which is behind the port `host`.
@@ -32,10 +32,16 @@ pub struct Bed {
     pub peer: u32,
 }
 
-pub fn measure(admin: &IdentityClient, pid: u32, bed: &Bed, jobs: u32, rounds: u32) -> Result<()> {
-    let fleet = Fleet::enrol(admin, pid, (1 + (jobs + 1) * OTHERS) as usize)?;
+pub fn measure(
+    admin: &IdentityClient,
+    pid: u32,
+    bed: &TestBed,
+    jobs: u32,
+    rounds: u32,
+) -> Result<()> {
+    let cluster = Cluster::enrol(admin, pid, (1 + (jobs + 1) * OTHER_HOSTS) as usize)?;
     let binding = Binding {
-        host: fleet.nodes[0].name.clone(),
+        host: cluster.nodes[0].name.clone(),
         macs: ["02:00:00:00:00:01".parse()?].into(),
         addresses: [address(0)].into(),
         vlans: [].into(),
@@ -43,36 +49,36 @@ pub fn measure(admin: &IdentityClient, pid: u32, bed: &Bed, jobs: u32, rounds: u
     admin.call(AdminRequest::Bind(vec![("dpu".parse()?, "host".parse()?, binding)]))?;
 
     let mut scheduler = admin.add_identity("paths", ClientRole::Scheduler)?.connect()?;
-    let standing: Vec<_> = (1..=jobs).map(|job| part(job, job)).collect();
-    for part in &standing {
-        scheduler.call(SchedulerRequest::Start(part.clone()))?;
+    let running: Vec<_> = (1..=jobs).map(|job| component(job, job)).collect();
+    for component in &running {
+        scheduler.call(SchedulerRequest::Start(component.clone()))?;
     }
     let probe = Probe { from: socket(bed.host, 0)?, to: socket(bed.peer, 1)? };
     for round in 1..=rounds {
-        wait(|| Ok(paths(bed.metrics)? == jobs * OTHERS))?;
+        wait(|| Ok(paths(bed.metrics)? == jobs * OTHER_HOSTS))?;
         ensure!(!probe.passes()?, "a packet passed with no job");
         // Any moment of the enforcer's own round may be hit.
         thread::sleep(Duration::from_millis(u64::from(round * 37 % 200)));
         let began = Instant::now();
-        scheduler.call(SchedulerRequest::Start(part(jobs + round, 0)))?;
+        scheduler.call(SchedulerRequest::Start(component(jobs + round, 0)))?;
         wait(|| probe.passes())?;
         println!("open_ms {}", began.elapsed().as_secs_f64() * 1e3);
 
-        wait(|| Ok(paths(bed.metrics)? == (jobs + 1) * OTHERS))?;
+        wait(|| Ok(paths(bed.metrics)? == (jobs + 1) * OTHER_HOSTS))?;
         scheduler.call(SchedulerRequest::BeginReconcile)?;
         let began = Instant::now();
-        scheduler.call(SchedulerRequest::Reconcile(standing.clone()))?;
+        scheduler.call(SchedulerRequest::Reconcile(running.clone()))?;
         wait(|| Ok(!probe.passes()?))?;
         println!("close_ms {}", began.elapsed().as_secs_f64() * 1e3);
     }
-    println!("paths {}", jobs * OTHERS);
+    println!("paths {}", jobs * OTHER_HOSTS);
     Ok(())
 }
 
 /// A job on the first node and on the `group`th group of others. The second node is in group 0.
-fn part(job: u32, group: u32) -> JobComponent {
-    let first = 2 + group * OTHERS;
-    let nodes = format!("s[00001,{first:05}-{:05}]", first + OTHERS - 1);
+fn component(job: u32, group: u32) -> JobComponent {
+    let first = 2 + group * OTHER_HOSTS;
+    let nodes = format!("s[00001,{first:05}-{:05}]", first + OTHER_HOSTS - 1);
     JobComponent { job, attempt: JobAttempt { id: job, run: 0 }, uid: UID, nodes: Some(nodes) }
 }
 
@@ -90,7 +96,7 @@ impl Probe {
     }
 }
 
-/// The RoCE socket of the node at this place, in the network namespace of the process `pid`.
+/// The RoCE socket of the node with this index, in the network namespace of the process `pid`.
 fn socket(pid: u32, at: usize) -> Result<UdpSocket> {
     let open = move || {
         move_into_link_name_space(File::open(format!("/proc/{pid}/ns/net"))?.as_fd(), None)?;
@@ -102,18 +108,18 @@ fn socket(pid: u32, at: usize) -> Result<UdpSocket> {
 }
 
 fn paths(metrics: SocketAddr) -> Result<u32> {
-    let (mut link, mut text) = (TcpStream::connect(metrics)?, String::new());
-    link.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
-    link.read_to_string(&mut text)?;
+    let (mut connection, mut text) = (TcpStream::connect(metrics)?, String::new());
+    connection.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+    connection.read_to_string(&mut text)?;
     thread::sleep(Duration::from_millis(100));
     let count = text.lines().find_map(|line| line.strip_prefix("authkey_paths "));
     Ok(count.context("the metrics lack authkey_paths")?.parse()?)
 }
 
 fn wait(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + PATH_TIMEOUT;
     while !is_done()? {
-        ensure!(Instant::now() < deadline, "the enforcer did not follow its orders");
+        ensure!(Instant::now() < deadline, "the enforcer did not apply its policy");
     }
     Ok(())
 }

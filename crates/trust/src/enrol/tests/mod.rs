@@ -1,10 +1,10 @@
 //! EK certificates in every loose form, each beside what must still be refused.
 
-mod maker;
+mod manufacturer;
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use self::maker::*;
+use self::manufacturer::*;
 use super::{ChainError, EkPolicy, EnrolError, Request};
 
 /// 2027-01-15.

@@ -13,7 +13,7 @@ const EK_PURPOSES: [&[u8]; 2] = [b"\x67\x81\x05\x08\x01", b"\x55\x1d\x25\x00"];
 const KEY_CERT_SIGN: u8 = 0x04;
 
 pub(in crate::enrol) struct Certificate<'a> {
-    /// All of it, without what followed.
+    /// The whole certificate, without any bytes that followed it.
     pub(in crate::enrol) encoded: &'a [u8],
     pub(in crate::enrol) key: Key<'a>,
     pub(super) issuer: Name<'a>,
@@ -77,12 +77,12 @@ impl<'a> Certificate<'a> {
         self.issuer == self.subject
     }
 
-    /// `None` if the algorithm is unsupported.
+    /// Gives `None` if the algorithm is unsupported.
     pub(super) fn is_signed_by(&self, issuer: &Self) -> Option<bool> {
         issuer.key.signed(&self.algorithm, self.to_be_signed, self.signature)
     }
 
-    /// In Unix seconds.
+    /// The times are in Unix seconds.
     pub(super) fn validity(&self) -> Option<RangeInclusive<i64>> {
         let mut times = self.validity;
         Some(seconds(&times.any()?)?..=seconds(&times.any()?)?)
@@ -104,7 +104,7 @@ pub(super) struct Name<'a>(Vec<(&'a [u8], &'a [u8])>);
 
 impl<'a> Name<'a> {
     /// How many characters an error shows.
-    const SHOWN: usize = 120;
+    const MAX_SHOWN: usize = 120;
 
     fn parse(sets: Values<'a>) -> Option<Self> {
         let attribute = |set: &mut Values<'a>| {
@@ -120,7 +120,7 @@ impl<'a> Name<'a> {
 impl fmt::Display for Name<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let values: Vec<_> = self.0.iter().map(|pair| String::from_utf8_lossy(pair.1)).collect();
-        write!(f, "{:.*}", Self::SHOWN, values.join(", "))
+        write!(f, "{:.*}", Self::MAX_SHOWN, values.join(", "))
     }
 }
 

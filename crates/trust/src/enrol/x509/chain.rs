@@ -22,20 +22,20 @@ pub(in crate::enrol) fn check_chain(
         .filter_map(|(der, is_root)| Some((Certificate::parse(der)?, is_root)))
         .collect();
     let now = since_epoch(now).as_secs().try_into().unwrap_or(i64::MAX);
-    Search { issuers: &issuers, now, signatures: 0 }.climb(certificate, 0)
+    PathSearch { issuers: &issuers, now, signatures: 0 }.find_root_above(certificate, 0)
 }
 
-struct Search<'a> {
-    /// Each with whether it is a root.
+struct PathSearch<'a> {
+    /// Each certificate comes with whether it is a root.
     issuers: &'a [(Certificate<'a>, bool)],
     now: i64,
     signatures: usize,
 }
 
-impl Search<'_> {
+impl PathSearch<'_> {
     /// `depth` counts the CAs from the EK certificate up to and including `certificate`.
-    fn climb(&mut self, certificate: &Certificate, depth: u8) -> Result<(), ChainError> {
-        // Manufacturers reuse names, so the failure of an issuer that did sign says the most.
+    fn find_root_above(&mut self, certificate: &Certificate, depth: u8) -> Result<(), ChainError> {
+        // Manufacturers reuse names, so the error from an issuer that did sign is the most useful.
         let (mut unsigned, mut signed) = (None, None);
         for (issuer, is_root) in self.issuers {
             if issuer.subject != certificate.issuer {
@@ -48,7 +48,7 @@ impl Search<'_> {
             match certificate.is_signed_by(issuer) {
                 None => unsigned = unsigned.or(Some(ChainError::UnsupportedAlgorithm)),
                 Some(false) => unsigned = Some(ChainError::BadSignature),
-                Some(true) => match self.step(certificate, issuer, *is_root, depth) {
+                Some(true) => match self.check_issuer(certificate, issuer, *is_root, depth) {
                     Ok(()) => return Ok(()),
                     Err(error) => signed = Some(error),
                 },
@@ -58,8 +58,8 @@ impl Search<'_> {
         Err(signed.or(unsigned).unwrap_or_else(unknown))
     }
 
-    /// Goes on from a `certificate` that `issuer` signed.
-    fn step(
+    /// Checks that `issuer`, which did sign `certificate`, had the right to, and leads to a root.
+    fn check_issuer(
         &mut self,
         certificate: &Certificate,
         issuer: &Certificate,
@@ -74,11 +74,13 @@ impl Search<'_> {
         {
             return Err(ChainError::NotAnIssuer(issuer.subject.to_string()));
         }
-        match (is_root, depth) {
-            (true, _) => self.check_usable(issuer),
-            (false, MAX_INTERMEDIATES..) => Err(ChainError::TooLong),
-            (false, _) => self.climb(issuer, depth + 1),
+        if is_root {
+            return self.check_usable(issuer);
         }
+        if depth >= MAX_INTERMEDIATES {
+            return Err(ChainError::TooLong);
+        }
+        self.find_root_above(issuer, depth + 1)
     }
 
     fn check_usable(&self, certificate: &Certificate) -> Result<(), ChainError> {
@@ -98,28 +100,20 @@ impl Search<'_> {
 /// Why an EK certificate does not lead to a trusted root.
 #[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
 pub enum ChainError {
-    /// No manufacturer's certificate has this name.
     #[error("the certificate of the issuer {0:?} is missing")]
     UnknownIssuer(String),
-    /// Those that have the issuer's name did not sign.
     #[error("a signature is not its issuer's")]
     BadSignature,
-    /// A signature is of a kind that is weak or unknown.
     #[error("a signature's algorithm is unsupported, as SHA-1 is, or is not its issuer's")]
     UnsupportedAlgorithm,
-    /// The certificate of this name is not a CA's, or not for so long a chain.
     #[error("{0:?} may not issue the certificates below it")]
     NotAnIssuer(String),
-    /// A certificate's dates don't include the present.
     #[error("a certificate has expired or is not yet valid")]
     OutOfDate,
-    /// A certificate's extended key usage leaves out endorsement keys.
     #[error("a certificate is not meant for endorsement keys")]
     OtherPurpose,
-    /// A certificate has a restriction that can't be checked.
     #[error("a certificate has name constraints or an unknown critical extension")]
     UnsupportedExtension,
-    /// The search reached its limits.
     #[error("no root within {MAX_INTERMEDIATES} intermediates and {MAX_SIGNATURES} signatures")]
     TooLong,
 }

@@ -1,0 +1,182 @@
+//! The authority's decisions.
+//!
+//! A request enters at `dispatch`. `access` refuses a client that may not make it, and the module
+//! for its subject does the rest. For example, `grants` signs or refuses each grant.
+
+mod access;
+mod boot_states;
+mod connection;
+mod dispatch;
+mod enforcers;
+mod enrolment;
+mod grants;
+mod identities;
+mod jobs;
+mod nodes;
+mod quota;
+mod rotation;
+mod scheduler;
+mod shared_keys;
+mod status;
+mod sweep;
+mod user_jobs;
+
+use std::process;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use authkey_audit::{AuditSink, AuditTrail, Event, Origin, Record};
+use authkey_cluster::SteadyClock;
+use authkey_cluster::config::Config;
+use authkey_cluster::wire::Refusal;
+use authkey_io::file::{self, Access, FileError};
+use authkey_io::file_lock::{self, FileLock};
+use authkey_io::{host, lock};
+use authkey_proto::{Clock, DenyReason};
+use authkey_telemetry::LatencyHistogram;
+use authkey_trust::enrol::EkPolicy;
+use tokio_rustls::rustls::ServerConfig;
+use tracing::error;
+
+pub use self::connection::Connection;
+pub use self::dispatch::Reply;
+use crate::error::{Error, Result};
+use crate::manufacturers;
+use crate::sqlite::SqliteStore;
+use crate::state::State;
+use crate::store::CLOCK_FILE;
+
+/// After `EX_SOFTWARE`, systemd starts the service again.
+const EXIT_INTERNAL_ERROR: i32 = 70;
+
+pub struct Api {
+    pub config: Config,
+    pub clock: SteadyClock,
+    state: Mutex<State>,
+    /// This is a copy of the keyring's, so that accepting a connection never waits for the disk.
+    tls_config: Mutex<Arc<ServerConfig>>,
+    /// This is held from reading the keyring until replacing it, which may take a TPM seconds.
+    rotation_lock: Mutex<()>,
+    manufacturers: EkPolicy,
+    key_change_rates: Mutex<quota::ChangeRates>,
+    trail: AuditTrail,
+    origin: Origin,
+    grants_signed: AtomicU64,
+    request_latency: LatencyHistogram,
+    _folder_lock: FileLock,
+}
+
+impl Api {
+    pub fn open(config: Config, host_clock: Arc<dyn Clock>) -> Result<Self> {
+        let folder = &config.authority.state;
+        let audit_folder = &config.authority.audit;
+        file::create_folder(folder, Access::PrivateOrRoot)?;
+        file::create_folder(audit_folder, Access::PrivateOrRoot)?;
+        let _folder_lock =
+            file_lock::own_folder(folder)?.ok_or_else(|| Error::Running(folder.clone()))?;
+        let origin = Origin { job: None, uid: host::uid(), node: host::node_name() };
+        let trail = AuditTrail::open(audit_folder, origin.clone(), config.audit.settings());
+        let clock = SteadyClock::open(host_clock, folder.join(CLOCK_FILE), None);
+        let state = State::load(Box::new(SqliteStore::open(folder)?), &config, clock.now())?;
+        let api = Self {
+            trail: trail.map_err(FileError::at(audit_folder))?,
+            manufacturers: manufacturers::load(&config.authority.manufacturers)?,
+            key_change_rates: Mutex::default(),
+            tls_config: state.keyring.tls_config.clone().into(),
+            rotation_lock: Mutex::default(),
+            state: state.into(),
+            grants_signed: AtomicU64::default(),
+            request_latency: LatencyHistogram::default(),
+            config,
+            clock,
+            origin,
+            _folder_lock,
+        };
+        api.provide_local_admin()?;
+        api.audit_best_effort(api.record(Event::Start).detailed("authority"));
+        Ok(api)
+    }
+
+    pub fn tls_config(&self) -> Arc<ServerConfig> {
+        lock(&self.tls_config).clone()
+    }
+
+    /// A panic under this lock may have come between a commit and the update of memory, so that a
+    /// revoked right would still be granted. Only a restart, which reads the store again, mends that.
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(|_| {
+            error!(
+                "the authority stops, since an internal error may have left its state incomplete; \
+                 start it again, and report the error above"
+            );
+            process::exit(EXIT_INTERNAL_ERROR)
+        })
+    }
+
+    fn lease(&self) -> Duration {
+        self.config.authority.lease.0
+    }
+
+    fn record(&self, event: Event) -> Record {
+        Record::new(self.clock.wall(), event, &self.origin)
+    }
+
+    /// Audits a change that gives a right, which must not happen unless it is on record.
+    fn audit_or_refuse(&self, record: Record) -> Result<(), Refusal> {
+        self.trail.write(record).map_err(|error| {
+            let why = format!("the authority can't write its audit trail ({error}); make room");
+            Refusal::new(DenyReason::AuditFailed, why)
+        })
+    }
+
+    /// Audits something that must take effect even if the disk is full, such as a revocation.
+    fn audit_best_effort(&self, record: Record) {
+        let _ = self.trail.write(record);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+    use std::process::Command;
+    use std::{env, thread};
+
+    use super::*;
+
+    const FOLDER: &str = "AUTHKEY_TEST_FOLDER";
+
+    fn panic_under_the_lock(folder: &Path) {
+        let mut config = Config::default();
+        config.authority.state = folder.join("state");
+        config.authority.audit = folder.join("audit");
+        config.authority.manufacturers = folder.join("none");
+        let api = Api::open(config, Arc::new(host::SystemClock)).unwrap();
+        api.sweep().unwrap();
+        println!("served before");
+        let poison = || {
+            let _state = api.state();
+            panic!("between a commit and the update of memory");
+        };
+        thread::scope(|scope| scope.spawn(poison).join().unwrap_err());
+        api.sweep().unwrap();
+        println!("served after");
+    }
+
+    #[test]
+    fn nothing_is_served_after_a_panic_under_the_lock() {
+        if let Some(folder) = env::var_os(FOLDER) {
+            return panic_under_the_lock(folder.as_ref());
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let mut again = Command::new(env::current_exe().unwrap());
+        again.args(["--nocapture", "--exact", thread::current().name().unwrap()]);
+        let output = again.env(FOLDER, folder.path()).output().unwrap();
+        let printed = String::from_utf8(output.stdout).unwrap();
+        assert!(
+            printed.contains("served before") && !printed.contains("served after"),
+            "{printed}"
+        );
+        assert_eq!(output.status.code(), Some(EXIT_INTERNAL_ERROR));
+    }
+}

@@ -1,0 +1,104 @@
+//! Signs or refuses a node's grants and certificates.
+//!
+//! Signing may wait for a TPM, so it happens after the state's lock is released.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use authkey_cluster::wire::{Evidence, QuoteChallenge, Refusal, Response};
+use authkey_io::host;
+use authkey_proto::DenyReason::{GrantExpired, NoGrant, PcrMismatch};
+use authkey_proto::{Identity, JobId};
+use authkey_trust::boot::{BootPolicy, Quote};
+use authkey_trust::enrol::Enrolment;
+
+use super::access::NodeHandler;
+use crate::error::Result;
+use crate::keyring::CERTIFICATE_LEASES;
+use crate::state::jobs::JobRecord;
+use crate::state::nodes::AttestedAgent;
+use crate::store::Batch;
+
+/// A grant's times are rounded down to this.
+const GRANT_RESOLUTION: Duration = Duration::from_millis(1);
+
+impl NodeHandler<'_> {
+    pub fn sign_certificate(self) -> Result<Response> {
+        let Self { api, state, node, now, .. } = self;
+        let keyring = state.keyring.clone();
+        let tag = state.certificate_tag(node.name());
+        let mut addresses = state.nodes.get_or_default(node.name()).addresses;
+        drop(state);
+        addresses.extend([IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)]);
+        let lifetime = api.lease() * CERTIFICATE_LEASES;
+        let certificate = keyring.signer.certify(&node, &addresses, now, lifetime)?;
+        Ok(Response::Certificate(certificate.der().into(), tag))
+    }
+
+    /// Under a boot policy, the answer may also be a challenge to ask again with a quote.
+    pub fn sign_or_refuse_grant(mut self, name: JobId, evidence: Evidence) -> Result<Response> {
+        let job = self.refuse_unless_job_runs_here(&name)?;
+        let Self { api, state, connection, node, agent_key, now } = self;
+        let lifetime = job.until.duration_since(now).map_err(|_| GrantExpired)?;
+        let keyring = state.keyring.clone();
+        let allowed = state.boot_states.values();
+        let policy: BootPolicy =
+            allowed.map(|boot| (boot.name.to_string(), boot.state.clone())).collect();
+        let agent = AttestedAgent(agent_key);
+        let is_attested =
+            policy.selection().is_some() && state.store.get(node.name().as_str())? == Some(agent);
+        drop(state);
+
+        let identity = Identity { job: name, uid: job.uid, node: node.name().clone() };
+        let challenge = connection.exchange.quote_challenge.take();
+        if let Some(selection) = policy.selection() {
+            match (evidence, challenge) {
+                // A node that is in this run of the job already renews its grant without a quote.
+                (Evidence::Grant(held), _)
+                    if is_attested
+                        && held.is_for(&identity, node.node_key())
+                        && held.check_live(now).is_ok()
+                        && held.issued() + GRANT_RESOLUTION > job.since
+                        && held.is_signed_by(&keyring.roots) => {}
+                (Evidence::Quote(quote), Some(challenge)) if challenge.selection == selection => {
+                    refuse_unless_boot_is_allowed(&policy, &node, &quote, challenge)?;
+                    if !is_attested {
+                        api.state().store.commit(Batch::default().put(node.name(), &agent))?;
+                    }
+                }
+                _ => {
+                    let challenge = QuoteChallenge { nonce: host::random()?, selection };
+                    connection.exchange.quote_challenge = Some(challenge);
+                    return Ok(Response::QuoteChallenge(challenge));
+                }
+            }
+        }
+        let grant = keyring.signer.grant(&node, identity.job, identity.uid, now, lifetime)?;
+        api.grants_signed.fetch_add(1, Ordering::Relaxed);
+        Ok(Response::Grant(grant))
+    }
+
+    fn refuse_unless_job_runs_here(&mut self, name: &JobId) -> Result<JobRecord, Refusal> {
+        let job = self.state.jobs.all.get(name).ok_or(NoGrant)?;
+        self.connection.subject = Some((Some(name.clone()), job.record.uid));
+        job.check_runs_on(self.node.name())?;
+        if job.record.is_user_job {
+            self.state.users.check(job.record.uid, self.node.name())?;
+        }
+        Ok(job.record.clone())
+    }
+}
+
+fn refuse_unless_boot_is_allowed(
+    policy: &BootPolicy,
+    node: &Enrolment,
+    quote: &Quote,
+    challenge: QuoteChallenge,
+) -> Result<(), Refusal> {
+    let values = quote.verify(node, &challenge.nonce, challenge.selection);
+    policy.check(&values.map_err(|why| Refusal::new(PcrMismatch, why))?).map_err(|mismatch| {
+        let remedy = "boot it as before, or allow this with `authkey boot record`";
+        Refusal::new(PcrMismatch, format!("on {}, {mismatch}; {remedy}", node.name()))
+    })
+}
