@@ -77,7 +77,7 @@ class Crate:
                 module = module[:-1]
             elif (*module, name) in self.code:
                 module = (*module, name)
-            elif imported[0] != name:
+            elif name != "*" and imported[0] != name:
                 return self.definer(module, imported + path[index + 1 :])
             elif name != "self":
                 return module if index > 0 else None
