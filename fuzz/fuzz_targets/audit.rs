@@ -2,4 +2,4 @@
 
 use authkey_fuzz_parsers::audit::TARGET;
 
-libfuzzer_sys::fuzz_target!(init: TARGET.sow(), |input: &[u8]| TARGET.run(input));
+libfuzzer_sys::fuzz_target!(init: TARGET.write_seeds(), |input: &[u8]| TARGET.run(input));

@@ -1,87 +1,98 @@
-//! The site's configuration, and an administrator's way to the authority.
+//! The options that name the site's configuration and an identity, and connections to the authority.
 
-use std::io;
+use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
-use authkey_authority_client::{Connection, Connector};
+use anyhow::{Result, bail, ensure};
+use authkey_authority_client::{Connection, Connector, Error, ask};
 use authkey_cluster::config::{AuthorityAddress, Config, PORT};
 use authkey_cluster::pem;
+use authkey_cluster::wire::{AdminRequest, EnforcerInfo, Overview, Response};
 use authkey_io::{SITE_AGENT, site};
 
-/// Longer than the authority waits for a node's quote.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// This is longer than the authority waits for a node's quote.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args, Clone, Default)]
-pub struct Site {
+pub struct ConfigArg {
     /// The configuration [default: /etc/authkey/authkey.toml]
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
 }
 
-impl Site {
-    /// Where the node's agent would listen, even if the configuration is broken.
-    pub fn agent_socket(&self) -> PathBuf {
-        self.load().map_or(SITE_AGENT.into(), |config| config.agent.socket)
-    }
-
+impl ConfigArg {
     pub fn load(&self) -> Result<Config> {
         if let Some(path) = &self.config {
             ensure!(path.exists(), "there is no {path:?}; name a file that exists");
         }
         Ok(Config::load(self.config.as_deref().unwrap_or(site::PATH.as_ref()))?)
     }
+
+    /// Where the node's agent would listen, even if the configuration is broken.
+    pub fn agent_socket(&self) -> PathBuf {
+        self.load().map_or(SITE_AGENT.into(), |config| config.agent.socket)
+    }
 }
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Args, Clone)]
 pub struct Admin {
     #[command(flatten)]
-    pub site: Site,
+    pub config: ConfigArg,
     /// An administrator's identity [default: the authority's own, for root on its host]
     #[arg(long, global = true, value_name = "FILE")]
     identity: Option<PathBuf>,
 }
 
 impl Admin {
-    /// Whether there is an identity to show.
-    pub fn is_one(&self, config: &Config) -> bool {
+    pub fn has_identity(&self, config: &Config) -> bool {
         self.identity.is_some() || config.authority.admin_identity().exists()
     }
 
-    pub fn link(&self) -> Result<Connection> {
-        let config = self.site.load()?;
+    pub fn connect(&self) -> Result<Connection> {
+        let config = self.config.load()?;
         if let Some(identity) = &self.identity {
-            return link(&config, identity, PATIENCE);
+            return connect(&config, identity, REQUEST_TIMEOUT);
         }
-        let own = config.authority.admin_identity();
-        match own.metadata().map_err(|error| error.kind()) {
-            Err(io::ErrorKind::PermissionDenied) => {
-                bail!("that is for root; use sudo, or --identity")
-            }
-            Err(_) => bail!(
+        let identity = config.authority.admin_identity();
+        if let Err(error) = identity.metadata() {
+            let is_denied = error.kind() == ErrorKind::PermissionDenied;
+            ensure!(!is_denied, "that is for root; use sudo, or --identity");
+            bail!(
                 "no authority has run on this host; run `systemctl enable --now authkey-authority` \
                  if it is to, or else name an administrator's --identity"
-            ),
-            Ok(_) => {}
+            );
         }
-        let mut here =
+        let mut address =
             config.authority.listen.unwrap_or(SocketAddr::from((Ipv4Addr::LOCALHOST, PORT)));
-        if here.ip().is_unspecified() {
-            here.set_ip(Ipv4Addr::LOCALHOST.into());
+        if address.ip().is_unspecified() {
+            address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
-        dial(here.into(), &own, PATIENCE)
+        connect_to(address.into(), &identity, REQUEST_TIMEOUT)
+    }
+
+    /// Sends a request whose only result is that it was done.
+    pub fn change(&self, request: AdminRequest) -> Result<()> {
+        Ok(ask!(self.connect()?, request, Response::Done => ())?)
+    }
+
+    pub fn overview(&self) -> Result<Overview> {
+        Ok(ask!(self.connect()?, AdminRequest::Overview, Response::Overview(state) => state)?)
+    }
+
+    pub fn enforcers(&self) -> Result<Vec<EnforcerInfo>> {
+        Ok(ask!(self.connect()?, AdminRequest::Enforcers, Response::Enforcers(all) => all)?)
     }
 }
 
-/// A link to the configured authority, as the holder of `identity`.
-pub fn link(config: &Config, identity: &Path, patience: Duration) -> Result<Connection> {
-    let address = config.cluster.authority.clone();
-    dial(address.ok_or(anyhow!(authkey_authority_client::Error::NoAuthority))?, identity, patience)
+/// Connects to the configured authority, as the holder of `identity`.
+pub fn connect(config: &Config, identity: &Path, timeout: Duration) -> Result<Connection> {
+    connect_to(config.cluster.authority.clone().ok_or(Error::NoAuthority)?, identity, timeout)
 }
 
-fn dial(address: AuthorityAddress, identity: &Path, patience: Duration) -> Result<Connection> {
-    let badge = pem::read_identity(identity)?;
-    Ok(Connector::new(address, badge.roots(), Some(&badge.credential()?))?.connect(patience)?)
+fn connect_to(address: AuthorityAddress, identity: &Path, timeout: Duration) -> Result<Connection> {
+    let identity = pem::read_identity(identity)?;
+    Ok(Connector::new(address, identity.roots(), Some(&identity.credential()?))?
+        .connect(timeout)?)
 }

@@ -1,21 +1,23 @@
 //! `authkey authority`.
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
-use authkey_authority_client::{Connection, ask};
-use authkey_cluster::wire::{AdminRequest, ClientRole, IdentityInfo, Response};
+use authkey_authority::{AuthorityService, backup, restore};
+use authkey_authority_client::ask;
+use authkey_cluster::wire::{AdminRequest, ClientRole, IdentityInfo, JobInfo, Response};
 use authkey_io::file::{self, FileError};
-use authkey_io::host;
-use authkey_proto::Label;
+use authkey_io::host::{self, SystemClock};
+use authkey_proto::{Label, NodeName};
 use authkey_trust::mtls::ClientIdentity;
 use nix::unistd::User;
 use serde_json::json;
 
 use crate::admin::Admin;
-use crate::output::{Format, time};
-use crate::{print, say, service};
+use crate::output::{ListFormat, print, print_line, say, time};
+use crate::service;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -24,48 +26,51 @@ pub enum Command {
     /// Print the root certificate, which every node needs as /etc/authkey/authority.pem
     Root,
     /// Show the jobs that have grants
-    Jobs(Format),
+    Jobs(ListFormat),
     /// Revoke every shared key that a user has made
     RevokeKeys { uid: u32 },
     /// Manage the identities of the scheduler and of administrators on other hosts
     #[command(subcommand)]
-    Identity(Identity),
+    Identity(IdentityCommand),
     /// Change to a new signing key, while jobs run
     Rotate {
         /// Stop trusting the old key at once, as after a theft. Connections that are being made may fail
         #[arg(long)]
         now: bool,
     },
-    /// Copy all of the authority's state, its key included, to a new file. It may be running
+    /// Copy all of the authority's state, its key included, to a new file. The authority may be running
     Backup { file: PathBuf },
-    /// Make a backup the authority's state. It must be stopped
+    /// Restore the authority's state from a backup. The authority must be stopped
     Restore {
         file: PathBuf,
-        /// Set aside the state that is there
+        /// Move the existing state aside first
         #[arg(long)]
         replace: bool,
     },
     /// Print what a node has reported of its audit trail, for `authkey audit verify --heads`
-    Heads { node: authkey_proto::NodeName },
+    Heads { node: NodeName },
 }
 
 #[derive(clap::Subcommand)]
-pub enum Identity {
+pub enum IdentityCommand {
     /// Make an identity, and write it to a new file
-    Add {
-        name: Label,
-        file: PathBuf,
-        /// scheduler, which may make grants for any user, or admin
-        #[arg(long, value_parser = role)]
-        role: ClientRole,
-        /// The user who is to own the file
-        #[arg(long, value_name = "USER")]
-        owner: Option<String>,
-    },
-    /// Show them
-    List(Format),
-    /// Make one useless
+    Add(NewIdentity),
+    /// Show the identities
+    List(ListFormat),
+    /// Remove an identity, so that the authority refuses its file
     Remove { name: Label },
+}
+
+#[derive(clap::Args)]
+pub struct NewIdentity {
+    name: Label,
+    file: PathBuf,
+    /// scheduler, which may make grants for any user, or admin
+    #[arg(long, value_parser = role)]
+    role: ClientRole,
+    /// The user who is to own the file
+    #[arg(long, value_name = "USER")]
+    owner: Option<String>,
 }
 
 fn role(text: &str) -> Result<ClientRole, &'static str> {
@@ -74,96 +79,96 @@ fn role(text: &str) -> Result<ClientRole, &'static str> {
 
 pub fn run(admin: &Admin, command: Command) -> Result<u8> {
     match command {
-        Command::Serve => return Ok(service::authority(&admin.site)),
+        Command::Serve => return Ok(service::run(|| start(admin))),
         Command::Root => {
-            print(&ask!(admin.link()?, AdminRequest::Roots, Response::Roots(it) => it)?.to_pem())?
+            let roots = ask!(admin.connect()?, AdminRequest::Roots, Response::Roots(all) => all)?;
+            print(&roots.to_pem())?;
         }
         Command::Jobs(format) => {
-            let jobs = ask!(admin.link()?, AdminRequest::Jobs, Response::Jobs(it) => it)?;
-            let rows = jobs.into_iter().map(|it| {
-                json!({"job": it.job, "uid": it.uid, "used": it.used, "until": time(it.until), "nodes": it.nodes})
+            let jobs = ask!(admin.connect()?, AdminRequest::Jobs, Response::Jobs(all) => all)?;
+            let rows = jobs.into_iter().map(|JobInfo { job, uid, nodes, until, used }| {
+                json!({"job": job, "uid": uid, "used": used, "until": time(until), "nodes": nodes})
             });
-            format.list(&["job", "uid", "used", "until", "nodes"], rows)?;
+            format.print(&["job", "uid", "used", "until", "nodes"], rows)?;
         }
         Command::RevokeKeys { uid } => {
-            ask!(admin.link()?, AdminRequest::RevokeKeys(uid), Response::Done => ())?;
-            say(format_args!("revoked the shared keys of uid {uid}"));
+            admin.change(AdminRequest::RevokeKeys(uid))?;
+            say!("revoked the shared keys of uid {uid}");
         }
-        Command::Identity(command) => identity(&mut admin.link()?, command)?,
-        Command::Rotate { now } => {
-            let state =
-                ask!(admin.link()?, AdminRequest::Rotate { now }, Response::Overview(it) => it)?;
-            match state.rotation.map(|(switch, retire)| (time(switch), time(retire))) {
-                Some((switch, retire)) => say(format_args!(
-                    "the new key signs from {switch}, and the old one is trusted until {retire}"
-                )),
-                None => say(
-                    "the new key signs, and the old one is no longer trusted. After a theft, also \
-                     replace every identity and every node's authority.pem, which hold the old root",
-                ),
-            }
-            say(
-                "make a new backup, and put what `authkey authority root` prints in your node images",
-            );
+        Command::Identity(IdentityCommand::Add(new)) => add_identity(admin, new)?,
+        Command::Identity(IdentityCommand::List(format)) => list_identities(admin, &format)?,
+        Command::Identity(IdentityCommand::Remove { name }) => {
+            admin.change(AdminRequest::RemoveIdentity(name))?;
         }
+        Command::Rotate { now } => rotate(admin, now)?,
         Command::Backup { file } => {
-            authkey_authority::backup(&admin.site.load()?.authority.state, &file)?;
-            say(format_args!("wrote {file:?}; keep it as secret as the authority's key"));
+            backup(&admin.config.load()?.authority.state, &file)?;
+            say!("wrote {file:?}; keep it as secret as the authority's key");
         }
         Command::Restore { file, replace } => {
-            let kept =
-                authkey_authority::restore(&admin.site.load()?.authority.state, &file, replace)?;
-            kept.inspect(|kept| say(format_args!("the state that was there is in {kept:?}")));
-            say(
-                "restored; start the authority, and revoke again whatever was revoked since the backup",
+            if let Some(moved) = restore(&admin.config.load()?.authority.state, &file, replace)? {
+                say!("the state that was there is in {moved:?}");
+            }
+            say!(
+                "restored; start the authority, and revoke again whatever was revoked since the backup"
             );
         }
         Command::Heads { node } => {
-            let heads = ask!(admin.link()?, AdminRequest::Heads(node), Response::Heads(it) => it)?;
-            print(&format!("{}\n", json!(heads)))?;
+            let request = AdminRequest::Heads(node);
+            print_line(ask!(admin.connect()?, request, Response::Heads(heads) => json!(heads))?)?;
         }
     }
     Ok(0)
 }
 
-fn identity(link: &mut Connection, command: Identity) -> Result<()> {
-    match command {
-        Identity::Add { name, file, role, owner } => add(link, name, &file, role, owner.as_deref()),
-        Identity::List(format) => {
-            let mut all = ask!(link, AdminRequest::Identities, Response::Identities(it) => it)?;
-            all.sort_by(|a, b| a.name.cmp(&b.name));
-            let rows = all
-                .iter()
-                .map(|it| json!({"name": it.name, "role": it.role, "key": it.key.to_string()}));
-            format.list(&["name", "role", "key"], rows)
+fn start(admin: &Admin) -> Result<AuthorityService> {
+    let service = AuthorityService::start(admin.config.load()?, Arc::new(SystemClock))?;
+    tracing::info!("the authority listens on {}", service.address());
+    Ok(service)
+}
+
+fn rotate(admin: &Admin, now: bool) -> Result<()> {
+    let request = AdminRequest::Rotate { now };
+    match ask!(admin.connect()?, request, Response::Overview(state) => state.rotation)? {
+        Some((switch, retire)) => {
+            let [switch, retire] = [switch, retire].map(time);
+            say!("the new key signs from {switch}, and the old one is trusted until {retire}");
         }
-        Identity::Remove { name } => {
-            Ok(ask!(link, AdminRequest::RemoveIdentity(name), Response::Done => ())?)
-        }
+        None => say!(
+            "the new key signs, and the old one is no longer trusted. After a theft, also replace \
+             every identity and every node's authority.pem, which hold the old root"
+        ),
     }
+    say!("make a new backup, and put what `authkey authority root` prints in your node images");
+    Ok(())
+}
+
+fn list_identities(admin: &Admin, format: &ListFormat) -> Result<()> {
+    let mut all =
+        ask!(admin.connect()?, AdminRequest::Identities, Response::Identities(all) => all)?;
+    all.sort_by(|a, b| a.name.cmp(&b.name));
+    let row =
+        |id: IdentityInfo| json!({"name": id.name, "role": id.role, "key": id.key.to_string()});
+    format.print(&["name", "role", "key"], all.into_iter().map(row))
 }
 
 /// The key is made here, and the authority learns only its fingerprint.
-fn add(
-    link: &mut Connection,
-    name: Label,
-    path: &Path,
-    role: ClientRole,
-    owner: Option<&str>,
-) -> Result<()> {
-    ensure!(!path.exists(), "{path:?} exists; name a new file, or remove that one");
-    let uid = |user: &str| {
-        let uid = user.parse().ok().or_else(|| Some(User::from_name(user).ok()??.uid.as_raw()));
-        uid.ok_or_else(|| anyhow!("this host has no user {user:?}; name another --owner"))
-    };
-    let owner = owner.map_or(Ok(host::uid()), uid)?;
-    let badge =
-        ClientIdentity::generate(ask!(link, AdminRequest::Roots, Response::Roots(it) => it)?)?;
-    let mut draft = file::draft(path, Some(owner)).map_err(FileError::at(path))?;
-    draft.write_all(badge.to_pem()?.as_bytes()).map_err(FileError::at(path))?;
-    let new = IdentityInfo { name, role, key: badge.fingerprint() };
-    ask!(link, AdminRequest::AddIdentity(new), Response::Done => ())?;
-    file::publish(draft, path, false).map_err(FileError::at(path))?;
-    say(format_args!("wrote {path:?}; keep it secret"));
+fn add_identity(admin: &Admin, NewIdentity { name, file, role, owner }: NewIdentity) -> Result<()> {
+    let mut connection = admin.connect()?;
+    ensure!(!file.exists(), "{file:?} exists; name a new file, or remove that one");
+    let owner = owner.as_deref().map_or(Ok(host::uid()), uid_of)?;
+    let roots = ask!(connection, AdminRequest::Roots, Response::Roots(roots) => roots)?;
+    let identity = ClientIdentity::generate(roots)?;
+    let mut draft = file::draft(&file, Some(owner)).map_err(FileError::at(&file))?;
+    draft.write_all(identity.to_pem()?.as_bytes()).map_err(FileError::at(&file))?;
+    let new = IdentityInfo { name, role, key: identity.fingerprint() };
+    ask!(connection, AdminRequest::AddIdentity(new), Response::Done => ())?;
+    file::publish(draft, &file, false).map_err(FileError::at(&file))?;
+    say!("wrote {file:?}; keep it secret");
     Ok(())
+}
+
+fn uid_of(user: &str) -> Result<u32> {
+    let uid = user.parse().ok().or_else(|| Some(User::from_name(user).ok()??.uid.as_raw()));
+    uid.ok_or_else(|| anyhow!("this host has no user {user:?}; name another --owner"))
 }

@@ -1,31 +1,31 @@
 //! `authkey doctor`. `docs/doctor.md` lists its checks.
 
-mod bounded;
 mod cluster;
+mod context;
 mod credentials;
 mod embedded;
 mod fabric;
 mod finding;
 mod mpi;
-mod setting;
+mod runner;
 mod trial;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use authkey_cluster::config::Config;
 use authkey_io::site;
 use tempfile::TempDir;
 
-use self::bounded::Bounds;
-use self::finding::{Finding, Level};
-use self::setting::Setting;
+use self::context::Context;
+use self::finding::Finding;
+use self::runner::Runner;
 use crate::admin::Admin;
-use crate::{parse, print};
+use crate::parse;
 
 #[derive(clap::Args)]
-#[command(after_help = "Inside a job it judges the job's environment; outside, the one that \
+#[command(after_help = "Inside a job it checks the job's environment; outside, the one that \
                         `authkey run` would make. Exits with 1 if it finds a problem.")]
 pub struct Args {
     /// An MPI launcher, or a program built with MPI or libfabric; two ranks of its MPI are tried,
@@ -49,9 +49,9 @@ pub struct Args {
 }
 
 fn time_limit(text: &str) -> Result<Duration, String> {
-    let allowed = Duration::from_millis(100)..=Duration::from_secs(3600);
-    let limit = Some(parse::duration(text)?).filter(|limit| allowed.contains(limit));
-    limit.ok_or("it must be from 100ms to 1h".into())
+    let limit = parse::duration(text)?;
+    let is_allowed = (Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&limit);
+    if is_allowed { Ok(limit) } else { Err("it must be from 100ms to 1h".into()) }
 }
 
 pub fn run(args: Args) -> Result<u8> {
@@ -64,58 +64,63 @@ pub fn run(args: Args) -> Result<u8> {
     if let Some(library) = &args.probe_mpi {
         return trial::run_rank(library).map(|()| 0);
     }
-    let (bounds, json) = (Bounds::new(args.time_limit)?, args.json);
-    let findings = examine(args, &bounds);
-    if let Some(signal) = bounds.signal() {
+    let runner = Runner::new(args.time_limit)?;
+    let findings = check_all(args.program, args.admin, &runner);
+    if let Some(signal) = runner.signal() {
         return Ok(128 + signal);
     }
-    print(&if json { finding::json(&findings) } else { finding::text(&findings) })?;
-    Ok(findings.iter().any(|finding| finding.level == Level::Problem).into())
+    if args.json {
+        finding::print_json(&findings)?
+    } else {
+        finding::print_text(&findings)?
+    }
+    Ok(findings.iter().any(Finding::is_problem).into())
 }
 
-/// Why libfabric can't load the plugin, if it can't. It skips such a one in silence.
+/// Why libfabric can't load the plugin, if it can't. libfabric itself skips such a plugin silently.
 pub fn plugin_problem() -> Option<String> {
-    let findings =
-        fabric::examine(None, Setting::Shell, &Bounds::new(Duration::from_secs(5)).ok()?);
-    let is_problem =
-        |finding: &Finding| finding.check == "plugin" && finding.level == Level::Problem;
-    let Finding { detail, fix, .. } = findings.into_iter().find(is_problem)?;
-    Some(format!("libfabric can't load the plugin: {detail}; {}", fix?))
+    let findings = fabric::check(None, Context::Shell, &Runner::new(Duration::from_secs(5)).ok()?);
+    let problem =
+        findings.into_iter().find(|found| found.check == "plugin" && found.is_problem())?;
+    Some(format!("libfabric can't load the plugin: {}; {}", problem.detail, problem.fix?))
 }
 
-fn examine(Args { program, admin, .. }: Args, bounds: &Bounds) -> Vec<Finding> {
-    let (setting, admin) = (Setting::here(), Arc::new(admin));
-    // ldd twice, the MPI's own tool, ldd again, and libfabric.
-    let software = bounds.start(5, move |bounds| {
-        let mut found = mpi::examine(program.as_deref(), setting, bounds);
-        found.findings.splice(..0, fabric::examine(found.libfabric.as_deref(), setting, bounds));
-        found
+fn check_all(program: Option<PathBuf>, admin: Admin, runner: &Runner) -> Vec<Finding> {
+    let context = Context::detect();
+    // The five probes are ldd twice, the MPI's own tool, ldd again, and libfabric.
+    let software = runner.start("plugin", 5, move |runner| {
+        let report = mpi::check(program.as_deref(), context, runner);
+        let mut findings = fabric::check(report.libfabric.as_deref(), context, runner);
+        findings.extend(report.findings);
+        (findings, report.mpi)
     });
-    let loading = admin.clone();
-    let loaded = bounds.start(1, move |_| {
-        site::Config::load()?;
-        loading.site.load()
+    let mut findings = Vec::new();
+    let config = load_config(&admin, runner).unwrap_or_else(|finding| {
+        findings.push(finding);
+        Config::default()
     });
-    let (mut findings, config) = match loaded.wait() {
-        Ok(Ok(config)) => (Vec::new(), config),
-        Ok(Err(error)) => {
-            (vec![Finding::from_error("config", error, "mend it")], Default::default())
-        }
-        Err(late) => (vec![Finding::late("config", late)], Default::default()),
-    };
-    if let Some(finding) = cluster::enforcer(&config).filter(|_| setting == Setting::Shell) {
+    if let Some(finding) = cluster::enforcer(&config).filter(|_| context == Context::Shell) {
+        // The probes' processes must not outlive this one.
         drop(software.wait());
         return vec![finding];
     }
-    findings.insert(0, setting.describe(&config));
-    let (rest, home) = credentials::examine(setting, &config, admin, bounds);
-    let software = software.wait().unwrap_or_else(|late| Finding::late("plugin", late).into());
-    findings.extend(software.findings);
-    findings.extend(rest);
+    findings.insert(0, context.check(&config));
+    let (credentials, home) = credentials::check(context, &config, admin, runner);
+    let (software, mpi) = software.wait().unwrap_or_else(|finding| (vec![finding], None));
+    findings.extend(software);
+    findings.extend(credentials);
     // After another problem a trial would only repeat it.
-    if let Some(mpi) = software.mpi.filter(|_| findings.iter().all(|it| it.level != Level::Problem))
-    {
-        findings.push(trial::run(&mpi, setting, home.as_ref().map(TempDir::path), bounds));
+    if let Some(mpi) = mpi.filter(|_| !findings.iter().any(Finding::is_problem)) {
+        findings.push(trial::run(&mpi, context, home.as_ref().map(TempDir::path), runner));
     }
     findings
+}
+
+fn load_config(admin: &Admin, runner: &Runner) -> Result<Config, Finding> {
+    let config = admin.config.clone();
+    let loading = runner.start("config", 1, move |_| {
+        site::Config::load()?;
+        config.load()
+    });
+    loading.wait()?.map_err(|error| Finding::from_error("config", error, "mend it"))
 }

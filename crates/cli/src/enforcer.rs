@@ -4,24 +4,23 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use authkey_authority_client::ask;
-use authkey_cluster::wire::{AdminRequest, Binding, EnforcerInfo, Response};
+use authkey_cluster::wire::{AdminRequest, Binding, EnforcerInfo};
 use authkey_enforcer::Enforcer;
 use authkey_net::{Interface, MacAddress, Vlan};
 use authkey_proto::NodeName;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::admin::Admin;
-use crate::nodes::list_file;
-use crate::output::Format;
-use crate::{print, say, service};
+use crate::input::read_list;
+use crate::output::{ListFormat, print, say};
+use crate::{list_file, service};
 
 #[derive(clap::Args)]
 #[command(after_help = "With no command it runs the enforcer. Its rules stay when it stops.")]
 pub struct Args {
     #[command(flatten)]
     admin: Admin,
-    /// Print the rules that it would put in force now, and change nothing
+    /// Print the rules that it would apply now, and change nothing
     #[arg(long)]
     dry_run: bool,
     #[command(subcommand)]
@@ -31,8 +30,8 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Show the cluster's enforcers, and the host behind each of their ports
-    List(Format),
-    /// Say which host is behind a port of an enforcer, in place of what was said before
+    List(ListFormat),
+    /// Set which host is behind a port of an enforcer, replacing any earlier binding
     Bind(Bind),
     /// Close a port of an enforcer
     Unbind {
@@ -40,9 +39,9 @@ enum Command {
         name: NodeName,
         port: Interface,
     },
-    /// Take the rules of the stopped enforcer out of this kernel, leaving its ports unguarded
+    /// Remove the stopped enforcer's rules from this kernel, leaving its ports unfiltered
     Remove,
-    /// End overdue offloaded paths while the enforcer is not running; a timer runs this
+    /// Remove expired offloaded rules while the enforcer is not running; a timer runs this
     Expire,
 }
 
@@ -51,7 +50,7 @@ struct Bind {
     /// The enforcer
     #[arg(required_unless_present = "file")]
     name: Option<NodeName>,
-    /// Its bridge's port, or its representor, that leads to the host
+    /// The bridge port or representor that leads to the host
     #[arg(required_unless_present = "file")]
     port: Option<Interface>,
     /// The node behind that port
@@ -63,7 +62,7 @@ struct Bind {
     /// An IP address of the host there; may be repeated
     #[arg(long, value_name = "IP", required_unless_present = "file")]
     address: Vec<IpAddr>,
-    /// A VLAN that it may use, besides none; may be repeated
+    /// A VLAN that the host may use, besides untagged frames; may be repeated
     #[arg(long)]
     vlan: Vec<Vlan>,
     /// Bind many, from lines of ENFORCER PORT HOST and its MACs, IPs and VLANs; - for stdin
@@ -75,68 +74,67 @@ pub fn run(Args { admin, dry_run, command }: Args) -> Result<u8> {
     ensure!(!dry_run || command.is_none(), "--dry-run goes with no command; leave one of them out");
     match command {
         None if dry_run => {
-            let (rules, why) = authkey_enforcer::dry_run(&admin.site.load()?)?;
+            let (rules, why) = authkey_enforcer::dry_run(&admin.config.load()?)?;
             if let Some(why) = why {
-                say(format_args!("these are the rules that it starts with, with no path: {why}"));
+                say!("these are the rules that it starts with, with no path: {why}");
             }
             print(&rules)?;
         }
-        None => return Ok(service::serve(|| Ok(Enforcer::start(admin.site.load()?)?))),
+        None => return Ok(service::run(|| Ok(Enforcer::start(admin.config.load()?)?))),
         Some(Command::List(format)) => list(&admin, &format)?,
         Some(Command::Bind(args)) => bind(&admin, args)?,
         Some(Command::Unbind { name, port }) => {
-            let deed = format!("closed {port} of {name}");
-            ask!(admin.link()?, AdminRequest::Unbind(name, port), Response::Done => say(&deed))?;
+            admin.change(AdminRequest::Unbind(name.clone(), port.clone()))?;
+            say!("closed {port} of {name}");
         }
         Some(Command::Remove) => {
-            authkey_enforcer::remove(&admin.site.load()?)?;
-            say("removed the rules; the ports are unguarded");
+            authkey_enforcer::remove(&admin.config.load()?)?;
+            say!("removed the rules; the ports are unguarded");
         }
-        Some(Command::Expire) => authkey_enforcer::expire(admin.site.load().ok().as_ref())?,
+        Some(Command::Expire) => authkey_enforcer::expire(admin.config.load().ok().as_ref())?,
     }
     Ok(0)
 }
 
-pub fn all(admin: &Admin) -> Result<Vec<EnforcerInfo>> {
-    Ok(ask!(admin.link()?, AdminRequest::Enforcers, Response::Enforcers(it) => it)?)
-}
-
 /// JSON has an object for each enforcer, and the table a row for each port.
-fn list(admin: &Admin, format: &Format) -> Result<()> {
-    let describe = |EnforcerInfo { name, state, last_error, ports }| -> Vec<Value> {
+fn list(admin: &Admin, format: &ListFormat) -> Result<()> {
+    let mut rows = Vec::new();
+    for EnforcerInfo { name, state, last_error, ports } in admin.enforcers()? {
         let ports = ports.into_iter().map(|(port, Binding { host, macs, addresses, vlans })| {
             json!({"port": port, "host": host, "macs": macs, "addresses": addresses, "vlans": vlans})
         });
+        let mut own_rows: Vec<_> = ports.collect();
         if format.json {
-            let ports: Vec<_> = ports.collect();
-            return vec![
-                json!({"name": name, "state": state, "trouble": last_error, "ports": ports}),
-            ];
+            own_rows = vec![json!({"ports": own_rows})];
         }
-        let row = |mut row: Value| {
-            (row["name"], row["state"], row["trouble"]) =
-                (json!(name), json!(state), json!(last_error));
-            row
-        };
-        ports.map(row).collect()
-    };
-    let columns = ["name", "state", "port", "host", "macs", "addresses", "vlans", "trouble"];
-    format.list(&columns, all(admin)?.into_iter().flat_map(describe))
+        for mut row in own_rows {
+            row["name"] = json!(name);
+            row["state"] = json!(state);
+            row["trouble"] = json!(last_error);
+            rows.push(row);
+        }
+    }
+    format.print(&["name", "state", "port", "host", "macs", "addresses", "vlans", "trouble"], rows)
 }
 
 fn bind(admin: &Admin, Bind { name, port, host, mac, address, vlan, file }: Bind) -> Result<()> {
-    let all = match file {
-        Some(file) => {
-            list_file::bindings(&list_file::read(&file)?).map_err(list_file::at(&file))?
-        }
-        None => Vec::from_iter(name.zip(port).zip(host).map(|((name, port), host)| {
-            let (macs, vlans) = (mac.into_iter().collect(), vlan.into_iter().collect());
-            (name, port, Binding { host, macs, addresses: address.into_iter().collect(), vlans })
-        })),
-    };
-    let deed = match &all[..] {
+    let mut all = Vec::new();
+    if let Some(file) = file {
+        all = read_list(&file, list_file::bindings)?;
+    } else if let (Some(name), Some(port), Some(host)) = (name, port, host) {
+        let macs = mac.into_iter().collect();
+        let addresses = address.into_iter().collect();
+        all.push((
+            name,
+            port,
+            Binding { host, macs, addresses, vlans: vlan.into_iter().collect() },
+        ));
+    }
+    let message = match &all[..] {
         [(name, port, binding)] => format!("bound {port} of {name} to {}", binding.host),
         all => format!("bound {} ports", all.len()),
     };
-    Ok(ask!(admin.link()?, AdminRequest::Bind(all), Response::Done => say(&deed))?)
+    admin.change(AdminRequest::Bind(all))?;
+    say!("{message}");
+    Ok(())
 }

@@ -6,29 +6,29 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
-use authkey_authority_client::{Error as ClientError, enrolment};
+use anyhow::{Error, Result, bail};
+use authkey_authority_client::{Backoff, Error as ClientError, enrolment};
 use authkey_cluster::config::Config;
 use authkey_cluster::control::{self, Request, Response, Status};
 use authkey_cluster::wire::{JoinToken, Refusal};
 use authkey_proto::DenyReason::{NoAuthority, NotAdmitted};
 use serde_json::json;
 
-use crate::admin::Site;
-use crate::nodes::list_file;
-use crate::output::text;
-use crate::{parse, print, say, status};
+use crate::admin::ConfigArg;
+use crate::input::read_list;
+use crate::output::{cell, print_line, say};
+use crate::{agent, list_file, parse};
 
-const RETRY: Duration = Duration::from_secs(2);
+const RETRY_BACKOFF: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "It may be repeated, with the agent running or not. An agent also enrols by \
+    after_help = "This command may be repeated, with the agent running or not. An agent also enrols by \
                         itself once its TPM is admitted, which is all that a diskless node needs."
 )]
 pub struct Args {
     #[command(flatten)]
-    site: Site,
+    config: ConfigArg,
     /// Only print this node's name and endorsement key, as `authkey node admit --file` takes them
     #[arg(long, conflicts_with_all = ["token_file", "wait", "again"])]
     show: bool,
@@ -38,7 +38,7 @@ pub struct Args {
     /// Keep trying for this long, until the authority answers and has admitted the node
     #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
     wait: Option<Duration>,
-    /// Make a new node key although the agent runs and is enrolled. Jobs on the node are cut off
+    /// Make a new node key although the agent runs and is enrolled. This cuts its jobs' connections
     #[arg(long)]
     again: bool,
     /// Enrol an enforcer, which has no addresses. It must not be running
@@ -50,83 +50,80 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let config = args.site.load()?;
+    let config = args.config.load()?;
     let name = config.agent.node_name()?;
     if args.show {
-        let known = agent(&config)?.and_then(|status| status.ek);
-        let ek = known.map_or_else(|| enrolment::endorsement_key(&config), Ok)?.to_string();
-        let line = if args.json {
-            json!({"name": name, "ek": ek}).to_string()
-        } else {
-            format!("{name} {ek}")
+        let ek = match running_agent(&config)?.and_then(|status| status.ek) {
+            Some(ek) => ek.to_string(),
+            None => enrolment::endorsement_key(&config)?.to_string(),
         };
-        return print(&(line + "\n"));
+        if args.json {
+            return print_line(json!({"name": name, "ek": ek}));
+        }
+        return print_line(format_args!("{name} {ek}"));
     }
-    let token = |path: &PathBuf| {
-        list_file::token(&list_file::read(path)?, &name).map_err(list_file::at(path))
+    let token = match &args.token_file {
+        Some(path) => Some(read_list(path, |text| list_file::token(text, &name))?),
+        None => None,
     };
-    let token = args.token_file.as_ref().map(token).transpose()?;
-    let (start, patience) = (Instant::now(), args.wait.unwrap_or_default());
-    let addresses = loop {
-        let outcome = match args.enforcer {
-            true => answer(authkey_enforcer::enrol(&config, token.clone()).map(|()| Vec::new())),
-            false => attempt(&config, token.clone(), args.again),
-        };
-        match outcome? {
-            Err(why)
-                if matches!(why.reason, NotAdmitted | NoAuthority)
-                    && start.elapsed() < patience =>
+    let started = Instant::now();
+    let mut backoff = Backoff::new(RETRY_BACKOFF, RETRY_BACKOFF);
+    let mut addresses = loop {
+        match enrol(&config, args, token.clone()) {
+            Err(error)
+                if may_change(&error) && started.elapsed() < args.wait.unwrap_or_default() =>
             {
-                thread::sleep(RETRY);
+                thread::sleep(backoff.next_delay());
             }
             outcome => break outcome?,
         }
     };
-    let addresses = json!(addresses.iter().filter(|ip| !ip.is_loopback()).collect::<Vec<_>>());
-    match args.enforcer {
-        true => {
-            say(format_args!("{name} is enrolled; bind its ports with `authkey enforcer bind`"))
-        }
-        false => say(format_args!("{name} is enrolled, with the addresses {}", text(&addresses))),
+    addresses.retain(|ip| !ip.is_loopback());
+    if args.enforcer {
+        say!("{name} is enrolled; bind its ports with `authkey enforcer bind`");
+    } else {
+        say!("{name} is enrolled, with the addresses {}", cell(&json!(addresses)));
     }
     if args.json {
-        print(&format!("{}\n", json!({"name": name, "addresses": addresses})))
-    } else {
-        Ok(())
+        print_line(json!({"name": name, "addresses": addresses}))?;
     }
+    Ok(())
 }
 
-fn attempt(
-    config: &Config,
-    token: Option<JoinToken>,
-    again: bool,
-) -> Result<Result<Vec<IpAddr>, Refusal>> {
-    let Some(status) = agent(config)? else {
-        return answer(authkey_agent::site::enrol_alone(config, token));
+/// Makes one attempt, and gives the node's addresses. A refusal is always a plain [`Refusal`].
+fn enrol(config: &Config, args: &Args, token: Option<JoinToken>) -> Result<Vec<IpAddr>> {
+    if args.enforcer {
+        authkey_enforcer::enrol(config, token).map_err(unwrap_refusal)?;
+        return Ok(Vec::new());
+    }
+    let Some(status) = running_agent(config)? else {
+        return authkey_agent::site::enrol_alone(config, token).map_err(unwrap_refusal);
     };
-    match (status.certificate, status.offline_reason) {
-        (Some((_, addresses)), None) if !again => return Ok(Ok(addresses)),
-        // A new key would cut off its jobs, and mend nothing.
-        (Some(_), Some(why)) if !again => return Ok(Err(why)),
-        _ => {}
+    if let Some((_, addresses)) = status.certificate.filter(|_| !args.again) {
+        // If the agent is offline, a new key would cut its jobs' connections and mend nothing.
+        return status.offline_reason.map_or(Ok(addresses), |why| Err(why.into()));
     }
     match control::ask(&config.agent.socket, &Request::Enrol(token)) {
-        Ok(Response::Enrolled(addresses)) => Ok(Ok(addresses)),
-        Err(control::Error::Refused(why)) => Ok(Err(why)),
-        other => bail!(other.err().map_or_else(status::confused, Into::into)),
+        Ok(Response::Enrolled(addresses)) => Ok(addresses),
+        Ok(_) => bail!(agent::UNEXPECTED_RESPONSE),
+        Err(control::Error::Refused(why)) => Err(why.into()),
+        Err(error) => Err(error.into()),
     }
 }
 
-/// Sets a refusal, which may pass, apart from other errors.
-fn answer<T>(outcome: Result<T, ClientError>) -> Result<Result<T, Refusal>> {
-    match outcome {
-        Err(ClientError::Refused(why)) => Ok(Err(why)),
-        other => Ok(Ok(other?)),
+fn unwrap_refusal(error: ClientError) -> Error {
+    match error {
+        ClientError::Refused(why) => why.into(),
+        other => other.into(),
     }
 }
 
-/// How the agent stands, if it is running.
-fn agent(config: &Config) -> Result<Option<Status>> {
+/// Whether waiting for the authority or for an administrator may end the refusal.
+fn may_change(error: &Error) -> bool {
+    matches!(error.downcast_ref(), Some(Refusal { reason: NotAdmitted | NoAuthority, .. }))
+}
+
+fn running_agent(config: &Config) -> Result<Option<Status>> {
     let socket = &config.agent.socket;
-    UnixStream::connect(socket).ok().map(|_| status::of_agent(socket)).transpose()
+    UnixStream::connect(socket).ok().map(|_| agent::status(socket)).transpose()
 }

@@ -1,4 +1,4 @@
-//! The environment that puts a job's processes on the provider, and keeps them there.
+//! The environment that makes a job's processes use the provider, and no other transport.
 
 pub mod mpi;
 pub mod open_mpi;
@@ -14,37 +14,37 @@ use anyhow::{Result, bail};
 use authkey_proto::JobId;
 use authkey_proto::text::one_line;
 
-use self::providers::Allowed;
+use self::providers::AllowedProviders;
+use crate::input::var;
 
 const SHM: &str = "AUTHKEY_SHM";
 
 /// What a user may choose about a job's transports.
 #[derive(Clone)]
-pub struct Choices {
+pub struct Transports {
     /// Whether ranks on one node talk through shared memory.
     pub shm: bool,
-    pub allowed: Allowed,
+    pub allowed: AllowedProviders,
 }
 
-impl Choices {
-    /// As this process's environment has them.
+impl Transports {
     pub fn from_environment() -> Result<Self> {
         let shm = match var(SHM).map(|value| value.trim().to_ascii_lowercase()).as_deref() {
             None | Some("1" | "yes" | "true" | "on") => true,
             Some("0" | "no" | "false" | "off") => false,
             Some(other) => bail!("{SHM} is {other:?}; set it to 0 or 1"),
         };
-        Ok(Self { shm, allowed: Allowed::from_environment()? })
+        Ok(Self { shm, allowed: AllowedProviders::from_environment()? })
     }
 
-    /// Those under which the most goes through the provider.
+    /// The options under which the most traffic goes through the provider.
     pub fn strictest() -> Self {
-        Self { shm: false, allowed: Allowed::default() }
+        Self { shm: false, allowed: AllowedProviders::default() }
     }
 }
 
 /// Where the job's processes get their proofs.
-pub enum Secret {
+pub enum Credentials {
     Agent(PathBuf),
     KeyFile(PathBuf),
 }
@@ -53,25 +53,25 @@ pub enum Secret {
 pub struct Environment(BTreeMap<&'static str, Option<OsString>>);
 
 impl Environment {
-    pub fn new(secret: &Secret, choices: &Choices) -> Self {
+    pub fn new(credentials: &Credentials, transports: &Transports) -> Self {
         let mut all = Self(BTreeMap::new());
-        for (name, value) in mpi::pins(choices.shm) {
+        for (name, value) in mpi::forced(transports.shm) {
             all.set(name, Some(value));
         }
         for (name, value) in mpi::defaults().filter(|(name, _)| var(name).is_none()) {
             all.set(name, Some(value));
         }
-        if !choices.shm {
+        if !transports.shm {
             all.set(SHM, Some("0"));
         }
-        all.set("FI_PROVIDER", Some(providers::list(&choices.allowed)));
-        let (method, agent, key_file) = match secret {
-            Secret::Agent(socket) => ("tpm", Some(socket), None),
-            Secret::KeyFile(file) => ("key", None, Some(file)),
+        all.set("FI_PROVIDER", Some(providers::list(&transports.allowed)));
+        let (method, agent, key_file) = match credentials {
+            Credentials::Agent(socket) => ("tpm", Some(socket), None),
+            Credentials::KeyFile(file) => ("key", None, Some(file)),
         };
         all.set("FI_AUTHKEY_METHODS", Some(method));
         all.set("FI_AUTHKEY_AGENT", agent);
-        all.remove("FI_AUTHKEY_HOST_AGENT");
+        all.set("FI_AUTHKEY_HOST_AGENT", None::<&str>);
         all.set("FI_AUTHKEY_KEY_FILE", key_file);
         all
     }
@@ -80,11 +80,7 @@ impl Environment {
         self.0.insert(name, value.map(Into::into));
     }
 
-    pub fn remove(&mut self, name: &'static str) {
-        self.0.insert(name, None);
-    }
-
-    pub fn name_job(&mut self, job: &JobId) {
+    pub fn set_job(&mut self, job: &JobId) {
         self.set("FI_AUTHKEY_JOB", Some(job.as_str()));
     }
 
@@ -108,42 +104,47 @@ impl Environment {
     }
 
     /// Names the user's own choices of transport that this replaces, if there are any.
-    pub fn overrides(&self) -> Option<String> {
-        let in_file = open_mpi::user_parameters();
-        let replaced = |(name, ours): (&&str, &Option<OsString>)| {
-            let is_choice = *name == "FI_PROVIDER" || mpi::pins(false).any(|(pin, _)| pin == *name);
-            let from_file = || in_file.get(name.strip_prefix("OMPI_MCA_")?).cloned();
-            let (theirs, ours) = (var(name).or_else(from_file)?, ours.as_ref()?.to_str()?);
-            // An outer job's settings are no choice of the user's.
-            let is_pin =
-                [true, false].into_iter().flat_map(mpi::pins).any(|it| it == (name, &theirs));
-            let is_ours = theirs == ours || theirs == "authkey" || is_pin;
-            (is_choice && !is_ours).then(|| format!("{name}={theirs} with {ours}"))
-        };
-        let all: Vec<_> = self.0.iter().filter_map(replaced).collect();
-        (!all.is_empty()).then(|| format!("to protect this job, replaced {}", all.join("; ")))
+    pub fn replacement_notice(&self) -> Option<String> {
+        let in_files = open_mpi::user_parameters();
+        let mut replaced = Vec::new();
+        for (&name, ours) in &self.0 {
+            let in_file = || in_files.get(name.strip_prefix("OMPI_MCA_")?).cloned();
+            let (Some(theirs), Some(ours)) = (var(name).or_else(in_file), ours) else { continue };
+            let is_choice = name == "FI_PROVIDER" || mpi::forced(false).any(|(key, _)| key == name);
+            // An outer job's settings are not a choice of the user's.
+            let is_from_authkey = theirs == "authkey"
+                || mpi::forced(true).chain(mpi::forced(false)).any(|pair| pair == (name, &theirs));
+            if is_choice && !is_from_authkey && *ours != *theirs {
+                replaced.push(format!("{name}={theirs} with {}", ours.display()));
+            }
+        }
+        (!replaced.is_empty())
+            .then(|| format!("to protect this job, replaced {}", replaced.join("; ")))
     }
 
     /// Has Open MPI pass libfabric's variables on over ssh, as MPICH does unasked.
-    pub fn forward(&mut self) {
+    pub fn forward_over_ssh(&mut self) {
         let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-        let inherited = inherited.filter(|name| !self.0.contains_key(name.as_str()));
-        let ours =
-            self.0.iter().filter(|(_, value)| value.is_some()).map(|(name, _)| name.to_string());
-        let mut names: Vec<_> =
-            inherited.chain(ours).filter(|name| name.starts_with("FI_")).collect();
-        // Version 4 refuses its public list beside `-x`, and either beside the other.
-        let list = match env::var("OMPI_MCA_mca_base_env_list").map(|theirs| names.push(theirs)) {
-            Ok(()) => "OMPI_MCA_mca_base_env_list",
-            Err(_) => "OMPI_MCA_mca_base_env_list_internal",
-        };
+        let mut names: Vec<_> = inherited.filter(|name| !self.0.contains_key(&**name)).collect();
+        let ours = self.0.iter().filter(|(_, value)| value.is_some());
+        names.extend(ours.map(|(name, _)| name.to_string()));
+        names.retain(|name| name.starts_with("FI_"));
+        // Version 4 refuses its public list beside `-x`, and either list beside the other.
+        let mut list = "OMPI_MCA_mca_base_env_list";
+        match env::var(list) {
+            Ok(theirs) => names.push(theirs),
+            Err(_) => list = "OMPI_MCA_mca_base_env_list_internal",
+        }
         self.set(list, Some(names.join(";")));
         self.set("PMIX_MCA_pmdl_ompi_include_envars", Some("OMPI_*,OPAL_*,FI_*"));
     }
 
     pub fn apply(&self, command: &mut Command) {
         for (name, value) in &self.0 {
-            command.env_remove(name).envs(value.as_ref().map(|value| (name, value)));
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
         }
     }
 
@@ -155,9 +156,4 @@ impl Environment {
         };
         self.0.iter().map(line).collect()
     }
-}
-
-/// An empty variable counts as none.
-pub fn var(name: &str) -> Option<String> {
-    env::var_os(name).filter(|value| !value.is_empty()).map(|it| it.to_string_lossy().into_owned())
 }

@@ -6,10 +6,11 @@ use anyhow::Result;
 use authkey_agent::embedded::PolicyStore;
 use authkey_proto::shared::{KeyRequest, KeyResponse};
 use authkey_proto::{Clock, DenyReason, JobId};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::desk::{Authority, Purpose, home, site_agent};
-use crate::{parse, print, say, status};
+use crate::key_service::{Audit, KeyService, open_home};
+use crate::output::{ListFormat, print, print_line, say};
+use crate::{agent, parse};
 
 #[derive(clap::Args)]
 pub struct Revoke {
@@ -22,52 +23,46 @@ pub struct Revoke {
 }
 
 pub fn revoke(Revoke { job, expires }: Revoke) -> Result<()> {
-    let authority = Authority::open(Purpose::ListOrTake)?;
-    let job = authority.job(job)?;
-    let response = authority.ask(KeyRequest::RevokeJob(job.clone(), expires))?;
-    say(format_args!("revoked job {job} for {}", humantime::format_duration(expires)));
+    let service = KeyService::open(Audit::BestEffort)?;
+    let job = service.full_job_name(job)?;
+    let response = service.ask(KeyRequest::RevokeJob(job.clone(), expires))?;
+    say!("revoked job {job} for {}", humantime::format_duration(expires));
     if response == KeyResponse::NotRunning {
-        say(format_args!(
+        say!(
             "warning: no job {job} is on record as running, so this may stop nothing; check the \
              name with `authkey jobs`, and end a `--method key` run by hand"
-        ));
+        );
     }
     Ok(())
 }
 
 /// Prints a line for each running job and node.
-pub fn list(as_json: bool) -> Result<()> {
-    let runs: Vec<_> = match site_agent() {
-        Some(socket) => {
-            let status = status::of_agent(&socket)?;
-            let state =
-                |reason| if reason == DenyReason::JobRevoked { "revoked" } else { "denied" };
-            let run = |it: authkey_cluster::control::JobStatus| {
-                (
-                    it.job,
-                    status.node.clone(),
-                    it.valid_until.map_or_else(|why| state(why.reason), |_| "running"),
-                )
+pub fn list(format: &ListFormat) -> Result<()> {
+    let mut runs = Vec::new();
+    if let Some(socket) = agent::node_socket() {
+        let status = agent::status(&socket)?;
+        for run in status.jobs {
+            let state = match run.valid_until {
+                Ok(_) => "running",
+                Err(why) if why.reason == DenyReason::JobRevoked => "revoked",
+                Err(_) => "denied",
             };
-            status.jobs.into_iter().map(run).collect()
+            runs.push((run.job, status.node.clone(), state));
         }
-        None => {
-            let home = home()?;
-            let (policy, now) = (PolicyStore::new(&home).read()?, home.clock().now());
+    } else {
+        let home = open_home()?;
+        let policy = PolicyStore::new(&home).read()?;
+        let now = home.clock().now();
+        for run in policy.running(now) {
             let state =
-                |run| if policy.check_unrevoked(run, now).is_ok() { "running" } else { "revoked" };
-            policy.running(now).map(|run| (run.job.clone(), run.node.clone(), state(run))).collect()
+                if policy.check_unrevoked(run, now).is_ok() { "running" } else { "revoked" };
+            runs.push((run.job.clone(), run.node.clone(), state));
         }
-    };
-    if as_json {
-        let objects =
-            runs.iter().map(|(job, node, state)| json!({"job": job, "node": node, "state": state}));
-        return print(&format!("{}\n", json!(objects.collect::<Vec<_>>())));
     }
-    print(
-        &runs
-            .iter()
-            .map(|(job, node, state)| format!("{job} {node} {state}\n"))
-            .collect::<String>(),
-    )
+    if format.json {
+        let object = |(job, node, state)| json!({"job": job, "node": node, "state": state});
+        return print_line(Value::from_iter(runs.into_iter().map(object)));
+    }
+    let lines = runs.iter().map(|(job, node, state)| format!("{job} {node} {state}\n"));
+    print(&lines.collect::<String>())
 }

@@ -1,38 +1,42 @@
 //! The `authkey` program.
 
 mod admin;
+mod agent;
 mod audit;
 mod authority;
 mod boot;
-mod desk;
 mod doctor;
 mod enforcer;
 mod enrol;
 mod environment;
+mod input;
 mod jobs;
+mod key_service;
 mod keys;
-mod manual;
+mod list_file;
 mod nodes;
 mod output;
 mod parse;
 mod plugin;
+mod procfs;
 mod run;
 mod service;
 mod slurm;
 mod status;
 
 use std::ffi::OsString;
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::{fs, io};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
+use authkey_agent::site::NodeAgent;
 use authkey_io::key_file;
-use authkey_proto::text::one_line;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
-use crate::admin::{Admin, Site};
+use crate::admin::{Admin, ConfigArg};
+use crate::output::{ListFormat, print, say};
 
 /// Authenticated connections for MPI and other libfabric programs.
 #[derive(Parser)]
@@ -56,16 +60,12 @@ enum Command {
     #[command(subcommand)]
     Key(keys::Command),
     /// Show the jobs that are running from this AUTHKEY_HOME, or on this node: name, node and state
-    Jobs {
-        /// Print one JSON array
-        #[arg(long)]
-        json: bool,
-    },
-    /// Refuse a job's new connections, and cut those that it has
+    Jobs(ListFormat),
+    /// Deny a job's new connections, and cut those that it has
     Revoke(jobs::Revoke),
     /// Search the audit trail, follow it, verify it, or draw a job's connections
     Audit(Box<audit::Args>),
-    /// Show how this host's agent and authority stand
+    /// Show the state of this host's agent and authority
     Status(status::Args),
     /// Find what would keep a job here from being protected, and say how to fix it
     Doctor(doctor::Args),
@@ -74,29 +74,28 @@ enum Command {
         /// The file to create; an existing one is never replaced
         file: PathBuf,
     },
-    /// Serve this node's jobs
-    Agent(Site),
+    /// Run the agent that serves this node's jobs
+    Agent(ConfigArg),
     /// Enrol this node with the cluster's authority
     Enroll(enrol::Args),
-    /// Guard hosts from their DPU, or from a bridge, so that they reach only their jobs' hosts
+    /// Filter hosts' packets on their DPU or a bridge, so that they reach only their jobs' hosts
     Enforcer(enforcer::Args),
-    /// Run and look after the cluster's authority
-    Authority(With<authority::Command>),
+    /// Run and manage the cluster's authority
+    Authority(AdminCommand<authority::Command>),
     /// List, admit and revoke the cluster's nodes
-    Node(With<nodes::Command>),
-    /// Say which states of measured boot a node may join a job in
-    Boot(With<boot::Command>),
-    /// What Slurm's hooks run, and the service that renews its jobs' grants
+    Node(AdminCommand<nodes::Command>),
+    /// Set the measured boot states in which a node may join a job
+    Boot(AdminCommand<boot::Command>),
+    /// Run Slurm's hooks, or the service that renews its jobs' grants
     Slurm(slurm::Args),
     /// Print the script with which a shell completes this program's arguments
-    Completions { shell: clap_complete::Shell },
+    Completions { shell: Shell },
     /// Write this program's manual pages into a folder
     Manual { folder: PathBuf },
 }
 
-/// A subcommand for administrators.
 #[derive(clap::Args)]
-struct With<C: Subcommand> {
+struct AdminCommand<C: Subcommand> {
     #[command(flatten)]
     admin: Admin,
     #[command(subcommand)]
@@ -107,63 +106,58 @@ fn main() -> ExitCode {
     let command = Cli::parse().command;
     authkey_telemetry::log::init();
     let failure = match command {
-        Command::Run(_) => run::FAILED,
+        Command::Run(_) => run::SETUP_FAILED,
         Command::Ssh { .. } => 255,
         _ => 1,
     };
     let done = |()| 0;
     let result = match command {
-        Command::Run(args) => run::run(*args).map(run::Ending::follow),
-        Command::RunBackground => run::background::serve().map(done),
-        Command::Ssh { words } => run::ssh::run(words),
+        Command::Run(args) => run::run(*args),
+        Command::RunBackground => run::serve_background().map(done),
+        Command::Ssh { words } => run::ssh_wrapper(words),
         Command::Key(command) => keys::run(command).map(done),
-        Command::Jobs { json } => jobs::list(json).map(done),
+        Command::Jobs(format) => jobs::list(&format).map(done),
         Command::Revoke(args) => jobs::revoke(args).map(done),
-        Command::Audit(args) => audit::run(*args, status::heads),
+        Command::Audit(args) => audit::run(*args),
         Command::Status(args) => status::run(&args),
         Command::Doctor(args) => doctor::run(args),
-        Command::Keygen { file } => keygen(&file),
-        Command::Agent(site) => Ok(service::agent(&site)),
+        Command::Keygen { file } => keygen(&file).map(done),
+        Command::Agent(config) => Ok(service::run(|| Ok(NodeAgent::start(config.load()?)?))),
         Command::Enroll(args) => enrol::run(&args).map(done),
         Command::Enforcer(args) => enforcer::run(args),
-        Command::Authority(With { admin, command }) => authority::run(&admin, command),
-        Command::Node(With { admin, command }) => nodes::run(&admin, command).map(done),
-        Command::Boot(With { admin, command }) => boot::run(&admin, command).map(done),
+        Command::Authority(AdminCommand { admin, command }) => authority::run(&admin, command),
+        Command::Node(AdminCommand { admin, command }) => nodes::run(&admin, command).map(done),
+        Command::Boot(AdminCommand { admin, command }) => boot::run(&admin, command).map(done),
         Command::Slurm(args) => slurm::run(&args),
-        Command::Completions { shell } => manual::completions(shell).map(done),
-        Command::Manual { folder } => manual::pages(&folder).map(done),
+        Command::Completions { shell } => print_completions(shell).map(done),
+        Command::Manual { folder } => write_manual(&folder).map(done),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
-        say(error);
+        say!("{error}");
         failure
     }))
 }
 
-fn keygen(file: &Path) -> Result<u8> {
+fn keygen(file: &Path) -> Result<()> {
     match key_file::create(file) {
-        Ok(()) => say(format_args!("wrote {file:?}; name it in FI_AUTHKEY_KEY_FILE on every node")),
+        Ok(()) => say!("wrote {file:?}; name it in FI_AUTHKEY_KEY_FILE on every node"),
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             bail!("{file:?} exists; name a new file, or remove that one if no job uses it")
         }
         Err(error) => bail!("cannot write {file:?}: {error}; name a file in a writable folder"),
     }
-    Ok(0)
+    Ok(())
 }
 
-/// Prints a command's result. A reader that has had enough, such as `head`, is no error.
-fn print(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            bail!("cannot write to stdout: {error}; send it somewhere else")
-        }
-        _ => Ok(()),
-    }
+fn print_completions(shell: Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "authkey", &mut script);
+    print(&String::from_utf8_lossy(&script))
 }
 
-/// Prints a line on stderr, which the job shares. stdout is the job's alone.
-///
-/// This is a command's answer to its user, so no log level hides it. Services use `tracing`.
-fn say(message: impl Display) {
-    // If stderr is closed there is nobody to tell.
-    let _ = io::stderr().write_all(format!("authkey: {}\n", one_line(message)).as_bytes());
+fn write_manual(folder: &Path) -> Result<()> {
+    let command = Cli::command().after_long_help("See also fi_authkey(7), for the provider.");
+    fs::create_dir_all(folder)
+        .and_then(|()| clap_mangen::generate_to(command, folder))
+        .map_err(|error| anyhow!("cannot write to {folder:?}: {error}; name a writable folder"))
 }

@@ -1,7 +1,5 @@
 //! `authkey node`.
 
-pub mod list_file;
-
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -15,14 +13,15 @@ use clap::ArgGroup;
 use serde_json::json;
 
 use crate::admin::Admin;
-use crate::output::Format;
-use crate::{parse, print, say};
+use crate::input::read_list;
+use crate::output::{ListFormat, print, say};
+use crate::{list_file, parse};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Show the nodes, and the TPMs that have applied
-    List(Format),
-    /// Admit the TPMs that have applied under these names
+    /// Show the nodes, and the TPMs that wait to be admitted
+    List(ListFormat),
+    /// Admit the TPMs that have asked to enrol under these names
     Approve {
         #[command(flatten)]
         nodes: Nodes,
@@ -30,15 +29,15 @@ pub enum Command {
         #[arg(long)]
         pin: bool,
     },
-    /// Pin and admit a TPM, in place of any other or of a revocation; or set a node's addresses
+    /// Pin and admit a TPM, replacing any other TPM or a revocation; or set a node's addresses
     #[command(group(ArgGroup::new("what").args(["ek", "address", "file"]).required(true).multiple(true)))]
     Admit {
         #[arg(required_unless_present = "file")]
         name: Option<NodeName>,
-        /// Its endorsement key, as `authkey enroll --show` prints it
+        /// The TPM's endorsement key, as `authkey enroll --show` prints it
         #[arg(long, value_name = "FINGERPRINT")]
         ek: Option<Fingerprint>,
-        /// An address that it may use; may be repeated [default: those that it first enrols with]
+        /// An address that the node may use; may be repeated [default: those that it first enrols with]
         #[arg(long, value_name = "IP")]
         address: Vec<IpAddr>,
         /// Admit many, from lines of NAME FINGERPRINT [IP]...; - for stdin
@@ -56,16 +55,16 @@ pub enum Command {
         #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = parse::duration)]
         expires: Duration,
     },
-    /// Cut nodes out of their jobs, and refuse their TPMs from now on
+    /// Remove nodes from their jobs, and refuse their TPMs from now on
     Revoke(Nodes),
-    /// Forget revoked nodes, so that their names, TPMs and addresses can be used afresh
+    /// Forget revoked nodes, so that their names, TPMs and addresses can be used again
     Forget(Nodes),
 }
 
 #[derive(clap::Args)]
 pub struct Nodes {
     /// Names, or lists such as n[01-16]
-    #[arg(required = true, value_parser = parse::hosts)]
+    #[arg(required = true, value_parser = parse::node_list)]
     nodes: Vec<String>,
 }
 
@@ -76,18 +75,18 @@ impl Nodes {
 }
 
 pub fn run(admin: &Admin, command: Command) -> Result<()> {
-    let (request, deed) = match command {
+    let (request, message) = match command {
         Command::List(format) => {
-            let nodes = ask!(admin.link()?, AdminRequest::Nodes, Response::Nodes(it) => it)?;
-            let rows = nodes.into_iter().map(|it| {
-                let ek = it.ek.map(|ek| ek.to_string());
-                json!({"name": it.name, "state": it.state, "ek": ek, "addresses": it.addresses})
+            let nodes = ask!(admin.connect()?, AdminRequest::Nodes, Response::Nodes(all) => all)?;
+            let rows = nodes.into_iter().map(|node| {
+                let ek = node.ek.map(|ek| ek.to_string());
+                json!({"name": node.name, "state": node.state, "ek": ek, "addresses": node.addresses})
             });
-            return format.list(&["name", "state", "ek", "addresses"], rows);
+            return format.print(&["name", "state", "ek", "addresses"], rows);
         }
         Command::Token { nodes, pin, expires } => {
             let request = AdminRequest::Tokens { nodes: nodes.list(), pin, lifetime: expires };
-            let tokens = ask!(admin.link()?, request, Response::Tokens(it) => it)?;
+            let tokens = ask!(admin.connect()?, request, Response::Tokens(all) => all)?;
             let lines = tokens.iter().map(|(name, token)| format!("{name} {}\n", token.reveal()));
             return print(&lines.collect::<String>());
         }
@@ -96,10 +95,9 @@ pub fn run(admin: &Admin, command: Command) -> Result<()> {
             format!("approved {}", nodes.list()),
         ),
         Command::Admit { file: Some(file), .. } => {
-            let all =
-                list_file::admissions(&list_file::read(&file)?).map_err(list_file::at(&file))?;
-            let deed = format!("admitted {} nodes", all.len());
-            (AdminRequest::Admit(all), deed)
+            let all = read_list(&file, list_file::admissions)?;
+            let message = format!("admitted {} nodes", all.len());
+            (AdminRequest::Admit(all), message)
         }
         Command::Admit { name, ek, address, .. } => {
             let one = name.map(|name| Admission { name, ek, addresses: address });
@@ -112,6 +110,7 @@ pub fn run(admin: &Admin, command: Command) -> Result<()> {
             (AdminRequest::Forget(nodes.list()), format!("forgot {}", nodes.list()))
         }
     };
-    ask!(admin.link()?, request, Response::Done => say(&deed))?;
+    admin.change(request)?;
+    say!("{message}");
     Ok(())
 }

@@ -10,7 +10,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "give a number and a unit, such as 90s, 15m, 2h or 7d".into())
 }
 
-/// How far away the expiry of a key, a place on its list or a revocation is.
+/// How far away the expiry of a key, a membership or a revocation is.
 pub fn expiry(text: &str) -> Result<Duration, String> {
     let lifetime = duration(text)?;
     let allowed = (Duration::from_secs(1)..=MAX_LIFETIME).contains(&lifetime);
@@ -18,6 +18,6 @@ pub fn expiry(text: &str) -> Result<Duration, String> {
 }
 
 /// A list of nodes, checked here and expanded by the authority.
-pub fn hosts(text: &str) -> Result<String, BadNodeList> {
+pub fn node_list(text: &str) -> Result<String, BadNodeList> {
     text.parse::<NodeList>().map(|_| text.into())
 }

@@ -1,77 +1,57 @@
-//! The life of a service in the foreground.
+//! Runs a service in the foreground, as systemd expects.
 
 use std::env;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::sync::Arc;
 
 use anyhow::Result;
-use authkey_agent::site::NodeAgent;
-use authkey_authority::AuthorityService;
-use authkey_io::host::SystemClock;
-use rustix::process::{Resource, getrlimit, setrlimit};
+use authkey_authority::Error as AuthorityError;
+use authkey_authority_client::Error as ClientError;
+use authkey_enforcer::Error as EnforcerError;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use tracing::{error, info};
 
-use crate::admin::Site;
+/// After this exit status systemd doesn't try again.
+const EX_CONFIG: u8 = 78;
 
-/// `EX_CONFIG`, after which systemd doesn't try again.
-const MISCONFIGURED: u8 = 78;
-
-pub fn agent(site: &Site) -> u8 {
-    serve(|| Ok(NodeAgent::start(site.load()?)?))
+/// Keeps the service that `start` gives until a signal says to stop. Gives the exit status.
+pub fn run<T>(start: impl FnOnce() -> Result<T>) -> u8 {
+    raise_descriptor_limit();
+    let Err(error) = run_until_signal(start) else { return 0 };
+    tracing::error!("{error}");
+    if is_transient(&error) { 1 } else { EX_CONFIG }
 }
 
-pub fn authority(site: &Site) -> u8 {
-    serve(|| {
-        let service = AuthorityService::start(site.load()?, Arc::new(SystemClock))?;
-        info!("the authority listens on {}", service.address());
-        Ok(service)
-    })
+fn run_until_signal<T>(start: impl FnOnce() -> Result<T>) -> Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    let _service = start()?;
+    notify_ready()?;
+    signals.forever().next();
+    Ok(())
 }
 
-/// Keeps what `start` gives until a signal says to stop.
-pub fn serve<T>(start: impl FnOnce() -> Result<T>) -> u8 {
-    let mut limit = getrlimit(Resource::Nofile);
-    limit.current = limit.maximum;
-    // With fewer descriptors it serves fewer callers.
-    let _ = setrlimit(Resource::Nofile, limit);
-    let run = || {
-        let (mut signals, _service) = (Signals::new([SIGINT, SIGTERM])?, start()?);
-        notify_ready()?;
-        signals.forever().next();
-        anyhow::Ok(0)
-    };
-    run().unwrap_or_else(|error| {
-        error!("{error}");
-        if may_pass(&error) { 1 } else { MISCONFIGURED }
-    })
+/// A failure is ignored, since a lower limit only means that fewer clients can be served.
+pub fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
 /// Whether the same start could succeed a little later.
-fn may_pass(error: &anyhow::Error) -> bool {
-    use authkey_authority::Error as Authority;
-    use authkey_authority_client::Error as Agent;
-    use authkey_enforcer::Error as Enforcer;
-    let agent = match error.downcast_ref() {
-        // Its ports may not be there yet.
-        Some(Enforcer::Filter(_)) => return true,
-        Some(Enforcer::Client(error)) => Some(error),
+fn is_transient(error: &anyhow::Error) -> bool {
+    use AuthorityError::{Database, Listen, Running, System, Tpm};
+    let client = match error.downcast_ref() {
+        // The enforcer's ports may not be there yet.
+        Some(EnforcerError::Filter(_)) => return true,
+        Some(EnforcerError::Client(error)) => Some(error),
         _ => error.downcast_ref(),
     };
-    matches!(agent, Some(Agent::System(_) | Agent::Running(_) | Agent::Metrics(..)))
-        || matches!(
-            error.downcast_ref(),
-            Some(
-                Authority::System(_)
-                    | Authority::Running(_)
-                    | Authority::Listen(..)
-                    | Authority::Tpm(_)
-                    | Authority::Database(_)
-            )
-        )
+    let authority = error.downcast_ref();
+    matches!(
+        client,
+        Some(ClientError::System(_) | ClientError::Running(_) | ClientError::Metrics(..))
+    ) || matches!(authority, Some(System(_) | Running(_) | Listen(..) | Tpm(_) | Database(_)))
 }
 
 /// See sd_notify(3).

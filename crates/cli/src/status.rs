@@ -1,18 +1,15 @@
 //! `authkey status`.
 
-use std::path::Path;
-
-use anyhow::{Error, Result, anyhow, ensure};
-use authkey_audit::ChainHead;
+use anyhow::{Error, Result, bail, ensure};
 use authkey_authority_client::ask;
 use authkey_cluster::config::Config;
 use authkey_cluster::control::{self, Status};
 use authkey_cluster::wire::{AdminRequest, EnforcerInfo, NodeState, Overview, Response};
 use serde_json::{Map, Value, json};
 
-use crate::admin::{Admin, Site};
-use crate::output::{text, time};
-use crate::{enforcer, print};
+use crate::admin::Admin;
+use crate::agent;
+use crate::output::{cell, join, print, print_line, time};
 
 pub const SEE_ENFORCER: &str =
     "see `systemctl status authkey-enforcer` here, or `authkey enforcer list` at the authority";
@@ -37,83 +34,46 @@ enum Service {
 }
 
 pub fn run(Args { admin, json, metrics }: &Args) -> Result<u8> {
-    let config = admin.site.load()?;
+    let config = admin.config.load()?;
     let socket = &config.agent.socket;
     if let Some(service) = metrics {
         let text = match service {
             Service::Authority => {
-                ask!(admin.link()?, AdminRequest::Metrics, Response::Metrics(it) => it)?
+                ask!(admin.connect()?, AdminRequest::Metrics, Response::Metrics(text) => text)?
             }
             Service::Agent => match control::ask(socket, &control::Request::Metrics)? {
                 control::Response::Metrics(text) => text,
-                _ => return Err(confused()),
+                _ => bail!(agent::UNEXPECTED_RESPONSE),
             },
         };
         return print(&text).map(|()| 0);
     }
     let failed = |error: Error| json!({"problems": [error.to_string()]});
-    let mut parts = Map::new();
+    let mut services = Map::new();
     if socket.exists() {
-        parts.insert("agent".into(), of_agent(socket).map_or_else(failed, describe_agent));
+        services.insert("agent".into(), agent::status(socket).map_or_else(failed, describe_agent));
     }
-    if admin.is_one(&config) {
-        let describe = |it| describe_authority(it, &enforcers(admin));
-        parts.insert("authority".into(), of_authority(admin).map_or_else(failed, describe));
+    if admin.has_identity(&config) {
+        let describe = |state| describe_authority(state, &admin.enforcers().unwrap_or_default());
+        services.insert("authority".into(), admin.overview().map_or_else(failed, describe));
     }
-    ensure!(
-        !parts.is_empty() || !is_enforcer(&config),
-        "this is an enforcer's machine; {SEE_ENFORCER}"
-    );
-    ensure!(
-        !parts.is_empty(),
-        "no agent has run on this host, nor an authority that you can ask; see `authkey doctor`"
-    );
-    print(&if *json { format!("{}\n", json!(parts)) } else { parts.iter().map(lines).collect() })?;
-    Ok(parts.values().any(|part| part["problems"] != json!([])).into())
+    if services.is_empty() {
+        ensure!(!is_enforcer(&config), "this is an enforcer's machine; {SEE_ENFORCER}");
+        bail!(
+            "no agent has run on this host, nor an authority that you can ask; see `authkey doctor`"
+        );
+    }
+    if *json {
+        print_line(json!(services))?;
+    } else {
+        print_text(&services)?;
+    }
+    Ok(services.values().any(|service| service["problems"] != json!([])).into())
 }
 
-pub fn of_agent(socket: &Path) -> Result<Status> {
-    match control::ask(socket, &control::Request::Status)? {
-        control::Response::Status(status) => Ok(*status),
-        _ => Err(confused()),
-    }
-}
-
-pub fn of_authority(admin: &Admin) -> Result<Overview> {
-    Ok(ask!(admin.link()?, AdminRequest::Overview, Response::Overview(it) => it)?)
-}
-
-/// An authority of an older release knows of none.
-pub fn enforcers(admin: &Admin) -> Vec<EnforcerInfo> {
-    enforcer::all(admin).unwrap_or_default()
-}
-
-/// What the authority has kept of the trail in `folder`, if that is this host's agent's or enforcer's.
-pub fn heads(folder: &Path) -> Result<Option<Vec<ChainHead>>> {
-    let config = Site::default().load()?;
-    let agent = &config.agent;
-    if folder.canonicalize().ok() != Some(agent.audit.canonicalize().unwrap_or_default()) {
-        return Ok(None);
-    }
-    let failed =
-        |why: Error| anyhow!("cannot get the trail's heads: {why}; or pass them in --heads");
-    if is_enforcer(&config) {
-        return authkey_enforcer::heads(&config).map(Some).map_err(|why| failed(why.into()));
-    }
-    match control::ask(&agent.socket, &control::Request::Heads) {
-        Ok(control::Response::Heads(heads)) => Ok(Some(heads)),
-        Ok(_) => Err(confused()),
-        Err(why) => Err(failed(why.into())),
-    }
-}
-
-/// Hosts may have the same configuration as their enforcers.
+/// A host may have the same configuration as its enforcer, but only the host has an agent.
 pub fn is_enforcer(config: &Config) -> bool {
     !config.enforcer.ports.is_empty() && !config.agent.socket.exists()
-}
-
-pub fn confused() -> Error {
-    anyhow!("the agent's answer makes no sense; run `systemctl restart authkey-agent`")
 }
 
 fn audit_problem(why: Option<String>) -> Option<String> {
@@ -130,8 +90,9 @@ fn describe_agent(status: Status) -> Value {
     ];
     problems.dedup();
     let jobs = status.jobs.into_iter().map(|job| {
-        let (until, denied) = (job.valid_until.as_ref().ok().copied(), job.valid_until.err());
-        json!({"job": job.job, "uid": job.uid, "until": until.map(time), "denied": denied.map(|it| it.to_string())})
+        let until = job.valid_until.as_ref().ok().map(|until| time(*until));
+        let denied = job.valid_until.err().map(|why| why.to_string());
+        json!({"job": job.job, "uid": job.uid, "until": until, "denied": denied})
     });
     let (until, addresses) = status.certificate.unzip();
     json!({
@@ -147,23 +108,21 @@ fn describe_agent(status: Status) -> Value {
     })
 }
 
-pub fn enforcer_problem(
-    EnforcerInfo { name, state, last_error, .. }: &EnforcerInfo,
-) -> Option<String> {
-    match state {
-        NodeState::Online => {
-            last_error.as_ref().map(|last_error| format!("enforcer {name}: {last_error}"))
-        }
-        _ => Some(format!(
-            "enforcer {name} is {}, so no path opens for its hosts; see \
-             `systemctl status authkey-enforcer` there",
-            text(&json!(state))
-        )),
+pub fn enforcer_problem(enforcer: &EnforcerInfo) -> Option<String> {
+    let name = &enforcer.name;
+    if enforcer.state == NodeState::Online {
+        return enforcer.last_error.as_ref().map(|error| format!("enforcer {name}: {error}"));
     }
+    Some(format!(
+        "enforcer {name} is {}, so no path opens for its hosts; see \
+         `systemctl status authkey-enforcer` there",
+        cell(&json!(enforcer.state))
+    ))
 }
 
 fn describe_authority(state: Overview, enforcers: &[EnforcerInfo]) -> Value {
-    let troubles = enforcers.iter().filter_map(enforcer_problem);
+    let mut problems = Vec::from_iter(audit_problem(state.audit_failure));
+    problems.extend(enforcers.iter().filter_map(enforcer_problem));
     let (switch, retire) = state.rotation.unzip();
     json!({
         "key": state.key.to_string(),
@@ -177,30 +136,29 @@ fn describe_authority(state: Overview, enforcers: &[EnforcerInfo]) -> Value {
         "enforcers": enforcers.len(),
         "jobs": state.jobs,
         "scheduler_heard": state.reconciled.map(time),
-        "problems": Vec::from_iter(audit_problem(state.audit_failure).into_iter().chain(troubles)),
+        "problems": problems,
     })
 }
 
-fn lines((name, part): (&String, &Value)) -> String {
-    let item = |item: &Value| match item.as_object() {
-        Some(job) => {
-            let fields =
-                ["job", "uid", "until", "denied"].into_iter().filter(|it| !job[*it].is_null());
-            fields
-                .map(|field| format!("{field} {}", text(&job[field])))
-                .collect::<Vec<_>>()
-                .join(", ")
+fn print_text(services: &Map<String, Value>) -> Result<()> {
+    for (name, service) in services {
+        print_line(name)?;
+        for (key, value) in service.as_object().into_iter().flatten() {
+            let text = match value {
+                Value::Null => continue,
+                Value::Array(items) if items.is_empty() => "none".into(),
+                Value::Array(items) => join(items.iter().map(item_text), &format!("\n{:25}", "")),
+                _ => cell(value),
+            };
+            print_line(format_args!("  {:23}{text}", key.replace('_', " ")))?;
         }
-        None => text(item),
-    };
-    let field = |(key, value): (&String, &Value)| {
-        let items = value
-            .as_array()
-            .map_or_else(|| vec![text(value)], |all| all.iter().map(item).collect());
-        let items =
-            if items.is_empty() { "none".into() } else { items.join(&format!("\n{:25}", "")) };
-        format!("  {:23}{items}\n", key.replace('_', " "))
-    };
-    let fields = part.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-    format!("{name}\n{}", fields.map(field).collect::<String>())
+    }
+    Ok(())
+}
+
+/// The only objects in a list are jobs.
+fn item_text(item: &Value) -> String {
+    let Some(job) = item.as_object() else { return cell(item) };
+    let fields = ["job", "uid", "until", "denied"].into_iter().filter(|key| !job[*key].is_null());
+    join(fields.map(|key| format!("{key} {}", cell(&job[key]))), ", ")
 }

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 const AUTHKEY: &str = env!("CARGO_BIN_EXE_authkey");
 
-struct Ran {
+struct Finished {
     code: i32,
     out: String,
     err: String,
@@ -27,13 +27,17 @@ fn audit(folder: &TempDir, args: &str) -> Command {
     command
 }
 
-fn finish(command: &mut Command) -> Ran {
+fn finish(command: &mut Command) -> Finished {
     let output = command.output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    Ran { code: output.status.code().unwrap(), out: text(output.stdout), err: text(output.stderr) }
+    Finished {
+        code: output.status.code().unwrap(),
+        out: text(output.stdout),
+        err: text(output.stderr),
+    }
 }
 
-fn run(folder: &TempDir, args: &str) -> Ran {
+fn run(folder: &TempDir, args: &str) -> Finished {
     finish(&mut audit(folder, args))
 }
 
@@ -118,8 +122,8 @@ fn filters_pick_records() {
         ("--since 2days", &[6]),
         ("--since 500000000000y --job none", &[]),
     ] {
-        let ran = run(&folder, &format!("file --json {filter}"));
-        assert_eq!(pids(&ran.out), expected, "{filter}: {}", ran.err);
+        let output = run(&folder, &format!("file --json {filter}"));
+        assert_eq!(pids(&output.out), expected, "{filter}: {}", output.err);
     }
     for (bad, remedy) in [
         ("--user no-such-user", "give the uid"),
@@ -129,8 +133,8 @@ fn filters_pick_records() {
         ("--reason nothing", "other_job"),
         ("missing", "check the path"),
     ] {
-        let ran = run(&folder, &format!("file {bad}"));
-        assert!(ran.code != 0 && ran.err.contains(remedy), "{bad}: {}", ran.err);
+        let output = run(&folder, &format!("file {bad}"));
+        assert!(output.code != 0 && output.err.contains(remedy), "{bad}: {}", output.err);
     }
 }
 
@@ -161,7 +165,9 @@ fn no_output_holds_a_control_character() {
 fn trails_files_and_syslog_lines_are_merged_and_damage_is_counted() {
     let folder = with_file(&[record(2), record(9)]);
     let trail = trail(&folder);
-    [1, 3, 4, 6, 7, 8, 10].into_iter().for_each(|pid| trail.write(record(pid)).unwrap());
+    for pid in [1, 3, 4, 6, 7, 8, 10] {
+        trail.write(record(pid)).unwrap();
+    }
     let collected = [
         &b"\xff\0{\"v\":1,\n\n"[..],
         &[b'x'; 200_000],
@@ -173,10 +179,10 @@ fn trails_files_and_syslog_lines_are_merged_and_damage_is_counted() {
     let syslog = folder.path().join("syslog");
     fs::write(&syslog, collected).unwrap();
     for (name, stdin) in [("syslog", Stdio::null()), ("-", File::open(syslog).unwrap().into())] {
-        let ran = finish(audit(&folder, &format!("--json file trail {name}")).stdin(stdin));
-        assert_eq!((ran.code, pids(&ran.out)), (0, Vec::from_iter(1..=10)));
-        assert!(ran.err.ends_with(": 2\n") && ran.err.lines().count() == 1, "{}", ran.err);
-        assert!(ran.out.contains(r#""seq":7,"#));
+        let output = finish(audit(&folder, &format!("--json file trail {name}")).stdin(stdin));
+        assert_eq!((output.code, pids(&output.out)), (0, Vec::from_iter(1..=10)));
+        assert!(output.err.ends_with(": 2\n") && output.err.lines().count() == 1, "{}", output.err);
+        assert!(output.out.contains(r#""seq":7,"#));
     }
     let many = run(&folder, &format!("--json {}", "file ".repeat(600)));
     assert_eq!(pids(&many.out).len(), 1200);
@@ -186,15 +192,20 @@ fn trails_files_and_syslog_lines_are_merged_and_damage_is_counted() {
 fn a_file_that_is_gone_from_a_trail_is_reported() {
     let folder = TempDir::new().unwrap();
     let trail = trail(&folder);
-    (1..=20).for_each(|pid| trail.write(record(pid)).unwrap());
+    for pid in 1..=20 {
+        trail.write(record(pid)).unwrap();
+    }
     assert_eq!(run(&folder, "trail").err, "");
 
-    let files = fs::read_dir(folder.path().join("trail")).unwrap().map(|it| it.unwrap().path());
+    let files =
+        fs::read_dir(folder.path().join("trail")).unwrap().map(|entry| entry.unwrap().path());
     let holds_tenth = |path: &PathBuf| pids(&fs::read_to_string(path).unwrap()).contains(&10);
-    files.filter(holds_tenth).for_each(|path| fs::remove_file(path).unwrap());
-    let ran = run(&folder, "--json trail");
-    let missed = 20 - pids(&ran.out).len();
-    assert!(ran.err.contains(&format!("could be read: {missed};")), "{}", ran.err);
+    for path in files.filter(holds_tenth) {
+        fs::remove_file(path).unwrap();
+    }
+    let output = run(&folder, "--json trail");
+    let missed = 20 - pids(&output.out).len();
+    assert!(output.err.contains(&format!("could be read: {missed};")), "{}", output.err);
 }
 
 #[test]
@@ -205,12 +216,14 @@ fn following_crosses_rotations_and_ends_quietly_with_its_reader() {
     let mut follower = follower.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(follower.stdout.take().unwrap()).lines();
     for batch in [1..3, 3..20, 20..21] {
-        batch.clone().for_each(|pid| trail.write(record(pid)).unwrap());
-        let heard: Vec<_> = lines.by_ref().take(batch.len()).map(Result::unwrap).collect();
-        assert_eq!(pids(&heard.join("\n")), Vec::from_iter(batch));
+        for pid in batch.clone() {
+            trail.write(record(pid)).unwrap();
+        }
+        let printed: Vec<_> = lines.by_ref().take(batch.len()).map(Result::unwrap).collect();
+        assert_eq!(pids(&printed.join("\n")), Vec::from_iter(batch));
     }
     drop(lines);
-    // Another test's child may hold the pipe for a moment, between its fork and its exec.
+    // The follower notices the closed pipe only when it has a record to print.
     while follower.try_wait().unwrap().is_none() {
         trail.write(record(21)).unwrap();
         std::thread::sleep(Duration::from_millis(50));
@@ -253,9 +266,9 @@ fn the_default_is_the_sites_trail_else_the_users_own() {
         (&[site, close], &[], "use sudo"),
         (&["true"], &[], "there is no audit trail"),
     ] {
-        let ran = after(&setup.join(" && "));
-        assert!(ran.err.contains(message), "{setup:?}: {}", ran.err);
-        assert_eq!((pids(&ran.out), ran.code), (expected.into(), expected.is_empty().into()));
+        let output = after(&setup.join(" && "));
+        assert!(output.err.contains(message), "{setup:?}: {}", output.err);
+        assert_eq!((pids(&output.out), output.code), (expected.into(), expected.is_empty().into()));
     }
 }
 
@@ -295,9 +308,9 @@ fn a_graph_counts_each_connection_once() {
 }
 
 #[test]
-fn a_graph_counts_folded_connections_once() {
-    let folded = |role, count| Record { connection: None, pid: None, count, ..end(role, 1, 0) };
-    let folder = with_file(&[end(Caller, 10, 1), folded(Caller, 99), folded(Listener, 100)]);
+fn a_graph_counts_coalesced_connections_once() {
+    let coalesced = |role, count| Record { connection: None, pid: None, count, ..end(role, 1, 0) };
+    let folder = with_file(&[end(Caller, 10, 1), coalesced(Caller, 99), coalesced(Listener, 100)]);
     assert_eq!(
         run(&folder, "graph --job j file").out,
         "n1 10.0.0.1 -> n2 10.0.0.2: 99 allowed\nn1 pid 10 -> n2 10.0.0.2:7000: 1 allowed\n"
@@ -307,14 +320,17 @@ fn a_graph_counts_folded_connections_once() {
 #[test]
 fn verify_says_what_it_can_and_cannot_see() {
     let folder = TempDir::new().unwrap();
-    let (trail, heads) = (trail(&folder), folder.path().join("heads"));
-    (1..=3).for_each(|pid| trail.write(record(pid)).unwrap());
+    let trail = trail(&folder);
+    let heads = folder.path().join("heads");
+    for pid in 1..=3 {
+        trail.write(record(pid)).unwrap();
+    }
     fs::write(&heads, json!([trail.head()]).to_string()).unwrap();
     drop(trail);
     let expect = |args: &str, code, text: &str| {
-        let ran = finish(audit(&folder, args).stdin(File::open(&heads).unwrap()));
-        let said = ran.out + &ran.err;
-        assert!(ran.code == code && said.contains(text), "{args}: {said}");
+        let output = finish(audit(&folder, args).stdin(File::open(&heads).unwrap()));
+        let printed = output.out + &output.err;
+        assert!(output.code == code && printed.contains(text), "{args}: {printed}");
     };
     expect("verify trail --heads heads", 0, "heads that match: 1 of 1, the newest at record 3");
     expect("verify trail --heads - --json", 0, r#""intact":true"#);

@@ -7,20 +7,22 @@ use std::process::Command;
 
 const AUTHKEY: &str = env!("CARGO_BIN_EXE_authkey");
 
-/// What `command` prints. It must succeed with no complaint.
+/// What `command` prints. It must succeed with nothing on stderr.
 #[track_caller]
 fn output(command: &mut Command) -> String {
-    let ran = command.output().unwrap_or_else(|why| panic!("{command:?}: {why}; run `make test`"));
-    let complaint = String::from_utf8_lossy(&ran.stderr);
-    assert!(ran.status.success() && complaint.is_empty(), "{command:?}: {complaint}");
-    String::from_utf8_lossy(&ran.stdout).into_owned()
+    let finished =
+        command.output().unwrap_or_else(|why| panic!("{command:?}: {why}; run `make test`"));
+    let stderr = String::from_utf8_lossy(&finished.stderr);
+    assert!(finished.status.success() && stderr.is_empty(), "{command:?}: {stderr}");
+    String::from_utf8_lossy(&finished.stdout).into_owned()
 }
 
 /// The words of each command below `parent`, as `--help` lists them.
 fn commands(parent: &[String]) -> Vec<Vec<String>> {
     let help = output(Command::new(AUTHKEY).args(parent).arg("--help"));
     let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
-    let names = listed.map_while(|line| line.split_whitespace().next()).filter(|it| *it != "help");
+    let names =
+        listed.map_while(|line| line.split_whitespace().next()).filter(|name| *name != "help");
     let children = names.map(|name| [parent, &[name.into()]].concat());
     children.flat_map(|child| [commands(&child), vec![child]].concat()).collect()
 }
@@ -60,7 +62,8 @@ fn every_command_has_a_page_that_its_parent_names() {
 #[test]
 fn completions_offer_every_command() {
     let script = |shell| output(Command::new(AUTHKEY).args(["completions", shell]));
-    let (file, others) = (tempfile::NamedTempFile::new().unwrap(), ["zsh", "fish"].map(script));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let [zsh, fish] = ["zsh", "fish"].map(script);
     fs::write(&file, script("bash")).unwrap();
     output(Command::new("bash").arg("-n").arg(file.path()));
     let complete = r#"source "$0"; COMP_WORDS=(authkey "$@" ""); COMP_CWORD=$(($# + 1))
@@ -70,8 +73,8 @@ fn completions_offer_every_command() {
         let offered =
             output(Command::new("bash").args(["-c", complete]).arg(file.path()).args(parent));
         assert!(offered.lines().any(|word| word == name), "{words:?} is not in {offered}");
-        assert!(others[0].contains(&format!("'{name}:")), "zsh lacks {words:?}");
-        assert!(others[1].contains(&format!("-a \"{name}\"")), "fish lacks {words:?}");
+        assert!(zsh.contains(&format!("'{name}:")), "zsh lacks {words:?}");
+        assert!(fish.contains(&format!("-a \"{name}\"")), "fish lacks {words:?}");
     }
 }
 
@@ -88,6 +91,7 @@ fn the_providers_page_names_exactly_its_variables() {
 
     let page = render(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../man/fi_authkey.7"));
     let section = page.lines().skip_while(|line| *line != "ENVIRONMENT").skip(1);
-    let section: Vec<_> = section.take_while(|it| it.is_empty() || it.starts_with(' ')).collect();
+    let section: Vec<_> =
+        section.take_while(|line| line.is_empty() || line.starts_with(' ')).collect();
     assert_eq!(variables(section.join("\n")), defined);
 }

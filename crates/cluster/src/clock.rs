@@ -13,11 +13,11 @@ use serde::{Deserialize, Serialize};
 
 const FORMAT: Format = Format { name: "clock", tag: *b"AKCK", version: 1, max_len: 512 };
 /// A stored time after the year 9000 is damage, and could not be put in a certificate.
-const LATEST: Duration = Duration::from_secs(7030 * 365 * 24 * 60 * 60);
+const MAX_TIME: Duration = Duration::from_secs(7030 * 365 * 24 * 60 * 60);
 /// How old the stored reading may get under [`SteadyClock::checkpoint`].
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(5);
 
-/// The time by which rights are judged. It starts at the wall clock's, and then advances with the
+/// The time by which rights expire. It starts at the wall clock's, and then advances with the
 /// host's uptime. A file lets later processes continue it.
 #[derive(Debug)]
 pub struct SteadyClock {
@@ -67,7 +67,7 @@ impl SteadyClock {
     pub fn advance_to_wall(&self) {
         let mut base = lock(&self.base);
         let Reading { time, wall, .. } = self.read(&base);
-        if wall < UNIX_EPOCH + LATEST {
+        if wall < UNIX_EPOCH + MAX_TIME {
             base.time += wall.duration_since(time).unwrap_or_default();
         }
     }
@@ -96,7 +96,7 @@ impl SteadyClock {
         self.catch_up(shared);
         let reading = self.read(&lock(&self.base));
         reading.store(&self.path);
-        // Its age is told by the file system's clock. The file's own date would not survive a copy.
+        // The file system's clock gives the reading's age. The file's date would not survive a copy.
         Reading { wall: file_system_time(shared).unwrap_or(reading.wall), ..reading }.store(shared);
     }
 
@@ -117,7 +117,7 @@ impl SteadyClock {
         let reading = self.read(&base);
         let time = change(reading.time);
         let distance = time.duration_since(reading.time).unwrap_or_else(|back| back.duration());
-        if distance > CLOCK_JITTER && time < UNIX_EPOCH + LATEST {
+        if distance > CLOCK_JITTER && time < UNIX_EPOCH + MAX_TIME {
             let moved = Reading { time, ..reading };
             *base = moved.clone();
             // Every request reads the clock, and must not wait for the disk.
@@ -152,7 +152,7 @@ impl Reading {
     fn load(path: &Path) -> Option<Self> {
         let reading: Self =
             FORMAT.decode(&file::read(path, Access::Any, FORMAT.max_len).ok()?).ok()?;
-        (reading.time < UNIX_EPOCH + LATEST).then_some(reading)
+        (reading.time < UNIX_EPOCH + MAX_TIME).then_some(reading)
     }
 
     /// A failure is ignored, since a full disk must not stop a revocation. Nor is the disk waited

@@ -21,41 +21,32 @@ use crate::NodeList;
 /// The authority's port, where none is named.
 pub const PORT: u16 = 7461;
 
-/// The whole file.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// The provider reads this one.
+    /// Only the provider reads this key.
     #[serde(rename = "minimum_method")]
     _minimum_method: IgnoredAny,
-    /// What every host needs.
     pub cluster: ClusterConfig,
-    /// For `authkey agent`.
     pub agent: AgentConfig,
-    /// For `authkey authority`.
     pub authority: AuthorityConfig,
     /// The nodes on which each user may make grants of their own.
     pub users: BTreeMap<String, NodeSet>,
-    /// For `authkey slurm`.
     pub slurm: SlurmConfig,
-    /// For `authkey enforcer`.
     pub enforcer: EnforcerConfig,
-    /// For the services' audit trails.
     pub audit: AuditConfig,
 }
 
 impl Config {
-    /// Reads the file at `path`. If there is none, the defaults hold.
+    /// Reads the file at `path`. If there is none, the defaults apply.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
         site::load_whole(path)
     }
 }
 
-/// The `[cluster]` table.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ClusterConfig {
-    /// Where the authority is.
     pub authority: Option<AuthorityAddress>,
     /// The authority's root certificate.
     pub root: PathBuf,
@@ -67,37 +58,26 @@ impl Default for ClusterConfig {
     }
 }
 
-/// The `[agent]` table.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct AgentConfig {
-    /// The node's name.
     pub name: Option<NodeName>,
-    /// The TPM.
     pub tpm: PathBuf,
-    /// Which of its endorsement keys to enrol with.
+    /// Which of the TPM's endorsement keys to enrol with.
     pub ek: Option<EkChoice>,
-    /// The socket that jobs ask at.
     pub socket: PathBuf,
-    /// The folder of its state.
     pub state: PathBuf,
-    /// The folder of its audit trail.
     pub audit: PathBuf,
     /// Where cgroups are mounted.
     pub cgroups: PathBuf,
-    /// Where to serve metrics.
     pub metrics: Option<SocketAddr>,
 }
 
-/// A kind of endorsement key.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum EkChoice {
-    /// NIST P-256.
     P256,
-    /// NIST P-384.
     P384,
-    /// RSA-2048.
     Rsa2048,
 }
 
@@ -124,11 +104,9 @@ impl AgentConfig {
     }
 }
 
-/// The `[authority]` table.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct AuthorityConfig {
-    /// Where it listens.
     pub listen: Option<SocketAddr>,
     /// The TPM in which new signing keys are made.
     pub tpm: Option<PathBuf>,
@@ -138,11 +116,8 @@ pub struct AuthorityConfig {
     pub networks: Vec<IpNet>,
     /// The folder of the TPM manufacturers' certificates.
     pub manufacturers: PathBuf,
-    /// The folder of its state.
     pub state: PathBuf,
-    /// The folder of its audit trail.
     pub audit: PathBuf,
-    /// Where to serve metrics.
     pub metrics: Option<SocketAddr>,
 }
 
@@ -168,7 +143,6 @@ impl AuthorityConfig {
     }
 }
 
-/// The `[slurm]` table.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SlurmConfig {
@@ -176,9 +150,7 @@ pub struct SlurmConfig {
     pub partitions: Option<Vec<String>>,
     /// How often Slurm is asked which jobs run.
     pub interval: ConfigDuration,
-    /// The scheduler's identity.
     pub identity: PathBuf,
-    /// The program that lists jobs.
     pub squeue: PathBuf,
 }
 
@@ -194,29 +166,26 @@ impl Default for SlurmConfig {
 }
 
 impl SlurmConfig {
-    /// Whether the jobs of `partition` are protected.
     pub fn protects(&self, partition: &str) -> bool {
-        self.partitions.as_ref().is_none_or(|listed| listed.iter().any(|it| it == partition))
+        self.partitions.as_ref().is_none_or(|listed| listed.iter().any(|name| name == partition))
     }
 }
 
-/// The `[audit]` table.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct AuditConfig {
-    file_size_mib: Within<1, 4096>,
-    files: Within<2, 1000>,
+    file_size_mib: InRange<1, 4096>,
+    files: InRange<2, 1000>,
     syslog: bool,
 }
 
 impl Default for AuditConfig {
     fn default() -> Self {
-        Self { file_size_mib: Within(64), files: Within(16), syslog: false }
+        Self { file_size_mib: InRange(64), files: InRange(16), syslog: false }
     }
 }
 
 impl AuditConfig {
-    /// How to keep a trail.
     pub fn settings(&self) -> authkey_audit::TrailSettings {
         authkey_audit::TrailSettings {
             file_size: u64::from(self.file_size_mib.0) << 20,
@@ -228,14 +197,14 @@ impl AuditConfig {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "i64")]
-struct Within<const LEAST: u32, const MOST: u32>(u32);
+struct InRange<const MIN: u32, const MAX: u32>(u32);
 
-impl<const LEAST: u32, const MOST: u32> TryFrom<i64> for Within<LEAST, MOST> {
+impl<const MIN: u32, const MAX: u32> TryFrom<i64> for InRange<MIN, MAX> {
     type Error = String;
 
     fn try_from(value: i64) -> Result<Self, String> {
-        let value = value.try_into().ok().filter(|value| (LEAST..=MOST).contains(value));
-        value.map(Self).ok_or_else(|| format!("it must be from {LEAST} to {MOST}"))
+        let value = value.try_into().ok().filter(|value| (MIN..=MAX).contains(value));
+        value.map(Self).ok_or_else(|| format!("it must be from {MIN} to {MAX}"))
     }
 }
 
@@ -248,9 +217,9 @@ impl TryFrom<String> for ConfigDuration {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        let span = duration(&text);
-        let span = span.filter(|span| (1..=24 * 60 * 60).contains(&span.as_secs()));
-        span.map(Self).ok_or(r#"it must be a time from "1s" to "24h""#)
+        let length = duration(&text);
+        let length = length.filter(|length| (1..=24 * 60 * 60).contains(&length.as_secs()));
+        length.map(Self).ok_or(r#"it must be a time from "1s" to "24h""#)
     }
 }
 
@@ -260,7 +229,6 @@ impl TryFrom<String> for ConfigDuration {
 pub struct NodeSet(Option<NodeList>);
 
 impl NodeSet {
-    /// Whether `node` is one.
     pub fn contains(&self, node: &NodeName) -> bool {
         self.0.as_ref().is_none_or(|hosts| hosts.names().contains(node))
     }
@@ -270,7 +238,7 @@ impl TryFrom<String> for NodeSet {
     type Error = crate::BadNodeList;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        (text.trim() != "*").then(|| text.parse()).transpose().map(Self)
+        Ok(Self(if text.trim() == "*" { None } else { Some(text.parse()?) }))
     }
 }
 
@@ -288,11 +256,17 @@ impl TryFrom<String> for AuthorityAddress {
         if let Ok(address) = address {
             return Ok(address.into());
         }
-        let (host, port) = text.split_once(':').map_or((text, Ok(PORT)), |it| (it.0, it.1.parse()));
-        let plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '-' | '_');
-        let port = port.ok().filter(|_| (1..=253).contains(&host.len()) && host.chars().all(plain));
-        let port = port.ok_or(r#"it must be a host, with or without a port, like "head:7461""#)?;
-        Ok(Self(host.into(), port))
+        let (host, port) = match text.split_once(':') {
+            Some((host, port)) => (host, port.parse()),
+            None => (text, Ok(PORT)),
+        };
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '-' | '_');
+        match port {
+            Ok(port) if (1..=253).contains(&host.len()) && host.chars().all(is_plain) => {
+                Ok(Self(host.into(), port))
+            }
+            _ => Err(r#"it must be a host, with or without a port, like "head:7461""#),
+        }
     }
 }
 
@@ -312,7 +286,7 @@ impl fmt::Display for AuthorityAddress {
 /// A time such as `90s` or `1h 30m`, of at most 11 digits: with more, humantime can panic.
 pub fn duration(text: &str) -> Option<Duration> {
     let digits = text.bytes().filter(u8::is_ascii_digit).count();
-    (digits <= 11).then(|| humantime::parse_duration(text).ok())?
+    if digits <= 11 { humantime::parse_duration(text).ok() } else { None }
 }
 
 #[cfg(test)]

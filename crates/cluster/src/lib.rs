@@ -7,9 +7,9 @@
 mod clock;
 pub mod config;
 pub mod control;
-mod hosts;
+mod node_list;
 pub mod pem;
 pub mod wire;
 
 pub use crate::clock::SteadyClock;
-pub use crate::hosts::{BadNodeList, NodeList};
+pub use crate::node_list::{BadNodeList, NodeList};

@@ -10,16 +10,15 @@ use zeroize::Zeroizing;
 
 const MAX_LEN: usize = 64 * 1024;
 
-/// The authority's root certificates at `path`.
 pub fn read_roots(path: &Path) -> Result<Roots, FileError> {
     const REMEDY: &str = "put there what `authkey authority root` prints on the authority's host";
     let fault = |fault| FileError::new(path, format_args!("{fault}; {REMEDY}"));
     let pem = match read(path, Access::NotWorldWritable) {
         Err(FileError { fault: Fault::Exposed(_), .. }) => {
-            Err(FileError::new(path, "every user can write to it; run `chmod 644` on it"))
+            return Err(FileError::new(path, "every user can write to it; run `chmod 644` on it"));
         }
-        pem => pem?.ok_or_else(|| fault("there is no such file")),
-    }?;
+        pem => pem?.ok_or_else(|| fault("there is no such file"))?,
+    };
     Roots::from_pem(pem.as_bytes()).map_err(|_| fault("it holds no root certificate in PEM"))
 }
 

@@ -1,6 +1,6 @@
 //! What the authority is asked, and answers. Each [`Request`] gets one [`Response`].
 //!
-//! The link's ALPN name versions these. Variants are encoded by position: add new ones at the end.
+//! The ALPN name carries the version. Variants are encoded by position: add new ones at the end.
 
 mod admin;
 mod enforcer;
@@ -19,51 +19,42 @@ use serde::{Deserialize, Serialize};
 
 pub use self::admin::{
     AdminRequest, Admission, BootState, ClientRole, IdentityInfo, JobInfo, JoinToken, NodeInfo,
-    NodeState, Overview,
+    Overview,
 };
 pub use self::enforcer::{
     Binding, Bindings, EnforcerInfo, EnforcerRequest, FilterPolicy, JobAddresses, PeerAccess,
     PortPolicy,
 };
 pub use self::node::{
-    Evidence, JobAssignment, JobAttempt, NodeReport, NodeRequest, NodeSnapshot, QuoteChallenge,
-    Revision,
+    Evidence, JobAssignment, JobAttempt, NodeReport, NodeRequest, NodeSnapshot, NodeState,
+    QuoteChallenge, Revision,
 };
 
-/// The authority answers [`NodeRequest::Watch`] within this time, news or not.
+/// The authority answers [`NodeRequest::Watch`] within this time, even if nothing has changed.
 pub const WATCH_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// What a caller asks.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Anyone may begin an enrolment. Gives [`Response::Challenge`].
     Enrol(Box<JoinRequest>),
-    /// Completes the enrolment begun on this link. Gives [`Response::Enrolled`].
+    /// Completes the enrolment begun on this connection. Gives [`Response::Enrolled`].
     Activate(enrol::Response),
-    /// For an enrolled node's agent.
     Node(NodeRequest),
-    /// For the scheduler's identity.
     Scheduler(SchedulerRequest),
-    /// For an administrator's identity.
     Admin(AdminRequest),
-    /// For an enrolled enforcer.
     Enforcer(EnforcerRequest),
 }
 
-/// A node's application to be enrolled.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct JoinRequest {
-    /// Its name.
     pub name: NodeName,
-    /// Its addresses, which count only if the authority has none for it.
+    /// The node's addresses, which count only if the authority has none for it.
     pub addresses: Vec<IpAddr>,
-    /// An administrator's admission, if it was given one.
+    /// The token with which an administrator has admitted the node.
     pub token: Option<JoinToken>,
-    /// What its TPM says.
     pub request: enrol::Request,
 }
 
-/// What the scheduler asks.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum SchedulerRequest {
     /// A job is about to start. Gives [`Response::Done`].
@@ -71,7 +62,7 @@ pub enum SchedulerRequest {
     /// Says that the scheduler is about to be asked for its jobs. Gives [`Response::Lease`].
     BeginReconcile,
     /// Every job that runs. They are renewed and the rest ended, except those that have started
-    /// since the survey began. Gives [`Response::Done`].
+    /// since `BeginReconcile`. Gives [`Response::Done`].
     Reconcile(Vec<JobComponent>),
 }
 
@@ -80,15 +71,13 @@ pub enum SchedulerRequest {
 pub struct JobComponent {
     /// The number of the whole job.
     pub job: u32,
-    /// Its own number, and which run of it this is.
+    /// The component's own number, and which run of it this is.
     pub attempt: JobAttempt,
-    /// Its user.
     pub uid: u32,
-    /// Its [nodes](crate::NodeList), or `None` if it is being wound up and should only be kept alive.
+    /// A [list](crate::NodeList), or `None` if the job is completing and should only be kept alive.
     pub nodes: Option<String>,
 }
 
-/// What the authority answers.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Response {
     /// Any request may be refused, which is audited.
@@ -97,7 +86,7 @@ pub enum Response {
     Failed(String),
     /// It was carried out, and is on disk.
     Done,
-    /// Only the applicant's TPM can answer this.
+    /// Only the enrolling node's TPM can answer this.
     Challenge(Challenge),
     /// The node is enrolled, with these addresses.
     Enrolled(Enrolment, Vec<IpAddr>),
@@ -105,35 +94,25 @@ pub enum Response {
     NodeSnapshot(Option<(Revision, NodeSnapshot)>, SystemTime),
     /// The node's certificate, and the [`NodeSnapshot::certificate`] that it was made for.
     Certificate(Vec<u8>, u64),
-    /// A grant.
     Grant(Grant),
-    /// Ask again on this link, with a quote.
+    /// Ask again on this connection, with a quote.
     QuoteChallenge(QuoteChallenge),
     /// How long a grant lasts.
     Lease(Duration),
-    /// A user's own job has this name, and must be held again within this time.
+    /// A user's own job has this name, and must be registered again within this time.
     UserJobRegistered(JobId, Duration),
     /// Whether any node has seen the job use the provider.
     Used(bool),
-    /// How a request about shared keys ended.
     Keys(Result<KeyResponse, KeyError>),
     /// The heads that a node has reported of its audit trail, the newest last.
     Heads(Vec<ChainHead>),
-    /// The authority's roots.
     Roots(Roots),
-    /// The state of the whole.
     Overview(Overview),
-    /// Nodes and applicants.
     Nodes(Vec<NodeInfo>),
-    /// Running jobs.
     Jobs(Vec<JobInfo>),
-    /// One token for each node.
     Tokens(Vec<(NodeName, JoinToken)>),
-    /// Allowed states of measured boot.
     Boot(Vec<BootState>),
-    /// Administrators and schedulers.
     Identities(Vec<IdentityInfo>),
-    /// Metrics in Prometheus's text format.
     Metrics(String),
     /// What an enforcer needs to know, and the authority's clock.
     FilterPolicy(FilterPolicy, JobAddresses, SystemTime),
@@ -144,19 +123,17 @@ pub enum Response {
 /// A denial, with what more there is to say.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub struct Refusal {
-    /// Why.
     pub reason: DenyReason,
     /// The cause and the remedy in this case, if those of the reason are not enough.
     pub detail: Option<String>,
 }
 
 impl Refusal {
-    /// A refusal with its own cause and remedy.
     pub fn new(reason: DenyReason, detail: impl fmt::Display) -> Self {
         Self { reason, detail: Some(detail.to_string()) }
     }
 
-    /// Whether it says that the caller's enrolment no longer stands.
+    /// Whether the refusal means that the caller is no longer enrolled.
     pub fn ends_enrolment(&self) -> bool {
         use DenyReason::{NodeRevoked, NotAdmitted, WrongTpm};
         matches!(self.reason, NodeRevoked | NotAdmitted | WrongTpm)

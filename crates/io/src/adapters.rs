@@ -10,29 +10,17 @@ pub const CLASSES: &str = "/sys/class";
 /// An adapter that a job would use without authkey, and doesn't use with it.
 #[derive(Debug, PartialEq)]
 pub struct UnusedAdapter {
-    /// The device's name.
-    pub device: String,
-    /// What it is.
-    pub kind: AdapterKind,
-}
-
-/// A kind of adapter.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum AdapterKind {
-    /// One whose provider has no connections to authorize, by its name.
-    Connectionless(&'static str),
-    /// InfiniBand or RoCE, for which the verbs provider offers nothing with an IP address.
-    Verbs,
+    device: String,
+    /// The name of its fabric, if that fabric's provider has no connections to authorize. Otherwise
+    /// it is InfiniBand or RoCE, for which the verbs provider offers nothing with an IP address.
+    connectionless: Option<&'static str>,
 }
 
 impl UnusedAdapter {
-    /// What to do about it.
     pub fn remedy(&self) -> &'static str {
-        match self.kind {
-            AdapterKind::Connectionless(_) => "run without authkey for its speed",
-            AdapterKind::Verbs => {
-                "give it an IP address (IPoIB), and use a libfabric that has verbs"
-            }
+        match self.connectionless {
+            Some(_) => "run without authkey for its speed",
+            None => "give it an IP address (IPoIB), and use a libfabric that has verbs",
         }
     }
 }
@@ -40,34 +28,36 @@ impl UnusedAdapter {
 impl fmt::Display for UnusedAdapter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let device = &self.device;
-        match self.kind {
-            AdapterKind::Connectionless(name) => {
+        match self.connectionless {
+            Some(name) => {
                 write!(f, "authkey can't protect the provider of the {name} adapter {device:?}")
             }
-            AdapterKind::Verbs => {
-                write!(f, "verbs offers no IP endpoint on the RDMA adapter {device:?}")
-            }
+            None => write!(f, "verbs offers no IP endpoint on the RDMA adapter {device:?}"),
         }
     }
 }
 
-/// The first such adapter under `classes`, given whether the core in use is verbs.
+/// The first unused adapter under `classes`, given whether the core in use is verbs.
 pub fn unused(classes: &Path, uses_verbs: bool) -> Option<UnusedAdapter> {
-    let slingshot = entries(&classes.join("cxi"))
-        .into_iter()
-        .map(|device| (device, AdapterKind::Connectionless("Slingshot")));
-    let rdma = entries(&classes.join("infiniband")).into_iter().filter_map(|device| {
+    let adapter = |device: &Path, connectionless| {
+        let device = device.file_name()?.to_string_lossy().into_owned();
+        Some(UnusedAdapter { device, connectionless })
+    };
+    if let Some(device) = entries(&classes.join("cxi")).first() {
+        return adapter(device, Some("Slingshot"));
+    }
+    for device in entries(&classes.join("infiniband")) {
         let driver = fs::read_link(device.join("device/driver")).unwrap_or_default();
-        let kind = match driver.file_name().and_then(|name| name.to_str()) {
-            Some("efa") => AdapterKind::Connectionless("EFA"),
-            Some("hfi1") => AdapterKind::Connectionless("Omni-Path"),
-            _ if uses_verbs => return None,
-            _ => AdapterKind::Verbs,
+        let connectionless = match driver.file_name().and_then(|name| name.to_str()) {
+            Some("efa") => Some("EFA"),
+            Some("hfi1") => Some("Omni-Path"),
+            _ => None,
         };
-        has_active_port(&device).then_some((device, kind))
-    });
-    let (device, kind) = slingshot.chain(rdma).next()?;
-    Some(UnusedAdapter { device: device.file_name()?.to_string_lossy().into_owned(), kind })
+        if (connectionless.is_some() || !uses_verbs) && has_active_port(&device) {
+            return adapter(&device, connectionless);
+        }
+    }
+    None
 }
 
 fn has_active_port(device: &Path) -> bool {
@@ -90,7 +80,12 @@ mod tests {
 
     use super::*;
 
-    fn found(class: &str, driver: &str, state: &str, uses_verbs: bool) -> Option<AdapterKind> {
+    fn found(
+        class: &str,
+        driver: &str,
+        state: &str,
+        uses_verbs: bool,
+    ) -> Option<Option<&'static str>> {
         let classes = tempfile::tempdir().unwrap();
         let device = classes.path().join(class).join("adapter0");
         for folder in ["device", "ports/1"] {
@@ -98,7 +93,7 @@ mod tests {
         }
         symlink(format!("../../bus/pci/drivers/{driver}"), device.join("device/driver")).unwrap();
         fs::write(device.join("ports/1/state"), state).unwrap();
-        unused(classes.path(), uses_verbs).map(|adapter| adapter.kind)
+        unused(classes.path(), uses_verbs).map(|adapter| adapter.connectionless)
     }
 
     #[test]
@@ -110,17 +105,14 @@ mod tests {
         ] {
             for uses_verbs in [false, true] {
                 let kind = found(class, driver, "4: ACTIVE\n", uses_verbs);
-                assert_eq!(kind, Some(AdapterKind::Connectionless(name)));
+                assert_eq!(kind, Some(Some(name)));
             }
         }
     }
 
     #[test]
     fn infiniband_is_unused_only_if_it_is_up_and_the_core_is_not_verbs() {
-        assert_eq!(
-            found("infiniband", "mlx5_core", "4: ACTIVE\n", false),
-            Some(AdapterKind::Verbs)
-        );
+        assert_eq!(found("infiniband", "mlx5_core", "4: ACTIVE\n", false), Some(None));
         assert_eq!(found("infiniband", "mlx5_core", "4: ACTIVE\n", true), None);
         assert_eq!(found("infiniband", "mlx5_core", "1: DOWN\n", false), None);
     }

@@ -1,4 +1,4 @@
-//! A process's connection to its agent.
+//! A process's connections to its agent.
 
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -20,22 +20,16 @@ use crate::{frame, host, lock};
 pub const SITE_AGENT: &str = "/run/authkey/agent.sock";
 /// Only root, or whoever made the container, can put a socket there.
 const SITE_FOLDER: &str = "/run/authkey";
-/// The pause between calls to a node's agent that may be restarting.
-const REDIAL: Duration = Duration::from_millis(50);
+const RECONNECT_INTERVAL: Duration = Duration::from_millis(50);
+/// This is long enough for a loaded node, and short enough that a denial comes within 5 s.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
+/// This is longer than the agent waits for the ledger's lock and a slow disk.
+const KEY_REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Long enough for a loaded node, and short enough that a denial comes within 5 s.
-const TIMEOUT: Duration = Duration::from_secs(4);
-
-/// Longer than the agent waits for the ledger's lock and a slow disk.
-const MANAGING_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// Why the agent is of no use.
 #[derive(Debug, thiserror::Error)]
 pub enum AgentError {
-    /// Nothing answers on the socket.
     #[error("no agent answers at {0:?} ({1})")]
     Unreachable(PathBuf, io::Error),
-    /// The agent turned this process away.
     #[error("the agent refused this process: {cause}; {remedy}", cause = .0.cause(), remedy = .0.remedy())]
     Refused(DenyReason),
 }
@@ -44,21 +38,17 @@ pub enum AgentError {
 #[derive(Debug)]
 pub struct AgentClient {
     path: PathBuf,
-    greeting: Request,
-    /// With the process that opened it. A forked child would read its parent's responses.
+    /// The request that opens a connection.
+    hello: Request,
+    /// The stream and the pid that opened it. A forked child would read its parent's responses.
     stream: Mutex<Option<(UnixStream, u32)>>,
 }
 
 impl AgentClient {
-    /// Connects to the agent at `path`, and greets it.
     pub fn connect(path: &Path) -> Result<Self, AgentError> {
-        let greeting = Request::Hello { version: rpc::VERSION };
-        let stream = patiently(path, || greet(path, &greeting))?;
-        Ok(Self {
-            path: path.to_owned(),
-            greeting,
-            stream: Mutex::new(Some((stream, process::id()))),
-        })
+        let client = Self::new(path, Request::Hello { version: rpc::VERSION });
+        retry_during_restart(path, || client.ensure_connected())?;
+        Ok(client)
     }
 
     /// A client of the same agent with a connection of its own, so that neither waits for the other's
@@ -67,22 +57,20 @@ impl AgentClient {
     /// It serves only [`Request::Renew`]. The agent tracks handshakes and allowed connections by the
     /// connection that they came on, so all else must go through the first client.
     pub fn renewal_client(&self) -> Self {
-        Self {
-            path: self.path.clone(),
-            greeting: Request::Renewals { version: rpc::VERSION },
-            stream: Mutex::default(),
-        }
+        Self::new(&self.path, Request::Renewals { version: rpc::VERSION })
     }
 
-    /// Sends `request` and waits for its response.
+    fn new(path: &Path, hello: Request) -> Self {
+        Self { path: path.to_owned(), hello, stream: Mutex::default() }
+    }
+
     pub fn call(&self, request: &Request) -> Result<Response, AgentError> {
-        // A request that a dying agent took is safe to repeat: its successor knows no session.
-        patiently(&self.path, || {
-            // A stream is put back only between exchanges, so a poisoned lock guards nothing torn.
+        // A request that a dying agent took is safe to repeat, since its successor knows no session.
+        retry_during_restart(&self.path, || {
+            // The stream is put back only after a whole exchange, so a panic can't leave half of one.
             let mut slot = lock(&self.stream);
             let stream = self.take_stream(&mut slot)?;
-            let response = exchange(&stream, request)
-                .map_err(|error| AgentError::Unreachable(self.path.clone(), error))?;
+            let response = exchange(&self.path, &stream, request)?;
             *slot = Some((stream, process::id()));
             Ok(response)
         })
@@ -97,27 +85,31 @@ impl AgentClient {
     }
 
     fn take_stream(&self, slot: &mut Option<(UnixStream, u32)>) -> Result<UnixStream, AgentError> {
-        match slot.take() {
-            Some((stream, owner)) if owner == process::id() => Ok(stream),
-            _ => greet(&self.path, &self.greeting),
+        if let Some((stream, owner)) = slot.take()
+            && owner == process::id()
+        {
+            return Ok(stream);
+        }
+        match open(&self.path, &self.hello, REQUEST_TIMEOUT, None)? {
+            (stream, Response::Welcome(_)) => Ok(stream),
+            (_, other) => Err(unexpected(other)),
         }
     }
 
-    /// Where the agent listens.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Opens a second connection, on which the agent tells of changes.
+    /// Opens a second connection, on which the agent announces each new epoch.
     pub fn watch_epochs(&self) -> Result<EpochStream, AgentError> {
-        match open(&self.path, &Request::Watch { version: rpc::VERSION }, TIMEOUT)? {
+        match open(&self.path, &Request::Watch { version: rpc::VERSION }, REQUEST_TIMEOUT, None)? {
             (stream, Response::Epoch(epoch)) => Ok(EpochStream { stream, epoch }),
-            _ => Err(AgentError::Refused(DenyReason::Version)),
+            (_, other) => Err(unexpected(other)),
         }
     }
 }
 
-/// A connection for managing keys. A change may wait for a disk, and must hold up no proof.
+/// A connection for managing keys. A change may wait for a disk, and must not delay any proof.
 #[derive(Debug)]
 pub struct KeyClient {
     path: PathBuf,
@@ -126,18 +118,17 @@ pub struct KeyClient {
 }
 
 impl KeyClient {
-    /// Connects to the agent at `path`.
     pub fn connect(path: &Path) -> Result<Self, AgentError> {
-        let greeting = Request::Manage { version: rpc::VERSION };
-        let (stream, job) = match patiently(path, || open(path, &greeting, MANAGING_TIMEOUT))? {
+        let hello = Request::Manage { version: rpc::VERSION };
+        let opened = retry_during_restart(path, || open(path, &hello, KEY_REQUEST_TIMEOUT, None))?;
+        let (stream, job) = match opened {
             (stream, Response::Welcome(job)) => (stream, Some(job)),
             (stream, Response::OutsideJob) => (stream, None),
-            _ => return Err(AgentError::Refused(DenyReason::Version)),
+            (_, other) => return Err(unexpected(other)),
         };
         Ok(Self { path: path.to_owned(), stream, job })
     }
 
-    /// Where the agent listens.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -147,18 +138,15 @@ impl KeyClient {
         self.job.as_ref()
     }
 
-    /// Sends `request` and waits for its outcome.
     pub fn ask(&self, request: KeyRequest) -> Result<Result<KeyResponse, KeyError>, AgentError> {
-        match exchange(&self.stream, &Request::Keys(request)) {
-            Ok(Response::Keys(outcome)) => Ok(outcome),
-            Ok(Response::Refused(ProverError::Denied(reason))) => Err(AgentError::Refused(reason)),
-            Ok(_) => Err(AgentError::Refused(DenyReason::Version)),
-            Err(error) => Err(AgentError::Unreachable(self.path.clone(), error)),
+        match exchange(&self.path, &self.stream, &Request::Keys(request))? {
+            Response::Keys(outcome) => Ok(outcome),
+            other => Err(unexpected(other)),
         }
     }
 }
 
-/// What the agent says unasked: its epoch, each time that changes.
+/// The agent's epoch, which the agent sends each time that it changes.
 #[derive(Debug)]
 pub struct EpochStream {
     stream: UnixStream,
@@ -166,7 +154,7 @@ pub struct EpochStream {
 }
 
 impl EpochStream {
-    /// The last that was heard.
+    /// The last epoch that was read.
     pub fn epoch(&self) -> Epoch {
         self.epoch
     }
@@ -184,114 +172,94 @@ impl EpochStream {
     }
 }
 
-/// Readable when there is something for [`EpochStream::read_pending`].
+/// The descriptor is readable when there is something for [`EpochStream::read_pending`].
 impl AsFd for EpochStream {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.stream.as_fd()
     }
 }
 
-/// Opens a conversation about the node with its agent.
+/// Opens a connection for the control messages of a node's agent.
 pub fn control(path: &Path, timeout: Duration) -> Result<UnixStream, AgentError> {
-    match patiently(path, || open(path, &Request::Control { version: rpc::VERSION }, timeout))? {
+    let hello = Request::Control { version: rpc::VERSION };
+    match retry_during_restart(path, || open(path, &hello, timeout, None))? {
         (stream, Response::Done) => Ok(stream),
-        _ => Err(AgentError::Refused(DenyReason::Version)),
+        (_, other) => Err(unexpected(other)),
     }
 }
 
-/// The addresses in the certificate of the node whose agent is at `path`. It asks only once.
+/// The addresses in the certificate of the node whose agent is at `path`. It does not retry.
 pub fn certified_addresses(path: &Path) -> Result<Vec<IpAddr>, AgentError> {
-    match open(path, &Request::Addresses, TIMEOUT)? {
+    match open(path, &Request::Addresses, REQUEST_TIMEOUT, None)? {
         (_, Response::Addresses(addresses)) => Ok(addresses),
-        _ => Err(AgentError::Refused(DenyReason::Version)),
+        (_, other) => Err(unexpected(other)),
     }
 }
 
 /// Has the agent at `path` audit that traffic of `job` is unprotected, as `detail` says.
 pub fn report_unprotected(path: &Path, job: &JobId, detail: &str) -> Result<(), AgentError> {
-    let greeting = Request::Manage { version: rpc::VERSION };
-    let (stream, _) = patiently(path, || open_as(path, &greeting, TIMEOUT, Some(job.clone())))?;
+    let hello = Request::Manage { version: rpc::VERSION };
+    let (stream, _) =
+        retry_during_restart(path, || open(path, &hello, REQUEST_TIMEOUT, Some(job)))?;
     let request = Request::Unprotected(detail.chars().take(rpc::MAX_DETAIL).collect());
-    match exchange(&stream, &request) {
-        Ok(Response::Done) => Ok(()),
-        Ok(Response::Refused(ProverError::Denied(reason))) => Err(AgentError::Refused(reason)),
-        Ok(_) => Err(AgentError::Refused(DenyReason::Version)),
-        Err(error) => Err(AgentError::Unreachable(path.to_owned(), error)),
+    match exchange(path, &stream, &request)? {
+        Response::Done => Ok(()),
+        other => Err(unexpected(other)),
     }
 }
 
-/// Repeats `call` for a few seconds while a node's agent is away, since MPI aborts at one denial.
-/// That agent leaves its socket behind, and is started again; no other is.
-fn patiently<T>(
+/// Repeats `call` for a few seconds while a node's agent restarts, since MPI aborts at one denial.
+/// Any other agent is never restarted, so its callers fail at once.
+fn retry_during_restart<T>(
     path: &Path,
-    mut call: impl FnMut() -> Result<T, AgentError>,
+    call: impl Fn() -> Result<T, AgentError>,
 ) -> Result<T, AgentError> {
     use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
-    let deadline = Instant::now() + TIMEOUT;
+    let deadline = Instant::now() + REQUEST_TIMEOUT;
     loop {
-        match call() {
-            Err(AgentError::Unreachable(_, error))
-                if matches!(
-                    error.kind(),
-                    BrokenPipe | ConnectionRefused | ConnectionReset | UnexpectedEof
-                ) && is_sites(path)
-                    && Instant::now() < deadline =>
-            {
-                thread::sleep(REDIAL)
-            }
-            outcome => return outcome,
+        let outcome = call();
+        let Err(AgentError::Unreachable(_, error)) = &outcome else { return outcome };
+        let has_stopped = matches!(
+            error.kind(),
+            BrokenPipe | ConnectionRefused | ConnectionReset | UnexpectedEof
+        );
+        if !has_stopped || !is_in_site_folder(path) || Instant::now() >= deadline {
+            return outcome;
         }
+        thread::sleep(RECONNECT_INTERVAL);
     }
 }
 
-fn is_sites(path: &Path) -> bool {
+fn is_in_site_folder(path: &Path) -> bool {
     let rest = path.strip_prefix(SITE_FOLDER).map(|rest| rest.components().collect::<Vec<_>>());
     matches!(rest.as_deref(), Ok([Component::Normal(_)]))
 }
 
-fn greet(path: &Path, greeting: &Request) -> Result<UnixStream, AgentError> {
-    match open(path, greeting, TIMEOUT)? {
-        (stream, Response::Welcome(_)) => Ok(stream),
-        _ => Err(AgentError::Refused(DenyReason::Version)),
-    }
-}
-
+/// Connects and sends `hello`. This process claims to be in `job`, or else in `FI_AUTHKEY_JOB`.
 fn open(
     path: &Path,
-    greeting: &Request,
+    hello: &Request,
     timeout: Duration,
+    job: Option<&JobId>,
 ) -> Result<(UnixStream, Response), AgentError> {
-    let job = env::var("FI_AUTHKEY_JOB").ok().and_then(|name| name.parse().ok());
-    open_as(path, greeting, timeout, job)
-}
-
-/// `job` is the one that this process claims to be in.
-fn open_as(
-    path: &Path,
-    greeting: &Request,
-    timeout: Duration,
-    job: Option<JobId>,
-) -> Result<(UnixStream, Response), AgentError> {
-    let open = || {
-        let stream = dial(path, timeout)?;
-        let mut response = exchange(&stream, greeting)?;
-        if let Response::Challenge(nonce) = response {
-            response = exchange(&stream, &Request::Echo(nonce, job))?;
-        }
-        Ok((stream, response))
-    };
-    match open().map_err(|error| AgentError::Unreachable(path.to_owned(), error))? {
-        (_, Response::Refused(ProverError::Denied(reason))) => Err(AgentError::Refused(reason)),
-        opened => Ok(opened),
+    let stream = connect(path, timeout).map_err(|why| AgentError::Unreachable(path.into(), why))?;
+    let mut response = exchange(path, &stream, hello)?;
+    if let Response::Challenge(nonce) = response {
+        let job = job.cloned().or_else(|| env::var("FI_AUTHKEY_JOB").ok()?.parse().ok());
+        response = exchange(path, &stream, &Request::Echo(nonce, job))?;
+    }
+    match response {
+        Response::Refused(_) => Err(unexpected(response)),
+        _ => Ok((stream, response)),
     }
 }
 
 /// Connects to an agent's socket, if it is root's, this user's or the node's.
-fn dial(path: &Path, timeout: Duration) -> io::Result<UnixStream> {
+fn connect(path: &Path, timeout: Duration) -> io::Result<UnixStream> {
     let stream = UnixStream::connect(path)?;
-    // The agent's word decides everything, and anyone can make a socket in a shared folder.
+    // The agent makes every decision, and anyone can make a socket in a shared folder.
     let (owner, _) = host::peer(&stream)?;
-    if owner != 0 && owner != host::uid() && !is_sites(path) {
+    if owner != 0 && owner != host::uid() && !is_in_site_folder(path) {
         let why = format!("what listens there belongs to another user, uid {owner}");
         return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
     }
@@ -300,9 +268,17 @@ fn dial(path: &Path, timeout: Duration) -> io::Result<UnixStream> {
     Ok(stream)
 }
 
-fn exchange(stream: &UnixStream, request: &Request) -> io::Result<Response> {
-    frame::send(stream, request)?;
-    frame::receive(stream)
+fn exchange(path: &Path, stream: &UnixStream, request: &Request) -> Result<Response, AgentError> {
+    let response = frame::send(stream, request).and_then(|()| frame::receive(stream));
+    response.map_err(|why| AgentError::Unreachable(path.into(), why))
+}
+
+/// A response of the wrong kind is either a denial or comes from another release.
+fn unexpected(response: Response) -> AgentError {
+    match response {
+        Response::Refused(ProverError::Denied(reason)) => AgentError::Refused(reason),
+        _ => AgentError::Refused(DenyReason::Version),
+    }
 }
 
 #[cfg(test)]
@@ -311,11 +287,11 @@ mod tests {
 
     #[test]
     fn only_the_sites_folder_vouches_for_a_socket() {
-        assert!(is_sites(SITE_AGENT.as_ref()));
+        assert!(is_in_site_folder(SITE_AGENT.as_ref()));
         for path in
             ["/run/authkey/../../tmp/s", "/run/authkey/..", "/run/authkey-x/s", "run/authkey/s"]
         {
-            assert!(!is_sites(path.as_ref()), "{path}");
+            assert!(!is_in_site_folder(path.as_ref()), "{path}");
         }
     }
 }

@@ -11,7 +11,6 @@ use zeroize::Zeroizing;
 
 use crate::host;
 
-/// What the name of every [`draft`] starts with.
 pub(crate) const DRAFT_PREFIX: &str = ".draft-";
 
 /// Who may have access to a file or a folder.
@@ -25,7 +24,6 @@ pub enum Access {
     OwnerWrites,
     /// It may be anyone's, but not every user can write to it.
     NotWorldWritable,
-    /// Nothing is checked.
     Any,
 }
 
@@ -48,17 +46,13 @@ impl Access {
     }
 }
 
-/// A file that can't be used, and why.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot use {path:?}: {fault}")]
 pub struct FileError {
-    /// The file.
     pub path: PathBuf,
-    /// What is wrong with it.
     pub fault: Fault,
 }
 
-/// What is wrong with a file.
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
     /// The system's error, or a fault of the contents.
@@ -67,19 +61,16 @@ pub enum Fault {
     /// It is a folder, a device, a FIFO or a socket.
     #[error("it is not a regular file")]
     NotAFile,
-    /// It belongs to this other user.
     #[error("it belongs to another user (uid {0}); run the command as that user, or with sudo")]
     Foreign(u32),
-    /// It has this mode, which gives others too much.
     #[error("others have access to it (mode {0:03o}); run `chmod go=` on it")]
     Exposed(u32),
-    /// It is longer than this limit.
     #[error("it is longer than {0} bytes")]
     TooLong(usize),
 }
 
 impl FileError {
-    /// Names the file of an error.
+    /// Gives a function that adds `path` to an error.
     pub fn at<E: Into<Fault>>(path: &Path) -> impl Fn(E) -> Self {
         move |error| Self { path: path.into(), fault: error.into() }
     }
@@ -89,7 +80,6 @@ impl FileError {
         Self::at(path)(io::Error::other(fault.to_string()))
     }
 
-    /// Whether the system gave this kind of error.
     pub fn is(&self, kind: io::ErrorKind) -> bool {
         matches!(&self.fault, Fault::Io(error) if error.kind() == kind)
     }
@@ -116,7 +106,6 @@ pub fn create_folder(path: &Path, access: Access) -> Result<(), FileError> {
     }
 }
 
-/// Checks the owner and the mode of a folder.
 pub fn check_folder(path: &Path, access: Access) -> Result<(), FileError> {
     let flags = OFlags::PATH | OFlags::DIRECTORY;
     let folder = OpenOptions::new().read(true).custom_flags(flags.bits() as i32).open(path);
@@ -156,7 +145,6 @@ pub fn read(path: &Path, access: Access, limit: usize) -> Result<Zeroizing<Vec<u
     Ok(bytes)
 }
 
-/// As [`read`], for a file that need not exist.
 pub fn read_optional(
     path: &Path,
     access: Access,
@@ -186,19 +174,18 @@ pub fn publish(draft: NamedTempFile, path: &Path, may_replace: bool) -> io::Resu
 
 /// Makes a private file of this user's appear whole and durably. It never replaces a file.
 pub fn create(path: &Path, contents: &[u8]) -> io::Result<()> {
-    let mut file = draft(path, Some(host::uid()))?;
-    file.write_all(contents)?;
-    publish(file, path, false)
+    write_whole(path, contents, Some(host::uid()), false)
 }
 
 /// Replaces a private file whole and durably.
 pub fn replace(path: &Path, contents: &[u8]) -> Result<(), FileError> {
-    let write = || {
-        let mut file = draft(path, None)?;
-        file.write_all(contents)?;
-        publish(file, path, true)
-    };
-    write().map_err(FileError::at(path))
+    write_whole(path, contents, None, true).map_err(FileError::at(path))
+}
+
+fn write_whole(path: &Path, bytes: &[u8], owner: Option<u32>, may_replace: bool) -> io::Result<()> {
+    let mut file = draft(path, owner)?;
+    file.write_all(bytes)?;
+    publish(file, path, may_replace)
 }
 
 /// As [`replace`], in a folder that hosts share. The caller holds a lock that keeps writers out.

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use crate::file::{DRAFT_PREFIX, FileError, set_owner};
 
 /// The lock file of a state folder.
-const NAME: &str = "lock";
+const LOCK_FILE: &str = "lock";
 /// How long a folder's new owner waits for shared locks to be released.
 const OWNER_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_RETRY_INTERVAL: Duration = Duration::from_millis(10);
@@ -32,19 +32,18 @@ impl FileLock {
         Self::acquire(file, FlockOperation::NonBlockingLockShared, timeout)
     }
 
-    /// The locked file.
     pub fn file(&self) -> &File {
         &self.0
     }
 
     fn acquire(file: File, kind: FlockOperation, timeout: Duration) -> io::Result<Option<Self>> {
-        let began = Instant::now();
+        let started = Instant::now();
         loop {
             match flock(&file, kind) {
                 Ok(()) => return Ok(Some(Self(file))),
-                Err(Errno::WOULDBLOCK) if began.elapsed() >= timeout => return Ok(None),
+                Err(Errno::WOULDBLOCK) if started.elapsed() >= timeout => return Ok(None),
                 Err(Errno::WOULDBLOCK) => {
-                    thread::sleep((began.elapsed() / 4).min(MAX_RETRY_INTERVAL))
+                    thread::sleep((started.elapsed() / 4).min(MAX_RETRY_INTERVAL))
                 }
                 Err(error) => return Err(error.into()),
             }
@@ -73,8 +72,8 @@ pub fn open(path: &Path) -> io::Result<File> {
 /// Becomes the owner of a state folder, unless it has one, and removes the drafts that a killed
 /// owner left. It waits a while for those who [share](share_folder) the folder.
 pub fn own_folder(folder: &Path) -> Result<Option<FileLock>, FileError> {
-    let path = folder.join(NAME);
-    let Some(lock) = own(&path, OWNER_TIMEOUT).map_err(FileError::at(&path))? else {
+    let path = folder.join(LOCK_FILE);
+    let Some(lock) = take_ownership(&path, OWNER_TIMEOUT).map_err(FileError::at(&path))? else {
         return Ok(None);
     };
     for entry in fs::read_dir(folder).map_err(FileError::at(folder))?.flatten() {
@@ -90,20 +89,21 @@ pub fn own_folder(folder: &Path) -> Result<Option<FileLock>, FileError> {
 ///
 /// This is for a timer's work, which must not make a command that meets it fail.
 pub fn share_folder(folder: &Path) -> Result<Option<FileLock>, FileError> {
-    let path = folder.join(NAME);
+    let path = folder.join(LOCK_FILE);
     open(&path)
         .and_then(|file| FileLock::shared(file, Duration::ZERO))
         .map_err(FileError::at(&path))
 }
 
-fn own(path: &Path, timeout: Duration) -> io::Result<Option<FileLock>> {
-    let began = Instant::now();
+fn take_ownership(path: &Path, timeout: Duration) -> io::Result<Option<FileLock>> {
+    let started = Instant::now();
     loop {
         if let Some(lock) = FileLock::exclusive(open(path)?, Duration::ZERO)? {
             return Ok(Some(lock));
         }
         // Only an owner keeps a shared lock out.
-        if began.elapsed() >= timeout || FileLock::shared(open(path)?, Duration::ZERO)?.is_none() {
+        if started.elapsed() >= timeout || FileLock::shared(open(path)?, Duration::ZERO)?.is_none()
+        {
             return Ok(None);
         }
         thread::sleep(MAX_RETRY_INTERVAL);
@@ -118,7 +118,7 @@ mod tests {
     fn an_owner_keeps_out_owners_and_sharers_without_a_wait() {
         let folder = tempfile::tempdir().unwrap();
         let owner = own_folder(folder.path()).unwrap().unwrap();
-        assert!(own(&folder.path().join(NAME), Duration::MAX).unwrap().is_none());
+        assert!(take_ownership(&folder.path().join(LOCK_FILE), Duration::MAX).unwrap().is_none());
         assert!(share_folder(folder.path()).unwrap().is_none());
         drop(owner);
         assert!(share_folder(folder.path()).unwrap().is_some());
@@ -141,6 +141,10 @@ mod tests {
     fn the_wait_for_a_sharer_is_bounded() {
         let folder = tempfile::tempdir().unwrap();
         let _sharer = share_folder(folder.path()).unwrap().unwrap();
-        assert!(own(&folder.path().join(NAME), MAX_RETRY_INTERVAL * 3).unwrap().is_none());
+        assert!(
+            take_ownership(&folder.path().join(LOCK_FILE), MAX_RETRY_INTERVAL * 3)
+                .unwrap()
+                .is_none()
+        );
     }
 }

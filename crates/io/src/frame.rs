@@ -36,7 +36,6 @@ pub fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
     rpc::decode(body).ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "malformed message"))
 }
 
-/// Writes one message.
 pub fn write(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {
     stream.write_all(&encode(message)?)?;
     stream.flush()

@@ -29,7 +29,7 @@ pub fn node_name() -> String {
     }
 }
 
-/// The folder of the embedded default's state: `AUTHKEY_HOME`, else the XDG state folder.
+/// The folder of embedded mode's state: `AUTHKEY_HOME`, else the XDG state folder.
 pub fn state_folder() -> io::Result<PathBuf> {
     let var = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     var("AUTHKEY_HOME")
@@ -41,7 +41,7 @@ pub fn state_folder() -> io::Result<PathBuf> {
 /// The uid and the pid at the other end of `stream`, as they were when it connected. The pid is 0
 /// if it has none in this pid namespace, as the node's agent hasn't in a container's.
 pub fn peer(stream: &UnixStream) -> io::Result<(u32, u32)> {
-    // rustix's type has no room for that 0.
+    // rustix's `UCred` can't represent a pid of 0, so this uses nix.
     let peer = nix::sys::socket::getsockopt(stream, nix::sys::socket::sockopt::PeerCredentials)?;
     Ok((peer.uid(), peer.pid().unsigned_abs()))
 }
@@ -51,14 +51,12 @@ pub fn uptime() -> Duration {
     ClockId::CLOCK_BOOTTIME.now().expect("Linux has had CLOCK_BOOTTIME since 2.6.39").into()
 }
 
-/// Bytes from the kernel's random number generator.
 pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).map_err(io::Error::other)?;
     Ok(bytes)
 }
 
-/// The operating system's clock.
 #[derive(Clone, Copy, Debug)]
 pub struct SystemClock;
 

@@ -7,50 +7,44 @@ use authkey_proto::Secret;
 use authkey_proto::key_file::{self, BadKeyFile};
 use zeroize::Zeroizing;
 
-use crate::file::{self, Access};
+use crate::file::{self, Access, Fault};
 use crate::host;
 
-/// Why a key file can't be used.
-#[derive(Debug, thiserror::Error)]
-#[error("the key file {path:?} can't be used: {fault}")]
-pub struct KeyFileError {
-    path: PathBuf,
-    fault: Fault,
-}
+const MAKE_KEY: &str = "make a key with `authkey keygen FILE`";
 
 #[derive(Debug, thiserror::Error)]
-enum Fault {
-    #[error("{0}; check the path, or make a key with `authkey keygen FILE`")]
-    Io(#[from] io::Error),
-    #[error("it is not a regular file; make a key with `authkey keygen FILE`")]
-    NotAFile,
-    #[error(
-        "other users have access to it (mode {0:03o}); run `chmod 600` on it, or replace it if they may have read it"
-    )]
-    Exposed(u32),
-    #[error("it belongs to another user (uid {0}); use a key file of your own")]
-    Foreign(u32),
-    #[error("{0}; copy it again, or make a key with `authkey keygen FILE`")]
-    Contents(#[from] BadKeyFile),
+#[error("the key file {path:?} can't be used: {why}")]
+pub struct KeyFileError {
+    path: PathBuf,
+    why: String,
 }
 
 /// Reads the secret in the key file at `path`, which must be private to this user.
 pub fn read(path: &Path) -> Result<Secret, KeyFileError> {
-    read_checked(path).map_err(|fault| KeyFileError { path: path.to_owned(), fault })
+    let secret = match file::read(path, Access::Private, key_file::MAX_LEN) {
+        Ok(contents) => key_file::parse(&contents).map_err(explain_contents),
+        Err(error) => Err(explain_file(error.fault)),
+    };
+    secret.map_err(|why| KeyFileError { path: path.to_owned(), why })
 }
 
-fn read_checked(path: &Path) -> Result<Secret, Fault> {
-    let contents =
-        file::read(path, Access::Private, key_file::MAX_LEN).map_err(|error| {
-            match error.fault {
-                file::Fault::Io(error) => Fault::Io(error),
-                file::Fault::NotAFile => Fault::NotAFile,
-                file::Fault::Foreign(uid) => Fault::Foreign(uid),
-                file::Fault::Exposed(mode) => Fault::Exposed(mode),
-                file::Fault::TooLong(_) => BadKeyFile::Huge.into(),
-            }
-        })?;
-    Ok(key_file::parse(&contents)?)
+fn explain_file(fault: Fault) -> String {
+    match fault {
+        Fault::Io(error) => format!("{error}; check the path, or {MAKE_KEY}"),
+        Fault::NotAFile => format!("it is not a regular file; {MAKE_KEY}"),
+        Fault::Foreign(uid) => {
+            format!("it belongs to another user (uid {uid}); use a key file of your own")
+        }
+        Fault::Exposed(mode) => format!(
+            "other users have access to it (mode {mode:03o}); run `chmod 600` on it, or replace it \
+             if they may have read it"
+        ),
+        Fault::TooLong(_) => explain_contents(BadKeyFile::Huge),
+    }
+}
+
+fn explain_contents(error: BadKeyFile) -> String {
+    format!("{error}; copy it again, or {MAKE_KEY}")
 }
 
 /// Writes a new key to `path`, for this user alone. It never replaces a file.

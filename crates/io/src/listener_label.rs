@@ -10,7 +10,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 const PREFIX: &str = "authkey-port-";
 
-/// No port: this label shows that the process has opened the provider, and stays until it ends.
+/// This is no port. Its label shows, until the process ends, that it has opened the provider.
 pub const IN_USE: u16 = 0;
 
 /// Labels `port` for as long as the result is open.

@@ -6,7 +6,6 @@ use std::env;
 /// relatives. Slurm sets the same ones.
 pub const VARIABLES: [&str; 3] = ["PMIX_RANK", "PMI_RANK", "PMI_ID"];
 
-/// This process's rank, if it is one.
 pub fn own() -> Option<u32> {
     VARIABLES.iter().find_map(|name| env::var(name).ok()?.parse().ok())
 }

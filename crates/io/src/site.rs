@@ -1,6 +1,5 @@
 //! The site's configuration, which a job's environment can neither move nor override.
 
-use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -9,63 +8,36 @@ use serde::de::DeserializeOwned;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use crate::file::{self, Access};
+use crate::file::{self, Access, Fault};
 
-/// Where it is.
 pub const PATH: &str = "/etc/authkey/authkey.toml";
-/// The largest file.
 const MAX_LEN: usize = 64 * 1024;
-/// The tables that only the services read, so that a slip in one stops no job.
+/// The tables that only the services read, so that a mistake in one stops no job.
 const SERVICES: [&str; 7] =
     ["cluster", "agent", "authority", "users", "slurm", "enforcer", "audit"];
 /// The most characters of a key that a message repeats.
 const MAX_QUOTED: usize = 40;
 
-/// What the site has set.
+/// The part of the configuration that the provider reads.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Config {
     minimum_method: Method,
 }
 
-/// What holds where the site says nothing.
+/// Without a configuration, every method is permitted.
 impl Default for Config {
     fn default() -> Self {
         Self { minimum_method: Method::None }
     }
 }
 
-/// Why the site's configuration can't be used.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "the site's configuration {path:?} can't be used: {fault}; ask the administrator to fix it"
 )]
 pub struct ConfigError {
     path: PathBuf,
-    fault: Fault,
-}
-
-#[derive(Debug, thiserror::Error)]
-enum Fault {
-    #[error("{0}, and every user must be able to read it")]
-    Io(#[from] io::Error),
-    #[error("a symbolic link on the way to it leads nowhere")]
-    Dangling,
-    #[error("it is not a regular file")]
-    NotAFile,
-    #[error("every user can write to it (mode {0:03o}, where 644 would do)")]
-    Exposed(u32),
-    #[error("it is larger than {MAX_LEN} bytes")]
-    Huge,
-    #[error("it is empty, as a failed copy would leave it; to set nothing, remove it")]
-    Empty,
-    #[error("line {0}: it is not UTF-8 text; save it as UTF-8")]
-    Encoding(usize),
-    #[error("line {line}, key {key:?}: {why}")]
-    Setting { line: usize, key: String, why: String },
-    #[error("line {line}, at {found:?}: {why}")]
-    Token { line: usize, found: String, why: String },
-    #[error("line {line}: {why}")]
-    Syntax { line: usize, why: String },
+    fault: String,
 }
 
 /// A list of methods of which the site permits none.
@@ -81,7 +53,7 @@ pub struct MethodTooWeak {
 }
 
 impl Config {
-    /// Reads it from [`PATH`]. Only a file that doesn't exist gives the defaults.
+    /// Reads [`PATH`]. Only a file that doesn't exist gives the defaults.
     pub fn load() -> Result<Self, ConfigError> {
         parse_file(Path::new(PATH), Self::parse)
     }
@@ -92,8 +64,8 @@ impl Config {
         asked.at_least(minimum).ok_or(MethodTooWeak { minimum, asked })
     }
 
-    fn parse(contents: &[u8]) -> Result<Self, Fault> {
-        let text = &text(contents)?;
+    fn parse(contents: &[u8]) -> Result<Self, String> {
+        let text = &decode(contents)?;
         let table = DeTable::parse(text).map_err(|error| {
             let why = format!("it is not valid TOML ({})", error.message());
             fault_at(text, error.span().unwrap_or_default(), &why)
@@ -115,8 +87,8 @@ impl Config {
             }
             // A misspelt key, or one under a heading, would otherwise quietly set nothing.
             _ if SERVICES.contains(&key) => match value.as_table() {
-                Some(table) if table.keys().any(|it| it.get_ref().starts_with("minimum")) => {
-                    return Err("minimum_method must stand above every table");
+                Some(table) if table.keys().any(|key| key.get_ref().starts_with("minimum")) => {
+                    return Err("minimum_method must come before every table");
                 }
                 Some(_) => {}
                 None => return Err("it must be a table, under a heading in square brackets"),
@@ -134,7 +106,7 @@ impl Config {
 pub fn load_whole<T: DeserializeOwned + Default>(path: &Path) -> Result<T, ConfigError> {
     parse_file(path, |contents| {
         Config::parse(contents)?;
-        let text = &text(contents)?;
+        let text = &decode(contents)?;
         toml::from_str(text)
             .map_err(|error| fault_at(text, error.span().unwrap_or_default(), error.message()))
     })
@@ -142,41 +114,36 @@ pub fn load_whole<T: DeserializeOwned + Default>(path: &Path) -> Result<T, Confi
 
 fn parse_file<T: Default>(
     path: &Path,
-    parse: impl FnOnce(&[u8]) -> Result<T, Fault>,
+    parse: impl FnOnce(&[u8]) -> Result<T, String>,
 ) -> Result<T, ConfigError> {
-    read(path)
-        .and_then(|contents| contents.map_or_else(|| Ok(T::default()), |it| parse(&it)))
-        .map_err(|fault| ConfigError { path: path.into(), fault })
-}
-
-fn read(path: &Path) -> Result<Option<Vec<u8>>, Fault> {
-    match file::read_optional(path, Access::NotWorldWritable, MAX_LEN).map_err(|error| error.fault)
-    {
-        Ok(Some(contents)) => Ok(Some(contents.to_vec())),
+    let contents = file::read_optional(path, Access::NotWorldWritable, MAX_LEN);
+    let parsed = match contents.map_err(|error| error.fault) {
+        Ok(Some(contents)) => parse(&contents),
         // A link into a file system that isn't mounted must not lift the minimum.
         Ok(None) if path.ancestors().any(|step| step.is_symlink() && !step.exists()) => {
-            Err(Fault::Dangling)
+            Err("a symbolic link on the way to it leads nowhere".into())
         }
-        Ok(None) => Ok(None),
-        Err(file::Fault::Io(error)) => Err(Fault::Io(error)),
-        Err(file::Fault::Exposed(mode)) => Err(Fault::Exposed(mode)),
-        Err(file::Fault::TooLong(_)) => Err(Fault::Huge),
-        // Any owner will do, so the file is never foreign.
-        Err(file::Fault::NotAFile | file::Fault::Foreign(_)) => Err(Fault::NotAFile),
-    }
+        Ok(None) => Ok(T::default()),
+        Err(Fault::Io(error)) => Err(format!("{error}, and every user must be able to read it")),
+        Err(Fault::Exposed(mode)) => {
+            Err(format!("every user can write to it (mode {mode:03o}, where 644 would do)"))
+        }
+        Err(Fault::TooLong(_)) => Err(format!("it is larger than {MAX_LEN} bytes")),
+        Err(other) => Err(other.to_string()),
+    };
+    parsed.map_err(|fault| ConfigError { path: path.into(), fault })
 }
 
-fn text(contents: &[u8]) -> Result<String, Fault> {
-    if contents.len() > MAX_LEN {
-        return Err(Fault::Huge);
-    }
+fn decode(contents: &[u8]) -> Result<String, String> {
     let text::Decoded { text, has_errors } = text::decode(contents);
     if has_errors {
-        let at = text.find(char::REPLACEMENT_CHARACTER).unwrap_or_default();
-        return Err(Fault::Encoding(line_at(&text, at)));
+        let line = line_at(&text, text.find(char::REPLACEMENT_CHARACTER).unwrap_or_default());
+        return Err(format!("line {line}: it is not UTF-8 text; save it as UTF-8"));
     }
     if text.trim().is_empty() {
-        return Err(Fault::Empty);
+        return Err(
+            "it is empty, as a failed copy would leave it; to set nothing, remove it".into()
+        );
     }
     Ok(text.to_string())
 }
@@ -186,7 +153,7 @@ fn line_at(text: &str, at: usize) -> usize {
     1 + text.bytes().take(at).filter(|byte| *byte == b'\n').count()
 }
 
-fn fault_at(text: &str, span: Range<usize>, why: &str) -> Fault {
+fn fault_at(text: &str, span: Range<usize>, why: &str) -> String {
     let line = line_at(text, span.start);
     let mut why = text::one_line(why);
     // A pasted no-break space or curly quote looks right in an editor, and so does a stray NUL.
@@ -195,12 +162,12 @@ fn fault_at(text: &str, span: Range<usize>, why: &str) -> Fault {
     if let Some(odd) = setting.find(|c| !c.is_ascii() || *c == '\0') {
         why += &format!("; the line holds U+{:04X}, so retype it, and save as UTF-8", odd as u32);
     }
-    let shorten = |text: &str| text.chars().take(MAX_QUOTED).collect();
+    let quote = |text: &str| format!("{:?}", String::from_iter(text.chars().take(MAX_QUOTED)));
     let (table, _) = DeTable::parse_recoverable(text);
     match key_at(table.get_ref(), span.start) {
-        Some(key) => Fault::Setting { line, key: shorten(key), why },
-        None if span.is_empty() => Fault::Syntax { line, why },
-        None => Fault::Token { line, found: shorten(text.get(span).unwrap_or_default()), why },
+        Some(key) => format!("line {line}, key {}: {why}", quote(key)),
+        None if span.is_empty() => format!("line {line}: {why}"),
+        None => format!("line {line}, at {}: {why}", quote(text.get(span).unwrap_or_default())),
     }
 }
 
@@ -244,7 +211,7 @@ mod tests {
 
     #[test]
     fn a_fault_names_its_line_and_key() {
-        for (text, place) in [
+        for (text, start) in [
             (&b"\nminimum_method = \"munge\""[..], r#"line 2, key "minimum_method": it must be"#),
             (b"minimum_method = [\"tpm\"]", r#"line 1, key "minimum_method": it must be"#),
             (b"#\n\nminimum_method = tpm\n", r#"line 3, key "minimum_method": it is not valid"#),
@@ -261,20 +228,25 @@ mod tests {
             (b" \n", "it is empty"),
             (b"\n# caf\xe9\n", "line 2: it is not UTF-8"),
         ] {
-            let fault = Config::parse(text).unwrap_err().to_string();
-            assert!(fault.starts_with(place) && !fault.contains(char::is_control), "{fault}");
+            let fault = Config::parse(text).unwrap_err();
+            assert!(fault.starts_with(start) && !fault.contains(char::is_control), "{fault}");
         }
         let pasted = Config::parse("minimum_method =\u{a0}'tpm'".as_bytes()).unwrap_err();
-        assert!(pasted.to_string().contains("U+00A0"), "{pasted}");
+        assert!(pasted.contains("U+00A0"), "{pasted}");
     }
 
     #[test]
     fn size_and_nesting_are_bounded() {
-        assert!(Config::parse(&[b'#'; MAX_LEN]).is_ok());
-        assert!(matches!(Config::parse(&[b'#'; MAX_LEN + 1]), Err(Fault::Huge)));
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let load_comment = |len| {
+            std::fs::write(&file, vec![b'#'; len]).unwrap();
+            parse_file(file.path(), Config::parse)
+        };
+        assert!(load_comment(MAX_LEN).is_ok());
+        assert!(load_comment(MAX_LEN + 1).unwrap_err().fault.starts_with("it is larger than"));
         for (start, step, end) in [("a = ", "[", ""), ("a = ", "{a=", ""), ("", "a.", "a = 1")] {
             let deep = [start, &step.repeat(20_000), end].concat();
-            assert!(Config::parse(deep.as_bytes()).unwrap_err().to_string().len() < 300);
+            assert!(Config::parse(deep.as_bytes()).unwrap_err().len() < 300);
         }
     }
 }

@@ -15,14 +15,12 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use crate::lock;
 
-/// Why a wait ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wakeup {
     /// One of the other descriptors is ready. A wake-up may have come too.
     Ready,
-    /// The waker was woken.
     Woken,
-    /// Neither: the time ran out, or a signal came.
+    /// The time ran out, or a signal came.
     TimedOut,
 }
 
@@ -34,7 +32,6 @@ pub struct Waker {
 }
 
 impl Waker {
-    /// A waker that has not been woken.
     pub fn new() -> io::Result<Self> {
         let eventfd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         Ok(Self { eventfd: eventfd.into(), process: process::id() })
@@ -94,7 +91,6 @@ impl WorkerContext {
         self.stopping.load(Ordering::Acquire)
     }
 
-    /// The thread's waker.
     pub fn waker(&self) -> &Waker {
         &self.waker
     }
@@ -104,7 +100,6 @@ impl WorkerContext {
         if self.is_stopping() { Wakeup::Woken } else { self.waker.wait(fds, timeout) }
     }
 
-    /// As [`wait`](Self::wait), until a deadline.
     pub fn wait_until(&self, fds: &[BorrowedFd<'_>], deadline: Option<Instant>) -> Wakeup {
         self.wait(fds, deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())))
     }
@@ -126,7 +121,6 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// Runs `body` in a new thread.
     pub fn spawn(
         name: &str,
         body: impl FnOnce(&WorkerContext) + Send + 'static,
@@ -134,17 +128,17 @@ impl Worker {
         Self::spawn_with(name, Waker::new()?, body)
     }
 
-    /// The same, with a waker that others already hold.
+    /// Spawns the thread with a waker that others already hold.
     pub fn spawn_with(
         name: &str,
         waker: Waker,
         body: impl FnOnce(&WorkerContext) + Send + 'static,
     ) -> io::Result<Self> {
         let context = WorkerContext { waker, stopping: Arc::default() };
-        let theirs = context.clone();
+        let thread_context = context.clone();
         // A thread inherits its creator's mask, so there is no moment at which it could take a signal.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-        let thread = thread::Builder::new().name(name.into()).spawn(move || body(&theirs));
+        let thread = thread::Builder::new().name(name.into()).spawn(move || body(&thread_context));
         mask.thread_set_mask()?;
         Ok(Self { context, thread: Some(thread?).into() })
     }
@@ -160,7 +154,7 @@ impl Worker {
     }
 
     /// Whether this process is a forked child of the one that has the thread.
-    pub fn is_inherited(&self) -> bool {
+    fn is_inherited(&self) -> bool {
         self.context.waker.is_inherited()
     }
 
@@ -225,7 +219,10 @@ mod tests {
     #[test]
     fn another_process_neither_wakes_nor_stops_the_thread() {
         let (sender, woken) = mpsc::channel();
+        let (start, started) = mpsc::channel();
         let mut worker = Worker::spawn("test", move |context| {
+            // The thread must not clear a wake-up before the test has looked for one.
+            started.recv().unwrap();
             context.wait(&[], None);
             sender.send(context.is_stopping()).unwrap();
         })
@@ -235,7 +232,8 @@ mod tests {
         assert!(!worker.is_running());
         worker.wake();
         drop(worker);
-        assert!(woken.recv_timeout(Duration::from_millis(100)).is_err());
+        assert!(!waker.clear(), "the thread was woken");
+        start.send(()).unwrap();
         waker.wake();
         assert_eq!(woken.recv_timeout(TIMEOUT), Ok(false));
     }

@@ -1,11 +1,10 @@
 //! Acts as a rank of an MPI library that is loaded at run time, so that no compiler is needed.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::mem::transmute;
 use std::path::Path;
 use std::ptr;
 
-use crate::{open, symbol};
+use crate::library::Library;
 
 /// `MPI_COMM_WORLD` in the ABI that MPICH, MVAPICH and Intel MPI share.
 const MPICH_WORLD: c_int = 0x4400_0000;
@@ -17,9 +16,7 @@ type Finalize = unsafe extern "C" fn() -> c_int;
 /// Initializes `library`, meets the other ranks in a barrier, and finalizes.
 pub fn run_rank(library: &Path) -> Result<(), String> {
     // Open MPI's components look for the library's symbols among the global ones.
-    let handle = open(library, libc::RTLD_GLOBAL)?;
-    let (init, barrier) = (symbol(handle, c"MPI_Init")?, symbol(handle, c"MPI_Barrier")?);
-    let finalize = symbol(handle, c"MPI_Finalize")?;
+    let library = Library::open(library, libc::RTLD_GLOBAL)?;
     let check = |call: &str, status: c_int| match status {
         0 => Ok(()),
         _ => Err(format!("{call} failed with {status}")),
@@ -27,12 +24,14 @@ pub fn run_rank(library: &Path) -> Result<(), String> {
     // SAFETY: these are the types that the standard gives the functions. A communicator is a pointer
     // in the library that has Open MPI's symbol, and an `int` in the others.
     unsafe {
-        check("MPI_Init", transmute::<*mut c_void, Init>(init)(ptr::null_mut(), ptr::null_mut()))?;
-        let status = match symbol(handle, c"ompi_mpi_comm_world") {
-            Ok(world) => transmute::<*mut c_void, Barrier<*mut c_void>>(barrier)(world),
-            Err(_) => transmute::<*mut c_void, Barrier<c_int>>(barrier)(MPICH_WORLD),
+        let init: Init = library.symbol("MPI_Init")?;
+        let finalize: Finalize = library.symbol("MPI_Finalize")?;
+        check("MPI_Init", init(ptr::null_mut(), ptr::null_mut()))?;
+        let status = match library.symbol::<*mut c_void>("ompi_mpi_comm_world") {
+            Ok(world) => library.symbol::<Barrier<*mut c_void>>("MPI_Barrier")?(world),
+            Err(_) => library.symbol::<Barrier<c_int>>("MPI_Barrier")?(MPICH_WORLD),
         };
         check("MPI_Barrier", status)?;
-        check("MPI_Finalize", transmute::<*mut c_void, Finalize>(finalize)())
+        check("MPI_Finalize", finalize())
     }
 }

@@ -9,19 +9,18 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, OFlags, fcntl_setfl, memfd_create};
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use wait_timeout::ChildExt;
 
-/// How often a running program is checked against its limits.
-const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+const CHECK_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 /// How long a killed program has to end.
 pub const KILL_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// When a program is killed.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// How long it may run.
     pub total: Duration,
     /// How long it may go without using the processor.
     pub idle: Option<Duration>,
@@ -29,10 +28,8 @@ pub struct Limits {
     pub output: u64,
 }
 
-/// How a program ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// It ended by itself.
     Exited(ExitStatus),
     /// It ran into a time limit, or the caller cancelled it.
     TimedOut,
@@ -40,14 +37,10 @@ pub enum Outcome {
     TooMuchOutput,
 }
 
-/// What a program left behind.
 #[derive(Debug)]
 pub struct Output {
-    /// How it ended.
     pub outcome: Outcome,
-    /// Its standard output.
     pub stdout: String,
-    /// Its standard error.
     pub stderr: String,
     /// The program, if it was killed but is stuck in the kernel.
     pub survivor: Option<Child>,
@@ -71,37 +64,44 @@ pub fn run(
     let is_too_long = |file: &File| file.metadata().is_ok_and(|file| file.len() > limits.output);
     let wrote_too_much = || is_too_long(&stdout) || is_too_long(&stderr);
 
-    let status = wait(&mut child, limits, || is_cancelled() || wrote_too_much());
-    // The kernel keeps a group's number from other processes for as long as the group has a member.
-    let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
-    // The program may have left its group. If it has been reaped, this does nothing.
+    let has_exited = wait_without_reaping(&child, limits, || is_cancelled() || wrote_too_much());
+    // Until the program is reaped, no other process can get its id, which is also its group's.
+    let _ = process::kill_process_group(Pid::from_child(&child), Signal::KILL);
+    // The program may have left its group.
     let _ = child.kill();
-    let has_ended = matches!(status, Ok(Some(_))) || child.wait_timeout(KILL_TIMEOUT)?.is_some();
-    let outcome = match status? {
+    let status = child.wait_timeout(KILL_TIMEOUT)?;
+    let outcome = match (has_exited?, status) {
         _ if wrote_too_much() => Outcome::TooMuchOutput,
-        Some(status) => Outcome::Exited(status),
-        None => Outcome::TimedOut,
+        (true, Some(status)) => Outcome::Exited(status),
+        _ => Outcome::TimedOut,
     };
     Ok(Output {
         outcome,
         stdout: read_text(&stdout, limits.output)?,
         stderr: read_text(&stderr, limits.output)?,
-        survivor: (!has_ended).then_some(child),
+        survivor: status.is_none().then_some(child),
     })
 }
 
-/// Gives `None` if the program is still running when it must be stopped.
-fn wait(
-    child: &mut Child,
+/// Gives whether the program exited before it had to be stopped.
+fn wait_without_reaping(
+    child: &Child,
     limits: Limits,
     must_stop: impl Fn() -> bool,
-) -> io::Result<Option<ExitStatus>> {
+) -> io::Result<bool> {
+    let pid = Pid::from_child(child);
+    // Linux before 5.3 has no pidfd. There `poll` only sleeps, and an exit is noticed after that.
+    let pidfd = process::pidfd_open(pid, PidfdFlags::empty());
+    let mut exit = Vec::from_iter(pidfd.iter().map(|pidfd| PollFd::new(pidfd, PollFlags::IN)));
     let started = Instant::now();
     let mut last_active = started;
     let mut last_ticks = None;
     loop {
-        if let Some(status) = child.wait_timeout(CHECK_INTERVAL)? {
-            return Ok(Some(status));
+        // If a signal interrupts this, the next check only comes sooner.
+        let _ = poll(&mut exit, Some(&CHECK_INTERVAL));
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        if process::waitid(WaitId::Pid(pid), options)?.is_some() {
+            return Ok(true);
         }
         let ticks = processor_ticks(child);
         if ticks > last_ticks {
@@ -110,7 +110,7 @@ fn wait(
         }
         let is_idle = limits.idle.is_some_and(|idle| last_active.elapsed() >= idle);
         if is_idle || started.elapsed() >= limits.total || must_stop() {
-            return child.try_wait();
+            return Ok(false);
         }
     }
 }
@@ -166,10 +166,19 @@ mod tests {
 
     #[test]
     fn a_late_or_cancelled_program_is_killed() {
-        let brief = Limits { total: CHECK_INTERVAL, ..LIMITS };
+        let brief = Limits { total: Duration::ZERO, ..LIMITS };
         for output in [shell("sleep 20", brief, false), shell("sleep 20", LIMITS, true)] {
             assert!(output.outcome == Outcome::TimedOut && output.survivor.is_none());
         }
+    }
+
+    #[test]
+    fn a_program_that_has_exited_keeps_its_id_until_it_is_reaped() {
+        let mut child = Command::new("true").spawn().unwrap();
+        assert!(wait_without_reaping(&child, LIMITS, || false).unwrap());
+        let stat = fs::read_to_string(format!("/proc/{}/stat", child.id())).unwrap();
+        assert!(stat.contains("(true) Z"), "{stat}");
+        assert!(child.wait().unwrap().success());
     }
 
     #[test]
@@ -181,7 +190,7 @@ mod tests {
             .is_ok_and(|stat| !stat.contains(") Z"))
         {
             assert!(started.elapsed() < LIMITS.total);
-            thread::sleep(CHECK_INTERVAL);
+            thread::sleep(Duration::from_millis(5));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The end that dials. Each state is a type, consumed by the message that ends it.
+//! The end that connects. Each state is a type, consumed by the message that ends it.
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -17,15 +17,11 @@ pub const KNOCK_LIFETIME: Duration = Duration::from_secs(5);
 /// A connection that an application asked for.
 #[derive(Clone, Debug)]
 pub struct ConnectParams {
-    /// The name of the core provider.
     pub core: String,
     /// The address that the endpoint is bound to; unspecified if it isn't.
     pub source: SocketAddr,
-    /// The address to dial.
     pub listener: SocketAddr,
-    /// The endpoint's key.
     pub key: Key,
-    /// The application's connect data.
     pub user_data: Vec<u8>,
 }
 
@@ -41,7 +37,7 @@ pub enum KnockPlan {
     Session(SessionId),
 }
 
-/// A knock is out.
+/// A knock has been sent, and its reply is awaited.
 #[derive(Debug)]
 pub struct Knocking {
     knock: Statement,
@@ -51,10 +47,8 @@ pub struct Knocking {
     user_data: Vec<u8>,
 }
 
-/// What the reply to a knock calls for.
 #[derive(Debug)]
 pub enum KnockOutcome {
-    /// The listener has proved itself.
     Proved(Box<Answered>),
     /// Nothing is decided; knock again.
     Again(KnockPlan),
@@ -66,12 +60,12 @@ impl Knocking {
     /// Makes a knock, with a `nonce` that was never used before.
     pub fn start(
         prover: &impl Prover,
-        dial: &ConnectParams,
+        params: &ConnectParams,
         plan: KnockPlan,
         nonce: Nonce,
         now: Instant,
     ) -> Result<(Self, Vec<u8>), Denial> {
-        let offered = dial.key.methods(prover.methods());
+        let offered = params.key.methods(prover.methods());
         let method = match plan {
             KnockPlan::First => offered.iter().next().unwrap_or(Method::Tpm),
             KnockPlan::Method(method) => method,
@@ -79,29 +73,21 @@ impl Knocking {
         };
         let attempt = Attempt {
             role: Role::Caller,
-            caller: dial.source,
-            listener: dial.listener,
-            key: dial.key,
+            caller: params.source,
+            listener: params.listener,
+            key: params.key,
             method: Some(method),
             nonce: Some(nonce),
         };
         let session = match (plan, method) {
             (KnockPlan::Session(session), _) => Some(session),
-            (_, Method::Tpm) => undecided(prover.find_session(&attempt))?,
+            (_, Method::Tpm) => unless_denied(prover.find_session(&attempt))?,
             _ => Some(NO_SESSION_ID),
         };
-        let mut knock = Statement {
-            step: Step::Knock,
-            attempt,
-            offered,
-            session: session.unwrap_or(NO_SESSION_ID),
-            core: dial.core.clone(),
-            ticket: Default::default(),
-            previous: Default::default(),
-            user_data: Vec::new(),
-        };
+        let mut knock =
+            Statement::knock(attempt, offered, session.unwrap_or(NO_SESSION_ID), &params.core);
         let mac = match session {
-            Some(_) => undecided(prover.prove(&knock))?,
+            Some(_) => unless_denied(prover.prove(&knock))?,
             None => None,
         };
         if mac.is_none() {
@@ -111,7 +97,7 @@ impl Knocking {
 
         let bytes =
             Message::Knock(Knock { offered, method, session: knock.session, nonce, mac }).encode();
-        let user_data = dial.user_data.clone();
+        let user_data = params.user_data.clone();
         Ok((Self { knock, mac, plan, sent: now, user_data }, bytes))
     }
 
@@ -128,11 +114,11 @@ impl Knocking {
         match Message::decode(data) {
             Ok(Message::Answer(ticket, mac)) => {
                 let answer = Statement { ticket, ..self.knock.next(Step::Answer, self.mac, &[]) };
-                self.answered(prover, &answer, mac, now)
+                self.on_answer(prover, &answer, mac, now)
             }
             Ok(Message::NoSession) if attempt.method == Some(Method::Tpm) => {
                 // Another rank of this node may have made a session since we knocked.
-                Ok(match undecided(prover.find_session(&attempt))? {
+                Ok(match unless_denied(prover.find_session(&attempt))? {
                     Some(session)
                         if session != self.knock.session && self.plan == KnockPlan::First =>
                     {
@@ -143,23 +129,19 @@ impl Knocking {
             }
             Ok(Message::OtherMethods(theirs)) if self.plan == KnockPlan::First => {
                 let ours = self.knock.offered;
-                match ours.strongest_common(theirs) {
-                    Some(method) => Ok(KnockOutcome::Again(KnockPlan::Method(method))),
-                    None => {
-                        let denial = Denial::theirs(DenyReason::NoCommonMethod);
-                        Err(audited(
-                            prover,
-                            &attempt,
-                            Denial { methods: Some((ours, theirs)), ..denial },
-                        ))
-                    }
+                if let Some(method) = ours.strongest_common(theirs) {
+                    return Ok(KnockOutcome::Again(KnockPlan::Method(method)));
                 }
+                let methods = Some((ours, theirs));
+                let denial = Denial { methods, ..Denial::theirs(DenyReason::NoCommonMethod) };
+                prover.denied(&attempt, denial);
+                Err(denial)
             }
             other => Err(unexpected(prover, &attempt, other)),
         }
     }
 
-    fn answered(
+    fn on_answer(
         self,
         prover: &impl Prover,
         answer: &Statement,
@@ -168,8 +150,8 @@ impl Knocking {
     ) -> Result<KnockOutcome, Denial> {
         let connect = answer.next(Step::Connect, answer_mac, &self.user_data);
         let proof = prover.verify(answer, &answer_mac).and_then(|_| prover.prove(&connect));
-        Ok(match undecided(proof)? {
-            // Stale already. Saying so here lets the caller's limit on knocks end it.
+        Ok(match unless_denied(proof)? {
+            // The answer is already too old. Another knock counts against the caller's limit.
             Some(_) if now >= self.sent + KNOCK_LIFETIME => KnockOutcome::Again(self.plan),
             Some(mac) => KnockOutcome::Proved(Box::new(Answered {
                 connect,
@@ -190,7 +172,7 @@ pub struct Answered {
 }
 
 impl Answered {
-    /// The leave to connect and the data to connect with, unless the answer is too old.
+    /// The permission to connect and the data to connect with, unless the answer is too old.
     pub fn connect(self, now: Instant) -> Option<(Authorized, Vec<u8>, Connecting)> {
         let Self { connect, mac, expires } = self;
         let bytes = Message::Connect(connect.ticket, mac, &connect.user_data).encode();
@@ -250,13 +232,13 @@ impl Connecting {
         data: &'a [u8],
     ) -> Result<Option<(Proved, &'a [u8])>, Denial> {
         let statement = self.connect.next(step, self.mac, data);
-        let peer = undecided(prover.verify(&statement, mac))?;
+        let peer = unless_denied(prover.verify(&statement, mac))?;
         Ok(peer.map(|peer| (Proved { attempt: statement.attempt, peer }, data)))
     }
 }
 
-/// Separates a missing session, which decides nothing, from a denial.
-fn undecided<T>(result: Result<T, ProverError>) -> Result<Option<T>, Denial> {
+/// Gives `None` for a missing session, which is not a denial.
+fn unless_denied<T>(result: Result<T, ProverError>) -> Result<Option<T>, Denial> {
     match result {
         Ok(value) => Ok(Some(value)),
         Err(ProverError::NoSession) => Ok(None),
@@ -264,12 +246,7 @@ fn undecided<T>(result: Result<T, ProverError>) -> Result<Option<T>, Denial> {
     }
 }
 
-fn audited(prover: &impl Prover, attempt: &Attempt, denial: Denial) -> Denial {
-    prover.denied(attempt, denial);
-    denial
-}
-
-/// Audits and gives the denial for a message that has no place here.
+/// Audits and gives the denial for a message that is not expected in this state.
 pub fn unexpected(
     prover: &impl Prover,
     attempt: &Attempt,
@@ -280,5 +257,6 @@ pub fn unexpected(
         Ok(_) => Denial::ours(DenyReason::Malformed),
         Err(reason) => Denial::ours(reason),
     };
-    audited(prover, attempt, denial)
+    prover.denied(attempt, denial);
+    denial
 }

@@ -9,9 +9,8 @@ pub const CLOCK_SKEW: Duration = Duration::from_secs(5 * 60);
 /// Two clocks that differ by no more than this are taken to agree.
 pub const CLOCK_JITTER: Duration = Duration::from_millis(100);
 
-/// A source of the time.
 pub trait Clock: Debug + Send + Sync {
-    /// The time by which grants, certificates and keys are dated and judged.
+    /// The time by which grants, certificates and keys are dated and expire.
     fn now(&self) -> SystemTime;
 
     /// The host's wall clock, which may be set. Audit records and users get their times by it.

@@ -10,14 +10,14 @@ macro_rules! reasons {
     ($($variant:ident = $code:literal, $cause:literal, $remedy:literal;)*) => {
         /// The cause of a denial. The value is its code on the wire.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[derive(thiserror::Error)]
         #[serde(rename_all = "snake_case")]
         #[repr(u8)]
         pub enum DenyReason {
-            $(#[doc = $cause] $variant = $code,)*
+            $(#[doc = $cause] #[error($cause)] $variant = $code,)*
         }
 
         impl DenyReason {
-            /// The reason with this wire code.
             pub fn from_code(code: u8) -> Self {
                 match code {
                     $($code => Self::$variant,)*
@@ -32,7 +32,6 @@ macro_rules! reasons {
                 }
             }
 
-            /// What the user can do about it.
             pub fn remedy(self) -> &'static str {
                 match self {
                     $(Self::$variant => $remedy,)*
@@ -80,7 +79,7 @@ reasons! {
         "have the key's owner run `authkey key allow`";
     KeyRevoked = 17, "the shared key was revoked, for everyone or for one of the two jobs",
         "ask the key's owner for a new key, or to be allowed again";
-    KeyExpired = 18, "the shared key, or a job's place on its list, has expired",
+    KeyExpired = 18, "the shared key, or a job's membership of it, has expired",
         "ask the key's owner for a new key, or to be allowed for longer";
     JobRevoked = 19, "a job was revoked",
         "start a new job under another name";
@@ -111,27 +110,15 @@ reasons! {
 }
 
 impl DenyReason {
-    /// Its name in audit records.
+    /// The name in audit records.
     pub fn name(self) -> String {
-        serde_json::to_value(self)
-            .ok()
-            .and_then(|name| name.as_str().map(Into::into))
-            .unwrap_or_default()
+        serde_json::json!(self).as_str().unwrap_or_default().to_owned()
     }
 }
-
-impl fmt::Display for DenyReason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.cause())
-    }
-}
-
-impl std::error::Error for DenyReason {}
 
 /// A refused connection, as one end learned of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Denial {
-    /// Why.
     pub reason: DenyReason,
     /// Whether the peer refused us. Its reason is then a claim that nothing proves.
     pub by_peer: bool,

@@ -46,7 +46,6 @@ impl Format {
         }
     }
 
-    /// The error for bytes that are not in this format.
     pub fn malformed(&self) -> FormatError {
         FormatError::Malformed { name: self.name }
     }
@@ -56,36 +55,19 @@ impl Format {
     }
 }
 
-/// Why bytes could not be encoded or decoded.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
 pub enum FormatError {
     /// The bytes are damaged, or are something else.
     #[error("not a well-formed {name}")]
-    Malformed {
-        /// The format's name.
-        name: &'static str,
-    },
-    /// The format's bound is exceeded.
+    Malformed { name: &'static str },
     #[error("the {name} is longer than {max_len} bytes")]
-    TooLong {
-        /// The format's name.
-        name: &'static str,
-        /// Its bound.
-        max_len: usize,
-    },
+    TooLong { name: &'static str, max_len: usize },
     /// Another release wrote the bytes.
     #[error(
         "the {name} has format version {found} and this authkey reads {supported}; \
          use the release that wrote it"
     )]
-    Version {
-        /// The format's name.
-        name: &'static str,
-        /// The version in the bytes.
-        found: u8,
-        /// The version that this release reads.
-        supported: u8,
-    },
+    Version { name: &'static str, found: u8, supported: u8 },
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! Carries the agents' handshake in connection data alone, a fragment at a time.
 //!
 //! Each connect holds one fragment, and its reject one in reply. An end with nothing to say sends an
-//! empty one. No connection is ever made, so a stranger never reaches the core's data path.
+//! empty one. No connection is ever made, so an unauthorized peer never reaches the core's data path.
 
 use std::collections::VecDeque;
 
@@ -17,13 +17,13 @@ pub struct Fragments {
     nonce: Nonce,
     outgoing: VecDeque<u8>,
     incoming: Vec<u8>,
-    taken: usize,
+    received: usize,
 }
 
 impl Fragments {
     /// Starts the exchange that follows the knock with this `nonce`.
     pub fn new(nonce: Nonce) -> Self {
-        Self { nonce, outgoing: VecDeque::new(), incoming: Vec::new(), taken: 0 }
+        Self { nonce, outgoing: VecDeque::new(), incoming: Vec::new(), received: 0 }
     }
 
     /// Sets the message that the next fragments will hold.
@@ -36,7 +36,6 @@ impl Fragments {
         !self.outgoing.is_empty()
     }
 
-    /// The next fragment to send.
     pub fn next_fragment(&mut self) -> Vec<u8> {
         let bytes: Vec<u8> = self.outgoing.drain(..self.outgoing.len().min(MAX_FRAGMENT)).collect();
         let last = !bytes.is_empty() && !self.has_more();
@@ -45,10 +44,10 @@ impl Fragments {
 
     /// Takes the peer's fragment, and gives its message once that is whole.
     pub fn receive(&mut self, fragment: Fragment<'_>) -> Result<Option<Vec<u8>>, DenyReason> {
-        self.taken += 1;
+        self.received += 1;
         let out_of_turn = self.has_more() && (fragment.last || !fragment.bytes.is_empty());
-        let too_much =
-            self.taken > MAX_FRAGMENTS || self.incoming.len() + fragment.bytes.len() > MAX_MESSAGE;
+        let too_much = self.received > MAX_FRAGMENTS
+            || self.incoming.len() + fragment.bytes.len() > MAX_MESSAGE;
         if fragment.nonce != self.nonce || out_of_turn || too_much {
             return Err(DenyReason::Malformed);
         }
@@ -85,7 +84,8 @@ mod tests {
     #[test]
     fn four_messages_of_any_size_arrive_whole() {
         for len in [1, MAX_FRAGMENT, MAX_FRAGMENT + 1, MAX_MESSAGE] {
-            let (mut a, mut b) = (Fragments::new([1; 16]), Fragments::new([1; 16]));
+            let mut a = Fragments::new([1; 16]);
+            let mut b = Fragments::new([1; 16]);
             let message: Vec<u8> = (0..len).map(|at| at as u8).collect();
             for _ in 0..2 {
                 assert_eq!(deliver(&mut a, &mut b, &message).unwrap(), message);
@@ -106,14 +106,14 @@ mod tests {
             Err(DenyReason::Malformed)
         );
 
-        let mut patient = new();
+        let mut receiver = new();
         assert_eq!(
-            (0..1000).take_while(|_| pass(&mut new(), &mut patient).is_ok()).count(),
+            (0..1000).take_while(|_| pass(&mut new(), &mut receiver).is_ok()).count(),
             MAX_FRAGMENTS
         );
 
-        let mut speaking = new();
-        speaking.queue(vec![0; 1000]);
-        assert_eq!(deliver(&mut new(), &mut speaking, b"x"), Err(DenyReason::Malformed));
+        let mut sending = new();
+        sending.queue(vec![0; 1000]);
+        assert_eq!(deliver(&mut new(), &mut sending, b"x"), Err(DenyReason::Malformed));
     }
 }

@@ -15,32 +15,28 @@ pub enum Key {
     Default,
     /// The digest of bytes that the application chose, which subdivide its job.
     Chosen([u8; 32]),
-    /// One that the authority made, for the jobs on its list.
+    /// A key that the authority made, for its members.
     Shared(SharedKey),
 }
 
-/// Bytes that can't be a key.
 #[derive(Debug, thiserror::Error)]
 pub enum BadKey {
-    /// There are this many.
     #[error("an auth_key is 1 to {} bytes, not {}", Key::MAX_LEN, .0)]
     Length(usize),
-    /// They have the reserved prefix, and the rest is wrong.
+    /// The bytes have the reserved prefix, and the rest is wrong.
     #[error(transparent)]
     Shared(#[from] BadSharedKey),
 }
 
 impl Key {
-    /// The longest key, in bytes.
     pub const MAX_LEN: usize = 256;
 
-    /// The key that an application names with `bytes`.
     pub fn new(bytes: &[u8]) -> Result<Self, BadKey> {
         if !(1..=Self::MAX_LEN).contains(&bytes.len()) {
             return Err(BadKey::Length(bytes.len()));
         }
         if bytes.starts_with(SharedKey::PREFIX.as_bytes()) {
-            // A C string's terminator, or a line's, is an easy thing to count in.
+            // Applications often include the end of a C string or of a line in the length.
             let text = String::from_utf8_lossy(bytes);
             return Ok(Self::Shared(text.trim_end_matches(['\0', '\r', '\n']).parse()?));
         }
@@ -49,7 +45,7 @@ impl Key {
         Ok(Self::Chosen(digest.into()))
     }
 
-    /// Which of a process's methods may prove a right to it. Only an agent can check a list.
+    /// Which of a process's methods may prove a right to it. Only an agent can check membership.
     pub fn methods(&self, listed: Methods) -> Methods {
         match self {
             Self::Shared(_) => Method::Tpm.into(),

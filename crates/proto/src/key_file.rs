@@ -10,32 +10,30 @@ use crate::{Secret, text};
 
 /// The fewest bytes of key that a file may hold.
 pub const MIN_LEN: usize = 32;
-/// The largest file.
 pub const MAX_LEN: usize = 4096;
 
-/// How many of a file of random bytes may, by chance, be taken for blanks and line ends.
-const CHANCE_BLANKS: usize = 8;
+/// How many bytes of a random file may, by chance, be taken for blanks and line ends.
+const MAX_RANDOM_BLANKS: usize = 8;
 const PREFIX: &str = "authkey1-";
 const UTF8_BOM: &[u8] = b"\xef\xbb\xbf";
 
-/// Contents that are not a key.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadKeyFile {
-    /// Too little to resist guessing.
+    /// The key is too short to resist guessing.
     #[error("it holds {0} bytes of key, and {MIN_LEN} is the least")]
     Short(usize),
-    /// Probably some other file.
+    /// It is probably some other file.
     #[error("it is larger than {MAX_LEN} bytes")]
     Huge,
     /// Taken as raw bytes, it would be another key than on the nodes that have the text in UTF-8.
     #[error("it is UTF-16 text with no byte-order mark; save it as UTF-8")]
     Utf16,
-    /// Holds the start of a generated key, but is not a whole one and nothing else.
+    /// It holds the start of a generated key, but is not a whole one and nothing else.
     #[error(
         "it is a generated key that was cut short, edited or added to, or is from a later release"
     )]
     Damaged,
-    /// Under the `key` method nobody would check its list.
+    /// Under the `key` method nobody would check its members.
     #[error("it holds a shared key, which belongs in FI_AUTHKEY_DEFAULT_KEY")]
     Shared,
 }
@@ -58,17 +56,18 @@ pub fn parse(contents: &[u8]) -> Result<Secret, BadKeyFile> {
     if is_unmarked_utf16(contents) {
         return Err(BadKeyFile::Utf16);
     }
-    // Room for all of it, so that growing leaves no copy behind.
+    // The buffer never grows, so it leaves no copy of the key behind.
     let mut key = Zeroizing::new(Vec::with_capacity(contents.len()));
     key.extend(contents.split(|byte| matches!(byte, b'\n' | b'\r')).flat_map(trim));
-    if claims_shared(&key) {
+    if has_shared_prefix(&key) {
         return Err(BadKeyFile::Shared);
     }
-    if claims_generated(&key) && !is_generated(&key) {
+    if has_generated_prefix(&key) && !is_generated(&key) {
         return Err(BadKeyFile::Damaged);
     }
     let is_random = contents.len() >= MIN_LEN && str::from_utf8(contents).is_err();
-    if key.len() < MIN_LEN - if is_random { CHANCE_BLANKS } else { 0 } {
+    let min_len = if is_random { MIN_LEN - MAX_RANDOM_BLANKS } else { MIN_LEN };
+    if key.len() < min_len {
         return Err(BadKeyFile::Short(key.len()));
     }
     let digest = Sha256::new().chain_update(b"authkey 1 key file\0").chain_update(&*key).finalize();
@@ -88,16 +87,16 @@ fn is_unmarked_utf16(contents: &[u8]) -> bool {
     !contents.is_empty() && contents.chunks(2).all(is_ascii_unit)
 }
 
-/// Anywhere in it: with quotes or a comment it would silently be another key.
-fn claims_generated(key: &[u8]) -> bool {
+/// Looks anywhere in `key`: with quotes or a comment it would silently be another key.
+fn has_generated_prefix(key: &[u8]) -> bool {
     key.windows(PREFIX.len()).any(|start| match start {
         [name @ .., b'0'..=b'9', b'-'] => name.eq_ignore_ascii_case(b"authkey"),
         _ => false,
     })
 }
 
-/// Anywhere in it: the text is no secret, and neither is what stands around it.
-fn claims_shared(key: &[u8]) -> bool {
+/// Looks anywhere in `key`: a shared key is no secret, and neither is the text around it.
+fn has_shared_prefix(key: &[u8]) -> bool {
     let prefix = SharedKey::PREFIX.as_bytes();
     key.windows(prefix.len()).any(|start| start.eq_ignore_ascii_case(prefix))
 }
@@ -172,7 +171,7 @@ mod tests {
     }
 
     #[test]
-    fn a_shared_key_is_refused_wherever_it_stands() {
+    fn a_shared_key_is_refused_anywhere_in_the_file() {
         let shared = SharedKey::new([7; 16]).to_string();
         for (before, after) in [("", ""), ("\"", "\"\n"), ("KEY=", ""), ("# ours\n", "\n# end")] {
             for text in [&shared, &shared.to_uppercase()] {

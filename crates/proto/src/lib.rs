@@ -1,6 +1,6 @@
 //! authkey's protocol, with no I/O: bytes and a clock go in, actions come out.
 //!
-//! A connection is authorized in five messages, which `docs/protocol.md` specifies:
+//! A connection is authorized in four messages, which `docs/protocol.md` specifies:
 //!
 //! ```text
 //! caller                      listener
@@ -18,13 +18,12 @@ mod clock;
 mod deny;
 mod format;
 pub mod fragments;
-mod identity;
-mod job;
 mod key;
 pub mod key_file;
 mod lease;
 pub mod listener;
 mod method;
+mod name;
 mod peer_table;
 mod proof;
 mod rate_limiter;
@@ -36,14 +35,11 @@ pub mod wire;
 pub use clock::{CLOCK_JITTER, CLOCK_SKEW, Clock, since_epoch};
 pub use deny::{Denial, DenyReason};
 pub use format::{Format, FormatError};
-pub use identity::{BadNodeName, Identity, NodeName};
-pub use job::{BadJobId, BadLabel, JobId, Label};
 pub use key::{BadKey, Key};
-pub use lease::{Epoch, Lease, Proved};
+pub use lease::{Epoch, Identity, Lease};
 pub use method::{BadMethods, Method, Methods};
+pub use name::{BadJobId, BadLabel, BadNodeName, JobId, Label, NodeName};
 pub use peer_table::{PeerTable, PendingPeer};
-pub use proof::{
-    Attempt, Authorized, Mac, Nonce, Prover, ProverError, Role, Secret, SessionId, Statement, Step,
-    Ticket,
-};
+pub use proof::{Attempt, Authorized, Proved, Prover, ProverError, Role, Secret, Statement, Step};
 pub use rate_limiter::RateLimiter;
+pub use wire::{Mac, Nonce, SessionId, Ticket};

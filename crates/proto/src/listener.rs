@@ -1,4 +1,4 @@
-//! The end that is dialled.
+//! The end that accepts connections.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
@@ -10,7 +10,7 @@ use crate::{
     Statement, Step, Ticket,
 };
 
-/// How long a ticket waits. A core may send the connect only when the caller next polls.
+/// How long a ticket is valid. A core may send the connect only when the caller next polls.
 pub const TICKET_LIFETIME: Duration = Duration::from_secs(600);
 /// How many of the newest tickets a listener remembers.
 pub const MAX_TICKETS: usize = 16_384;
@@ -22,14 +22,13 @@ pub struct Listener {
     key: Key,
     /// Each unused ticket's answer, and the proof of it.
     tickets: HashMap<Ticket, Box<(Statement, Mac)>>,
-    /// When each ticket lapses, oldest first.
+    /// When each ticket expires, oldest first.
     issued: VecDeque<(Ticket, Instant)>,
 }
 
-/// How to reply to a knock.
 #[derive(Debug, PartialEq, Eq)]
 pub enum KnockReply {
-    /// Send this data, then hang up.
+    /// Send this data, then close the connection.
     Last(Vec<u8>),
     /// Send this data, then relay the agents' handshake.
     Handshake(Vec<u8>, Attempt),
@@ -56,22 +55,23 @@ impl Listener {
         now: Instant,
     ) -> KnockReply {
         let mut attempt = self.attempt(caller, listener);
-        let deny = |attempt: &Attempt, reason| Message::Denied(audited(prover, attempt, reason));
         let knock = match Message::decode(data) {
             Ok(Message::Knock(knock)) => knock,
             other => {
                 let reason = other.err().unwrap_or(DenyReason::Malformed);
-                return KnockReply::Last(deny(&attempt, reason).encode());
+                audit_denial(prover, &attempt, reason);
+                return KnockReply::Last(Message::Denied(reason).encode());
             }
         };
-        (attempt.method, attempt.nonce) = (Some(knock.method), Some(knock.nonce));
+        attempt.method = Some(knock.method);
+        attempt.nonce = Some(knock.nonce);
 
-        // The knock's proof covers the offer, so nobody can talk two ends down to a weaker method.
+        // The knock's proof covers the offer, so nobody can downgrade two ends to a weaker method.
         let ours = self.key.methods(prover.methods());
         let common = ours.strongest_common(knock.offered);
         if common != Some(knock.method) {
             if common.is_none() {
-                audited(prover, &attempt, DenyReason::NoCommonMethod);
+                audit_denial(prover, &attempt, DenyReason::NoCommonMethod);
             }
             return KnockReply::Last(Message::OtherMethods(ours).encode());
         }
@@ -84,8 +84,8 @@ impl Listener {
         }
     }
 
-    /// Judges a request for an application's connection, and gives the application's part of its
-    /// data. The error is audited already.
+    /// Checks a request for an application's connection, and gives the application's part of its
+    /// data. The error is audit_denial already.
     pub fn on_connect<'a>(
         &mut self,
         prover: &impl Prover,
@@ -93,17 +93,17 @@ impl Listener {
         data: &'a [u8],
         now: Instant,
     ) -> Result<(Admitted, &'a [u8]), DenyReason> {
-        let stranger = self.attempt(caller, listener);
+        let unproved = self.attempt(caller, listener);
         let (ticket, mac, user_data) = match Message::decode(data) {
             Ok(Message::Connect(ticket, mac, user_data)) => (ticket, mac, user_data),
             other => {
                 let reason = other.err().unwrap_or(DenyReason::Malformed);
-                return Err(audited(prover, &stranger, reason));
+                return Err(audit_denial(prover, &unproved, reason));
             }
         };
-        self.forget_old(now);
+        self.remove_old_tickets(now);
         let Some(issued) = self.tickets.remove(&ticket) else {
-            return Err(audited(prover, &stranger, DenyReason::UnknownTicket));
+            return Err(audit_denial(prover, &unproved, DenyReason::UnknownTicket));
         };
         let (answer, answer_mac) = *issued;
         let mut connect = answer.next(Step::Connect, answer_mac, user_data);
@@ -116,7 +116,7 @@ impl Listener {
             }
             Err(ProverError::Denied(reason)) => Err(reason),
             Err(ProverError::NoSession) => {
-                Err(audited(prover, &connect.attempt, DenyReason::UnknownTicket))
+                Err(audit_denial(prover, &connect.attempt, DenyReason::UnknownTicket))
             }
         }
     }
@@ -136,29 +136,20 @@ impl Listener {
         if knock.method == Method::Tpm && knock.session == NO_SESSION_ID {
             return Err(ProverError::NoSession);
         }
-        let statement = Statement {
-            step: Step::Knock,
-            attempt,
-            offered: knock.offered,
-            session: knock.session,
-            core: self.core.clone(),
-            ticket: Default::default(),
-            previous: Default::default(),
-            user_data: Vec::new(),
-        };
+        let statement = Statement::knock(attempt, knock.offered, knock.session, &self.core);
         prover.verify(&statement, &knock.mac)?;
         let answer = Statement { ticket, ..statement.next(Step::Answer, knock.mac, &[]) };
         let mac = prover.prove(&answer)?;
 
         self.issued.push_back((ticket, now + TICKET_LIFETIME));
         self.tickets.insert(ticket, Box::new((answer, mac)));
-        self.forget_old(now);
+        self.remove_old_tickets(now);
         Ok(mac)
     }
 
-    fn forget_old(&mut self, now: Instant) {
-        while let Some(&(ticket, lapses)) = self.issued.front()
-            && (lapses <= now || self.issued.len() > MAX_TICKETS)
+    fn remove_old_tickets(&mut self, now: Instant) {
+        while let Some(&(ticket, expires)) = self.issued.front()
+            && (expires <= now || self.issued.len() > MAX_TICKETS)
         {
             self.issued.pop_front();
             self.tickets.remove(&ticket);
@@ -166,7 +157,7 @@ impl Listener {
     }
 }
 
-fn audited(prover: &impl Prover, attempt: &Attempt, reason: DenyReason) -> DenyReason {
+fn audit_denial(prover: &impl Prover, attempt: &Attempt, reason: DenyReason) -> DenyReason {
     prover.denied(attempt, Denial::ours(reason));
     reason
 }
@@ -180,12 +171,11 @@ pub struct Admitted {
 }
 
 impl Admitted {
-    /// Who the caller is, and which key it has a right to.
     pub fn proved(&self) -> &Proved {
         &self.proved
     }
 
-    /// The leave to accept, and the data to accept with.
+    /// The permission to accept, and the data to accept with.
     pub fn accept(
         &self,
         prover: &impl Prover,

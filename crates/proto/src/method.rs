@@ -46,18 +46,15 @@ impl Method {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Methods(pub(crate) u8);
 
-/// A list that names something other than a method.
 #[derive(Debug, thiserror::Error)]
 #[error("{0:?} is not a method; list one or more of tpm, key and none, separated by commas")]
 pub struct BadMethods(String);
 
 impl Methods {
-    /// Whether `method` is listed.
     pub fn contains(self, method: Method) -> bool {
         self.0 & method as u8 != 0
     }
 
-    /// The strongest method that both lists hold.
     pub fn strongest_common(self, other: Self) -> Option<Method> {
         Self(self.0 & other.0).iter().next()
     }
@@ -84,11 +81,12 @@ impl FromStr for Methods {
     type Err = BadMethods;
 
     fn from_str(list: &str) -> Result<Self, BadMethods> {
-        list.split(',').try_fold(Self(0), |all, name| {
-            Method::named(name)
-                .map(|method| Self(all.0 | method as u8))
-                .ok_or_else(|| BadMethods(name.chars().take(32).collect()))
-        })
+        let mut bits = 0;
+        for name in list.split(',') {
+            let unknown = || BadMethods(name.chars().take(32).collect());
+            bits |= Method::named(name).ok_or_else(unknown)? as u8;
+        }
+        Ok(Self(bits))
     }
 }
 

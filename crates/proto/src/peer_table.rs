@@ -6,16 +6,14 @@ use std::hash::Hash;
 use std::net::IpAddr;
 use std::time::Instant;
 
-/// One entry of a [`PeerTable`].
 #[derive(Debug)]
 pub struct PendingPeer<K, V, T = Instant, S = IpAddr> {
-    /// Its name, which is unique in the table.
+    /// No two entries have the same key.
     pub key: K,
     /// Whose share of the table it counts against: usually the peer's IP.
     pub source: S,
     /// The first moment at which it has expired.
     pub expires: T,
-    /// What is remembered about the peer.
     pub value: V,
 }
 
@@ -42,7 +40,6 @@ where
     T: Copy + Ord,
     S: Clone + Eq + Hash,
 {
-    /// An empty table for at most `capacity` entries.
     pub fn new(capacity: usize) -> Self {
         Self {
             capacity,
@@ -85,12 +82,10 @@ where
         self.remove_serial(serial)
     }
 
-    /// Drops every entry that has expired.
     pub fn remove_expired(&mut self, now: T) {
         while self.pop_expired(now).is_some() {}
     }
 
-    /// Drops the entries for which `keep` is false.
     pub fn retain(&mut self, keep: impl Fn(&PendingPeer<K, V, T, S>) -> bool) {
         let unwanted = self.entries.iter().filter(|(_, peer)| !keep(peer));
         for serial in unwanted.map(|(serial, _)| *serial).collect::<Vec<_>>() {
@@ -98,7 +93,6 @@ where
         }
     }
 
-    /// When the next entry expires.
     pub fn next_deadline(&self) -> Option<T> {
         self.by_expiry.first().map(|(expires, _)| *expires)
     }
@@ -109,7 +103,6 @@ where
         self.entries.get(serials.first()?)
     }
 
-    /// Whether an entry has this key.
     pub fn contains(&self, key: &K) -> bool {
         self.by_key.contains_key(key)
     }
@@ -119,12 +112,10 @@ where
         self.entries.values()
     }
 
-    /// How many entries there are.
     pub fn len(&self) -> usize {
         self.entries.len()
     }
 
-    /// Whether there are none.
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
@@ -141,7 +132,7 @@ where
         Some(peer)
     }
 
-    /// Changes the entries of `source`, and moves it to its new place in the order of eviction.
+    /// Changes the entries of `source`, and moves it to its new position in `eviction_order`.
     fn change_share(&mut self, source: &S, change: impl FnOnce(&mut BTreeSet<u64>) -> bool) {
         let mut share = self.by_source.remove(source).unwrap_or_default();
         if let Some(&oldest) = share.first() {
@@ -157,7 +148,6 @@ where
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     const EXPIRES: u32 = 10;
@@ -206,7 +196,7 @@ mod tests {
     }
 
     #[test]
-    fn an_entry_that_is_put_back_takes_no_other_place_and_gains_no_time() {
+    fn an_entry_that_is_put_back_evicts_nobody_and_gains_no_time() {
         let mut table = PeerTable::new(2);
         table.insert(peer(1, 0));
         table.insert(PendingPeer { expires: 2 * EXPIRES, ..peer(1, 1) });

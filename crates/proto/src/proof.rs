@@ -8,24 +8,13 @@ use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 use zeroize::Zeroizing;
 
-use crate::{Denial, DenyReason, Identity, Key, Lease, Method, Methods, wire};
+use crate::wire::{self, Mac, Nonce, SessionId, Ticket};
+use crate::{Denial, DenyReason, Identity, Key, Lease, Method, Methods};
 
-/// HMAC-SHA-256, cut to its first 16 bytes.
-pub type Mac = [u8; 16];
-/// The caller's random contribution.
-pub type Nonce = [u8; 16];
-/// The listener's random contribution, which also admits one connection.
-pub type Ticket = [u8; 14];
-/// The public name of a session between two agents.
-pub type SessionId = [u8; 16];
-
-/// Which end of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
-    /// The end that dials.
     Caller,
-    /// The end that is dialled.
     Listener,
 }
 
@@ -37,9 +26,8 @@ pub struct Attempt {
     /// The caller's address. The caller itself may not know it until its knock is answered, and
     /// leaves the IP unspecified until then.
     pub caller: SocketAddr,
-    /// The address that was dialled.
+    /// The address that the caller connected to.
     pub listener: SocketAddr,
-    /// The key of our endpoint.
     pub key: Key,
     /// The method in use, once known.
     pub method: Option<Method>,
@@ -48,7 +36,6 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    /// Our address.
     pub fn local(&self) -> SocketAddr {
         match self.role {
             Role::Caller => self.caller,
@@ -56,7 +43,6 @@ impl Attempt {
         }
     }
 
-    /// The other end's address.
     pub fn peer(&self) -> SocketAddr {
         match self.role {
             Role::Caller => self.listener,
@@ -69,20 +55,14 @@ impl Attempt {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(u8)]
 pub enum Step {
-    /// The caller's opening, in quarantine.
     Knock = wire::KNOCK,
-    /// The listener's reply, in quarantine.
     Answer = wire::ANSWER,
-    /// The caller's request on the application's endpoint.
     Connect = wire::CONNECT,
-    /// The listening application's yes.
     Accept = wire::ACCEPT,
-    /// The listening application's no.
     Reject = wire::REJECT,
 }
 
 impl Step {
-    /// The end that sends this message.
     pub fn sender(self) -> Role {
         match self {
             Self::Knock | Self::Connect => Role::Caller,
@@ -99,15 +79,12 @@ impl Step {
 /// Everything that one proof vouches for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Statement {
-    /// The message.
     pub step: Step,
-    /// The ends, key, method and nonce.
     pub attempt: Attempt,
     /// The methods that the caller listed.
     pub offered: Methods,
     /// The agents' session under `tpm`; zero otherwise.
     pub session: SessionId,
-    /// The name of the core provider.
     pub core: String,
     /// The listener's ticket; zero in a knock.
     pub ticket: Ticket,
@@ -118,6 +95,24 @@ pub struct Statement {
 }
 
 impl Statement {
+    pub(crate) fn knock(
+        attempt: Attempt,
+        offered: Methods,
+        session: SessionId,
+        core: &str,
+    ) -> Self {
+        Self {
+            step: Step::Knock,
+            attempt,
+            offered,
+            session,
+            core: core.to_owned(),
+            ticket: Ticket::default(),
+            previous: Mac::default(),
+            user_data: Vec::new(),
+        }
+    }
+
     /// The statement of the message after this one, whose proof was `previous`.
     pub(crate) fn next(&self, step: Step, previous: Mac, user_data: &[u8]) -> Self {
         Self { step, previous, user_data: user_data.to_vec(), ..self.clone() }
@@ -154,7 +149,6 @@ fn octets(ip: IpAddr) -> [u8; 16] {
     }
 }
 
-/// The secret behind a method's proofs.
 #[derive(Clone)]
 pub struct Secret(Zeroizing<[u8; 32]>);
 
@@ -169,13 +163,10 @@ impl Secret {
         Self::new([0; 32])
     }
 
-    /// Proves `statement`.
     pub fn prove(&self, statement: &Statement) -> Mac {
         let mut hmac = self.hmac();
         statement.absorb(&mut hmac);
-        let mut mac = Mac::default();
-        mac.copy_from_slice(&hmac.finalize().into_bytes()[..size_of::<Mac>()]);
-        mac
+        *hmac.finalize().into_bytes().first_chunk().expect("SHA-256 is longer than a proof")
     }
 
     /// Checks, in constant time, that `mac` proves `statement`.
@@ -188,14 +179,13 @@ impl Secret {
     /// A name for `key` in audit records. Without this secret it doesn't help to guess the key.
     pub fn key_id(&self, key: &Key) -> String {
         match key {
-            Key::Default => return "default".to_owned(),
-            Key::Shared(key) => return key.id(),
-            Key::Chosen(_) => {}
+            Key::Default => "default".to_owned(),
+            Key::Shared(key) => key.id(),
+            Key::Chosen(digest) => {
+                let hmac = self.hmac().chain_update(b"authkey 1 key id\0").chain_update(digest);
+                hex::encode(&hmac.finalize().into_bytes()[..8])
+            }
         }
-        let mut hmac = self.hmac();
-        hmac.update(b"authkey 1 key id\0");
-        hmac.update(key.digest());
-        hex::encode(&hmac.finalize().into_bytes()[..8])
     }
 
     fn hmac(&self) -> Hmac<Sha256> {
@@ -209,16 +199,15 @@ impl fmt::Debug for Secret {
     }
 }
 
-/// Why a [`Prover`] won't make or accept a proof.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ProverError {
-    /// The session is unknown or over. Nothing is decided: a new handshake may mend it.
+    /// The session is unknown or over. Nothing is decided: a new handshake may make another.
     NoSession,
     /// The connection is denied, and the prover has audited that.
     Denied(DenyReason),
 }
 
-/// The keeper of a process's secrets and of its audit trail.
+/// Holds a process's secrets, and writes its audit trail.
 pub trait Prover {
     /// The methods that this process accepts: at least one.
     fn methods(&self) -> Methods;
@@ -239,6 +228,14 @@ pub trait Prover {
 
     /// Audits a denial that the other calls didn't decide.
     fn denied(&self, attempt: &Attempt, denial: Denial);
+}
+
+/// What the last proof of a connection established.
+#[derive(Clone, Debug)]
+pub struct Proved {
+    pub attempt: Attempt,
+    /// Who the peer is and for how long it may stay connected, under `tpm`.
+    pub peer: Option<(Identity, Lease)>,
 }
 
 /// Evidence that the peer has proved its right to a key. Only this crate's checks make one, and

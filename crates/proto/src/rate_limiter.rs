@@ -18,7 +18,6 @@ impl<T: Copy + Ord + Add<Duration, Output = T>> RateLimiter<T> {
         Self { burst, interval, full_at: None }
     }
 
-    /// Whether the bucket holds this many tokens.
     pub fn has(&self, tokens: u32, now: T) -> bool {
         self.full_after_taking(tokens, now) <= now + self.interval * self.burst
     }
@@ -58,7 +57,6 @@ impl RateLimiter {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     const INTERVAL: Duration = Duration::from_millis(10);

@@ -5,7 +5,7 @@
 //! first with a [`Response::Challenge`]. Variants are encoded by position: add new ones at the end.
 //!
 //! The agent takes nothing on trust from a process except the addresses of its connections, and
-//! holds those against certificates. It audits every denial that it answers.
+//! checks those against certificates. It audits every denial that it answers.
 
 use std::net::IpAddr;
 
@@ -18,7 +18,6 @@ use crate::{
     SessionId, Statement,
 };
 
-/// The version of this interface.
 pub const VERSION: u32 = 1;
 /// The longest encoded request or response.
 pub const MAX_LEN: usize = 16 * 1024;
@@ -28,16 +27,12 @@ pub const MAX_DETAIL: usize = 500;
 /// Names a handshake within one connection to the agent. The provider picks it.
 pub type HandshakeId = u64;
 
-/// What a process asks of its agent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
-    /// Opens the conversation. Gives [`Response::Welcome`], and an `open` audit record; or a
+    /// Opens a connection to the agent. Gives [`Response::Welcome`], and an `open` audit record; or a
     /// denial for another version, another user or a grant that is not live.
-    Hello {
-        /// The provider's [`VERSION`].
-        version: u32,
-    },
-    /// Asks for a session whose peer owns the dialled IP and has a right to the key, and that will
+    Hello { version: u32 },
+    /// Asks for a session whose peer owns the listener's IP and has a right to the key, and that will
     /// last long enough to connect. Gives [`Response::Session`] or [`ProverError::NoSession`]. Where
     /// several jobs share the IP it is a guess, and asking again with that nonce gives the next.
     FindSession(Attempt),
@@ -54,7 +49,7 @@ pub enum Request {
     /// under way.
     StartHandshake(HandshakeId, Attempt, Vec<u8>),
     /// Passes the peer's next flight. Gives [`Response::Flight`] or [`Response::Established`]. Any
-    /// response but a flight ends the handshake; one that has lapsed gives [`ProverError::NoSession`].
+    /// response but a flight ends the handshake; one that has expired gives [`ProverError::NoSession`].
     ContinueHandshake(HandshakeId, Vec<u8>),
     /// Forgets a handshake. Gives [`Response::Done`].
     AbandonHandshake(HandshakeId),
@@ -63,13 +58,10 @@ pub enum Request {
     Allowed(Attempt),
     /// Audits a denial that the agent didn't decide. Gives [`Response::Done`].
     Denied(Attempt, Denial),
-    /// Opens a conversation in place of [`Request::Hello`], with no audit record. The process
+    /// Opens a connection in place of [`Request::Hello`], with no audit record. The process
     /// sends nothing more. The agent sends [`Response::Epoch`] at once, and again whenever a lease
-    /// that it gave may have been cut short.
-    Watch {
-        /// The provider's [`VERSION`].
-        version: u32,
-    },
+    /// that it gave may have ended early.
+    Watch { version: u32 },
     /// Asks whether this job may open an endpoint with a key. Gives [`Response::Lease`].
     Use(Key),
     /// Asks whether this job still has a right to a key, and so does the peer if one is named.
@@ -79,68 +71,52 @@ pub enum Request {
     Cut(Attempt, Option<Identity>, DenyReason),
     /// Manages shared keys as the job's user. Gives [`Response::Keys`].
     Keys(KeyRequest),
-    /// Opens a conversation as [`Request::Hello`] does, for a process that will send only
+    /// Opens a connection as [`Request::Hello`] does, for a process that will send only
     /// [`Request::Keys`] or [`Request::Unprotected`]. It gives no `open` record, since the provider
     /// is not in use.
-    Manage {
-        /// The program's [`VERSION`].
-        version: u32,
-    },
-    /// Audits the end of a connection that was allowed through this conversation. Gives
+    Manage { version: u32 },
+    /// Audits the end of a connection that this client of the agent had allowed. Gives
     /// [`Response::Done`].
     Closed(Attempt),
     /// Repeats a [`Response::Challenge`], with the job that the process believes it is in. That
     /// picks among its user's own jobs, and never puts it in a scheduler's.
     Echo(Nonce, Option<JobId>),
-    /// Opens a conversation about the node, in messages of its own. Gives [`Response::Done`].
-    Control {
-        /// The program's [`VERSION`].
-        version: u32,
-    },
+    /// Opens a connection for the control messages of a node. Gives [`Response::Done`].
+    Control { version: u32 },
     /// As [`Request::StartHandshake`] for a caller, but gives [`Response::Wait`] if another handshake
     /// with that IP is under way or has only just ended. Its session is likely to serve this too.
     OfferHandshake(HandshakeId, Attempt),
     /// Gives [`Response::Wait`] while an offered handshake with this IP is under way, and
     /// [`Response::Done`] after it.
     AwaitHandshake(IpAddr),
-    /// A whole conversation, open to anyone. Gives [`Response::Addresses`].
+    /// Anyone may send this, as the only request of a connection. Gives [`Response::Addresses`].
     Addresses,
     /// After [`Request::Manage`], audits that traffic of the job is unprotected, as this text of at
     /// most [`MAX_DETAIL`] characters says. Gives [`Response::Done`].
     Unprotected(String),
-    /// Opens a conversation as [`Request::Hello`] does, for a process's second connection, which will
+    /// Opens a connection as [`Request::Hello`] does, for a process's second connection, which will
     /// carry only [`Request::Renew`]. It gives no `open` record, since the first connection has.
-    Renewals {
-        /// The provider's [`VERSION`].
-        version: u32,
-    },
+    Renewals { version: u32 },
 }
 
-/// What the agent answers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Response {
     /// Any request may be refused.
     Refused(ProverError),
     /// The process belongs to this job.
     Welcome(JobId),
-    /// A session to knock with.
     Session(SessionId),
-    /// The proof that was asked for.
     Proof(Mac),
     /// Bytes for the peer's agent, which will reply.
     Flight(Vec<u8>),
     /// The handshake made this session. A listener has one last flight to send; a caller's is
     /// empty.
     Established(SessionId, Vec<u8>),
-    /// The request was carried out.
     Done,
-    /// The proof holds. It is this peer's, whose right to the key lasts this long.
+    /// The proof is valid. It comes from this peer, whose right to the key lasts this long.
     Verified(Identity, Lease),
-    /// The agent's knowledge is now at this point.
     Epoch(Epoch),
-    /// The right that was asked about stands.
     Lease(Lease),
-    /// How a request about shared keys ended.
     Keys(Result<KeyResponse, KeyError>),
     /// The process must send this back, which shows that its pid is still its own.
     Challenge(Nonce),
@@ -158,7 +134,6 @@ impl From<DenyReason> for Response {
     }
 }
 
-/// Encodes a request or a response.
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
     postcard::to_allocvec(message).expect("every message has a postcard encoding")
 }

@@ -8,16 +8,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::JobId;
 
-/// The longest life of a key, or of a place on its list.
+/// The longest life of a key, or of a membership.
 pub const MAX_LIFETIME: Duration = Duration::from_secs(366 * 24 * 60 * 60);
-/// The most members that one key's list holds.
 pub const MAX_MEMBERS: usize = 128;
 
-/// Names a list of jobs at the authority. Holding it opens nothing.
+/// Names a list of members at the authority. Knowing it gives no right.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct SharedKey([u8; 16]);
 
-/// Text that is not a shared key.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "a shared key is `{}` and 32 hex digits, as `authkey key create` prints it",
@@ -26,7 +24,7 @@ pub struct SharedKey([u8; 16]);
 pub struct BadSharedKey;
 
 impl SharedKey {
-    /// What its text begins with. No other key may.
+    /// What a shared key's text begins with. No other key may.
     pub const PREFIX: &str = "authkey-shared-1-";
     /// The length of its text.
     pub const TEXT_LEN: usize = Self::PREFIX.len() + 2 * size_of::<Self>();
@@ -40,7 +38,7 @@ impl SharedKey {
         &self.0
     }
 
-    /// Its name in audit records, the same in every job: the first 12 of its digits.
+    /// The name in audit records, the same in every job: the first 12 of its digits.
     pub fn id(&self) -> String {
         format!("shared-{}", hex::encode(&self.0[..6]))
     }
@@ -70,10 +68,9 @@ impl FromStr for SharedKey {
     }
 }
 
-/// Whom a key's list names.
+/// Who may use a shared key.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Member {
-    /// One job.
     Job(JobId),
     /// Every job of one user.
     Uid(u32),
@@ -91,9 +88,7 @@ impl fmt::Display for Member {
 /// A live key, as its owner sees it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeyListing {
-    /// The key.
     pub key: SharedKey,
-    /// When it ends.
     pub expires: SystemTime,
     /// Who may use it, and until when.
     pub members: Vec<(Member, SystemTime)>,
@@ -103,13 +98,13 @@ pub struct KeyListing {
 /// from a job only if that job made it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum KeyRequest {
-    /// Makes a key that lasts this long. Asked from a job, that job is on its list for as long.
+    /// Makes a key that lasts this long. Asked from a job, that job is a member for as long.
     /// Gives [`KeyResponse::Created`].
     Create(Duration),
-    /// Lists a member for this long from now, or with `None` for as long as the key lasts. It
+    /// Adds a member for this long from now, or with `None` for as long as the key lasts. It
     /// replaces that member's earlier entry or revocation. Gives [`KeyResponse::Done`].
     Allow(SharedKey, Member, Option<Duration>),
-    /// Shuts one member out, whatever else on the list covers it, or with `None` ends the key.
+    /// Revokes one member, even if another membership covers it, or with `None` ends the key.
     /// Gives [`KeyResponse::Done`].
     Revoke(SharedKey, Option<Member>),
     /// Asks for the user's least live key, or the least that is greater than this one. Gives
@@ -121,10 +116,8 @@ pub enum KeyRequest {
     RevokeJob(JobId, Duration),
 }
 
-/// What the authority answers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum KeyResponse {
-    /// The new key.
     Created(SharedKey),
     /// The change is stored, and this agent applies it.
     Done,
@@ -139,7 +132,7 @@ pub enum KeyResponse {
 pub enum KeyError {
     /// No live key that the asker may change has that text.
     #[error(
-        "you have no such key, it has ended, or this job didn't make it or is shut out of it; \
+        "you have no such key, it has ended, or this job didn't make it or was revoked from it; \
          see `authkey key list`, and run the command outside any job"
     )]
     NoSuchKey,
@@ -149,7 +142,6 @@ pub enum KeyError {
     /// A lifetime is zero or above [`MAX_LIFETIME`].
     #[error("an expiry is 1 second to 366 days away; name one in that range")]
     Lifetime,
-    /// There are too many keys, members of keys, or revoked jobs.
     #[error("there are too many keys, members or revoked jobs; revoke keys, or let some expire")]
     Full,
     /// The authority could not read, store or audit it, or will not. The text has cause and remedy.

@@ -4,7 +4,6 @@ use std::fmt::Display;
 
 use zeroize::Zeroizing;
 
-/// The contents of a text file.
 pub struct Decoded {
     /// The text, without a byte-order mark. It is wiped when dropped, since it may be a key.
     pub text: Zeroizing<String>,

@@ -1,6 +1,15 @@
 //! The bytes of each message, as `docs/protocol.md` specifies them.
 
-use crate::{DenyReason, Mac, Method, Methods, Nonce, SessionId, Ticket};
+use crate::{DenyReason, Method, Methods};
+
+/// HMAC-SHA-256, truncated to its first 16 bytes.
+pub type Mac = [u8; 16];
+/// The caller's random contribution.
+pub type Nonce = [u8; 16];
+/// The listener's random contribution, which also admits one connection.
+pub type Ticket = [u8; 14];
+/// The public name of a session between two agents.
+pub type SessionId = [u8; 16];
 
 /// The protocol version that a knock announces.
 pub const VERSION: u8 = 1;
@@ -10,7 +19,6 @@ pub const MAX_PREFIX: usize = 1 + size_of::<Ticket>() + size_of::<Mac>();
 pub const MAX_FRAGMENT: usize = 256 - 2 - size_of::<Nonce>();
 /// The most TLS that one [`Message::Flight`] carries.
 pub const MAX_FLIGHT: usize = MAX_MESSAGE - 1;
-/// The longest message of any kind.
 pub const MAX_MESSAGE: usize = 8192;
 
 pub(crate) const KNOCK: u8 = 0xa1;
@@ -24,19 +32,16 @@ pub(crate) const REJECT: u8 = 0xa8;
 const FLIGHT: u8 = 0xa9;
 const FRAGMENT: u8 = 0xaa;
 
-/// The session of a knock that has none.
 pub const NO_SESSION_ID: SessionId = [0; 16];
 
-/// A caller's opening.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Knock {
     /// Every method that the caller accepts.
     pub offered: Methods,
-    /// The one behind `mac`.
+    /// The method that made `mac`.
     pub method: Method,
-    /// The session behind `mac`, under `tpm`.
+    /// The session that made `mac`, under `tpm`.
     pub session: SessionId,
-    /// Fresh for each knock.
     pub nonce: Nonce,
     /// The proof; zero under `tpm` with no session.
     pub mac: Mac,
@@ -45,7 +50,7 @@ pub struct Knock {
 /// Part of a message, sent as connect or reject data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fragment<'a> {
-    /// That of the knock that began the exchange.
+    /// The nonce of the knock that began the exchange.
     pub nonce: Nonce,
     /// Whether it completes a message.
     pub last: bool,
@@ -53,7 +58,6 @@ pub struct Fragment<'a> {
     pub bytes: &'a [u8],
 }
 
-/// One message of the protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Message<'a> {
     /// Connect data from a throwaway endpoint.
@@ -68,9 +72,9 @@ pub enum Message<'a> {
     Denied(DenyReason),
     /// Connect data on an application's endpoint, with the application's own behind it.
     Connect(Ticket, Mac, &'a [u8]),
-    /// Accept data, likewise.
+    /// Accept data, with the application's own behind it.
     Accept(Mac, &'a [u8]),
-    /// Reject data, likewise.
+    /// Reject data, with the application's own behind it.
     Reject(Mac, &'a [u8]),
     /// One turn of the agents' handshake.
     Flight(&'a [u8]),
@@ -108,7 +112,6 @@ impl<'a> Message<'a> {
         Ok(message)
     }
 
-    /// The message's bytes.
     pub fn encode(&self) -> Vec<u8> {
         match self {
             Self::Knock(knock) => {

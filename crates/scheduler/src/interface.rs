@@ -4,10 +4,9 @@ use std::fmt::Debug;
 
 use authkey_cluster::wire::JobComponent;
 
-/// A job scheduler.
 pub trait Scheduler: Debug + Send + Sync {
     /// Every protected job that has nodes, or only the components of `job`. Their nodes are in the
-    /// syntax of [`Hosts`](authkey_cluster::NodeList).
+    /// syntax of [`NodeList`](authkey_cluster::NodeList).
     ///
     /// A list that may be incomplete is an error, since the authority ends any job that it lacks.
     fn list_jobs(&self, job: Option<u32>) -> Result<Vec<JobComponent>, Error>;

@@ -14,7 +14,7 @@ use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 /// The longest request, and the most headers in it.
 const MAX_REQUEST: usize = 8 * 1024;
 const MAX_HEADERS: usize = 64;
-/// One more client takes the place of an older one, so that stalled ones keep nobody out.
+/// One more client evicts an older one, so that stalled ones keep nobody out.
 const MAX_CLIENTS: usize = 16;
 /// How long a client has to send its request and take the answer.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -43,13 +43,12 @@ impl Exporter {
         Ok(Self { address, _worker })
     }
 
-    /// Where it listens.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 }
 
-/// A client's socket, and the thread that answers it. Dropping it hangs up and joins the thread.
+/// A client's socket, and the thread that answers it. Dropping it ends both.
 struct Client<'scope> {
     stream: Arc<TcpStream>,
     thread: Option<thread::ScopedJoinHandle<'scope, ()>>,
@@ -81,11 +80,11 @@ fn serve(listener: &TcpListener, render: &Render, context: &WorkerContext) {
                     continue;
                 }
             };
-            let theirs = Arc::clone(&stream);
+            let shared = Arc::clone(&stream);
             let thread = thread::Builder::new().spawn_scoped(scope, move || {
                 // A client that fails harms only itself.
-                let _ = answer(&theirs, render);
-                let _ = theirs.shutdown(Shutdown::Both);
+                let _ = answer(&shared, render);
+                let _ = shared.shutdown(Shutdown::Both);
             });
             let value = Client { stream, thread: thread.ok() };
             clients.insert(PendingPeer {

@@ -21,7 +21,6 @@ impl Default for LatencyHistogram {
 }
 
 impl LatencyHistogram {
-    /// Counts one piece of work.
     pub fn observe(&self, duration: Duration) {
         self.0.observe(duration.as_secs_f64());
     }
@@ -55,7 +54,6 @@ impl Metrics {
             .counter("audit_syslog_dropped", "Copies that syslog missed", counts.syslog_dropped)
     }
 
-    /// Adds a number that goes up and down.
     pub fn gauge(mut self, name: &str, help: &str, value: u64) -> Self {
         self.0.register(name, help, ConstGauge::new(value));
         self
@@ -93,7 +91,6 @@ impl Metrics {
         self
     }
 
-    /// Adds a histogram.
     pub fn histogram(mut self, name: &str, help: &str, histogram: &LatencyHistogram) -> Self {
         self.0.register(name, help, histogram.0.clone());
         self

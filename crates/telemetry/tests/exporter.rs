@@ -12,7 +12,8 @@ fn start() -> Exporter {
 }
 
 fn ask(exporter: &Exporter, request: &str) -> String {
-    let (mut stream, mut answer) = (TcpStream::connect(exporter.address()).unwrap(), String::new());
+    let mut stream = TcpStream::connect(exporter.address()).unwrap();
+    let mut answer = String::new();
     stream.write_all(request.as_bytes()).unwrap();
     stream.read_to_string(&mut answer).unwrap();
     answer
@@ -36,7 +37,7 @@ fn only_get_metrics_is_served() {
 }
 
 #[test]
-fn stalled_clients_keep_nobody_out_and_are_dismissed() {
+fn stalled_clients_keep_nobody_out_and_are_disconnected() {
     let exporter = start();
     let connect = |_| TcpStream::connect(exporter.address()).unwrap();
     let stalled: Vec<_> = (0..50).map(connect).collect();

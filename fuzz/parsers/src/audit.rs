@@ -12,7 +12,6 @@ use aws_lc_rs::digest::{SHA256, digest};
 use crate::samples::*;
 use crate::{Target, folder_of, scratch_file, texts};
 
-/// The parsers of this module.
 pub const TARGET: Target = Target(&[
     (record, || texts(&records().map(|record| record.to_line()))),
     (growing_file, || texts(&[&CHAIN.0, &format!("<86>authkey[1]: {}", records()[1].to_line())])),

@@ -12,7 +12,7 @@ use authkey_trust::mtls::{Claim, ClientIdentity};
 use authkey_trust::{Grant, JobCredential, NodeCertificate, Root, Roots, SigningAuthority};
 
 use crate::samples::*;
-use crate::{Target, enrolment, holds, member, texts};
+use crate::{Target, contains, enrolment, member, texts};
 
 /// A parser for a type with `from_bytes` and `to_bytes`, seeded with one value.
 macro_rules! stored {
@@ -26,14 +26,13 @@ macro_rules! stored {
     }};
 }
 
-/// The parsers of this module.
 pub const TARGET: Target = Target(&[
     (signed_grant, || vec![grant().to_bytes().unwrap()]),
     (node_der, || texts(&[node_certificate().der()])),
     (root_der, || texts(&[AUTHORITY.root().der()])),
     (roots_pem, || texts(&[roots().and(AUTHORITY.root().clone()).to_pem()])),
-    (badge_pem, || texts(&[ClientIdentity::generate(roots()).unwrap().to_pem().unwrap()])),
-    (link_der, || vec![link_certificate("badge"), link_certificate("agent:n1")]),
+    (identity_pem, || texts(&[ClientIdentity::generate(roots()).unwrap().to_pem().unwrap()])),
+    (client_certificate, || vec![self_signed("badge"), self_signed("agent:n1")]),
     (first_flight, || vec![ENDPOINT.call(IP).unwrap().1]),
     (job_claim, || vec![member::honest_claim()]),
     (ledger_body, || vec![rpc::encode(&policy())]),
@@ -48,13 +47,13 @@ pub const TARGET: Target = Target(&[
 
 static ENDPOINT: LazyLock<TlsEndpoint> = LazyLock::new(|| {
     let credential = JobCredential::new(node_certificate(), &mut &*NODE_KEY, job(), 1000, now());
-    TlsEndpoint::new(credential.unwrap(), roots(), Arc::new(Stopped)).unwrap()
+    TlsEndpoint::new(credential.unwrap(), roots(), Arc::new(FixedClock)).unwrap()
 });
 
 #[derive(Debug)]
-struct Stopped;
+struct FixedClock;
 
-impl Clock for Stopped {
+impl Clock for FixedClock {
     fn now(&self) -> SystemTime {
         now()
     }
@@ -89,18 +88,18 @@ fn roots_pem(bytes: &[u8]) -> Option<()> {
     Some(())
 }
 
-fn badge_pem(bytes: &[u8]) -> Option<()> {
-    let badge = ClientIdentity::from_pem(bytes).ok()?;
-    let again = ClientIdentity::from_pem(badge.to_pem().unwrap().as_bytes()).unwrap();
-    assert_eq!((again.fingerprint(), again.roots()), (badge.fingerprint(), badge.roots()));
+fn identity_pem(bytes: &[u8]) -> Option<()> {
+    let identity = ClientIdentity::from_pem(bytes).ok()?;
+    let again = ClientIdentity::from_pem(identity.to_pem().unwrap().as_bytes()).unwrap();
+    assert_eq!((again.fingerprint(), again.roots()), (identity.fingerprint(), identity.roots()));
     Some(())
 }
 
-fn link_der(bytes: &[u8]) -> Option<()> {
+fn client_certificate(bytes: &[u8]) -> Option<()> {
     (!matches!(Claim::read(Some(&[bytes.into()])), Claim::Anonymous)).then_some(())
 }
 
-fn link_certificate(title: &str) -> Vec<u8> {
+fn self_signed(title: &str) -> Vec<u8> {
     let mut params = rcgen::CertificateParams::default();
     let uri = format!("authkey:v1:link:{title}").try_into().unwrap();
     params.subject_alt_names = vec![rcgen::SanType::URI(uri)];
@@ -114,11 +113,11 @@ fn first_flight(bytes: &[u8]) -> Option<()> {
 /// Whatever a node signs, it speaks only for the job in its grant.
 fn job_claim(bytes: &[u8]) -> Option<()> {
     assert_eq!(*member::call(&ENDPOINT, bytes).ok()?.peer(), identity());
-    assert!(holds(bytes, b"authkey:v1:job:42:"));
+    assert!(contains(bytes, b"authkey:v1:job:42:"));
     Some(())
 }
 
-/// A ledger without the checksum that would turn every mutation away.
+/// A ledger without the checksum that would reject every mutation.
 fn ledger_body(bytes: &[u8]) -> Option<()> {
     let policy: Policy = rpc::decode(bytes)?;
     assert_eq!(rpc::decode(&rpc::encode(&policy)).as_ref(), Some(&policy));

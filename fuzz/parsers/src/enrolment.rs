@@ -1,6 +1,6 @@
-//! What a stranger may send to be enrolled: TPM structures, and manufacturers' certificates.
+//! What anyone may send to be enrolled: TPM structures, and manufacturers' certificates.
 //!
-//! Some parsers run only once a signature holds, so their inputs are signed here first.
+//! Some parsers run only once a signature contains, so their inputs are signed here first.
 
 use std::sync::LazyLock;
 
@@ -13,13 +13,12 @@ use rcgen::{
 };
 
 use crate::samples::*;
-use crate::{Target, holds, texts};
+use crate::{Target, contains, texts};
 
 const NONCE: [u8; 32] = [7; 32];
 const PCRS: [[u8; 32]; 8] = [[1; 32]; 8];
 const MODULUS: [u8; 256] = [0xc5; 256];
 
-/// The parsers of this module.
 pub const TARGET: Target = Target(&[
     (endorsement_key, || vec![ecc_ek(), rsa_ek()]),
     (attestation_key, || vec![request().ak_public]),
@@ -27,19 +26,19 @@ pub const TARGET: Target = Target(&[
     (certification, || vec![request().attestation]),
     (quoted, || vec![quote().attestation]),
     (stored_certificate, stored_certificates),
-    (signed_ek, || MAKER.eks.iter().flat_map(|ek| both_lengths(&signed_part(ek))).collect()),
-    (signed_ca, || both_lengths(&signed_part(&MAKER.ca)).into()),
-    (manufacturers, || texts(&[&MAKER.root[..], roots().to_pem().as_bytes()])),
+    (signed_ek, || MANUFACTURER.eks.iter().flat_map(|ek| both_lengths(&signed_part(ek))).collect()),
+    (signed_ca, || both_lengths(&signed_part(&MANUFACTURER.ca)).into()),
+    (manufacturers, || texts(&[&MANUFACTURER.root[..], roots().to_pem().as_bytes()])),
 ]);
 
 static EK: LazyLock<Signer> = LazyLock::new(|| Signer::new(4));
-static MAKER: LazyLock<Maker> = LazyLock::new(Maker::new);
+static MANUFACTURER: LazyLock<Manufacturer> = LazyLock::new(Manufacturer::new);
 static REQUEST: LazyLock<Request> = LazyLock::new(|| {
     let node_public = signing_key(&NODE_KEY, "00040472");
     let attestation = attestation("8017", &[&sized(&tpm_name(&node_public)), &sized(&[])]);
     Request {
         ek_public: ecc_ek(),
-        ek_certificate: Some(MAKER.eks[0].clone()),
+        ek_certificate: Some(MANUFACTURER.eks[0].clone()),
         ak_public: signing_key(&ATTESTATION_KEY, "00050472"),
         node_public,
         signature: ATTESTATION_KEY.signature(&attestation),
@@ -48,7 +47,7 @@ static REQUEST: LazyLock<Request> = LazyLock::new(|| {
 });
 
 /// A root, a CA below it, and that CA's certificates for an ECC and an RSA endorsement key.
-struct Maker {
+struct Manufacturer {
     root_key: Signer,
     ca_key: Signer,
     root: Vec<u8>,
@@ -68,7 +67,7 @@ impl PublicKeyData for RsaKey {
     }
 }
 
-impl Maker {
+impl Manufacturer {
     fn new() -> Self {
         let [mut root, mut ca, mut ek] = ["root", "ca", "tpm"].map(|name| {
             let mut params = CertificateParams::new([name.to_owned()]).unwrap();
@@ -148,39 +147,41 @@ fn node_key(bytes: &[u8]) -> Option<()> {
 fn certification(bytes: &[u8]) -> Option<()> {
     let signature = ATTESTATION_KEY.signature(bytes);
     begin(Request { attestation: bytes.into(), signature, ..request() })?;
-    assert!(bytes.starts_with(b"\xffTCG\x80\x17") && holds(bytes, &tpm_name(&REQUEST.node_public)));
+    assert!(
+        bytes.starts_with(b"\xffTCG\x80\x17") && contains(bytes, &tpm_name(&REQUEST.node_public))
+    );
     Some(())
 }
 
 fn quoted(bytes: &[u8]) -> Option<()> {
     signed_quote(bytes).verify(&enrolment(), &NONCE, PcrSelection::default()).ok()?;
-    assert!(bytes.starts_with(b"\xffTCG\x80\x18") && holds(bytes, &NONCE));
+    assert!(bytes.starts_with(b"\xffTCG\x80\x18") && contains(bytes, &NONCE));
     assert!(bytes.ends_with(digest(&SHA256, PCRS.as_flattened()).as_ref()));
     Some(())
 }
 
 /// However loosely it is wrapped, only what the CA signed may pass.
 fn stored_certificate(bytes: &[u8]) -> Option<()> {
-    let which = MAKER.vouches(&MAKER.ca, bytes)?;
-    assert!(holds(bytes, &signed_part(&MAKER.eks[which])));
+    let which = MANUFACTURER.vouches(&MANUFACTURER.ca, bytes)?;
+    assert!(contains(bytes, &signed_part(&MANUFACTURER.eks[which])));
     Some(())
 }
 
 fn stored_certificates() -> Vec<Vec<u8>> {
-    let [ecc, rsa] = &MAKER.eks;
+    let [ecc, rsa] = &MANUFACTURER.eks;
     vec![rsa.clone(), [b"\x10\x01\0\0\0\x10\x02", &ecc[..], &[0xff; 8]].concat()]
 }
 
 fn signed_ek(bytes: &[u8]) -> Option<()> {
-    let which = MAKER.vouches(&MAKER.ca, &MAKER.ca_key.certificate(bytes))?;
-    assert!(holds(bytes, [EK.point(), &MODULUS][which]));
+    let which = MANUFACTURER.vouches(&MANUFACTURER.ca, &MANUFACTURER.ca_key.certificate(bytes))?;
+    assert!(contains(bytes, [EK.point(), &MODULUS][which]));
     Some(())
 }
 
 fn signed_ca(bytes: &[u8]) -> Option<()> {
-    MAKER.vouches(&MAKER.root_key.certificate(bytes), &MAKER.eks[0])?;
-    let (x, basic_constraints) = (&MAKER.ca_key.point()[1..33], b"\x55\x1d\x13");
-    assert!(holds(bytes, x) && holds(bytes, basic_constraints));
+    MANUFACTURER.vouches(&MANUFACTURER.root_key.certificate(bytes), &MANUFACTURER.eks[0])?;
+    let (x, basic_constraints) = (&MANUFACTURER.ca_key.point()[1..33], b"\x55\x1d\x13");
+    assert!(contains(bytes, x) && contains(bytes, basic_constraints));
     Some(())
 }
 

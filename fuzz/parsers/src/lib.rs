@@ -14,7 +14,7 @@ use std::{env, fs};
 
 use tempfile::TempDir;
 
-/// Gives `Some` for an input that the parser accepts, and panics if it breaks a promise.
+/// Gives `Some` for an input that the parser accepts, and panics if the result is wrong.
 type Check = fn(&[u8]) -> Option<()>;
 /// Makes inputs that the parser must accept.
 type Seeds = fn() -> Vec<Vec<u8>>;
@@ -33,7 +33,7 @@ impl Target {
     }
 
     /// Checks that every seed is accepted, and writes it to the folder `FUZZ_CORPUS`, if set.
-    pub fn sow(&self) {
+    pub fn write_seeds(&self) {
         for (which, (check, seeds)) in (0..).zip(self.0) {
             for (number, seed) in seeds().iter().enumerate() {
                 assert!(check(seed).is_some(), "parser {which} refuses its seed {number}");
@@ -60,7 +60,7 @@ fn folder_of(file: &Path) -> &Path {
     file.parent().unwrap()
 }
 
-fn holds(bytes: &[u8], part: &[u8]) -> bool {
+fn contains(bytes: &[u8], part: &[u8]) -> bool {
     bytes.windows(part.len()).any(|window| window == part)
 }
 

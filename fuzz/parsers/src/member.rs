@@ -19,7 +19,8 @@ static JOB_KEY: LazyLock<Signer> = LazyLock::new(|| Signer::new(7));
 
 /// What the node signs for the job that has the grant.
 pub fn honest_claim() -> Vec<u8> {
-    let (mut job, mut issuer) = (CertificateParams::default(), CertificateParams::default());
+    let mut job = CertificateParams::default();
+    let mut issuer = CertificateParams::default();
     job.subject_alt_names = vec![SanType::URI("authkey:v1:job:42:1000".try_into().unwrap())];
     issuer.distinguished_name = DistinguishedName::new();
     issuer.distinguished_name.push(DnType::CommonName, node().as_str());
@@ -36,7 +37,7 @@ pub fn call(listener: &TlsEndpoint, claim: &[u8]) -> Result<Session, DenyReason>
         .with_safe_default_protocol_versions()
         .unwrap()
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Credulous))
+        .with_custom_certificate_verifier(Arc::new(AcceptAnyServer))
         .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key))));
     config.alpn_protocols = vec![b"authkey/1".into()];
     let mut tls = ClientConnection::new(config.into(), IP.into()).unwrap();
@@ -58,9 +59,9 @@ fn flight(tls: &mut ClientConnection) -> Vec<u8> {
 
 /// Only the listener's checks are under test.
 #[derive(Debug)]
-struct Credulous;
+struct AcceptAnyServer;
 
-impl ServerCertVerifier for Credulous {
+impl ServerCertVerifier for AcceptAnyServer {
     fn verify_server_cert(
         &self,
         _: &CertificateDer<'_>,

@@ -18,7 +18,6 @@ use serde::de::DeserializeOwned;
 use crate::samples::*;
 use crate::{Target, enrolment};
 
-/// The parsers of this module.
 pub const TARGET: Target = Target(&[
     (message, messages),
     (fragments, || vec![exchange(b"short"), exchange(&[7; 600])]),
@@ -57,9 +56,10 @@ fn messages() -> Vec<Vec<u8>> {
     all.iter().map(Message::encode).chain([Fragments::new(mac).next_fragment()]).collect()
 }
 
-/// Takes pieces, each behind its length less one. The first sets the nonce.
+/// Takes fragments, each behind its length less one. The first sets the nonce.
 fn fragments(mut bytes: &[u8]) -> Option<()> {
-    let (mut receiver, mut expected) = (None, Vec::new());
+    let mut receiver = None;
+    let mut expected = Vec::new();
     while let Some((&len, rest)) = bytes.split_first() {
         let (first, rest) = rest.split_at_checked(usize::from(len) + 1)?;
         let Ok(Message::Fragment(fragment)) = Message::decode(first) else { return None };
@@ -76,7 +76,8 @@ fn fragments(mut bytes: &[u8]) -> Option<()> {
 }
 
 fn exchange(message: &[u8]) -> Vec<u8> {
-    let (mut sender, mut bytes) = (Fragments::new([1; 16]), Vec::new());
+    let mut sender = Fragments::new([1; 16]);
+    let mut bytes = Vec::new();
     sender.queue(message.into());
     while sender.has_more() {
         let fragment = sender.next_fragment();
@@ -147,7 +148,8 @@ fn agent_responses() -> Vec<rpc::Response> {
 
 fn authority_requests() -> Vec<wire::Request> {
     let attempt = JobAttempt { id: 42, run: 0 };
-    let part = wire::JobComponent { job: 42, attempt, uid: 1000, nodes: Some("n[1-2]".into()) };
+    let component =
+        wire::JobComponent { job: 42, attempt, uid: 1000, nodes: Some("n[1-2]".into()) };
     let report = wire::NodeReport { used: [job()].into(), finished: [attempt].into(), head: None };
     let admission =
         wire::Admission { name: node(), ek: Some(enrolment().ek()), addresses: vec![IP] };
@@ -161,7 +163,7 @@ fn authority_requests() -> Vec<wire::Request> {
         NodeRequest::Grant(job(), wire::Evidence::Grant(grant())).into(),
         NodeRequest::Attest(enrolment::quote()).into(),
         NodeRequest::Report(report).into(),
-        SchedulerRequest::Reconcile(vec![part]).into(),
+        SchedulerRequest::Reconcile(vec![component]).into(),
         AdminRequest::Admit(vec![admission]).into(),
         AdminRequest::RecordBoot {
             name: "good".parse().unwrap(),
@@ -181,17 +183,17 @@ fn binding() -> wire::Binding {
 
 fn authority_responses() -> Vec<wire::Response> {
     let active_jobs = ActiveJobs([((1000, job()), [(node(), DenyReason::JobEnded)].into())].into());
-    let posting = wire::JobAssignment {
+    let assignment = wire::JobAssignment {
         job: job(),
         uid: 1000,
         since: now(),
         attempts: [JobAttempt { id: 42, run: 0 }].into(),
         job_policy: policy().for_job(1000, &job(), |_| active_jobs, now()),
     };
-    let news = wire::NodeSnapshot {
+    let snapshot = wire::NodeSnapshot {
         roots: roots(),
         certificate: 1,
-        jobs: vec![posting],
+        jobs: vec![assignment],
         quote_challenge: None,
     };
     let state = wire::BootState {
@@ -200,22 +202,29 @@ fn authority_responses() -> Vec<wire::Response> {
         state: enrolment::boot_state(),
     };
     let peer_access = wire::PeerAccess { uid: 1000, until: now(), key_id: Some(shared_key().id()) };
-    let duty = wire::PortPolicy { binding: binding(), peer_access: [(job(), peer_access)].into() };
-    let orders =
-        wire::FilterPolicy { roots: roots(), ports: [("p0".parse().unwrap(), duty)].into() };
+    let port = wire::PortPolicy { binding: binding(), peer_access: [(job(), peer_access)].into() };
+    let filter_policy =
+        wire::FilterPolicy { roots: roots(), ports: [("p0".parse().unwrap(), port)].into() };
     vec![
         wire::Response::Refused(wire::Refusal::new(DenyReason::Unenrolled, "why")),
         wire::Response::Enrolled(enrolment(), vec![IP]),
-        wire::Response::NodeSnapshot(Some((wire::Revision { start: 1, serial: 2 }, news)), now()),
+        wire::Response::NodeSnapshot(
+            Some((wire::Revision { start: 1, serial: 2 }, snapshot)),
+            now(),
+        ),
         wire::Response::Grant(grant()),
         wire::Response::Boot(vec![state]),
-        wire::Response::FilterPolicy(orders, [(job(), vec![IP])].into(), now()),
+        wire::Response::FilterPolicy(filter_policy, [(job(), vec![IP])].into(), now()),
     ]
 }
 
 fn control_frames() -> Vec<Vec<u8>> {
-    let hold = control::Request::RegisterUserJob { name: job(), run_id: 1, nodes: "n[1-2]".into() };
-    [control::Request::Prepare(42), hold].iter().map(|it| frame::encode(it).unwrap()).collect()
+    let register =
+        control::Request::RegisterUserJob { name: job(), run_id: 1, nodes: "n[1-2]".into() };
+    [control::Request::Prepare(42), register]
+        .iter()
+        .map(|request| frame::encode(request).unwrap())
+        .collect()
 }
 
 fn control_responses() -> Vec<Vec<u8>> {

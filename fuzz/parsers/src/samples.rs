@@ -1,4 +1,4 @@
-//! Valid values to make seeds of. Keys and times are fixed, so that a find can be run again.
+//! Valid values to make seeds of. Keys and times are fixed, so that a failure can be run again.
 
 use std::net::IpAddr;
 use std::sync::LazyLock;
@@ -153,7 +153,8 @@ pub fn grant() -> Grant {
 }
 
 pub fn policy() -> Policy {
-    let (mut policy, by) = (Policy::default(), Requester { uid: 1000, job: Some(job()) });
+    let mut policy = Policy::default();
+    let by = Requester { uid: 1000, job: Some(job()) };
     policy.renew_run(&identity(), 7, now() + HOUR, now()).unwrap();
     policy.create(&by, shared_key(), HOUR, now()).unwrap();
     for member in [Member::Job(job()), Member::Uid(1001)] {

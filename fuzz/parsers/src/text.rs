@@ -1,8 +1,7 @@
 //! What people, Slurm and the kernel write.
 
 // These are private to the program, which would bring SQLite into the build.
-#[allow(dead_code)]
-#[path = "../../../crates/cli/src/nodes/list_file.rs"]
+#[path = "../../../crates/cli/src/list_file.rs"]
 mod list_file;
 #[allow(dead_code)]
 #[path = "../../../crates/cli/src/parse.rs"]
@@ -29,7 +28,6 @@ use crate::{Target, folder_of, scratch_file, texts};
 const TASK_V1: &str = "slurm_n1/uid_1/job_5/step_0";
 const TASK_V2: &str = "system.slice/slurmstepd.scope/job_5/step_0/user/task_0";
 
-/// The parsers of this module.
 pub const TARGET: Target = Target(&[
     (key_file, || {
         texts(&[
@@ -63,7 +61,8 @@ fn utf8(bytes: &[u8]) -> Option<&str> {
 }
 
 fn key_file(bytes: &[u8]) -> Option<()> {
-    let id = |bytes: &[u8]| key_file::parse(bytes).map(|it| it.key_id(&Key::Chosen([0; 32])));
+    let id =
+        |bytes: &[u8]| key_file::parse(bytes).map(|secret| secret.key_id(&Key::Chosen([0; 32])));
     let secret = id(bytes).ok()?;
     // In UTF-16 a line ends in other bytes.
     let is_utf16 = bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff");
@@ -110,10 +109,10 @@ fn methods(bytes: &[u8]) -> Option<()> {
 }
 
 fn hosts(bytes: &[u8]) -> Option<()> {
-    const MOST: usize = 100;
-    let hosts = NodeList::within(utf8(bytes)?, MOST).ok()?;
+    const MAX: usize = 100;
+    let hosts = NodeList::within(utf8(bytes)?, MAX).ok()?;
     let names: Vec<_> = hosts.names().iter().map(NodeName::as_str).collect();
-    assert!((1..=MOST).contains(&names.len()));
+    assert!((1..=MAX).contains(&names.len()));
     assert_eq!(names.join(",").parse::<NodeList>().unwrap(), hosts);
     Some(())
 }
@@ -146,9 +145,9 @@ fn configurations() -> Vec<Vec<u8>> {
 
 fn admissions(bytes: &[u8]) -> Option<()> {
     let all = list_file::admissions(&authkey_proto::text::decode(bytes).text).ok()?;
-    let lines = all.iter().map(|it| {
-        let addresses: Vec<_> = it.addresses.iter().map(ToString::to_string).collect();
-        format!("{} {} {}\n", it.name, it.ek.unwrap(), addresses.join(" "))
+    let lines = all.iter().map(|node| {
+        let addresses: Vec<_> = node.addresses.iter().map(ToString::to_string).collect();
+        format!("{} {} {}\n", node.name, node.ek.unwrap(), addresses.join(" "))
     });
     assert_eq!(list_file::admissions(&lines.collect::<String>()).unwrap(), all);
     Some(())
@@ -158,9 +157,9 @@ fn bindings(bytes: &[u8]) -> Option<()> {
     let all = list_file::bindings(&authkey_proto::text::decode(bytes).text).ok()?;
     let lines = all.iter().map(|(name, port, binding)| {
         let mut line = format!("{name} {port} {}", binding.host);
-        line.extend(binding.vlans.iter().map(|it| format!(" {it}")));
-        line.extend(binding.addresses.iter().map(|it| format!(" {it}")));
-        line.extend(binding.macs.iter().map(|it| format!(" {it}")));
+        line.extend(binding.vlans.iter().map(|vlan| format!(" {vlan}")));
+        line.extend(binding.addresses.iter().map(|ip| format!(" {ip}")));
+        line.extend(binding.macs.iter().map(|mac| format!(" {mac}")));
         line + "\n"
     });
     assert_eq!(list_file::bindings(&lines.collect::<String>()).unwrap(), all);
@@ -192,8 +191,8 @@ fn cgroup(bytes: &[u8]) -> Option<()> {
         folder_of(&scratch_file("cgroup/cgroup.procs", b"")).into()
     });
     let file = scratch_file("proc/9/cgroup", bytes);
-    let place = Cgroups(&MOUNT).locate(folder_of(folder_of(&file)), 9)?;
-    assert_eq!(place.number, 5);
-    assert!(place.step.is_none_or(|step| step == "0"));
+    let found = Cgroups(&MOUNT).locate(folder_of(folder_of(&file)), 9)?;
+    assert_eq!(found.number, 5);
+    assert!(found.step.is_none_or(|step| step == "0"));
     Some(())
 }

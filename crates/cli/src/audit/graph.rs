@@ -2,8 +2,7 @@
 
 mod join;
 
-use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use authkey_audit::{ascii, name_of};
@@ -11,13 +10,12 @@ use authkey_proto::JobId;
 use serde_json::json;
 
 use self::join::{Edge, Joiner, Vertex};
-use super::filter::{Period, concerns};
-use super::printable;
+use super::filter::{Period, involves_job};
 use super::source::{Paths, Sources};
-use crate::{print, say};
+use crate::output::{self, print, printable, say};
 
 #[derive(clap::Args)]
-pub struct Graph {
+pub struct GraphArgs {
     /// The job
     #[arg(long, value_name = "NAME")]
     job: JobId,
@@ -25,33 +23,35 @@ pub struct Graph {
     paths: Paths,
     #[command(flatten)]
     period: Period,
-    /// Print it for Graphviz
+    /// Print the graph for Graphviz
     #[arg(long, conflicts_with = "json")]
     dot: bool,
-    /// Print it as JSON
+    /// Print the graph as JSON
     #[arg(long)]
     json: bool,
 }
 
-pub fn run(args: Graph) -> Result<()> {
-    let (job, mut sources) = (&args.job, Sources::new(args.paths, false)?);
+pub fn run(args: GraphArgs) -> Result<()> {
+    let job = &args.job;
+    let mut sources = Sources::new(args.paths, false)?;
     let mut joiner = Joiner::default();
     while let Some(entry) = sources.next()? {
-        if concerns(&entry.record, job) && args.period.holds(&entry.record) {
+        if involves_job(&entry.record, job) && args.period.contains(&entry.record) {
             joiner.add(&entry.record)?;
         }
     }
     let edges = joiner.edges();
     if edges.is_empty() {
-        say(format_args!(
-            "job {job} has no connections on record here; check its name and the paths"
-        ));
+        say!("job {job} has no connections on record here; check its name and the paths");
     }
-    print(&match (args.dot, args.json) {
-        (true, _) => dot(job, &edges),
-        (_, true) => json(job, &edges),
-        _ => text(job, &edges),
-    })
+    let render = if args.dot {
+        dot
+    } else if args.json {
+        json
+    } else {
+        text
+    };
+    print(&render(job, &edges))
 }
 
 fn text(job: &JobId, edges: &[Edge]) -> String {
@@ -62,13 +62,14 @@ fn text(job: &JobId, edges: &[Edge]) -> String {
 }
 
 fn dot(job: &JobId, edges: &[Edge]) -> String {
-    let (ids, mut text) = (ids(edges), format!("digraph \"{job}\" {{\n"));
+    let ids = ids(edges);
+    let mut text = format!("digraph \"{job}\" {{\n");
     for (vertex, id) in &ids {
         let label = label(job, vertex).replace('\\', r"\\").replace('"', "\\\"");
         text += &format!("  v{id} [label=\"{label}\"];\n");
     }
     for edge in edges {
-        let (from, to) = (ids[&edge.from], ids[&edge.to]);
+        let (from, to) = (ids[&*edge.from], ids[&*edge.to]);
         let style = if edge.denied.is_some() { ", color=red, style=dashed" } else { "" };
         text += &format!("  v{from} -> v{to} [label=\"{}\"{style}];\n", outcome(edge));
     }
@@ -78,26 +79,23 @@ fn dot(job: &JobId, edges: &[Edge]) -> String {
 fn json(job: &JobId, edges: &[Edge]) -> String {
     let ids = ids(edges);
     let edge = |edge: &Edge| {
-        let edge = json!({
-            "from": ids[&edge.from],
-            "to": ids[&edge.to],
+        json!({
+            "from": ids[&*edge.from],
+            "to": ids[&*edge.to],
             "outcome": if edge.denied.is_some() { "deny" } else { "allow" },
             "reason": edge.denied,
             "count": edge.count,
-        });
-        edge.to_string()
+        })
     };
-    let vertices = json!(ids.keys().map(|vertex| &***vertex).collect::<Vec<_>>());
-    let edges = edges.iter().map(edge).collect::<Vec<_>>().join(",");
+    let vertices = json!(Vec::from_iter(ids.keys()));
+    let edges = output::join(edges.iter().map(edge), ",");
     ascii(format!(r#"{{"job":"{job}","vertices":{vertices},"edges":[{edges}]}}"#)) + "\n"
 }
 
 /// Numbers the vertices in their order.
-fn ids(edges: &[Edge]) -> BTreeMap<&Rc<Vertex>, usize> {
-    let ends = edges.iter().flat_map(|edge| [&edge.from, &edge.to]);
-    let mut ids: BTreeMap<_, _> = ends.map(|vertex| (vertex, 0)).collect();
-    ids.values_mut().zip(0..).for_each(|(id, next)| *id = next);
-    ids
+fn ids(edges: &[Edge]) -> BTreeMap<&Vertex, usize> {
+    let vertices: BTreeSet<_> = edges.iter().flat_map(|edge| [&*edge.from, &*edge.to]).collect();
+    vertices.into_iter().zip(0..).collect()
 }
 
 fn label(ours: &JobId, Vertex { node, pid, step, address, job }: &Vertex) -> String {
@@ -108,7 +106,7 @@ fn label(ours: &JobId, Vertex { node, pid, step, address, job }: &Vertex) -> Str
         address.clone(),
         job.as_ref().filter(|job| *job != ours).map(|job| format!("(job {job})")),
     ];
-    let label = words.into_iter().flatten().collect::<Vec<_>>().join(" ");
+    let label = output::join(words.into_iter().flatten(), " ");
     if label.is_empty() { "others".into() } else { printable(&label) }
 }
 

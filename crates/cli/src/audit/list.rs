@@ -10,10 +10,9 @@ use authkey_proto::Role;
 
 use super::filter::Filter;
 use super::source::{Paths, Sources};
-use super::{delivered, printable};
+use crate::output::{has_reader, join, printable};
 
-/// How often followed paths are looked at.
-const POLL: Duration = Duration::from_millis(200);
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
 /// Widths are fixed, since rows are printed as they come. A longer value pushes the rest along.
 const COLUMNS: [(&str, usize); 9] = [
     ("TIME", 20),
@@ -28,7 +27,7 @@ const COLUMNS: [(&str, usize); 9] = [
 ];
 
 #[derive(clap::Args)]
-pub struct List {
+pub struct ListArgs {
     #[command(flatten)]
     paths: Paths,
     #[command(flatten)]
@@ -36,31 +35,31 @@ pub struct List {
     /// Print each record's own line of JSON
     #[arg(long)]
     json: bool,
-    /// Go on printing records as they are written
+    /// Keep printing records as they are written
     #[arg(long, short)]
     follow: bool,
 }
 
-pub fn run(List { paths, filter, json, follow }: List) -> Result<()> {
+pub fn run(ListArgs { paths, filter, json, follow }: ListArgs) -> Result<()> {
     let mut sources = Sources::new(paths, follow)?;
     let mut out = BufWriter::new(io::stdout().lock());
     let mut heading = (!json).then(|| row(COLUMNS.map(|(title, _)| title.into())) + "\n");
     loop {
         while let Some(entry) = sources.next()? {
-            if !filter.passes(&entry.record) {
+            if !filter.matches(&entry.record) {
                 continue;
             }
             let line = if json { entry.json } else { row(cells(&entry.record)) };
             let written = writeln!(out, "{}{line}", heading.take().unwrap_or_default());
             // A followed pipe may keep the next record waiting.
-            if !delivered(written.and_then(|()| if follow { out.flush() } else { Ok(()) }))? {
+            if !has_reader(written.and_then(|()| if follow { out.flush() } else { Ok(()) }))? {
                 return Ok(());
             }
         }
-        if !delivered(out.flush())? || !sources.follows() {
+        if !has_reader(out.flush())? || !sources.follows() {
             return Ok(());
         }
-        thread::sleep(POLL);
+        thread::sleep(FOLLOW_INTERVAL);
         sources.refresh()?;
     }
 }
@@ -99,7 +98,7 @@ fn cells(record: &Record) -> [String; COLUMNS.len()] {
         labelled("", record.pid),
         labelled(arrow, record.peer),
         name_of(record.reason),
-        more.into_iter().filter(|text| !text.is_empty()).collect::<Vec<_>>().join(" "),
+        join(more.iter().filter(|text| !text.is_empty()), " "),
     ]
 }
 

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use authkey_audit::{Entry, Reader};
 
-use super::places::{self, unreadable};
-use crate::say;
+use super::default_paths::{self, unreadable};
+use crate::output::say;
 
 /// How many paths are open, and merged, at once, unless they are followed.
 const MAX_OPEN: usize = 256;
@@ -22,7 +22,7 @@ pub struct Paths {
 }
 
 pub struct Sources {
-    waiting: std::vec::IntoIter<PathBuf>,
+    unopened: std::vec::IntoIter<PathBuf>,
     open: Vec<Source>,
     follow: bool,
 }
@@ -31,29 +31,31 @@ struct Source {
     path: PathBuf,
     reader: Reader,
     next: Option<Entry>,
-    /// It has nothing more for now.
-    drained: bool,
+    /// The reader has nothing more for now.
+    is_drained: bool,
 }
 
 impl Sources {
     pub fn new(Paths { paths }: Paths, follow: bool) -> Result<Self> {
-        let paths = if paths.is_empty() { places::to_read()? } else { paths };
-        Ok(Self { waiting: paths.into_iter(), open: Vec::new(), follow })
+        let paths = if paths.is_empty() { default_paths::to_read()? } else { paths };
+        Ok(Self { unopened: paths.into_iter(), open: Vec::new(), follow })
     }
 
-    /// The earliest record that is at hand.
+    /// The earliest record that has been written so far.
     pub fn next(&mut self) -> Result<Option<Entry>> {
         loop {
             for source in &mut self.open {
                 source.fill()?;
             }
-            let at_hand = self.open.iter_mut().map(|it| &mut it.next).filter(|it| it.is_some());
+            let entries = self.open.iter_mut().map(|source| &mut source.next);
             // Times of one length and zone sort as text.
-            let earliest = at_hand.min_by(|a, b| time(a).cmp(&time(b)));
-            if earliest.is_some() || self.waiting.len() == 0 {
+            let earliest =
+                entries.filter(|next| next.is_some()).min_by(|a, b| time(a).cmp(&time(b)));
+            if earliest.is_some() || self.unopened.len() == 0 {
                 return Ok(earliest.and_then(Option::take));
             }
-            let batch = self.waiting.by_ref().take(if self.follow { usize::MAX } else { MAX_OPEN });
+            let batch =
+                self.unopened.by_ref().take(if self.follow { usize::MAX } else { MAX_OPEN });
             self.open = batch.map(|path| Source::open(path, self.follow)).collect::<Result<_>>()?;
         }
     }
@@ -66,7 +68,7 @@ impl Sources {
     pub fn refresh(&mut self) -> Result<()> {
         for source in self.open.iter_mut().filter(|source| source.reader.follows()) {
             source.reader.refresh().map_err(|error| unreadable(&source.path, error))?;
-            source.drained = false;
+            source.is_drained = false;
         }
         Ok(())
     }
@@ -74,34 +76,34 @@ impl Sources {
 
 impl Source {
     fn open(path: PathBuf, follow: bool) -> Result<Self> {
-        let reader = match path == Path::new("-") {
-            true => io::stdin().as_fd().try_clone_to_owned().map(|fd| Reader::of_stream(fd.into())),
-            false => Reader::open(&path, follow),
+        let reader = if path == Path::new("-") {
+            io::stdin().as_fd().try_clone_to_owned().map(|fd| Reader::of_stream(fd.into()))
+        } else {
+            Reader::open(&path, follow)
         };
         let reader = reader.map_err(|error| unreadable(&path, error))?;
-        Ok(Self { path, reader, next: None, drained: false })
+        Ok(Self { path, reader, next: None, is_drained: false })
     }
 
     fn fill(&mut self) -> Result<()> {
-        if self.next.is_some() || self.drained {
+        if self.next.is_some() || self.is_drained {
             return Ok(());
         }
         self.next = self.reader.read().map_err(|error| unreadable(&self.path, error))?;
-        self.drained = self.next.is_none();
-        if let missed @ 1.. = self.reader.take_missed() {
-            say(format_args!(
-                "warning: {:?}: records whose files were removed before they could be read: {missed}; \
-                 raise `files` or `file_size_mib` under [audit]",
-                self.path
-            ));
+        self.is_drained = self.next.is_none();
+        let path = &self.path;
+        let missed = self.reader.take_missed();
+        if missed > 0 {
+            say!(
+                "warning: {path:?}: records whose files were removed before they could be read: \
+                 {missed}; raise `files` or `file_size_mib` under [audit]"
+            );
         }
-        if self.drained
-            && let skipped @ 1.. = self.reader.take_skipped()
-        {
-            say(format_args!(
-                "warning: {:?}: lines skipped as damaged, or not records of this release: {skipped}",
-                self.path
-            ));
+        let skipped = if self.is_drained { self.reader.take_skipped() } else { 0 };
+        if skipped > 0 {
+            say!(
+                "warning: {path:?}: lines skipped as damaged, or not records of this release: {skipped}"
+            );
         }
         Ok(())
     }

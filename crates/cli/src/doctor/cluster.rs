@@ -1,7 +1,7 @@
 //! A cluster's services: this node's agent, with its TPM and its clock, and the authority.
 
 use std::os::unix::fs::MetadataExt;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use authkey_cluster::config::Config;
 use authkey_cluster::control::Status;
@@ -9,13 +9,13 @@ use authkey_cluster::wire::Overview;
 use authkey_net::Interface;
 use nix::net::if_::if_nametoindex;
 
-use super::Finding;
+use super::finding::Finding;
 use crate::admin::Admin;
-use crate::output::time;
-use crate::status;
+use crate::output::{join, time};
+use crate::{agent, status};
 
-/// Far more than a network's delay. Jobs don't depend on the wall clock, but audit records do.
-const NOTABLE_SKEW: Duration = Duration::from_secs(30);
+/// This is far above a network's delay. Jobs don't depend on the wall clock, but audit records do.
+const MAX_SKEW: Duration = Duration::from_secs(30);
 const RESTART: &str = "as root, run `systemctl restart authkey-agent`, and read `journalctl -u \
                        authkey-agent`";
 const SET_CLOCK: &str = "run NTP here and on the authority's host, and check it with `timedatectl`; if \
@@ -25,36 +25,36 @@ const SET_CLOCK: &str = "run NTP here and on the authority's host, and check it 
 pub fn node(config: &Config) -> Vec<Finding> {
     let socket = &config.agent.socket;
     if socket.exists() {
-        return match status::of_agent(socket) {
-            Ok(status) => judge_node(status),
+        return match agent::status(socket) {
+            Ok(status) => check_status(status),
             Err(error) => vec![Finding::from_error("agent", error, RESTART)],
         };
     }
-    // Only root can look into it, but systemd gives it to the service's user at its first start.
+    if config.cluster.authority.is_none() {
+        return Vec::new();
+    }
+    // Only root can read the folder, but systemd gives it to the service's user at the first start.
     let has_run = match config.agent.state.read_dir() {
         Ok(mut entries) => entries.next().is_some(),
         Err(_) => config.agent.state.metadata().is_ok_and(|folder| folder.uid() != 0),
     };
-    let finding = match has_run {
-        true => Finding::problem("agent", format_args!("nothing listens at {socket:?}"), RESTART),
-        false => Finding::warning(
-            "agent",
-            "none has run on this host, so the cluster's jobs can't run here",
-            "a login node needs none; on a compute node, as root, run `authkey enroll` and \
-             `systemctl enable --now authkey-agent`",
-        ),
-    };
-    config.cluster.authority.as_ref().map(|_| finding).into_iter().collect()
+    if has_run {
+        return vec![Finding::problem("agent", format!("nothing listens at {socket:?}"), RESTART)];
+    }
+    let detail = "none has run on this host, so the cluster's jobs can't run here";
+    let fix = "a login node needs none; on a compute node, as root, run `authkey enroll` and \
+               `systemctl enable --now authkey-agent`";
+    vec![Finding::warning("agent", detail, fix)]
 }
 
-fn judge_node(status: Status) -> Vec<Finding> {
-    let (Status { node, version, .. }, ours) = (&status, env!("CARGO_PKG_VERSION"));
-    let mut findings = vec![match version == ours {
-        true => Finding::ok("agent", format_args!("version {version}, as node {node}")),
-        false => {
-            let detail = format!("it is version {version}, but this program is {ours}");
-            Finding::warning("agent", detail, RESTART)
-        }
+fn check_status(status: Status) -> Vec<Finding> {
+    let Status { node, version, .. } = &status;
+    let ours = env!("CARGO_PKG_VERSION");
+    let mut findings = vec![if version == ours {
+        Finding::ok("agent", format_args!("version {version}, as node {node}"))
+    } else {
+        let detail = format!("it is version {version}, but this program is {ours}");
+        Finding::warning("agent", detail, RESTART)
     }];
     findings.push(match (&status.tpm_failure, &status.ek) {
         (Some(why), _) => Finding::from_error("tpm", why, RESTART),
@@ -64,9 +64,8 @@ fn judge_node(status: Status) -> Vec<Finding> {
     findings.push(match (&status.offline_reason, &status.certificate) {
         (Some(why), _) => Finding::from_error("enrolment", why, RESTART),
         (None, Some((until, addresses))) => {
-            let addresses: Vec<_> = addresses.iter().map(ToString::to_string).collect();
-            let (addresses, until) = (addresses.join(", "), time(*until));
-            Finding::ok("enrolment", format_args!("online, as {addresses}, until {until}"))
+            let addresses = join(addresses, ", ");
+            Finding::ok("enrolment", format!("online, as {addresses}, until {}", time(*until)))
         }
         (None, None) => {
             Finding::problem("enrolment", "the node has no certificate", "run `authkey enroll`")
@@ -75,20 +74,20 @@ fn judge_node(status: Status) -> Vec<Finding> {
     findings.push(clock(status.skew, status.offline_reason.is_none()));
     let boot = "boot the node in an allowed state, or allow this one with `authkey boot`";
     findings.extend(status.boot_failure.map(|why| Finding::from_error("boot", why, boot)));
-    findings.extend(status.audit_failure.map(|why| unaudited("agent", &why)));
+    findings.extend(status.audit_failure.map(|why| audit_problem("agent", &why)));
     findings
 }
 
-fn unaudited(service: &str, why: &str) -> Finding {
+fn audit_problem(service: &str, why: &str) -> Finding {
     let detail = format!("the {service}'s trail can't be written: {why}");
     Finding::problem("audit", detail, "make room for it")
 }
 
-/// `skew` is how many milliseconds the authority was ahead when it was last heard.
-fn clock(skew: Option<i64>, is_heard: bool) -> Finding {
+/// `skew` is how many milliseconds the authority was ahead at its last answer.
+fn clock(skew: Option<i64>, is_online: bool) -> Finding {
     let Some(skew) = skew else {
-        let detail = "not compared, since the agent has not heard the authority; a clock that is \
-                      far out can cause that";
+        let detail = "not compared, since the authority has not answered the agent; a clock \
+                      that is far out can cause that";
         return Finding::warning("clock", detail, SET_CLOCK);
     };
     let size = Duration::from_millis(skew.unsigned_abs());
@@ -96,17 +95,17 @@ fn clock(skew: Option<i64>, is_heard: bool) -> Finding {
         "{:.1} s {} the authority's{}",
         size.as_secs_f64(),
         if skew > 0 { "behind" } else { "ahead of" },
-        if is_heard { "" } else { ", when that was last heard" },
+        if is_online { "" } else { ", when that last answered" },
     );
-    if size > NOTABLE_SKEW {
+    if size > MAX_SKEW {
         Finding::warning("clock", detail, SET_CLOCK)
     } else {
         Finding::ok("clock", detail)
     }
 }
 
-/// On a machine that guards hosts. A host whose agent is down may have the same configuration, but
-/// not its ports.
+/// Gives a finding only on an enforcer's machine. A host whose agent is down may have the same
+/// configuration, but not the enforcer's ports.
 pub fn enforcer(config: &Config) -> Option<Finding> {
     let is_here = |port: &&Interface| if_nametoindex(port.as_str()).is_ok();
     let port = config.enforcer.ports.iter().find(is_here)?;
@@ -114,62 +113,61 @@ pub fn enforcer(config: &Config) -> Option<Finding> {
     status::is_enforcer(config).then(|| Finding::warning("enforcer", detail, status::SEE_ENFORCER))
 }
 
-/// Only an administrator can ask it.
+/// Only an administrator can ask the authority.
 pub fn authority(admin: &Admin, config: &Config) -> Vec<Finding> {
-    if !admin.is_one(config) {
+    if !admin.has_identity(config) {
         return Vec::new();
     }
-    match status::of_authority(admin) {
-        Ok(state) => {
-            let mut findings = judge_authority(&state, config.slurm.identity.exists());
-            let enforcers = status::enforcers(admin);
-            let troubles = enforcers.iter().filter_map(status::enforcer_problem);
-            let fix = "read `journalctl -u authkey-enforcer` there";
-            findings.extend(troubles.map(|why| Finding::from_error("enforcer", why, fix)));
-            findings
-        }
+    let mut findings = match admin.overview() {
+        Ok(state) => check_overview(&state, config.slurm.identity.exists()),
         Err(error) => {
-            vec![Finding::from_error("authority", error, "read `journalctl -u authkey-authority`")]
+            let fix = "read `journalctl -u authkey-authority`";
+            return vec![Finding::from_error("authority", error, fix)];
         }
+    };
+    let fix = "read `journalctl -u authkey-enforcer` there";
+    for why in admin.enforcers().iter().flatten().filter_map(status::enforcer_problem) {
+        findings.push(Finding::from_error("enforcer", why, fix));
     }
+    findings
 }
 
-fn judge_authority(state: &Overview, has_scheduler: bool) -> Vec<Finding> {
+fn check_overview(state: &Overview, has_scheduler: bool) -> Vec<Finding> {
     let Overview { online, enrolled, pending_nodes, .. } = state;
     let nodes =
         format!("{online} of {enrolled} nodes online, {pending_nodes} waiting to be admitted");
-    let mut findings = vec![match online == enrolled && *pending_nodes == 0 {
-        true => Finding::ok("authority", nodes),
-        false => Finding::warning("authority", nodes, "see which with `authkey node list`"),
+    let mut findings = vec![if online == enrolled && *pending_nodes == 0 {
+        Finding::ok("authority", nodes)
+    } else {
+        Finding::warning("authority", nodes, "see which with `authkey node list`")
     }];
-    findings.extend(state.audit_failure.as_ref().map(|why| unaudited("authority", why)));
-    // Slurm is surveyed at least eight times in a lease.
-    let is_recent = |heard: &SystemTime| heard.elapsed().unwrap_or_default() < state.lease / 4;
+    findings.extend(state.audit_failure.as_ref().map(|why| audit_problem("authority", why)));
     let fix = "on slurmctld's host, run `systemctl enable --now authkey-slurm`, and read \
                `journalctl -u authkey-slurm`";
-    findings.extend(match state.reconciled {
-        Some(heard) => {
-            let detail = format!("Slurm last listed its jobs at {}", time(heard));
-            Some(match is_recent(&heard) {
-                true => Finding::ok("scheduler", detail),
-                false => Finding::problem("scheduler", detail + ", so grants are running out", fix),
-            })
-        }
-        None => has_scheduler.then(|| {
-            let detail = "Slurm has not listed its jobs since the authority started";
-            Finding::warning("scheduler", detail, fix)
-        }),
-    });
+    if let Some(listed) = state.reconciled {
+        let detail = format!("Slurm last listed its jobs at {}", time(listed));
+        // Slurm is asked at least eight times in a grant's lifetime.
+        findings.push(if listed.elapsed().unwrap_or_default() < state.lease / 4 {
+            Finding::ok("scheduler", detail)
+        } else {
+            Finding::problem("scheduler", detail + ", so grants are running out", fix)
+        });
+    } else if has_scheduler {
+        let detail = "Slurm has not listed its jobs since the authority started";
+        findings.push(Finding::warning("scheduler", detail, fix));
+    }
     findings
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::Level;
+    use std::time::SystemTime;
+
+    use super::super::finding::Level;
     use super::*;
 
     #[test]
-    fn skew_is_judged_by_its_size_in_either_direction() {
+    fn a_large_skew_is_a_warning_in_either_direction() {
         let cases = [
             (0, Level::Ok),
             (30_000, Level::Ok),
@@ -177,7 +175,11 @@ mod tests {
             (i64::MAX, Level::Warning),
         ];
         for (skew, level) in cases {
-            assert_eq!([skew, -skew].map(|it| clock(Some(it), true).level), [level; 2], "{skew}");
+            assert_eq!(
+                [skew, -skew].map(|skew| clock(Some(skew), true).level),
+                [level; 2],
+                "{skew}"
+            );
         }
         assert_eq!(clock(Some(90_000), true).detail, "90.0 s behind the authority's");
         assert!(
@@ -186,13 +188,14 @@ mod tests {
         assert_eq!(clock(None, false).level, Level::Warning);
     }
 
-    fn amiss(findings: Vec<Finding>) -> Vec<(&'static str, Level)> {
-        findings.iter().filter(|it| it.level != Level::Ok).map(|it| (it.check, it.level)).collect()
+    fn warnings_and_problems(findings: Vec<Finding>) -> Vec<(&'static str, Level)> {
+        let bad = findings.iter().filter(|found| found.level != Level::Ok);
+        bad.map(|found| (found.check, found.level)).collect()
     }
 
     #[test]
     fn each_fault_of_a_node_is_one_finding() {
-        let judged = |spoil: fn(&mut Status)| {
+        let check_after = |change: fn(&mut Status)| {
             let mut status = Status {
                 node: "n1".parse().unwrap(),
                 version: env!("CARGO_PKG_VERSION").into(),
@@ -205,22 +208,28 @@ mod tests {
                 audit_failure: None,
                 jobs: Vec::new(),
             };
-            spoil(&mut status);
-            amiss(judge_node(status))
+            change(&mut status);
+            warnings_and_problems(check_status(status))
         };
-        assert_eq!(judged(|_| ()), []);
-        assert_eq!(judged(|it| it.version = "0.0.1".into()), [("agent", Level::Warning)]);
-        assert_eq!(judged(|it| it.certificate = None), [("enrolment", Level::Problem)]);
-        assert_eq!(judged(|it| it.boot_failure = Some("PCR 7".into())), [("boot", Level::Problem)]);
+        assert_eq!(check_after(|_| ()), []);
         assert_eq!(
-            judged(|it| it.audit_failure = Some("full".into())),
+            check_after(|state| state.version = "0.0.1".into()),
+            [("agent", Level::Warning)]
+        );
+        assert_eq!(check_after(|state| state.certificate = None), [("enrolment", Level::Problem)]);
+        assert_eq!(
+            check_after(|state| state.boot_failure = Some("PCR 7".into())),
+            [("boot", Level::Problem)]
+        );
+        assert_eq!(
+            check_after(|state| state.audit_failure = Some("full".into())),
             [("audit", Level::Problem)]
         );
     }
 
     #[test]
     fn each_fault_of_the_authority_is_one_finding() {
-        let judged = |spoil: fn(&mut Overview)| {
+        let check_after = |change: fn(&mut Overview)| {
             let mut state = Overview {
                 key: "ab".repeat(32).parse().unwrap(),
                 key_in_tpm: false,
@@ -233,17 +242,18 @@ mod tests {
                 reconciled: Some(SystemTime::now()),
                 audit_failure: None,
             };
-            spoil(&mut state);
-            amiss(judge_authority(&state, true))
+            change(&mut state);
+            warnings_and_problems(check_overview(&state, true))
         };
-        assert_eq!(judged(|_| ()), []);
-        assert_eq!(judged(|it| it.online = 1), [("authority", Level::Warning)]);
+        assert_eq!(check_after(|_| ()), []);
+        assert_eq!(check_after(|state| state.online = 1), [("authority", Level::Warning)]);
         assert_eq!(
-            judged(|it| it.audit_failure = Some("full".into())),
+            check_after(|state| state.audit_failure = Some("full".into())),
             [("audit", Level::Problem)]
         );
-        assert_eq!(judged(|it| it.reconciled = None), [("scheduler", Level::Warning)]);
-        let stale = |it: &mut Overview| it.reconciled = Some(SystemTime::now() - it.lease / 2);
-        assert_eq!(judged(stale), [("scheduler", Level::Problem)]);
+        assert_eq!(check_after(|state| state.reconciled = None), [("scheduler", Level::Warning)]);
+        let stale =
+            |state: &mut Overview| state.reconciled = Some(SystemTime::now() - state.lease / 2);
+        assert_eq!(check_after(stale), [("scheduler", Level::Problem)]);
     }
 }

@@ -1,52 +1,52 @@
 //! Where a job here would get its proofs, and whether it can.
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 
 use authkey_cluster::config::Config;
 use authkey_io::{AgentError, KeyClient, SITE_AGENT, host, key_file, site};
 use authkey_proto::{Method, Methods};
 use tempfile::TempDir;
 
-use super::setting::var;
-use super::{Bounds, Finding, Level, Setting, cluster, embedded};
+use super::context::Context;
+use super::finding::Finding;
+use super::runner::Runner;
+use super::{cluster, embedded};
 use crate::admin::Admin;
-use crate::desk::named_agent;
+use crate::agent;
+use crate::input::{path_var, var};
 
-/// Also gives a state folder for trials, if a job here would have an agent of its own.
-pub fn examine(
-    setting: Setting,
+/// Also gives a state folder for the trial job, if a job here would have an agent of its own.
+pub fn check(
+    context: Context,
     config: &Config,
-    admin: Arc<Admin>,
-    bounds: &Bounds,
+    admin: Admin,
+    runner: &Runner,
 ) -> (Vec<Finding>, Option<TempDir>) {
-    let (ours, theirs) = (config.clone(), config.clone());
-    let authority = bounds.start(1, move |_| cluster::authority(&admin, &theirs));
-    let local = bounds.start(1, move |_| match setting {
-        Setting::Job => in_job(&ours),
-        Setting::Shell => outside(&ours),
+    let copy = config.clone();
+    let authority = runner.start("authority", 1, move |_| cluster::authority(&admin, &copy));
+    let copy = config.clone();
+    let agent = runner.start("agent", 1, move |_| match context {
+        Context::Job => in_job(&copy),
+        Context::Shell => outside_job(&copy),
     });
     let is_cluster = config.cluster.authority.is_some() || config.agent.socket.exists();
-    let is_embedded = setting == Setting::Shell && (!is_cluster || var("AUTHKEY_HOME").is_some());
-    let private = is_embedded
-        .then(|| (bounds.start(1, |_| embedded::state()), bounds.start(1, embedded::tpm)));
+    let is_embedded = context == Context::Shell && (!is_cluster || var("AUTHKEY_HOME").is_some());
+    let state = is_embedded.then(|| runner.start("state", 1, |_| embedded::check_state()));
+    let tpm = is_embedded.then(|| runner.start("tpm", 1, embedded::check_tpm));
 
-    let mut findings = local.wait().unwrap_or_else(|why| vec![Finding::late("agent", why)]);
-    let mut home = None;
-    if let Some((state, tpm)) = private {
-        findings.push(state.wait().unwrap_or_else(|why| Finding::late("state", why)));
-        let (finding, folder) = tpm.wait().unwrap_or_else(|why| (Finding::late("tpm", why), None));
-        findings.push(finding);
-        home = folder;
-    }
-    findings.extend(authority.wait().unwrap_or_else(|why| vec![Finding::late("authority", why)]));
-    (findings, home)
+    let mut findings = agent.wait().unwrap_or_else(|late| vec![late]);
+    findings.extend(state.map(|state| state.wait().unwrap_or_else(|late| late)));
+    let (tpm, home) = tpm.map(|tpm| tpm.wait().unwrap_or_else(|late| (late, None))).unzip();
+    findings.extend(tpm);
+    findings.extend(authority.wait().unwrap_or_else(|late| vec![late]));
+    (findings, home.flatten())
 }
 
-fn outside(config: &Config) -> Vec<Finding> {
+fn outside_job(config: &Config) -> Vec<Finding> {
     let mut findings = cluster::node(config);
-    // `authkey key` and `authkey run --hosts` would go there.
-    findings.extend(named_agent().filter(|it| *it != config.agent.socket).map(|it| job(&it)));
+    // `authkey key` and `authkey run --hosts` would ask the agent that the environment names.
+    let other = agent::socket_from_environment().filter(|socket| *socket != config.agent.socket);
+    findings.extend(other.as_deref().map(check_job));
     findings
 }
 
@@ -55,33 +55,28 @@ fn in_job(config: &Config) -> Vec<Finding> {
         Ok(methods) => methods,
         Err(finding) => return vec![finding],
     };
-    let mut findings = vec![match methods.contains(Method::None) {
-        true => Finding::warning(
-            "methods",
-            format_args!("{methods}: with none, anyone can connect without proof"),
-            "take none out of FI_AUTHKEY_METHODS",
-        ),
-        false => Finding::ok("methods", methods),
+    let mut findings = vec![if methods.contains(Method::None) {
+        let detail = format!("{methods}: with none, anyone can connect without proof");
+        Finding::warning("methods", detail, "take none out of FI_AUTHKEY_METHODS")
+    } else {
+        Finding::ok("methods", methods)
     }];
-    findings.extend(methods.contains(Method::Key).then(key));
+    findings.extend(methods.contains(Method::Key).then(check_key_file));
     if !methods.contains(Method::Tpm) {
-        findings.push(audit());
+        findings.push(check_audit_file());
         return findings;
     }
-    let socket = named_agent().unwrap_or(SITE_AGENT.into());
-    if socket == config.agent.socket {
-        let node = cluster::node(config);
-        let is_silent = node.first().is_some_and(|it| it.level == Level::Problem);
-        findings.extend(node);
-        if is_silent {
-            return findings;
-        }
+    let socket = agent::socket_from_environment().unwrap_or(SITE_AGENT.into());
+    let node = if socket == config.agent.socket { cluster::node(config) } else { Vec::new() };
+    let is_unreachable = node.first().is_some_and(Finding::is_problem);
+    findings.extend(node);
+    if !is_unreachable {
+        findings.push(check_job(&socket));
     }
-    findings.push(job(&socket));
     findings
 }
 
-/// Those that the provider would accept.
+/// The methods that the provider would accept.
 fn methods() -> Result<Methods, Finding> {
     let asked = match var("FI_AUTHKEY_METHODS") {
         Some(list) => list.parse().map_err(|why| {
@@ -96,7 +91,7 @@ fn methods() -> Result<Methods, Finding> {
     permitted.map_err(|error| Finding::from_error("methods", error, "use the tpm method"))
 }
 
-fn key() -> Finding {
+fn check_key_file() -> Finding {
     let fix = "make one with `authkey keygen FILE`, and set FI_AUTHKEY_KEY_FILE";
     let Some(path) = var("FI_AUTHKEY_KEY_FILE") else {
         return Finding::problem("key", "the key method needs a key file", fix);
@@ -108,23 +103,23 @@ fn key() -> Finding {
 }
 
 /// The file that the provider writes when there is no agent.
-fn audit() -> Finding {
-    let default =
-        || host::state_folder().map(|it| it.join(format!("audit/{}.jsonl", host::node_name())));
-    let path = var("FI_AUTHKEY_AUDIT").map(PathBuf::from).map_or_else(default, Ok);
+fn check_audit_file() -> Finding {
     let fix = "name another file in FI_AUTHKEY_AUDIT";
-    match path.map(|path| (embedded::writable(&path), path)) {
-        Ok((Ok(()), path)) if !path.is_dir() => Finding::ok("audit", path.display()),
-        Ok((outcome, path)) => {
-            let why = outcome.err().map_or("it is a folder".into(), |why| why.to_string());
-            Finding::problem("audit", format_args!("{path:?} can't be written: {why}"), fix)
-        }
-        Err(error) => Finding::from_error("audit", error, fix),
-    }
+    let path = match (path_var("FI_AUTHKEY_AUDIT"), host::state_folder()) {
+        (Some(path), _) => path,
+        (None, Ok(state)) => state.join(format!("audit/{}.jsonl", host::node_name())),
+        (None, Err(error)) => return Finding::from_error("audit", error, fix),
+    };
+    let why = match embedded::writable(&path) {
+        Ok(()) if !path.is_dir() => return Finding::ok("audit", path.display()),
+        Ok(()) => "it is a folder".into(),
+        Err(why) => why.to_string(),
+    };
+    Finding::problem("audit", format_args!("{path:?} can't be written: {why}"), fix)
 }
 
 /// Asks as `authkey key` does, which doesn't count as the job's use of the provider.
-fn job(socket: &Path) -> Finding {
+fn check_job(socket: &Path) -> Finding {
     match KeyClient::connect(socket).as_ref().map(KeyClient::job) {
         Ok(Some(job)) => {
             Finding::ok("job", format_args!("the agent at {} serves job {job}", socket.display()))

@@ -1,4 +1,4 @@
-//! What `authkey run` needs where there is no site agent: a state folder and a TPM.
+//! What `authkey run` needs in embedded mode: a state folder and a TPM.
 
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
@@ -12,14 +12,14 @@ use authkey_io::host;
 use rustix::fs::{Access, access};
 use tempfile::TempDir;
 
-use super::bounded::Output;
-use super::{Bounds, Finding};
-use crate::print;
+use super::finding::Finding;
+use super::runner::{Output, Runner};
+use crate::output::print;
 
 const DEVICE: &str = "/dev/tpmrm0";
 
-pub fn state() -> Finding {
-    let look = || -> Result<String> {
+pub fn check_state() -> Finding {
+    let open = || -> Result<String> {
         let folder = host::state_folder()?;
         writable(&folder).map_err(|why| anyhow::anyhow!("{folder:?} can't be written: {why}"))?;
         // Opening what is missing would create it.
@@ -33,7 +33,7 @@ pub fn state() -> Finding {
         PolicyStore::new(&home).read()?;
         Ok(folder.display().to_string())
     };
-    match look() {
+    match open() {
         Ok(folder) => Finding::ok("state", folder),
         Err(error) => Finding::from_error("state", error, "set AUTHKEY_HOME to another folder"),
     }
@@ -49,7 +49,7 @@ pub fn writable(path: &Path) -> io::Result<()> {
     Ok(access(nearest, Access::WRITE_OK)?)
 }
 
-/// The child's part: enrols the TPM that a job would use, in a state folder that is thrown away.
+/// Runs in a child process, and enrols the TPM that a job would use in a temporary state folder.
 pub fn probe(folder: &Path) -> Result<()> {
     let mut node =
         LocalTpm::open(&Home::open(folder)?, host::node_name().parse()?, &TpmChoice::Auto)?;
@@ -57,17 +57,17 @@ pub fn probe(folder: &Path) -> Result<()> {
     print(&node.tpm().to_string())
 }
 
-/// Also gives the state folder in which it was enrolled.
-pub fn tpm(bounds: &Bounds) -> (Finding, Option<TempDir>) {
+/// Also gives the state folder in which the TPM was enrolled.
+pub fn check_tpm(runner: &Runner) -> (Finding, Option<TempDir>) {
     let trial = || -> io::Result<_> {
         let mut builder = tempfile::Builder::new();
         builder.prefix("authkey-doctor-").permissions(Permissions::from_mode(0o700));
         let folder = builder.tempdir().or_else(|_| builder.tempdir_in("/tmp"))?;
         let mut command = Command::new(env::current_exe()?);
-        Ok((bounds.run(command.args(["doctor", "--probe-tpm"]).arg(folder.path())), folder))
+        Ok((runner.run(command.args(["doctor", "--probe-tpm"]).arg(folder.path())), folder))
     };
     match trial() {
-        Ok((output, folder)) => (judge_tpm(&output), Some(folder)),
+        Ok((output, folder)) => (interpret(&output), Some(folder)),
         Err(error) => {
             let detail = format!("cannot make a temporary folder: {error}");
             (Finding::problem("tpm", detail, "set TMPDIR to a short, writable path"), None)
@@ -75,22 +75,16 @@ pub fn tpm(bounds: &Bounds) -> (Finding, Option<TempDir>) {
     }
 }
 
-fn judge_tpm(output: &Output) -> Finding {
+fn interpret(output: &Output) -> Finding {
     let fix = "install swtpm and swtpm-tools again, or use `authkey run --method key`";
-    match (&output.ending, output.complaint()) {
-        (Err(_), Some(complaint)) => Finding::from_error("tpm", complaint, fix),
-        (Err(why), None) => Finding::problem("tpm", format_args!("a trial enrolment {why}"), fix),
-        (Ok(()), _)
-            if output.stdout == TpmKind::Software.to_string() && Path::new(DEVICE).exists() =>
-        {
-            Finding::warning(
-                "tpm",
-                format_args!("{} is used, since {DEVICE} does not open", output.stdout),
-                "to bind jobs to the hardware, join that device's group, usually tss",
-            )
+    let tpm = &output.stdout;
+    match (&output.failure, output.last_message()) {
+        (Some(_), Some(message)) => Finding::from_error("tpm", message, fix),
+        (Some(why), None) => Finding::problem("tpm", format_args!("a trial enrolment {why}"), fix),
+        (None, _) if *tpm == TpmKind::Software.to_string() && Path::new(DEVICE).exists() => {
+            let fix = "to bind jobs to the hardware, join that device's group, usually tss";
+            Finding::warning("tpm", format!("{tpm} is used, since {DEVICE} does not open"), fix)
         }
-        (Ok(()), _) => {
-            Finding::ok("tpm", format_args!("{} passed a trial enrolment", output.stdout))
-        }
+        (None, _) => Finding::ok("tpm", format_args!("{tpm} passed a trial enrolment")),
     }
 }

@@ -9,34 +9,29 @@ use std::process::Command;
 
 use anyhow::Result;
 use authkey_io::adapters;
-use authkey_probe::{Libfabric, OLDEST, Version};
+use authkey_probe::{Libfabric, MIN_VERSION, Version};
 use serde::{Deserialize, Serialize};
 
-use super::bounded::Output;
-use super::setting::{planned, var};
-use super::{Bounds, Finding, Setting};
-use crate::environment::providers::split_mark;
+use super::context::{Context, run_environment};
+use super::finding::Finding;
+use super::runner::{Output, Runner};
+use crate::environment::providers::split_order_mark;
+use crate::input::var;
+use crate::output::{join, print};
 use crate::plugin::{self, FILE};
-use crate::print;
 
 const PROVIDER: &str = "authkey";
 const REINSTALL: &str = "install authkey again, or build it on this host";
 
-/// What the child has learnt. It prints this after each step, so that a crash has a place.
+/// What the child has learnt. It prints this after each step, so that the parent can tell
+/// in which step it crashed.
 #[derive(Default, Deserialize, Serialize)]
 struct Progress {
     library: Option<Result<(String, Version), String>>,
-    plugin: Option<Result<String, Unloaded>>,
+    /// The plugin's path, or a problem and its fix.
+    plugin: Option<Result<String, (String, String)>>,
     registered: Option<Result<Version, ()>>,
     core: Option<Core>,
-}
-
-#[derive(Deserialize, Serialize)]
-enum Unloaded {
-    /// From these folders.
-    Absent(String),
-    /// The loader's error.
-    Broken(String),
 }
 
 #[derive(Deserialize, Serialize)]
@@ -46,25 +41,27 @@ struct Core {
     is_rdma: bool,
 }
 
-/// The child's part. Unless it is given a `plugin`, it looks where libfabric will.
+/// Runs in a child process. Unless it is given a `plugin`, it looks where libfabric will.
 pub fn probe(library: &Path, plugin: Option<&PathBuf>) -> Result<()> {
     // A library may have left a line unfinished.
-    let tell = |progress: &Progress| print(&format!("\n{}\n", serde_json::to_string(progress)?));
-    let (mut progress, loaded) = (Progress::default(), Libfabric::load(library));
-    let described = loaded.as_ref().map(|it| (real(&it.path).display().to_string(), it.version));
+    let report = |progress: &Progress| print(&format!("\n{}\n", serde_json::to_string(progress)?));
+    let mut progress = Progress::default();
+    let loaded = Libfabric::load(library);
+    let described =
+        loaded.as_ref().map(|lib| (canonical(&lib.path).display().to_string(), lib.version));
     progress.library = Some(described.map_err(Clone::clone));
-    tell(&progress)?;
+    report(&progress)?;
     let Ok(libfabric) = loaded else { return Ok(()) };
 
-    let found = plugin.cloned().map_or_else(|| search(&libfabric.path), Ok);
+    let found = plugin.cloned().map_or_else(|| find_plugin(&libfabric.path), Ok);
     progress.plugin = Some(found.and_then(|path| {
-        libfabric.try_plugin(&path).map_err(Unloaded::Broken)?;
+        authkey_probe::try_plugin(&path).map_err(|why| (why, REINSTALL.into()))?;
         Ok(path.display().to_string())
     }));
-    tell(&progress)?;
+    report(&progress)?;
 
     progress.registered = Some(libfabric.provider(PROVIDER).ok_or(()));
-    tell(&progress)?;
+    report(&progress)?;
 
     let offers = libfabric.offers(PROVIDER);
     progress.core = Some(Core {
@@ -72,33 +69,40 @@ pub fn probe(library: &Path, plugin: Option<&PathBuf>) -> Result<()> {
         is_rdma: offers.iter().any(|offer| offer.is_rdma),
         domains: offers.into_iter().map(|offer| offer.domain).collect(),
     });
-    tell(&progress)
+    report(&progress)
 }
 
-fn real(path: &Path) -> PathBuf {
+fn canonical(path: &Path) -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| path.into())
 }
 
-fn search(library: &Path) -> Result<PathBuf, Unloaded> {
+fn find_plugin(library: &Path) -> Result<PathBuf, (String, String)> {
     let folders: Vec<_> = match env::var_os("FI_PROVIDER_PATH") {
-        Some(list) => env::split_paths(OsStr::from_bytes(split_mark(list.as_bytes()).1)).collect(),
-        None => vec![real(library).with_file_name("libfabric")],
+        Some(list) => {
+            env::split_paths(OsStr::from_bytes(split_order_mark(list.as_bytes()).1)).collect()
+        }
+        None => vec![canonical(library).with_file_name("libfabric")],
     };
     let found = folders.iter().map(|folder| folder.join(FILE)).find(|path| path.exists());
-    found.ok_or_else(|| Unloaded::Absent(format!("{folders:?}")))
+    found.ok_or_else(|| {
+        let fix = match plugin::folder() {
+            Ok(folder) => format!("add {} to FI_PROVIDER_PATH", folder.display()),
+            Err(_) => "install authkey, and add the plugin's folder to FI_PROVIDER_PATH".into(),
+        };
+        (format!("{FILE} is in none of libfabric's folders, {folders:?}"), fix)
+    })
 }
 
 /// Tries `library`, or else the libfabric that the loader finds.
-pub fn examine(library: Option<&Path>, setting: Setting, bounds: &Bounds) -> Vec<Finding> {
-    match command(library.unwrap_or("libfabric.so.1".as_ref()), setting) {
-        Ok(mut command) => {
-            let mut findings = Vec::new();
-            let last = judge(&bounds.run(&mut command), &mut findings).unwrap_or_else(|it| it);
-            findings.push(last);
-            findings
-        }
-        Err(error) => vec![Finding::from_error("plugin", error, REINSTALL)],
-    }
+pub fn check(library: Option<&Path>, context: Context, runner: &Runner) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let (Ok(last) | Err(last)) =
+        match command(library.unwrap_or("libfabric.so.1".as_ref()), context) {
+            Ok(mut command) => interpret(&runner.run(&mut command), &mut findings),
+            Err(error) => Err(Finding::from_error("plugin", error, REINSTALL)),
+        };
+    findings.push(last);
+    findings
 }
 
 /// The `LD_LIBRARY_PATH` for a child that loads `library`. As in a rank, the OpenSSL beside that must
@@ -110,27 +114,27 @@ pub fn library_path(library: &Path) -> Option<OsString> {
     env::join_paths(others.chain([folder.into()])).ok()
 }
 
-fn command(library: &Path, setting: Setting) -> Result<Command> {
+fn command(library: &Path, context: Context) -> Result<Command> {
     let mut command = Command::new(env::current_exe()?);
     command.args(["doctor", "--probe-fabric"]).arg(library);
     command.envs(library_path(library).map(|path| ("LD_LIBRARY_PATH", path)));
-    if setting == Setting::Shell {
+    if context == Context::Shell {
         let folder = plugin::folder()?;
-        let mut environment = planned();
+        let mut environment = run_environment();
         environment.add_plugin(&folder)?;
         environment.apply(command.arg(folder.join(FILE)));
     }
-    // Another list has a finding of its own.
+    // A wrong FI_PROVIDER has a finding of its own.
     command.env("FI_PROVIDER", PROVIDER).env_remove("FI_LOG_LEVEL");
     Ok(command)
 }
 
 /// Adds the steps that went well to `passed`, and gives the last finding.
-fn judge(output: &Output, passed: &mut Vec<Finding>) -> Result<Finding, Finding> {
-    let told = output.stdout.lines().rev().find_map(|line| serde_json::from_str(line).ok());
-    let progress: Progress = told.unwrap_or_default();
+fn interpret(output: &Output, passed: &mut Vec<Finding>) -> Result<Finding, Finding> {
+    let last = output.stdout.lines().rev().find_map(|line| serde_json::from_str(line).ok());
+    let progress: Progress = last.unwrap_or_default();
     let stopped = |check, step: &str, fix: &str| {
-        let how = output.ending.as_ref().err().map_or("ended early".into(), ToString::to_string);
+        let how = output.failure.as_deref().unwrap_or("ended early");
         Finding::problem(check, format_args!("a process that {step} {how}"), fix)
     };
 
@@ -141,13 +145,13 @@ fn judge(output: &Output, passed: &mut Vec<Finding>) -> Result<Finding, Finding>
         .ok_or_else(|| stopped("libfabric", "loads libfabric", install))?
         .map_err(|why| Finding::problem("libfabric", why, install))?;
     let library = format!("version {major}.{minor}, {library}");
-    if version < OLDEST {
+    if version < MIN_VERSION {
         return Err(Finding::problem("libfabric", format_args!("{library}, is too old"), install));
     }
     passed.push(Finding::ok("libfabric", library));
 
     let loaded = progress.plugin.ok_or_else(|| stopped("plugin", "loads the plugin", REINSTALL))?;
-    let path = loaded.map_err(unloaded)?;
+    let path = loaded.map_err(|(why, fix)| Finding::problem("plugin", why, fix))?;
     let log = "see what `FI_LOG_LEVEL=debug fi_info -l` says last, and take any broken plugin out \
                of FI_PROVIDER_PATH";
     let (major, minor) = progress
@@ -158,46 +162,31 @@ fn judge(output: &Output, passed: &mut Vec<Finding>) -> Result<Finding, Finding>
                        and use a libfabric that was built to load plugins";
             Finding::problem("plugin", format_args!("libfabric does not take up {path}"), fix)
         })?;
-    let (release, ours) = (format!("{major}.{minor}"), env!("CARGO_PKG_VERSION"));
-    passed.push(match ours.starts_with(&format!("{release}.")) {
-        true => Finding::ok("plugin", format_args!("version {release}, {path}")),
-        false => Finding::warning(
-            "plugin",
-            format_args!("{path} is version {release}, but this program is {ours}"),
-            "install both from one release",
-        ),
+    let release = format!("{major}.{minor}");
+    let ours = env!("CARGO_PKG_VERSION");
+    passed.push(if ours.starts_with(&format!("{release}.")) {
+        Finding::ok("plugin", format_args!("version {release}, {path}"))
+    } else {
+        let detail = format!("{path} is version {release}, but this program is {ours}");
+        Finding::warning("plugin", detail, "install both from one release")
     });
 
     let another = "name another core in FI_AUTHKEY_CORE, such as tcp";
     let core = progress.core.ok_or_else(|| stopped("core", "lists the endpoints", another))?;
-    Ok(judge_core(&core, output.complaint()))
+    Ok(check_core(&core, output.last_message()))
 }
 
-fn unloaded(why: Unloaded) -> Finding {
-    match why {
-        Unloaded::Broken(why) => Finding::problem("plugin", why, REINSTALL),
-        Unloaded::Absent(folders) => Finding::problem(
-            "plugin",
-            format_args!("{FILE} is in none of libfabric's folders, {folders}"),
-            match plugin::folder() {
-                Ok(folder) => format!("add {} to FI_PROVIDER_PATH", folder.display()),
-                Err(_) => "install authkey, and add the plugin's folder to FI_PROVIDER_PATH".into(),
-            },
-        ),
-    }
-}
-
-fn judge_core(core: &Core, complaint: Option<&str>) -> Finding {
+fn check_core(core: &Core, message: Option<&str>) -> Finding {
     if core.domains.is_empty() {
         return Finding::from_error(
             "core",
-            complaint.unwrap_or("neither verbs nor tcp offers an endpoint"),
+            message.unwrap_or("neither verbs nor tcp offers an endpoint"),
             "bring up a network interface, and check FI_TCP_IFACE and FI_VERBS_IFACE",
         );
     }
     let named = var("FI_AUTHKEY_CORE");
     let name = named.as_deref().unwrap_or(if core.is_rdma { "verbs" } else { "tcp" });
-    let found = format!("{name}, on {}", Vec::from_iter(core.domains.iter().cloned()).join(", "));
+    let found = format!("{name}, on {}", join(&core.domains, ", "));
     let unused = adapters::unused(adapters::CLASSES.as_ref(), core.is_rdma);
     if !core.has_rdm {
         let detail = format!("{found}, offers no FI_EP_RDM, which MPI needs");

@@ -2,9 +2,12 @@
 
 use std::fmt::Display;
 
+use anyhow::Result;
 use authkey_proto::text::one_line;
 use serde::Serialize;
 use serde_json::json;
+
+use crate::output::print_line;
 
 /// The most characters of a detail or a fix, which may quote any program.
 const MAX_TEXT: usize = 1000;
@@ -24,7 +27,7 @@ pub struct Finding {
     pub check: &'static str,
     pub level: Level,
     pub detail: String,
-    /// Present unless all is well.
+    /// Only a warning or a problem has one.
     pub fix: Option<String>,
 }
 
@@ -41,17 +44,15 @@ impl Finding {
         Self { level: Level::Problem, ..Self::warning(check, detail, fix) }
     }
 
-    /// From one of our messages, "CAUSE; REMEDY". `fix` serves if it has no remedy.
+    /// Splits a message of the form "CAUSE; REMEDY". `fix` is used if it has no remedy.
     pub fn from_error(check: &'static str, error: impl Display, fix: &str) -> Self {
         let message = error.to_string();
         let (detail, fix) = message.split_once("; ").unwrap_or((&message, fix));
         Self::problem(check, detail, fix)
     }
 
-    pub fn late(check: &'static str, why: impl Display) -> Self {
-        let fix = "look for a stopped process or a stalled file system; on a slow host, raise \
-                   --time-limit";
-        Self::problem(check, format_args!("the check {why}"), fix)
+    pub fn is_problem(&self) -> bool {
+        self.level == Level::Problem
     }
 }
 
@@ -59,28 +60,25 @@ fn line(text: impl Display) -> String {
     one_line(text).chars().take(MAX_TEXT).collect()
 }
 
-fn count(findings: &[Finding], level: Level) -> usize {
-    findings.iter().filter(|finding| finding.level == level).count()
+pub fn print_json(findings: &[Finding]) -> Result<()> {
+    print_line(json!({"ok": !findings.iter().any(Finding::is_problem), "findings": findings}))
 }
 
-pub fn json(findings: &[Finding]) -> String {
-    format!("{}\n", json!({"ok": count(findings, Level::Problem) == 0, "findings": findings}))
-}
-
-pub fn text(findings: &[Finding]) -> String {
-    let lines = |Finding { check, level, detail, fix }: &Finding| {
+pub fn print_text(findings: &[Finding]) -> Result<()> {
+    for Finding { check, level, detail, fix } in findings {
         let level = match level {
             Level::Ok => "ok",
             Level::Warning => "warning",
             Level::Problem => "PROBLEM",
         };
-        let fix = fix.as_ref().map(|fix| format!("{:20}fix: {fix}\n", "")).unwrap_or_default();
-        format!("{level:9}{check:11}{detail}\n{fix}")
-    };
-    let total = |level, noun| match count(findings, level) {
+        print_line(format_args!("{level:9}{check:11}{detail}"))?;
+        if let Some(fix) = fix {
+            print_line(format_args!("{:20}fix: {fix}", ""))?;
+        }
+    }
+    let total = |level, noun| match findings.iter().filter(|found| found.level == level).count() {
         1 => format!("1 {noun}"),
         many => format!("{many} {noun}s"),
     };
-    let (problems, warnings) = (total(Level::Problem, "problem"), total(Level::Warning, "warning"));
-    format!("{}{problems}, {warnings}\n", findings.iter().map(lines).collect::<String>())
+    print_line(total(Level::Problem, "problem") + ", " + &total(Level::Warning, "warning"))
 }

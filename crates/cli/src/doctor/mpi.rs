@@ -1,5 +1,6 @@
 //! Whether an MPI library would bypass the provider, and which libfabric it loads.
 
+mod installation;
 mod intel;
 mod mpich;
 mod open_mpi;
@@ -8,170 +9,145 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::bounded::Failure;
+use self::installation::{Bypass, Installation};
+use super::context::Context;
+use super::finding::Finding;
+use super::runner::Runner;
 use super::trial::Mpi;
-use super::{Bounds, Finding, Setting};
 
 /// How to find out what can't be told without running a job.
-const TRY_IT: &str =
+const TRY_A_JOB: &str =
     "run a short job under `authkey run`, which fails if nothing used the provider";
-
-const OVERRIDDEN: &str = "remove what overrides the variable: a line in \
-                          openmpi-mca-params-override.conf, or a synonym; `ompi_info --all` says which";
 
 #[derive(Clone, Copy)]
 enum Family {
     OpenMpi,
-    /// And MVAPICH.
+    /// This includes MVAPICH.
     Mpich,
     Intel,
 }
 
-/// What a library's own tool says of it.
-struct Build {
-    name: String,
-    /// Why it can't use libfabric at all, and how to build one that can.
-    lack: Option<(String, &'static str)>,
-    /// The file that calls libfabric.
-    caller: PathBuf,
-    /// The libfabric that it loads by its path, if it is not linked with one.
-    libfabric: Option<PathBuf>,
-    /// The MPI library itself, if the caller doesn't lead to it.
-    library: Option<PathBuf>,
-    /// The settings that would take traffic elsewhere.
-    strays: Vec<Stray>,
-}
-
-struct Stray {
-    variable: &'static str,
-    pinned: &'static str,
-    value: Option<String>,
-}
-
 /// What was found out about a program or a launcher.
-pub struct Examined {
+#[derive(Default)]
+pub struct Report {
     pub findings: Vec<Finding>,
-    /// The one that it or its MPI would load.
+    /// The libfabric that the program or its MPI would load.
     pub libfabric: Option<PathBuf>,
     pub mpi: Option<Mpi>,
 }
 
-impl From<Finding> for Examined {
-    fn from(finding: Finding) -> Self {
-        Self { findings: vec![finding], libfabric: None, mpi: None }
+pub fn check(program: Option<&Path>, context: Context, runner: &Runner) -> Report {
+    let mut report = Report::default();
+    if let Err(finding) = fill(&mut report, program, context, runner) {
+        report.findings.push(finding);
     }
+    report
 }
 
-pub fn examine(program: Option<&Path>, setting: Setting, bounds: &Bounds) -> Examined {
-    let default = || ["mpirun", "mpiexec"].into_iter().find_map(|name| locate(name.as_ref()));
-    let path = match (program, program.map_or_else(default, locate)) {
-        (_, Some(path)) => path,
-        (Some(program), None) => {
-            let detail = format!("there is no program {program:?}");
-            return Finding::problem("mpi", detail, "name one by its path").into();
-        }
-        (None, None) => {
-            let fix = "load your MPI's module, or run `authkey doctor PROGRAM`";
-            return Finding::warning("mpi", "there is no mpirun on PATH", fix).into();
-        }
-    };
-    let libraries = match Libraries::of(&path, bounds) {
-        Ok(libraries) => libraries,
-        Err(finding) => return finding.into(),
-    };
-    let own = libraries.find("libfabric.so");
+/// The error is a finding after which nothing more can be checked.
+fn fill(
+    report: &mut Report,
+    program: Option<&Path>,
+    context: Context,
+    runner: &Runner,
+) -> Result<(), Finding> {
+    let path = find_program(program)?;
+    let libraries = Libraries::of(&path, runner)?;
+    report.libfabric = libraries.find("libfabric.so");
     let Some((family, tool)) = identify(&path, &libraries) else {
-        let finding = match own.is_some() && libraries.find("libmpi").is_none() {
-            true => Finding::ok("mpi", format_args!("{} calls libfabric itself", path.display())),
-            false => {
-                let detail =
-                    format!("{path:?} leads to none of ompi_info, mpichversion and impi_info");
-                Finding::warning("mpi", detail, TRY_IT)
-            }
-        };
-        return Examined { libfabric: own, ..finding.into() };
-    };
-    let build = match family {
-        Family::OpenMpi => open_mpi::describe(&tool, setting, bounds),
-        Family::Mpich => mpich::describe(&tool, setting, bounds),
-        Family::Intel => Ok(intel::describe(&tool, setting)),
-    };
-    match build {
-        Ok(build) => {
-            let mpi = runnable(family, &tool, &build, libraries.find("libmpi"), bounds);
-            let mut examined = judge(build, own, setting, bounds);
-            match mpi {
-                Ok(mpi) => examined.mpi = Some(mpi),
-                Err(finding) => examined.findings.push(finding),
-            }
-            examined
+        if report.libfabric.is_some() && libraries.find("libmpi").is_none() {
+            return Err(Finding::ok("mpi", format!("{} calls libfabric itself", path.display())));
         }
-        Err(why) => Examined {
-            libfabric: own,
-            ..Finding::warning("mpi", format_args!("{tool:?} {why}"), TRY_IT).into()
-        },
+        let detail = format!("{path:?} leads to none of ompi_info, mpichversion and impi_info");
+        return Err(Finding::warning("mpi", detail, TRY_A_JOB));
+    };
+    let installation = match family {
+        Family::OpenMpi => open_mpi::describe(&tool, context, runner),
+        Family::Mpich => mpich::describe(&tool, context, runner),
+        Family::Intel => Ok(intel::describe(&tool, context)),
+    };
+    let installation = installation
+        .map_err(|why| Finding::warning("mpi", format!("{tool:?} {why}"), TRY_A_JOB))?;
+    match find_libfabric(&installation, report.libfabric.clone(), runner) {
+        Ok(library) => {
+            report.libfabric = Some(library);
+            report.findings = check_settings(&installation, context);
+        }
+        Err(finding) => report.findings.push(finding),
     }
+
+    let Installation { name, library, .. } = installation;
+    let linked_with_tool = || Libraries::of(&tool, runner).ok()?.find("libmpi");
+    let library = libraries.find("libmpi").or(library).or_else(linked_with_tool);
+    let Some((launcher, library)) = find_launcher(family, &tool).zip(library) else {
+        let detail = format!("{name} has no launcher or library beside {tool:?} to try");
+        return Err(Finding::warning("ranks", detail, TRY_A_JOB));
+    };
+    report.mpi = Some(Mpi { name, launcher, library });
+    Ok(())
 }
 
-/// The launcher beside `tool`, and the library: the one `linked` with the user's program, if any.
-fn runnable(
-    family: Family,
-    tool: &Path,
-    build: &Build,
-    linked: Option<PathBuf>,
-    bounds: &Bounds,
-) -> Result<Mpi, Finding> {
+fn find_program(program: Option<&Path>) -> Result<PathBuf, Finding> {
+    if let Some(program) = program {
+        let detail = format!("there is no program {program:?}");
+        return locate(program).ok_or(Finding::problem("mpi", detail, "name one by its path"));
+    }
+    let launcher = ["mpirun", "mpiexec"].into_iter().find_map(|name| locate(name.as_ref()));
+    let fix = "load your MPI's module, or run `authkey doctor PROGRAM`";
+    launcher.ok_or(Finding::warning("mpi", "there is no mpirun on PATH", fix))
+}
+
+fn find_launcher(family: Family, tool: &Path) -> Option<PathBuf> {
     // On Debian, mpirun and mpiexec may be either family's.
-    let names: &[_] = match family {
-        Family::OpenMpi => &["mpirun.openmpi", "mpirun"],
-        Family::Mpich | Family::Intel => &["mpiexec.hydra", "mpiexec"],
+    let names = match family {
+        Family::OpenMpi => ["mpirun.openmpi", "mpirun"],
+        Family::Mpich | Family::Intel => ["mpiexec.hydra", "mpiexec"],
     };
-    let launcher = names.iter().map(|name| tool.with_file_name(name)).find(|it| it.is_file());
-    let of_tool = || Libraries::of(tool, bounds).ok()?.find("libmpi");
-    let library = linked.or(build.library.clone()).or_else(of_tool);
-    let (launcher, library) = launcher.zip(library).ok_or_else(|| {
-        let detail = format!("{} has no launcher or library beside {tool:?} to try", build.name);
-        Finding::warning("ranks", detail, TRY_IT)
-    })?;
-    Ok(Mpi { name: build.name.clone(), launcher, library })
+    names.iter().map(|name| tool.with_file_name(name)).find(|path| path.is_file())
 }
 
-fn judge(
-    Build { name, lack, caller, libfabric, strays, .. }: Build,
-    own: Option<PathBuf>,
-    setting: Setting,
-    bounds: &Bounds,
-) -> Examined {
-    if let Some((lack, fix)) = lack {
-        let detail = format!("{name} {lack}, so it can't use the provider");
-        return Examined { libfabric: own, ..Finding::problem("mpi", detail, fix).into() };
+/// `linked` is the libfabric that the user's program is linked with.
+fn find_libfabric(
+    Installation { name, unsupported, libfabric_user, libfabric, .. }: &Installation,
+    linked: Option<PathBuf>,
+    runner: &Runner,
+) -> Result<PathBuf, Finding> {
+    if let Some((why, fix)) = unsupported {
+        let detail = format!("{name} {why}, so it can't use the provider");
+        return Err(Finding::problem("mpi", detail, fix));
     }
-    let linked = || Libraries::of(&caller, bounds).map(|libraries| libraries.find("libfabric.so"));
-    let library = match libfabric.or(own).map_or_else(linked, |own| Ok(Some(own))) {
-        Ok(Some(library)) => library,
-        Ok(None) => {
-            let detail = format!("{name} has a libfabric built in, which can't use the plugin");
-            let fix = "build it against a shared libfabric: --with-libfabric=DIR for MPICH, \
-                       --with-ofi=DIR for Open MPI";
-            return Finding::problem("mpi", detail, fix).into();
-        }
-        Err(finding) => return finding.into(),
-    };
-    let stray = |Stray { variable, pinned, value }| {
-        let fix = match setting.var(variable).as_deref() == Some(pinned) {
-            true => OVERRIDDEN.into(),
-            false => format!("export {variable}={pinned}, and find what changes it"),
+    if let Some(library) = libfabric.clone().or(linked) {
+        return Ok(library);
+    }
+    Libraries::of(libfabric_user, runner)?.find("libfabric.so").ok_or_else(|| {
+        let detail = format!("{name} has a libfabric built in, which can't use the plugin");
+        let fix = "build it against a shared libfabric: --with-libfabric=DIR for MPICH, \
+                   --with-ofi=DIR for Open MPI";
+        Finding::problem("mpi", detail, fix)
+    })
+}
+
+fn check_settings(
+    Installation { name, bypasses, .. }: &Installation,
+    context: Context,
+) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for Bypass { variable, forced, value } in bypasses {
+        let fix = if context.var(variable).as_deref() == Some(forced) {
+            "remove what overrides the variable: a line in openmpi-mca-params-override.conf, or a \
+             synonym; `ompi_info --all` says which"
+        } else {
+            &format!("export {variable}={forced}, and find what changes it")
         };
-        let value = value.map_or("not set".into(), |value| format!("{value:?}"));
+        let value = value.as_ref().map_or("not set".into(), |value| format!("{value:?}"));
         let detail =
             format!("{name} may bypass the provider or fail on it, since {variable} is {value}");
-        Finding::problem("mpi", detail, fix)
-    };
-    let mut findings: Vec<_> = strays.into_iter().map(stray).collect();
+        findings.push(Finding::problem("mpi", detail, fix));
+    }
     if findings.is_empty() {
         findings.push(Finding::ok("mpi", format_args!("{name} is held to the provider")));
     }
-    Examined { findings, libfabric: Some(library), mpi: None }
+    findings
 }
 
 /// The file that a shell would run, with every link followed.
@@ -198,43 +174,48 @@ fn identify(program: &Path, libraries: &Libraries) -> Option<(Family, PathBuf)> 
     } else {
         return None;
     };
-    // As deep as Debian's /usr/lib/TRIPLET/openmpi/lib.
+    // The library may be as deep as Debian's /usr/lib/TRIPLET/openmpi/lib.
     let folders: Vec<_> = match libraries.find("libmpi") {
-        Some(library) => library.ancestors().skip(2).take(4).map(|it| it.join("bin")).collect(),
+        Some(library) => library.ancestors().skip(2).take(4).map(|top| top.join("bin")).collect(),
         None => vec![program.parent()?.into()],
     };
-    let tools = folders.iter().flat_map(|folder| {
-        families.iter().map(|family| match family {
-            Family::OpenMpi => (*family, folder.join("ompi_info")),
-            Family::Mpich => (*family, folder.join("mpichversion")),
-            Family::Intel => (*family, folder.join("impi_info")),
-        })
-    });
-    tools.into_iter().find(|(_, tool)| tool.is_file())
+    for folder in folders {
+        for &family in families {
+            let tool = folder.join(match family {
+                Family::OpenMpi => "ompi_info",
+                Family::Mpich => "mpichversion",
+                Family::Intel => "impi_info",
+            });
+            if tool.is_file() {
+                return Some((family, tool));
+            }
+        }
+    }
+    None
 }
 
 /// The shared libraries that the loader would give a file, by name.
 struct Libraries(Vec<(String, PathBuf)>);
 
 impl Libraries {
-    fn of(file: &Path, bounds: &Bounds) -> Result<Self, Finding> {
-        let output = bounds.run(Command::new("ldd").arg(file).env("LC_ALL", "C"));
-        // It fails for a script or a static program, which have none.
-        if let Some(why) = output.ending.err().filter(|why| !matches!(why, Failure::Status(_))) {
-            return Err(Finding::warning("mpi", format_args!("ldd {why} for {file:?}"), TRY_IT));
+    fn of(file: &Path, runner: &Runner) -> Result<Self, Finding> {
+        let output = runner.run(Command::new("ldd").arg(file).env("LC_ALL", "C"));
+        // ldd exits with an error for a script or a static program, which have none.
+        if let Some(why) = output.failure.filter(|_| !output.has_exited) {
+            return Err(Finding::warning("mpi", format_args!("ldd {why} for {file:?}"), TRY_A_JOB));
         }
-        let library = |(name, place): (&str, &str)| match place.rsplit_once(" (") {
-            Some((path, _)) => {
-                Ok((name.into(), Path::new(path).canonicalize().unwrap_or(path.into())))
-            }
-            None => Err(Finding::problem(
-                "mpi",
-                format_args!("{file:?} needs {name}, which the loader can't find"),
-                "load your MPI's module, or add that library's folder to LD_LIBRARY_PATH",
-            )),
-        };
-        let lines = output.stdout.lines().filter_map(|line| line.trim().split_once(" => "));
-        lines.map(library).collect::<Result<_, _>>().map(Self)
+        let mut libraries = Vec::new();
+        for (name, target) in
+            output.stdout.lines().filter_map(|line| line.trim().split_once(" => "))
+        {
+            let Some((path, _)) = target.rsplit_once(" (") else {
+                let detail = format!("{file:?} needs {name}, which the loader can't find");
+                let fix = "load your MPI's module, or add that library's folder to LD_LIBRARY_PATH";
+                return Err(Finding::problem("mpi", detail, fix));
+            };
+            libraries.push((name.into(), Path::new(path).canonicalize().unwrap_or(path.into())));
+        }
+        Ok(Self(libraries))
     }
 
     fn find(&self, prefix: &str) -> Option<PathBuf> {

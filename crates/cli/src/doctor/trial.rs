@@ -6,13 +6,15 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, anyhow};
-use authkey_io::{host, listener_label, rank};
+use authkey_io::{host, rank};
 
-use super::bounded::Output;
+use super::context::Context;
 use super::fabric::library_path;
-use super::{Bounds, Finding, Setting};
-use crate::environment::mpi::pins;
-use crate::print;
+use super::finding::Finding;
+use super::runner::{Output, Runner};
+use crate::environment::mpi::WITHOUT_SHM;
+use crate::output::{join, print_line};
+use crate::procfs::Descriptors;
 
 /// What a rank prints once it has finished, if it opened the provider.
 const PROTECTED: &str = "authkey-doctor: this rank used the provider";
@@ -35,45 +37,38 @@ pub struct Mpi {
     pub library: PathBuf,
 }
 
-/// A rank's part.
+/// Runs in each rank.
 pub fn run_rank(library: &Path) -> Result<()> {
     rank::own().ok_or_else(|| anyhow!("the launcher gave this process no rank"))?;
     authkey_probe::run_rank(library).map_err(|why| anyhow!(why))?;
-    let links = std::fs::read_dir("/proc/self/fd")?.flatten().flat_map(|fd| fd.path().read_link());
-    let mut labels = links.filter_map(|link| listener_label::port(link.to_str()?));
-    if labels.any(|port| port == listener_label::IN_USE) {
-        print(&format!("{PROTECTED}\n"))?;
+    if Descriptors::of(std::process::id()).uses_provider() {
+        print_line(PROTECTED)?;
     }
     Ok(())
 }
 
 /// `home` is a temporary state folder, unless a node's agent is to serve the job.
-pub fn run(mpi: &Mpi, setting: Setting, home: Option<&Path>, bounds: &Bounds) -> Finding {
-    match command(mpi, setting, home) {
-        Ok(mut command) => judge(&mpi.name, &bounds.run(&mut command)),
+pub fn run(mpi: &Mpi, context: Context, home: Option<&Path>, runner: &Runner) -> Finding {
+    match command(mpi, context, home) {
+        Ok(mut command) => interpret(&mpi.name, &runner.run(&mut command)),
         Err(error) => Finding::from_error("ranks", error, "install authkey again"),
     }
 }
 
-fn command(mpi: &Mpi, setting: Setting, home: Option<&Path>) -> Result<Command> {
+fn command(mpi: &Mpi, context: Context, home: Option<&Path>) -> Result<Command> {
     let authkey = env::current_exe()?;
-    let mut command = match setting {
-        Setting::Job => Command::new(&mpi.launcher),
-        Setting::Shell => {
-            let mut command = Command::new(&authkey);
-            command.arg("run");
-            if let Some(home) = home {
-                command.arg("--audit").arg(home.join("trial.jsonl"));
-                // The user's own folder is tried if jobs have used it here, and is never created.
-                let nodes = host::state_folder()?.join("nodes");
-                if !nodes.join(host::node_name()).exists() {
-                    command.env("AUTHKEY_HOME", home);
-                }
+    let mut command = Command::new(if context == Context::Job { &mpi.launcher } else { &authkey });
+    if context == Context::Shell {
+        command.arg("run");
+        if let Some(home) = home {
+            command.arg("--audit").arg(home.join("trial.jsonl"));
+            // The user's own folder is tried if jobs have used it here, and is never created.
+            if !host::state_folder()?.join("nodes").join(host::node_name()).exists() {
+                command.env("AUTHKEY_HOME", home);
             }
-            command.arg("--").arg(&mpi.launcher);
-            command
         }
-    };
+        command.arg("--").arg(&mpi.launcher);
+    }
     command.args(["-n", "2"]);
     if let Some(path) = library_path(&mpi.library) {
         command.arg("env").arg(OsString::from_iter(["LD_LIBRARY_PATH=".into(), path]));
@@ -86,9 +81,7 @@ fn command(mpi: &Mpi, setting: Setting, home: Option<&Path>) -> Result<Command> 
         }
     }
     // Through shared memory the ranks would prove nothing about the network.
-    command
-        .env("AUTHKEY_SHM", "0")
-        .envs(pins(false).filter(|pin| !pins(true).any(|it| it == *pin)));
+    command.env("AUTHKEY_SHM", "0").envs(WITHOUT_SHM.iter().copied());
     // The trial runs wherever doctor does: as root, or on one core.
     command.envs([
         ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
@@ -101,29 +94,26 @@ fn command(mpi: &Mpi, setting: Setting, home: Option<&Path>) -> Result<Command> 
     Ok(command)
 }
 
-fn judge(name: &str, output: &Output) -> Finding {
-    if output.ending.is_ok() && output.stdout.matches(PROTECTED).count() == 2 {
-        return Finding::ok(
-            "ranks",
-            format_args!("two ranks of {name} talked through the provider"),
-        );
+fn interpret(name: &str, output: &Output) -> Finding {
+    if output.failure.is_none() && output.stdout.matches(PROTECTED).count() == 2 {
+        return Finding::ok("ranks", format!("two ranks of {name} talked through the provider"));
     }
     let lines = || output.stderr.lines().map(str::trim);
-    let is_routine = |line: &&str| line.starts_with("job ") || line.starts_with("to protect");
-    let ours = lines().filter_map(|line| line.strip_prefix("authkey: ")).find(|it| !is_routine(it));
+    let mut messages = lines().filter_map(|line| line.strip_prefix("authkey: "));
+    let message =
+        messages.find(|line| !line.starts_with("job ") && !line.starts_with("to protect"));
     // A site may give users no jobs of their own, outside its scheduler's.
-    if let Some(refusal) = ours.filter(|line| line.contains(" may not use ")) {
+    if let Some(refusal) = message.filter(|line| line.contains(" may not use ")) {
         let detail = format!("no job of {name} could be tried here: {refusal}");
         return Finding::warning("ranks", detail, "try one with `srun authkey doctor`");
     }
-    let is_words =
+    let is_from_mpi =
         |line: &&str| line.contains(char::is_alphabetic) && !line.starts_with("authkey: ");
-    let theirs = || lines().filter(is_words).take(3).collect::<Vec<_>>().join(" ");
-    let said = ours.filter(|line| !line.starts_with("WARNING")).map_or_else(theirs, Into::into);
-    let how = match &output.ending {
-        Ok(()) => "went around the provider".into(),
-        Err(failure) => failure.to_string(),
+    let why = match message {
+        Some(message) if !message.starts_with("WARNING") => message.into(),
+        _ => join(lines().filter(is_from_mpi).take(3), " "),
     };
+    let how = output.failure.as_deref().unwrap_or("went around the provider");
     let fix = "run a job with FI_LOG_LEVEL=warn, and check the MPI's own settings";
-    Finding::from_error("ranks", format_args!("a job of two ranks of {name} {how}: {said}"), fix)
+    Finding::from_error("ranks", format_args!("a job of two ranks of {name} {how}: {why}"), fix)
 }

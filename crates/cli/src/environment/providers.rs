@@ -7,17 +7,18 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::var;
+use crate::input::var;
+use crate::output::join;
 
-pub const ALLOW: &str = "AUTHKEY_ALLOW_PROVIDERS";
+pub const ALLOW_VARIABLE: &str = "AUTHKEY_ALLOW_PROVIDERS";
 
 /// The other providers that the user lets through, for a storage client that asks for one by name.
 #[derive(Clone, Default)]
-pub struct Allowed(Vec<String>);
+pub struct AllowedProviders(Vec<String>);
 
-impl Allowed {
+impl AllowedProviders {
     pub fn from_environment() -> Result<Self> {
-        Self::parse(&var(ALLOW).unwrap_or_default())
+        Self::parse(&var(ALLOW_VARIABLE).unwrap_or_default())
     }
 
     fn parse(list: &str) -> Result<Self> {
@@ -26,7 +27,8 @@ impl Allowed {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_;".contains(&byte);
         ensure!(
             list.len() <= 200 && names.iter().all(|name| name.bytes().all(is_plain)),
-            "{ALLOW} is {list:?}; list providers as `fi_info` names them, such as tcp,verbs;ofi_rxm"
+            "{ALLOW_VARIABLE} is {list:?}; list providers as `fi_info` names them, \
+             such as tcp,verbs;ofi_rxm"
         );
         Ok(Self(names))
     }
@@ -36,7 +38,7 @@ impl Allowed {
         let names = self.0.join(",");
         (!names.is_empty()).then(|| {
             format!(
-                "{ALLOW} lets {names} through, and traffic on that is unprotected; MPICH and \
+                "{ALLOW_VARIABLE} lets {names} through, and traffic on that is unprotected; MPICH and \
                  MVAPICH take it for their own traffic too"
             )
         })
@@ -44,26 +46,26 @@ impl Allowed {
 }
 
 /// The value of `FI_PROVIDER`.
-pub fn list(allowed: &Allowed) -> String {
+pub fn list(allowed: &AllowedProviders) -> String {
     let [listed, offload] =
         ["FI_PROVIDER", "FI_OFFLOAD_COLL_PROVIDER"].map(|name| var(name).unwrap_or_default());
-    [ours(&listed, &offload)].iter().chain(&allowed.0).cloned().collect::<Vec<_>>().join(",")
+    join([required(&listed, &offload)].iter().chain(&allowed.0), ",")
 }
 
-/// Ours, and of those `listed` only the offload providers: rxm's helpers for collectives, which no
-/// application can pick in our place. The chosen `offload` is added, with the helper that rxm needs
-/// beside it, since the list would hide them.
-fn ours(listed: &str, offload: &str) -> String {
+/// Gives authkey, and of those `listed` only the offload providers: rxm's helpers for collectives,
+/// which no application can pick instead of authkey. The chosen `offload` is added, with the helper
+/// that rxm needs beside it, since the list would hide them.
+fn required(listed: &str, offload: &str) -> String {
     let listed = if listed.starts_with('^') { "" } else { listed };
     let needed = if offload.is_empty() { "" } else { "off_coll" };
     let names = [listed, needed, offload].into_iter().flat_map(|list| list.split(','));
     let helpers: BTreeSet<_> = names.filter(|name| name.starts_with("off_")).collect();
-    ["authkey"].into_iter().chain(helpers).collect::<Vec<_>>().join(",")
+    join(["authkey"].into_iter().chain(helpers), ",")
 }
 
-/// Parts `FI_PROVIDER_PATH` into the mark that asks libfabric to keep its order, and its entries.
+/// Splits `FI_PROVIDER_PATH` into the mark that asks libfabric to keep its order, and its entries.
 /// An entry is a folder, or `+` and a library.
-pub fn split_mark(path: &[u8]) -> (&[u8], &[u8]) {
+pub fn split_order_mark(path: &[u8]) -> (&[u8], &[u8]) {
     path.split_at(usize::from(path.starts_with(b"@")))
 }
 
@@ -74,8 +76,8 @@ pub fn path(plugin: &Path, listed: &OsStr) -> Result<OsString> {
         !folder.contains(&b':'),
         "libfabric can't load {plugin:?}; move it to a path with no ':'"
     );
-    let (mark, listed) = split_mark(listed.as_bytes());
-    let is_kept = |other: &&[u8]| !other.is_empty() && *other != folder && !is_intels(other);
+    let (mark, listed) = split_order_mark(listed.as_bytes());
+    let is_kept = |other: &&[u8]| !other.is_empty() && *other != folder && !is_intel_folder(other);
     let others = listed.split(|byte| *byte == b':').filter(is_kept);
     let entries = [folder].into_iter().chain(others).collect::<Vec<_>>().join(&b':');
     Ok(OsString::from_vec([mark, &entries].concat()))
@@ -83,7 +85,7 @@ pub fn path(plugin: &Path, listed: &OsStr) -> Result<OsString> {
 
 /// Intel MPI's scripts list the plugins of its own libfabric, which would replace tcp and ofi_rxm in
 /// any other. Only Intel ships the mlx provider.
-fn is_intels(folder: &[u8]) -> bool {
+fn is_intel_folder(folder: &[u8]) -> bool {
     Path::new(OsStr::from_bytes(folder)).join("libmlx-fi.so").exists()
 }
 
@@ -93,18 +95,18 @@ mod tests {
 
     #[test]
     fn no_other_data_path_stays_listed() {
-        assert_eq!(ours("", ""), "authkey");
-        assert_eq!(ours("tcp,verbs;ofi_rxm", ""), "authkey");
-        assert_eq!(ours("tcp,off_coll", ""), "authkey,off_coll");
-        assert_eq!(ours("^shm,off_coll", ""), "authkey");
+        assert_eq!(required("", ""), "authkey");
+        assert_eq!(required("tcp,verbs;ofi_rxm", ""), "authkey");
+        assert_eq!(required("tcp,off_coll", ""), "authkey,off_coll");
+        assert_eq!(required("^shm,off_coll", ""), "authkey");
     }
 
     #[test]
     fn the_chosen_offload_is_not_hidden() {
         for listed in ["", "tcp,off_x", "^shm"] {
-            assert_eq!(ours(listed, "off_x"), "authkey,off_coll,off_x");
+            assert_eq!(required(listed, "off_x"), "authkey,off_coll,off_x");
         }
-        assert_eq!(ours("", "off_x,tcp"), "authkey,off_coll,off_x");
+        assert_eq!(required("", "off_x,tcp"), "authkey,off_coll,off_x");
     }
 
     #[test]
@@ -119,9 +121,12 @@ mod tests {
 
     #[test]
     fn only_names_are_let_through() {
-        assert_eq!(Allowed::parse(" TCP, verbs;ofi_rxm,").unwrap().0, ["tcp", "verbs;ofi_rxm"]);
+        assert_eq!(
+            AllowedProviders::parse(" TCP, verbs;ofi_rxm,").unwrap().0,
+            ["tcp", "verbs;ofi_rxm"]
+        );
         for list in ["^authkey", "tcp verbs", "tcp\nexport A=1"] {
-            assert!(Allowed::parse(list).is_err(), "{list}");
+            assert!(AllowedProviders::parse(list).is_err(), "{list}");
         }
     }
 }

@@ -18,39 +18,40 @@ use authkey_io::{Worker, WorkerContext};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+use self::process::Process;
 pub use self::process::Transport;
-use self::process::{Descriptors, Process};
-use self::sockets::{Destroyed, Socket};
+use self::sockets::{DestroyedSockets, Socket};
+use crate::procfs::{self, Descriptors};
 
 /// The pause between two scans. It is shortest after the job has started a process or a thread, as
 /// `MPI_Init` does, and grows from then on.
 const MIN_INTERVAL: Duration = Duration::from_millis(5);
 const MAX_INTERVAL: Duration = Duration::from_secs(1);
-/// The longest pause between two looks at whether anything on the host has started.
-const START_INTERVAL: Duration = Duration::from_millis(25);
+/// The longest pause between two checks of whether anything on the host has started.
+const START_CHECK_INTERVAL: Duration = Duration::from_millis(25);
 /// Over time, the pauses are at least this many times the processor time that the work takes.
 const PAUSE_FACTOR: u32 = 20;
 /// The processor time that may be used ahead of that, so that a short job is watched closely.
-const BURST: Duration = Duration::from_millis(250);
+const MAX_BURST: Duration = Duration::from_millis(250);
 /// How long a rank's threads must stay the same for it to count as initialized. Until then a library
 /// may merely be trying a device.
-const SETTLING_TIME: Duration = Duration::from_secs(1);
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(1);
 /// A rank whose threads keep changing counts as initialized after this long.
-const MAX_SETTLING_TIME: Duration = Duration::from_secs(5);
+const MAX_SETTLE_TIME: Duration = Duration::from_secs(5);
 /// How long after a port has closed the ends of its connections may still be announced.
-const CLOSING_TIME: Duration = Duration::from_secs(2);
-/// Of findings on one host, and of peers in one finding.
-const MAX_FINDINGS: usize = 512;
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+/// The limits apply to one host, and to one observation.
+const MAX_OBSERVATIONS: usize = 512;
 const MAX_PEERS: usize = 16;
 
 /// A transport that a process had open.
 #[derive(Deserialize, Serialize)]
-pub struct Finding {
-    /// Its description.
+pub struct Observation {
+    /// The program's name, the rank and the pid.
     pub process: String,
     pub transport: Transport,
     pub port: Option<u16>,
-    /// Those that connected to the port.
+    /// The hosts that connected to the port.
     pub peers: BTreeSet<IpAddr>,
     pub has_remote_ranks: bool,
 }
@@ -58,23 +59,23 @@ pub struct Finding {
 /// Watches this process's descendants, from a thread.
 pub struct Observer {
     worker: io::Result<Worker>,
-    findings: Receiver<io::Result<Vec<Finding>>>,
+    observations: Receiver<io::Result<Vec<Observation>>>,
 }
 
 impl Observer {
     pub fn start() -> Self {
-        let (sender, findings) = mpsc::channel();
-        let worker = Destroyed::subscribe().and_then(|destroyed| {
+        let (sender, observations) = mpsc::channel();
+        let worker = DestroyedSockets::subscribe().and_then(|destroyed| {
             Worker::spawn("authkey-observer", move |context| {
-                let _ = sender.send(Scanner::new(destroyed).run(context));
+                let _ = sender.send(Scanner::default().run(&destroyed, context));
             })
         });
-        Self { worker, findings }
+        Self { worker, observations }
     }
 
-    pub fn finish(self) -> io::Result<Vec<Finding>> {
+    pub fn finish(self) -> io::Result<Vec<Observation>> {
         self.worker?.stop();
-        self.findings.recv().unwrap_or_else(|_| Err(io::Error::other("the observer panicked")))
+        self.observations.recv().unwrap_or_else(|_| Err(io::Error::other("the observer panicked")))
     }
 }
 
@@ -84,54 +85,50 @@ struct Port {
     pid: u32,
     address: SocketAddr,
     closed: Option<Instant>,
-    finding: Finding,
+    observation: Observation,
 }
 
+#[derive(Default)]
 struct Scanner {
-    destroyed: Destroyed,
     /// The job's processes, parents first.
     pids: Vec<u32>,
     threads: BTreeMap<u32, Vec<u32>>,
-    /// When each process's threads first and last changed, until it has been looked at as settled.
+    /// When each process's threads first and last changed, until it has been checked as settled.
     unsettled: BTreeMap<u32, (Instant, Instant)>,
     /// The inodes of all listening sockets at the last scan.
     listening: BTreeSet<u32>,
     ports: Vec<Port>,
     /// What settled ranks have open that needs no port.
-    devices: BTreeMap<u32, Finding>,
+    devices: BTreeMap<u32, Observation>,
 }
 
 impl Scanner {
-    fn new(destroyed: Destroyed) -> Self {
-        Self {
-            destroyed,
-            pids: Vec::new(),
-            threads: BTreeMap::new(),
-            unsettled: BTreeMap::new(),
-            listening: BTreeSet::new(),
-            ports: Vec::new(),
-            devices: BTreeMap::new(),
-        }
-    }
-
-    fn run(mut self, context: &WorkerContext) -> io::Result<Vec<Finding>> {
-        let (mut last_pid, mut changed, mut scanned) = (None, Instant::now(), Instant::now());
-        let mut owed = Duration::ZERO;
+    fn run(
+        mut self,
+        destroyed: &DestroyedSockets,
+        context: &WorkerContext,
+    ) -> io::Result<Vec<Observation>> {
+        let mut last_pid = None;
+        let mut changed = Instant::now();
+        let mut scanned = changed;
+        let mut pause_owed = Duration::ZERO;
         loop {
-            let began = processor_time();
+            let started = processor_time();
             let newest = newest_pid();
-            // A look that fails, as for want of descriptors, is made up for by the next.
+            // A scan that fails, as for want of descriptors, is made up for by the next.
             if newest != last_pid && self.update_processes().unwrap_or(false) {
                 changed = Instant::now();
             }
             last_pid = newest;
             let interval = (changed.elapsed() / 16).clamp(MIN_INTERVAL, MAX_INTERVAL);
-            if scanned.elapsed() >= interval && self.scan().is_ok() {
+            if scanned.elapsed() >= interval && self.scan(destroyed).is_ok() {
                 scanned = Instant::now();
             }
-            owed += (processor_time() - began) * PAUSE_FACTOR;
-            let pause = interval.min(START_INTERVAL).max(owed.saturating_sub(BURST * PAUSE_FACTOR));
-            owed = owed.saturating_sub(pause);
+            pause_owed += (processor_time() - started) * PAUSE_FACTOR;
+            let pause = interval
+                .min(START_CHECK_INTERVAL)
+                .max(pause_owed.saturating_sub(MAX_BURST * PAUSE_FACTOR));
+            pause_owed = pause_owed.saturating_sub(pause);
             context.sleep(pause);
             if context.is_stopping() {
                 break;
@@ -139,22 +136,25 @@ impl Scanner {
         }
         if !self.ports.is_empty() {
             // The kernel announces from a work queue.
-            thread::sleep(START_INTERVAL);
+            thread::sleep(START_CHECK_INTERVAL);
         }
-        let last_look = self.update_processes().and_then(|_| self.scan());
+        let last_scan = self.update_processes().and_then(|_| self.scan(destroyed));
         if self.ports.is_empty() && self.devices.is_empty() {
-            last_look?;
+            last_scan?;
         }
-        let ucx_ports = self.ports.iter().filter(|port| port.finding.transport == Transport::Ucx);
+        let ucx_ports =
+            self.ports.iter().filter(|port| port.observation.transport == Transport::Ucx);
         let with_port: BTreeSet<_> = ucx_ports.map(|port| port.pid).collect();
-        self.devices.retain(|pid, it| it.transport != Transport::Ucx || !with_port.contains(pid));
-        let ports = self.ports.into_iter().map(|port| port.finding);
+        self.devices
+            .retain(|pid, seen| seen.transport != Transport::Ucx || !with_port.contains(pid));
+        let ports = self.ports.into_iter().map(|port| port.observation);
         Ok(ports.chain(self.devices.into_values()).collect())
     }
 
     /// Tells whether the job has a new process or thread.
     fn update_processes(&mut self) -> io::Result<bool> {
-        let (descendants, mut has_changed) = (process::descendants()?, false);
+        let descendants = procfs::descendants()?;
+        let mut has_changed = false;
         for (pid, threads) in &descendants {
             if self.threads.get(pid) == Some(threads) {
                 continue;
@@ -163,7 +163,7 @@ impl Scanner {
             let now = Instant::now();
             self.unsettled.entry(*pid).or_insert((now, now)).1 = now;
             // A slow start looks like another transport until the provider is open.
-            let is_device = |finding: &Finding| finding.transport != Transport::Ucx;
+            let is_device = |observation: &Observation| observation.transport != Transport::Ucx;
             if self.devices.get(pid).is_some_and(is_device) && Descriptors::of(*pid).uses_provider()
             {
                 self.devices.remove(pid);
@@ -174,96 +174,108 @@ impl Scanner {
         Ok(has_changed)
     }
 
-    fn scan(&mut self) -> io::Result<()> {
-        let listeners = sockets::listening()?;
-        let before =
-            std::mem::replace(&mut self.listening, listeners.iter().map(|it| it.inode).collect());
+    fn scan(&mut self, destroyed: &DestroyedSockets) -> io::Result<()> {
+        let mut new = sockets::dump(sockets::LISTEN)?;
+        let listening = new.iter().map(|socket| socket.inode).collect();
+        new.retain(|socket| !self.listening.contains(&socket.inode));
+        self.listening = listening;
         for port in self.ports.iter_mut().filter(|port| !self.listening.contains(&port.inode)) {
             port.closed.get_or_insert_with(Instant::now);
         }
-        let new: Vec<_> = listeners.into_iter().filter(|it| !before.contains(&it.inode)).collect();
-        if new.iter().any(Socket::is_this_users) {
+        if new.iter().any(Socket::belongs_to_this_user) {
             self.update_processes()?;
             self.add_ports(&new);
         }
 
-        let mut connections = self.destroyed.take();
-        let is_watched = |port: &Port| port.closed.is_none_or(|it| it.elapsed() < CLOSING_TIME);
-        if self.ports.iter().any(|port| is_watched(port) && port.finding.peers.len() < MAX_PEERS) {
-            connections.extend(sockets::connected()?);
+        let mut connections = destroyed.take();
+        let is_watched =
+            |port: &Port| port.closed.is_none_or(|time| time.elapsed() < CLOSE_TIMEOUT);
+        if self
+            .ports
+            .iter()
+            .any(|port| is_watched(port) && port.observation.peers.len() < MAX_PEERS)
+        {
+            connections.extend(sockets::dump(sockets::CONNECTED)?);
         }
         // A closed port's number may have passed to another listener, such as the provider's.
         for port in &mut self.ports {
-            if port.closed.is_some() && new.iter().any(|it| it.local.port() == port.address.port())
+            if port.closed.is_some()
+                && new.iter().any(|new| new.local.port() == port.address.port())
             {
                 port.address.set_port(0);
             }
         }
         for port in self.ports.iter_mut().filter(|port| is_watched(port)) {
-            let accepted = connections.iter().filter(|it| it.was_accepted_at(port.address));
-            for connection in accepted {
-                if port.finding.peers.len() < MAX_PEERS {
-                    port.finding.peers.insert(connection.peer.ip());
+            let peers = &mut port.observation.peers;
+            for connection in &connections {
+                if connection.was_accepted_at(port.address) && peers.len() < MAX_PEERS {
+                    peers.insert(connection.peer.ip());
                 }
             }
         }
-        self.examine_settled();
+        self.check_settled();
         Ok(())
     }
 
     fn add_ports(&mut self, new: &[Socket]) {
-        let mut unowned: BTreeMap<_, _> = new.iter().map(|it| (it.inode, it.local)).collect();
+        let mut unowned: BTreeMap<_, _> = new.iter().map(|new| (new.inode, new.local)).collect();
         // Parents come first, so a socket that a rank has only inherited is its launcher's.
         for &pid in &self.pids {
             let descriptors = Descriptors::of(pid);
             for (inode, fd) in &descriptors.sockets {
                 let Some(address) = unowned.remove(inode) else { continue };
                 // A socket that closed while its process was being read may have lost its label.
-                if descriptors.labels.contains(&address.port()) || !process::holds(pid, *fd, *inode)
+                if descriptors.provider_ports.contains(&address.port())
+                    || !procfs::is_still_socket(pid, *fd, *inode)
                 {
                     continue;
                 }
-                let Some(process) = Process::read(pid).filter(|it| !it.is_launcher()) else {
+                let Some(process) = Process::read_unless_launcher(pid) else {
                     continue;
                 };
-                if self.ports.len() >= MAX_FINDINGS {
+                if self.ports.len() >= MAX_OBSERVATIONS {
                     // Ports that nobody used make room, so that a long job is watched to its end.
-                    self.ports.retain(|it| it.closed.is_none() || !it.finding.peers.is_empty());
+                    self.ports
+                        .retain(|port| port.closed.is_none() || !port.observation.peers.is_empty());
                 }
-                if self.ports.len() < MAX_FINDINGS {
-                    let finding = finding(&process, process.port_transport(), Some(address.port()));
-                    self.ports.push(Port { inode: *inode, pid, address, closed: None, finding });
+                if self.ports.len() < MAX_OBSERVATIONS {
+                    let observation =
+                        observe(&process, process.port_transport(), Some(address.port()));
+                    self.ports.push(Port {
+                        inode: *inode,
+                        pid,
+                        address,
+                        closed: None,
+                        observation,
+                    });
                 }
             }
         }
     }
 
-    fn examine_settled(&mut self) {
-        let is_settled = |(first, last): &(Instant, Instant)| {
-            last.elapsed() >= SETTLING_TIME || first.elapsed() >= MAX_SETTLING_TIME
-        };
-        let settled: Vec<_> =
-            self.unsettled.iter().filter(|(_, since)| is_settled(since)).map(|it| *it.0).collect();
-        for pid in settled {
+    fn check_settled(&mut self) {
+        for (pid, (first, last)) in self.unsettled.clone() {
+            if last.elapsed() < SETTLE_TIMEOUT && first.elapsed() < MAX_SETTLE_TIME {
+                continue;
+            }
             self.unsettled.remove(&pid);
-            if let Some(process) = Process::read(pid).filter(|it| !it.is_launcher())
+            if let Some(process) = Process::read_unless_launcher(pid)
                 && let Some(transport) = process.portless_transport()
-                && self.devices.len() < MAX_FINDINGS
+                && self.devices.len() < MAX_OBSERVATIONS
             {
-                self.devices.insert(pid, finding(&process, transport, None));
+                self.devices.insert(pid, observe(&process, transport, None));
             }
         }
     }
 }
 
-fn finding(process: &Process, transport: Transport, port: Option<u16>) -> Finding {
-    let has_remote_ranks = process.has_remote_ranks();
-    Finding {
+fn observe(process: &Process, transport: Transport, port: Option<u16>) -> Observation {
+    Observation {
         process: process.to_string(),
         transport,
         port,
         peers: BTreeSet::new(),
-        has_remote_ranks,
+        has_remote_ranks: process.has_remote_ranks(),
     }
 }
 

@@ -1,45 +1,36 @@
-//! A job's other hosts.
+//! Starts a job's other hosts.
 //!
 //! Launchers are given `authkey-ssh` in place of ssh. That runs their daemon under an `authkey run` of
-//! the same job, which ends by writing what it saw on its standard error. `authkey-ssh` takes those
-//! reports out of the stream, and leaves them in the private folder of the run that it belongs to.
+//! the same job, and collects its [report](super::report).
 
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::{CommandExt, parent_id};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::sync::mpsc;
+use std::{env, fs, thread};
 
 use anyhow::{Context, Result, anyhow};
-use authkey_io::file_lock::FileLock;
 use authkey_io::host;
 use serde::{Deserialize, Serialize};
 
-use super::verdict::HostReport;
-use super::{Ending, Outcome};
-use crate::environment::{Environment, open_mpi, providers, var};
+use super::report;
+use crate::environment::{Environment, open_mpi, providers};
+use crate::input::var;
 
 /// Names the private folder of the run that an `authkey-ssh` belongs to.
-const FOLDER: &str = "AUTHKEY_RUN_FOLDER";
-/// Names the program that takes ssh's place, with any options.
-const PROGRAM: &str = "AUTHKEY_SSH";
-const OPEN_MPI_AGENTS: [&str; 2] = ["OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent"];
-const HYDRA_AGENTS: [&str; 2] = ["HYDRA_LAUNCHER_EXEC", "I_MPI_HYDRA_BOOTSTRAP_EXEC"];
+const FOLDER_VARIABLE: &str = "AUTHKEY_RUN_FOLDER";
+/// Names the program to run instead of ssh, with any options.
+const PROGRAM_VARIABLE: &str = "AUTHKEY_SSH";
+const OPEN_MPI_SSH: [&str; 2] = ["OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent"];
+const HYDRA_SSH: [&str; 2] = ["HYDRA_LAUNCHER_EXEC", "I_MPI_HYDRA_BOOTSTRAP_EXEC"];
 /// Where one of these is set, launchers start their daemons through the scheduler.
 const SCHEDULERS: [&str; 5] =
     ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE", "LOADL_STEP_ID"];
 /// ssh's options that take a value.
 const VALUED_OPTIONS: &[u8] = b"BbcDEeFIiJLlmOoPpQRSWw";
-
-const REPORT_MARK: &[u8] = b"authkey-report: ";
-const MAX_LINE: u64 = 1 << 20;
-/// How long the other hosts have to report once the launcher has succeeded, or else failed.
-const REPORT_TIMEOUTS: [Duration; 2] = [Duration::from_secs(30), Duration::from_secs(1)];
 
 /// What a run leaves for its `authkey-ssh`s.
 #[derive(Deserialize, Serialize)]
@@ -52,7 +43,7 @@ struct Plan {
 }
 
 /// Has launchers start their daemons as hosts of this job, with the `options` of `authkey run`.
-pub fn take_over(
+pub fn install_wrapper(
     environment: &mut Environment,
     private: &Path,
     home: Option<&Path>,
@@ -62,18 +53,16 @@ pub fn take_over(
     let wrapper = authkey.with_file_name("authkey-ssh");
     // Open MPI splits the name at these, and aborts even a job of one host if that names no program.
     let is_usable =
-        wrapper.exists() && !wrapper.as_os_str().as_bytes().iter().any(|it| b" :".contains(it));
+        wrapper.exists() && !wrapper.as_os_str().as_bytes().iter().any(|c| b" :".contains(c));
     if !is_usable || SCHEDULERS.iter().any(|name| var(name).is_some()) {
         return Ok(());
     }
-    let assignment = |(mut name, value): (OsString, OsString)| {
-        name.extend(["=".into(), value]);
-        name
-    };
     let variables = env::vars_os().filter(|(name, _)| is_passed_on(&name.to_string_lossy()));
     let home = home.map(|home| ("AUTHKEY_HOME".into(), home.into()));
     let mut prefix = vec![OsString::from("env")];
-    prefix.extend(variables.chain(home).map(assignment));
+    for (name, value) in variables.chain(home) {
+        prefix.push(OsString::from_iter([name, "=".into(), value]));
+    }
     prefix.extend([authkey.into(), "run".into()]);
     prefix.extend(options.into_iter().map(Into::into));
 
@@ -81,15 +70,15 @@ pub fn take_over(
         names.into_iter().filter_map(var).find(|agent| !agent.ends_with("/authkey-ssh"))
     };
     let plan =
-        Plan { prefix, open_mpi_agent: chosen(OPEN_MPI_AGENTS), hydra_agent: chosen(HYDRA_AGENTS) };
+        Plan { prefix, open_mpi_agent: chosen(OPEN_MPI_SSH), hydra_agent: chosen(HYDRA_SSH) };
     fs::write(private.join("ssh.json"), serde_json::to_vec(&plan)?)
         .map_err(|error| anyhow!("cannot write in {private:?}: {error}; set TMPDIR"))?;
 
-    environment.set(FOLDER, Some(private));
-    let is_hydras_ssh = ["HYDRA_LAUNCHER", "HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP"]
+    environment.set(FOLDER_VARIABLE, Some(private));
+    let hydra_uses_ssh = ["HYDRA_LAUNCHER", "HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP"]
         .iter()
         .all(|name| matches!(var(name).as_deref(), None | Some("ssh" | "rsh")));
-    for name in OPEN_MPI_AGENTS.iter().chain(HYDRA_AGENTS.iter().filter(|_| is_hydras_ssh)) {
+    for name in OPEN_MPI_SSH.iter().chain(HYDRA_SSH.iter().filter(|_| hydra_uses_ssh)) {
         environment.set(name, Some(&wrapper));
     }
     // A daemon that detached would outlive its host's agent. Each ssh then lasts as long as the job, so
@@ -105,44 +94,43 @@ pub fn take_over(
 
 /// Whether a variable of the user's goes to the other hosts: the settings that all ranks must agree on.
 fn is_passed_on(name: &str) -> bool {
-    let is_this_hosts = name.starts_with("FI_AUTHKEY_") && name != "FI_AUTHKEY_CORE";
-    (name.starts_with("FI_") && !is_this_hosts) || [PROGRAM, providers::ALLOW].contains(&name)
+    let is_per_host = name.starts_with("FI_AUTHKEY_") && name != "FI_AUTHKEY_CORE";
+    (name.starts_with("FI_") && !is_per_host)
+        || [PROGRAM_VARIABLE, providers::ALLOW_VARIABLE].contains(&name)
 }
 
 /// `authkey ssh`: takes ssh's arguments, and gives its status.
-pub fn run(words: Vec<OsString>) -> Result<u8> {
+pub fn wrapper(words: Vec<OsString>) -> Result<u8> {
     // Hydra copies the variable to other hosts, where anyone may have made a folder of that name.
-    let is_ours = |folder: &PathBuf| {
-        fs::symlink_metadata(folder)
-            .is_ok_and(|it| it.is_dir() && it.uid() == host::uid() && it.mode() & 0o077 == 0)
+    let is_private = |folder: &PathBuf| {
+        fs::symlink_metadata(folder).is_ok_and(|info| {
+            info.is_dir() && info.uid() == host::uid() && info.mode() & 0o077 == 0
+        })
     };
     let outside = "only a launcher under `authkey run` can use authkey-ssh";
-    let folder = env::var_os(FOLDER).map(PathBuf::from).filter(is_ours).context(outside)?;
+    let folder =
+        env::var_os(FOLDER_VARIABLE).map(PathBuf::from).filter(is_private).context(outside)?;
     let plan = fs::read(folder.join("ssh.json")).context(outside)?;
     let plan: Plan = serde_json::from_slice(&plan)?;
     let program = program(&plan);
     let mut ssh = Command::new(&program[0]);
     ssh.args(&program[1..]);
-    let cannot_run =
-        |error| anyhow!("cannot run {:?}: {error}; install it, or set {PROGRAM}", program[0]);
+    let cannot_run = |error| {
+        anyhow!("cannot run {:?}: {error}; install it, or set {PROGRAM_VARIABLE}", program[0])
+    };
     let Some(host) = host_position(&words).filter(|host| host + 1 < words.len()) else {
         return Err(cannot_run(ssh.args(words).exec()));
     };
     ssh.args(&words[..=host]).arg(remote_command(&plan.prefix, &words[host + 1..]));
 
-    // The lock shows that more may come. The first line says whose reports they are.
-    let (file, _) = tempfile::Builder::new().prefix("host-").tempfile_in(&folder)?.keep()?;
-    let lock = FileLock::exclusive(file, Duration::MAX)?.expect("it waits for ever");
-    writeln!(lock.file(), "{}", authkey_proto::text::one_line(words[host].display()))?;
+    let lock = report::create_file(&folder, &words[host])?;
     let mut child = ssh.stderr(Stdio::piped()).spawn().map_err(cannot_run)?;
     let stderr = child.stderr.take().expect("it is piped");
-    let sorting = thread::Builder::new().spawn(move || take_reports(stderr, lock.file()))?;
+    let (sender, finished) = mpsc::channel();
+    thread::Builder::new().spawn(move || sender.send(report::extract(stderr, lock.file())))?;
     let status = child.wait()?;
     // A master connection that ssh has left behind may hold the stream open.
-    let deadline = Instant::now() + REPORT_TIMEOUTS[1];
-    while !sorting.is_finished() && Instant::now() < deadline {
-        thread::sleep(Duration::from_millis(1));
-    }
+    let _ = finished.recv_timeout(report::LATE_REPORT_TIMEOUT);
     Ok(status.code().map_or(255, |code| code as u8))
 }
 
@@ -157,7 +145,7 @@ fn program(plan: &Plan) -> Vec<String> {
         let names = ["plm_rsh_agent", "plm_ssh_agent"];
         files.iter().find_map(|file| names.iter().find_map(|name| file.get(*name).cloned()))
     };
-    let chosen = var(PROGRAM).or_else(|| {
+    let chosen = var(PROGRAM_VARIABLE).or_else(|| {
         if is_open_mpi {
             plan.open_mpi_agent.clone().or_else(in_files)
         } else {
@@ -165,7 +153,8 @@ fn program(plan: &Plan) -> Vec<String> {
         }
     });
     // Open MPI takes a list, such as "ssh : rsh". It turns X11 forwarding off only for ssh by name.
-    let first = chosen.iter().flat_map(|list| list.split(':')).find(|it| !it.trim().is_empty());
+    let first =
+        chosen.iter().flat_map(|list| list.split(':')).find(|entry| !entry.trim().is_empty());
     match first.map(|words| words.split_whitespace().map(String::from).collect::<Vec<_>>()) {
         Some(words) if words != ["ssh"] => words,
         _ => vec!["ssh".into(), "-x".into()],
@@ -214,57 +203,6 @@ fn quote(word: &[u8]) -> Vec<u8> {
     quoted
 }
 
-/// Copies `stream` to the standard error, but its reports to `file`.
-fn take_reports(stream: impl Read, mut file: &File) -> io::Result<()> {
-    let (mut stream, mut line) = (BufReader::new(stream), Vec::new());
-    while stream.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? > 0 {
-        // A report may follow a line that the daemon left unfinished.
-        let mark = line.windows(REPORT_MARK.len()).position(|window| window == REPORT_MARK);
-        let _ = io::stderr().write_all(&line[..mark.unwrap_or(line.len())]);
-        if let Some(mark) = mark {
-            file.write_all(&line[mark + REPORT_MARK.len()..])?;
-        }
-        line.clear();
-    }
-    Ok(())
-}
-
-/// On a further host, passes on what it and the hosts behind it saw. The first host judges.
-pub(super) fn send_reports(outcome: &Outcome) -> Ending {
-    for host in &outcome.hosts {
-        let report = serde_json::json!(host).to_string();
-        // If the stream has closed, the first host misses the report and says so.
-        let _ = io::stderr().write_all(&[REPORT_MARK, report.as_bytes(), b"\n"].concat());
-    }
-    outcome.ending
-}
-
-/// Waits for the `authkey-ssh`s of a command that has ended, since a launcher may not.
-pub fn await_reports(private: &Path, ending: Ending) {
-    let deadline = Instant::now() + REPORT_TIMEOUTS[usize::from(ending != Ending::Status(0))];
-    for file in report_files(private).filter_map(|path| File::open(path).ok()) {
-        // After a failure, or at the deadline, the reports are read as they are.
-        let _ = FileLock::shared(file, deadline.saturating_duration_since(Instant::now()));
-    }
-}
-
-/// What the other hosts reported. One that was called and didn't report is there as unseen.
-pub(super) fn reports(private: &Path) -> Vec<HostReport> {
-    let read = |path: PathBuf| {
-        let text = fs::read_to_string(path).unwrap_or_default();
-        let mut lines = text.lines();
-        let host = lines.next().unwrap_or("a host");
-        let reports: Vec<_> = lines.filter_map(|line| serde_json::from_str(line).ok()).collect();
-        if reports.is_empty() { vec![HostReport::missing(host)] } else { reports }
-    };
-    report_files(private).flat_map(read).collect()
-}
-
-fn report_files(private: &Path) -> impl Iterator<Item = PathBuf> {
-    let entries = fs::read_dir(private).into_iter().flatten().flatten();
-    entries.filter(|entry| entry.file_name().as_bytes().starts_with(b"host-")).map(|it| it.path())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -287,10 +225,10 @@ mod tests {
 
     #[test]
     fn the_prefix_stays_text_and_the_command_is_split_once() {
-        let hostile = "a'b\"; $(exit 1) `x` !! \n\\";
-        let prefix = ["sh", "-c", r#"printf %s "$0"; shift; "$@""#, hostile].map(OsString::from);
+        let special = "a'b\"; $(exit 1) `x` !! \n\\";
+        let prefix = ["sh", "-c", r#"printf %s "$0"; shift; "$@""#, special].map(OsString::from);
         let command = remote_command(&prefix, &words("printf '<%s>' \"it's here\" $((1+1))"));
         let output = Command::new("sh").arg("-c").arg(command).env("SHELL", "sh").output().unwrap();
-        assert_eq!(String::from_utf8_lossy(&output.stdout), format!("{hostile}<it's here><2>"));
+        assert_eq!(String::from_utf8_lossy(&output.stdout), format!("{special}<it's here><2>"));
     }
 }

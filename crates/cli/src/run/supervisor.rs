@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::process::Command;
 use std::time::{Duration, Instant};
-use std::{fs, io, panic, thread};
+use std::{fmt, io, panic, thread};
 
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
@@ -11,40 +11,50 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::{WithOrigin, origin::Origin};
 use signal_hook::low_level::siginfo::Cause;
 
+use crate::output::say;
+use crate::procfs;
+
 const FORWARDED: [c_int; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
 /// How long leftover processes have between `SIGTERM` and `SIGKILL`.
-const GRACE: Duration = Duration::from_secs(2);
+const TERM_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a killed process may take to go. One that isn't ours to kill never does.
-const LAST_WAIT: Duration = Duration::from_secs(5);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// How the job ended, and so how this process should.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Ending {
+/// How the job ended, and so how this process should. As an error it ends the run early, with no
+/// further message.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Exit {
     Status(u8),
     Signal(c_int),
 }
 
-impl Ending {
+impl Exit {
     /// The status that a shell would give. An interrupt ends this process here instead: a script
     /// stops only if its command died of one.
-    pub fn follow(self) -> u8 {
+    pub fn into_status(self) -> u8 {
+        if self == Self::Signal(SIGINT) {
+            let _ = signal_hook::low_level::emulate_default_handler(SIGINT);
+        }
         match self {
             Self::Status(status) => status,
-            Self::Signal(signal) => {
-                if signal == SIGINT {
-                    let _ = signal_hook::low_level::emulate_default_handler(signal);
-                }
-                128 + signal as u8
-            }
+            Self::Signal(signal) => 128 + signal as u8,
         }
     }
 }
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the job ended with {self:?}")
+    }
+}
+
+impl std::error::Error for Exit {}
 
 pub struct Supervisor {
     signals: SignalsInfo<WithOrigin>,
     /// Children that a shell left us by `exec`, such as the `tee` of `2> >(tee log)`, and those
     /// that serve the job.
-    bystanders: Vec<Pid>,
+    unrelated: Vec<Pid>,
 }
 
 impl Supervisor {
@@ -53,19 +63,19 @@ impl Supervisor {
         // Catching a signal that `nohup` ignores would restore its default action in the job.
         let ignored = ignored_signals();
         let caught = FORWARDED.into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0);
-        Ok(Self { signals: SignalsInfo::new(caught.chain([SIGCHLD]))?, bystanders: children() })
+        Ok(Self { signals: SignalsInfo::new(caught.chain([SIGCHLD]))?, unrelated: children() })
     }
 
     /// Runs set-up `work` that may wait long, and abandons it if a signal comes.
     pub fn unless_signalled<T: Send + 'static>(
         &mut self,
         work: impl FnOnce() -> T + Send + 'static,
-    ) -> Result<T, Ending> {
+    ) -> Result<T, Exit> {
         let worker = thread::spawn(work);
         loop {
             let finished = worker.is_finished();
             if let Some(origin) = self.signals.pending().find(|origin| origin.signal != SIGCHLD) {
-                return Err(Ending::Signal(origin.signal));
+                return Err(Exit::Signal(origin.signal));
             }
             if finished {
                 return Ok(worker.join().unwrap_or_else(|panic| panic::resume_unwind(panic)));
@@ -75,28 +85,28 @@ impl Supervisor {
     }
 
     /// Notes that a child is no part of the job.
-    pub fn spare(&mut self, child: Pid) {
-        self.bystanders.push(child);
+    pub fn exclude(&mut self, child: Pid) {
+        self.unrelated.push(child);
     }
 
     /// Tells how the command ended. Its descendants may still be running.
-    pub fn run(&mut self, command: &mut Command) -> io::Result<Ending> {
+    pub fn run(&mut self, command: &mut Command) -> io::Result<Exit> {
         // Orphans become our children, even those in sessions of their own.
         process::set_child_subreaper(Some(process::getpid()))?;
         let child = Pid::from_child(&command.spawn()?);
         let status = self.wait_for(child);
         Ok(match (status.terminating_signal(), status.exit_status()) {
-            (Some(signal), _) => Ending::Signal(signal),
-            (None, status) => Ending::Status(status.unwrap_or(1) as u8),
+            (Some(signal), _) => Exit::Signal(signal),
+            (None, status) => Exit::Status(status.unwrap_or(1) as u8),
         })
     }
 
     fn wait_for(&mut self, child: Pid) -> WaitStatus {
         loop {
-            if let Some((_, status)) =
-                std::iter::from_fn(|| self.reap()).find(|(ended, _)| *ended == child)
-            {
-                return status;
+            while let Some((ended, status)) = self.reap() {
+                if ended == child {
+                    return status;
+                }
             }
             // The child is not yet reaped, so its id is still its own.
             for signal in self.signals.wait().filter_map(|origin| to_forward(origin, child)) {
@@ -107,28 +117,29 @@ impl Supervisor {
 
     fn reap(&mut self) -> Option<(Pid, WaitStatus)> {
         let (ended, status) = process::wait(WaitOptions::NOHANG).ok()??;
-        self.bystanders.retain(|bystander| *bystander != ended);
+        self.unrelated.retain(|pid| *pid != ended);
         Some((ended, status))
     }
 
     /// Ends the job's processes that are our children, and theirs as they become ours.
     pub fn end_descendants(&mut self) {
-        let (start, mut asked) = (Instant::now(), Vec::new());
+        let start = Instant::now();
+        let mut signalled = Vec::new();
         loop {
-            // Before reaping: a child that has just died has already left us its own.
-            let left: Vec<_> =
-                children().into_iter().filter(|child| !self.bystanders.contains(child)).collect();
-            if left.is_empty() {
+            // This comes before reaping, as a child that has just died has already left us its own.
+            let mut remaining = children();
+            remaining.retain(|child| !self.unrelated.contains(child));
+            if remaining.is_empty() {
                 return;
             }
-            if start.elapsed() > GRACE + LAST_WAIT {
-                return crate::say(format_args!("could not end the job's processes {left:?}"));
+            if start.elapsed() > TERM_TIMEOUT + KILL_TIMEOUT {
+                return say!("could not end the job's processes {remaining:?}");
             }
-            for child in left {
-                if start.elapsed() >= GRACE {
+            for child in remaining {
+                if start.elapsed() >= TERM_TIMEOUT {
                     let _ = process::kill_process(child, Signal::KILL);
-                } else if !asked.contains(&child) {
-                    asked.push(child);
+                } else if !signalled.contains(&child) {
+                    signalled.push(child);
                     let _ = process::kill_process(child, Signal::TERM);
                 }
             }
@@ -148,26 +159,11 @@ fn to_forward(origin: Origin, child: Pid) -> Option<Signal> {
 }
 
 fn children() -> Vec<Pid> {
-    let us = process::getpid().as_raw_nonzero().to_string();
-    let child = |entry: io::Result<fs::DirEntry>| {
-        let pid = entry.ok()?.file_name().into_string().ok()?.parse().ok()?;
-        (status_field(&format!("/proc/{pid}/status"), "PPid:")? == us)
-            .then(|| Pid::from_raw(pid))?
-    };
-    fs::read_dir("/proc").into_iter().flatten().filter_map(child).collect()
+    procfs::children().filter_map(|pid| Pid::from_raw(pid.cast_signed())).collect()
 }
 
 /// A bit for each signal that this process was started ignoring, the lowest for signal 1.
 fn ignored_signals() -> u64 {
-    status_field("/proc/self/status", "SigIgn:")
-        .and_then(|mask| u64::from_str_radix(&mask, 16).ok())
-        .unwrap_or(0)
-}
-
-fn status_field(path: &str, name: &str) -> Option<String> {
-    // A process's name need not be UTF-8, but the kernel escapes any newline in it.
-    let status = fs::read(path).ok()?;
-    String::from_utf8_lossy(&status)
-        .lines()
-        .find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
+    let mask = procfs::status(std::process::id(), "SigIgn:").unwrap_or_default();
+    u64::from_str_radix(&mask, 16).unwrap_or(0)
 }

@@ -78,7 +78,7 @@ fn a_reboot_neither_takes_it_back_nor_makes_up_a_step() {
 #[test]
 fn it_follows_an_answer_but_a_late_one_does_not_set_it_back() {
     // What the answer says, how long it took, and the time that follows.
-    for (said, took, expected) in [
+    for (answer, took, expected) in [
         (START + DAY, 0, START + DAY),
         (START - DAY, 2, START - DAY + 2),
         (START - 30, 30, START),
@@ -86,7 +86,7 @@ fn it_follows_an_answer_but_a_late_one_does_not_set_it_back() {
     ] {
         let host = Host::new();
         let clock = host.open("first", None);
-        clock.follow(at(said), Duration::from_secs(100 - took));
+        clock.follow(at(answer), Duration::from_secs(100 - took));
         assert_eq!([clock.now(), host.open("first", None).now()], [at(expected); 2]);
     }
 }

@@ -4,7 +4,7 @@ use authkey_net::{AllowRule, Interface};
 use ipnet::IpNet;
 use serde::Deserialize;
 
-/// The `[enforcer]` table. The enforcer's name, TPM, folders and metrics are under `[agent]`.
+/// The enforcer's name, TPM, folders and metrics are under `[agent]`.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct EnforcerConfig {
@@ -12,7 +12,6 @@ pub struct EnforcerConfig {
     pub ports: Vec<Interface>,
     /// The networks that jobs' traffic uses.
     pub networks: Vec<IpNet>,
-    /// How rules reach the kernel.
     pub backend: BackendKind,
     /// Whether the NIC forwards what is allowed.
     pub offload: OffloadMode,
@@ -22,14 +21,12 @@ pub struct EnforcerConfig {
     pub allow: Vec<AllowRule>,
 }
 
-/// A kind of rules.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum BackendKind {
     /// nftables, in the bridge family.
     #[default]
     Nftables,
-    /// tc flower.
     Flower,
 }
 
@@ -37,11 +34,10 @@ pub enum BackendKind {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum OffloadMode {
-    /// Nothing.
     #[default]
     Off,
-    /// It must take the rules.
+    /// The NIC must take the rules.
     Required,
-    /// The kernel runs the rules that it would be given.
+    /// The kernel runs the rules that the NIC would be given.
     Rehearsed,
 }

@@ -11,7 +11,7 @@ pub fn seeded(cases: u32) -> ProptestConfig {
     ProptestConfig { cases, rng_seed, failure_persistence: None, ..Default::default() }
 }
 
-/// What befalls one of the messages that are under way.
+/// What happens to one of the messages that are under way.
 #[derive(Clone, Debug)]
 pub struct Fault(Index, Kind);
 
@@ -21,7 +21,7 @@ enum Kind {
     Overtake,
     Repeat,
     Flip(Index, u8),
-    Cut(Index),
+    Truncate(Index),
     Append(Vec<u8>),
     /// Its end is replaced by that of another message.
     Splice(Index, Index),
@@ -34,7 +34,7 @@ pub fn fault() -> impl Strategy<Value = Fault> {
         2 => Just(Kind::Overtake),
         2 => Just(Kind::Repeat),
         2 => (index(), 0..8_u8).prop_map(|(at, bit)| Kind::Flip(at, bit)),
-        1 => index().prop_map(Kind::Cut),
+        1 => index().prop_map(Kind::Truncate),
         1 => vec(any::<u8>(), 1..4).prop_map(Kind::Append),
         1 => (index(), index()).prop_map(|(other, at)| Kind::Splice(other, at)),
     ];
@@ -55,15 +55,18 @@ impl Fault {
             Kind::Flip(at, bit) => {
                 let bytes = queue[which].as_mut();
                 let at = at.index(bytes.len().max(1));
-                bytes.iter_mut().skip(at).take(1).for_each(|byte| *byte ^= 1 << bit);
+                if let Some(byte) = bytes.get_mut(at) {
+                    *byte ^= 1 << bit;
+                }
             }
-            Kind::Cut(at) => {
+            Kind::Truncate(at) => {
                 let bytes = queue[which].as_mut();
                 bytes.truncate(at.index(bytes.len().max(1)));
             }
             Kind::Append(more) => queue[which].as_mut().extend(more),
             Kind::Splice(other, at) => {
-                let (mut other, bytes) = (other.get(queue).clone(), queue[which].as_mut());
+                let mut other = other.get(queue).clone();
+                let bytes = queue[which].as_mut();
                 bytes.truncate(at.index(bytes.len().max(1)));
                 bytes.extend(other.as_mut().iter().skip(bytes.len()));
             }

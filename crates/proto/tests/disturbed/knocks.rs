@@ -1,4 +1,4 @@
-//! Several callers and one listener. Every step that allows something is held against what the
+//! Several callers and one listener. Every step that allows something is checked against what the
 //! other end really sent.
 
 use std::collections::{HashMap, HashSet};
@@ -56,7 +56,7 @@ impl Prover for Process {
 
 #[derive(Clone, Debug)]
 enum Event {
-    Dial(Process),
+    Connect(Process),
     /// The next message arrives.
     Deliver,
     Fault(Fault),
@@ -72,10 +72,10 @@ fn process() -> impl Strategy<Value = Process> {
 
 fn event() -> impl Strategy<Value = Event> {
     prop_oneof![
-        3 => process().prop_map(Event::Dial),
+        3 => process().prop_map(Event::Connect),
         16 => Just(Event::Deliver),
         6 => fault().prop_map(Event::Fault),
-        4 => any::<(Index, Option<(Index, bool)>)>().prop_map(|(it, path)| Event::Replay(it, path)),
+        4 => any::<(Index, Option<(Index, bool)>)>().prop_map(|(at, path)| Event::Replay(at, path)),
         1 => select(&[1, 5, 600][..]).prop_map(|time| Event::Wait(Duration::from_secs(time))),
     ]
 }
@@ -107,7 +107,7 @@ struct Caller {
     sent: Vec<u8>,
 }
 
-struct World {
+struct Network {
     host: Process,
     listener: Listener,
     callers: Vec<Caller>,
@@ -126,7 +126,7 @@ fn ends(caller: usize) -> (SocketAddr, SocketAddr) {
     (([192, 0, 2, caller as u8], 40_000).into(), ([198, 51, 100, 1], 5000).into())
 }
 
-impl World {
+impl Network {
     fn new(host: Process) -> Self {
         Self {
             host,
@@ -141,17 +141,18 @@ impl World {
         }
     }
 
-    fn happen(&mut self, event: &Event) {
+    fn apply(&mut self, event: &Event) {
         match event {
-            Event::Dial(process) => {
+            Event::Connect(process) => {
                 self.callers.push(Caller { process: *process, state: State::Ended, sent: vec![] });
                 self.knock(self.callers.len() - 1, KnockPlan::First);
             }
             Event::Deliver if !self.queue.is_empty() => {
                 let packet = self.queue.remove(0);
-                match packet.to_listener {
-                    true => self.listen(packet.caller, &packet.bytes),
-                    false => self.hear(packet.caller, &packet.bytes),
+                if packet.to_listener {
+                    self.listener_receives(packet.caller, &packet.bytes);
+                } else {
+                    self.caller_receives(packet.caller, &packet.bytes);
                 }
                 self.arrived.push(packet);
             }
@@ -169,9 +170,9 @@ impl World {
         }
     }
 
-    fn settle(&mut self) {
+    fn deliver_all(&mut self) {
         while !self.queue.is_empty() {
-            self.happen(&Event::Deliver);
+            self.apply(&Event::Deliver);
         }
     }
 
@@ -181,23 +182,25 @@ impl World {
     }
 
     fn send(&mut self, caller: usize, state: State, bytes: Vec<u8>) {
-        (self.callers[caller].state, self.callers[caller].sent) = (state, bytes.clone());
+        self.callers[caller].state = state;
+        self.callers[caller].sent = bytes.clone();
         self.queue.push(Packet { caller, to_listener: true, bytes });
     }
 
     fn knock(&mut self, caller: usize, plan: KnockPlan) {
-        let ((source, listener), user_data) = (ends(caller), vec![caller as u8]);
-        let dial =
+        let (source, listener) = ends(caller);
+        let user_data = vec![caller as u8];
+        let params =
             ConnectParams { core: "tcp".into(), source, listener, key: Key::Default, user_data };
         let process = self.callers[caller].process;
         let (state, bytes) =
-            Knocking::start(&process, &dial, plan, self.fresh(), self.now).unwrap();
+            Knocking::start(&process, &params, plan, self.fresh(), self.now).unwrap();
         self.send(caller, State::Knocking(state), bytes);
     }
 
     /// The listener gets `data` from the address of `caller`.
-    fn listen(&mut self, caller: usize, data: &[u8]) {
-        let (host, now) = (self.host, self.now);
+    fn listener_receives(&mut self, caller: usize, data: &[u8]) {
+        let Self { host, now, .. } = *self;
         let bytes = if listener::is_knock(data) {
             let ticket = self.fresh();
             let (listener::KnockReply::Last(bytes) | listener::KnockReply::Handshake(bytes, _)) =
@@ -224,23 +227,25 @@ impl World {
     }
 
     /// `caller` gets `data` from the listener's address.
-    fn hear(&mut self, caller: usize, data: &[u8]) {
+    fn caller_receives(&mut self, caller: usize, data: &[u8]) {
         let Caller { process, state, sent } = &mut self.callers[caller];
-        let is_certified_by = self.host.is_member && self.replies.get(data) == Some(sent);
-        let may_believe = is_certified_by || !process.is_member;
+        let is_genuine = self.host.is_member && self.replies.get(data) == Some(sent);
+        let may_trust = is_genuine || !process.is_member;
         match std::mem::replace(state, State::Ended) {
-            State::Knocking(it) => match it.on_reply(process, ends(caller).0, data, self.now) {
-                Ok(caller::KnockOutcome::Proved(answered)) => {
-                    assert!(may_believe, "a false answer was believed");
-                    let (_, bytes, connecting) = answered.connect(self.now).unwrap();
-                    self.send(caller, State::Connecting(connecting), bytes);
+            State::Knocking(knocking) => {
+                match knocking.on_reply(process, ends(caller).0, data, self.now) {
+                    Ok(caller::KnockOutcome::Proved(answered)) => {
+                        assert!(may_trust, "a false answer was believed");
+                        let (_, bytes, connecting) = answered.connect(self.now).unwrap();
+                        self.send(caller, State::Connecting(connecting), bytes);
+                    }
+                    Ok(caller::KnockOutcome::Again(plan)) => self.knock(caller, plan),
+                    Ok(caller::KnockOutcome::Handshake(_)) | Err(_) => {}
                 }
-                Ok(caller::KnockOutcome::Again(plan)) => self.knock(caller, plan),
-                Ok(caller::KnockOutcome::Handshake(_)) | Err(_) => {}
-            },
-            State::Connecting(it) => {
-                if let Ok(Some(_)) = it.on_accept(process, data) {
-                    assert!(may_believe, "a false accept was believed");
+            }
+            State::Connecting(connecting) => {
+                if let Ok(Some(_)) = connecting.on_accept(process, data) {
+                    assert!(may_trust, "a false accept was believed");
                     *state = State::Connected;
                 }
             }
@@ -250,8 +255,8 @@ impl World {
 
     /// Whether `process` connects if nothing more goes wrong.
     fn connects(&mut self, process: Process) -> bool {
-        self.happen(&Event::Dial(process));
-        self.settle();
+        self.apply(&Event::Connect(process));
+        self.deliver_all();
         matches!(self.callers.last().unwrap().state, State::Connected)
     }
 }
@@ -259,17 +264,19 @@ impl World {
 proptest! {
     #![proptest_config(seeded(3000))]
 
-    /// The checks are in [`World::listen`] and [`World::hear`].
+    /// The checks are in [`Network::listener_receives`] and [`Network::caller_receives`].
     #[test]
     fn disturbed_knocks_authorize_only_members_and_each_once(
         host in process(),
         events in vec(event(), 1..100),
         last in process(),
     ) {
-        let mut world = World::new(host);
-        events.iter().for_each(|event| world.happen(event));
-        world.settle();
+        let mut network = Network::new(host);
+        for event in &events {
+            network.apply(event);
+        }
+        network.deliver_all();
         // Whatever came before, an undisturbed call connects unless just one end is a stranger.
-        prop_assert_eq!(world.connects(last), host.is_member == last.is_member);
+        prop_assert_eq!(network.connects(last), host.is_member == last.is_member);
     }
 }

@@ -21,16 +21,16 @@ impl Cgroups<'_> {
     fn slurm_folders(&self) -> Vec<PathBuf> {
         let tops = ["freezer", "system.slice"].map(|top| self.0.join(top));
         let all = tops.iter().flat_map(|top| folders(top));
-        all.filter(|folder| self.below_slurm(folder).is_some()).collect()
+        all.filter(|folder| self.path_below_slurm(folder).is_some()).collect()
     }
 
     /// The job that the process `pid` is in. `proc` is where procfs is mounted.
     pub fn locate(&self, proc: &Path, pid: u32) -> Option<JobStep> {
         match fs::read_to_string(proc.join(format!("{pid}/cgroup"))) {
-            Ok(lines) => lines.lines().find_map(|line| self.place(&self.folder(line)?)),
+            Ok(lines) => lines.lines().find_map(|line| self.job_step(&self.folder(line)?)),
             // `hidepid` hides other users' processes, but not the members of a cgroup.
             Err(_) => {
-                self.slurm_folders().iter().find_map(|it| self.search(it, &pid.to_string(), 0))
+                self.slurm_folders().iter().find_map(|top| self.search(top, &pid.to_string(), 0))
             }
         }
     }
@@ -46,32 +46,32 @@ impl Cgroups<'_> {
     }
 
     fn search(&self, folder: &Path, pid: &str, depth: usize) -> Option<JobStep> {
-        if depth > MAX_DEPTH + 2 || !self.is_roots(folder) {
+        if depth > MAX_DEPTH + 2 || !self.only_root_can_join(folder) {
             return None;
         }
         let members = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
         if members.lines().any(|member| member == pid) {
-            return self.place(folder);
+            return self.job_step(folder);
         }
         folders(folder).iter().find_map(|below| self.search(below, pid, depth + 1))
     }
 
-    fn place(&self, folder: &Path) -> Option<JobStep> {
-        let (job, rest) = match &self.below_slurm(folder)?[..] {
+    fn job_step(&self, folder: &Path) -> Option<JobStep> {
+        let (job, rest) = match &self.path_below_slurm(folder)?[..] {
             [user, job, rest @ ..] if user.starts_with("uid_") => (*job, rest.to_vec()),
             [job, rest @ ..] => (*job, rest.to_vec()),
             [] => return None,
         };
         let is_plain =
-            |step: &&str| step.len() <= 32 && step.bytes().all(|it| it.is_ascii_alphanumeric());
+            |step: &&str| step.len() <= 32 && step.bytes().all(|c| c.is_ascii_alphanumeric());
         let step = rest.first().and_then(|step| step.strip_prefix("step_")).filter(is_plain);
-        let place =
-            JobStep { number: job.strip_prefix("job_")?.parse().ok()?, step: step.map(Into::into) };
-        (rest.len() <= MAX_DEPTH && self.is_roots(folder)).then_some(place)
+        let number = job.strip_prefix("job_")?.parse().ok()?;
+        let is_trusted = rest.len() <= MAX_DEPTH && self.only_root_can_join(folder);
+        is_trusted.then(|| JobStep { number, step: step.map(Into::into) })
     }
 
     /// What follows Slurm's own folder in the path of `folder`. Some builds add the node's name.
-    fn below_slurm<'a>(&self, folder: &'a Path) -> Option<Vec<&'a str>> {
+    fn path_below_slurm<'a>(&self, folder: &'a Path) -> Option<Vec<&'a str>> {
         let names: Vec<_> = folder.strip_prefix(self.0).ok()?.to_str()?.split('/').collect();
         let is_slurms = match names[..] {
             ["freezer", name, ..] => name == "slurm" || name.starts_with("slurm_"),
@@ -84,20 +84,17 @@ impl Cgroups<'_> {
     }
 
     /// Root is whoever owns the mount point.
-    fn is_roots(&self, folder: &Path) -> bool {
-        let (top, members) = (fs::metadata(self.0), fs::metadata(folder.join("cgroup.procs")));
-        top.ok()
-            .zip(members.ok())
-            .is_some_and(|(top, it)| it.uid() == top.uid() && it.mode() & 0o022 == 0)
+    fn only_root_can_join(&self, folder: &Path) -> bool {
+        let Ok(mount) = fs::metadata(self.0) else { return false };
+        fs::metadata(folder.join("cgroup.procs"))
+            .is_ok_and(|members| members.uid() == mount.uid() && members.mode() & 0o022 == 0)
     }
 }
 
 fn folders(parent: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(parent).into_iter().flatten().flatten();
-    entries
-        .filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir()))
-        .map(|it| it.path())
-        .collect()
+    let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    folders.map(|entry| entry.path()).collect()
 }
 
 #[cfg(test)]
@@ -114,7 +111,7 @@ mod tests {
         let (controllers, path) = line.split_once(':').unwrap().1.split_once(":/").unwrap();
         let folder = top.join(controllers).join(path);
         fs::create_dir_all(&folder).unwrap();
-        for above in folder.ancestors().take_while(|it| it.starts_with(&top)) {
+        for above in folder.ancestors().take_while(|path| path.starts_with(&top)) {
             let (members, is_ours) = (above.join("cgroup.procs"), above == folder);
             fs::write(&members, if is_ours { "1\n9\n" } else { "19\n99\n" }).unwrap();
             fs::set_permissions(
@@ -127,7 +124,7 @@ mod tests {
         fs::create_dir_all(proc.join("9")).unwrap();
         fs::write(proc.join("9/cgroup"), format!("9:name=systemd:/\n{line}\n")).unwrap();
         assert_eq!(Cgroups(&top).locate(&proc, 9), hidden, "{line}");
-        hidden.map(|place| (place.number, place.step))
+        hidden.map(|found| (found.number, found.step))
     }
 
     #[test]
@@ -144,7 +141,7 @@ mod tests {
     }
 
     #[test]
-    fn a_likeness_elsewhere_is_no_job() {
+    fn a_similar_path_outside_slurms_cgroups_is_no_job() {
         for line in [
             "0::/user.slice/user@1.service/system.slice/slurmstepd.scope/job_5/step_0",
             "0::/system.slice/other.scope/job_5/step_0",

@@ -11,15 +11,16 @@ use authkey_process::{Limits, Outcome};
 
 use crate::interface::Error;
 
-/// None of these is text that a user chooses.
+/// None of these fields is text that a user chooses.
 const FIELDS: &str = "State:|,JobID:|,HetJobID:|,UserID:|,RestartCnt:|,NodeList:|,Partition:";
 /// The states in which a job has its nodes.
 const RUNNING: [&str; 7] =
     ["RUNNING", "CONFIGURING", "POWER_UP_NODE", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"];
-/// Its processes may still be saving their work, and its restart count may be the next run's.
-const FINISHING: &str = "COMPLETING";
+/// Such a job's processes may still be saving their work, and its restart count may be the next run's.
+const COMPLETING: &str = "COMPLETING";
 
-/// Far longer than squeue waits for slurmctld, and far more output than a million jobs give.
+/// The limits are far longer than squeue waits for slurmctld, and far above the output for a
+/// million jobs.
 const LIMITS: Limits = Limits { total: Duration::from_secs(120), idle: None, output: 256 << 20 };
 
 /// The protected jobs, or the components of one.
@@ -27,10 +28,10 @@ pub(super) fn list_jobs(slurm: &SlurmConfig, job: Option<u32>) -> Result<Vec<Job
     let mut command = Command::new(&slurm.squeue);
     command.args(["--noheader", "--all", "--local", "--states=all", "--Format", FIELDS]);
     command.args(job.map(|job| format!("--jobs={job}")));
-    for (name, _) in
-        env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("SQUEUE_"))
-    {
-        command.env_remove(name);
+    for (name, _) in env::vars_os() {
+        if name.to_string_lossy().starts_with("SQUEUE_") {
+            command.env_remove(name);
+        }
     }
     let output = authkey_process::run(&mut command, b"", LIMITS, || false).map_err(|error| {
         Error(format!(
@@ -38,36 +39,41 @@ pub(super) fn list_jobs(slurm: &SlurmConfig, job: Option<u32>) -> Result<Vec<Job
             slurm.squeue
         ))
     })?;
-    let complaint = match output.outcome {
+    let why = match output.outcome {
         Outcome::Exited(status) if status.success() => return parse_squeue(&output.stdout, slurm),
         Outcome::Exited(_) => output.stderr.trim().to_owned(),
         Outcome::TimedOut => format!("no answer in {} s", LIMITS.total.as_secs()),
         Outcome::TooMuchOutput => format!("it printed more than {} MiB", LIMITS.output >> 20),
     };
-    Err(Error(format!("squeue failed ({complaint}); check slurmctld")))
+    Err(Error(format!("squeue failed ({why}); check slurmctld")))
 }
 
-/// Reads squeue's output. One line that makes no sense spoils all, since a job that is left out is
-/// ended.
+/// Reads squeue's output. One unreadable line is an error, since a job that is left out is ended.
 pub fn parse_squeue(text: &str, slurm: &SlurmConfig) -> Result<Vec<JobComponent>, Error> {
-    let (mut parts, mut protected) = (Vec::new(), HashSet::new());
+    let mut components = Vec::new();
+    let mut protected = HashSet::new();
     for line in text.lines() {
-        let odd = || Error(format!("squeue printed {line:?}, which this release can't read"));
+        let unreadable =
+            || Error(format!("squeue printed {line:?}, which this release can't read"));
         let fields: Vec<_> = line.splitn(7, '|').map(str::trim).collect();
-        let [state, id, whole, uid, run, nodes, partition] = fields[..] else { return Err(odd()) };
-        if state != FINISHING && !RUNNING.contains(&state) {
+        let [state, id, het_job, uid, run, nodes, partition] = fields[..] else {
+            return Err(unreadable());
+        };
+        if state != COMPLETING && !RUNNING.contains(&state) {
             continue;
         }
-        let number = |digits: &str| digits.parse().map_err(|_| odd());
+        let number = |digits: &str| digits.parse().map_err(|_| unreadable());
         let attempt = JobAttempt { id: number(id)?, run: number(run)? };
-        let job = if whole == "N/A" { attempt.id } else { number(whole)? };
-        let nodes = (state != FINISHING && !nodes.is_empty()).then(|| nodes.into());
-        parts.push(JobComponent { job, attempt, uid: number(uid)?, nodes });
+        let job = if het_job == "N/A" { attempt.id } else { number(het_job)? };
+        let nodes = (state != COMPLETING && !nodes.is_empty()).then(|| nodes.into());
+        components.push(JobComponent { job, attempt, uid: number(uid)?, nodes });
         // A requeued job may show all the partitions that it was submitted to.
-        protected.extend(partition.split(',').any(|it| slurm.protects(it)).then_some(job));
+        if partition.split(',').any(|name| slurm.protects(name)) {
+            protected.insert(job);
+        }
     }
-    parts.retain(|part| protected.contains(&part.job));
-    Ok(parts)
+    components.retain(|component| protected.contains(&component.job));
+    Ok(components)
 }
 
 #[cfg(test)]
@@ -82,7 +88,7 @@ mod tests {
             RUNNING|7|N/A|5|1|n[1-3]|batch\nPENDING|8|N/A|5|0||batch,plain\nRUNNING|6|N/A|5|0|n1|plain\n\
             CONFIGURING|9|9|5|0|n1|plain\nCONFIGURING|10|9|5|0|n2|batch\nCOMPLETING|4|N/A|5|2|n1|batch\n\
             CANCELLED|3|N/A|5|0|n1|batch\n";
-        let part = |job, id, run, nodes: Option<&str>| JobComponent {
+        let component = |job, id, run, nodes: Option<&str>| JobComponent {
             job,
             attempt: JobAttempt { id, run },
             uid: 5,
@@ -91,14 +97,14 @@ mod tests {
         assert_eq!(
             parse_squeue(text, &slurm).unwrap(),
             [
-                part(7, 7, 1, Some("n[1-3]")),
-                part(9, 9, 0, Some("n1")),
-                part(9, 10, 0, Some("n2")),
-                part(4, 4, 2, None)
+                component(7, 7, 1, Some("n[1-3]")),
+                component(9, 9, 0, Some("n1")),
+                component(9, 10, 0, Some("n2")),
+                component(4, 4, 2, None)
             ]
         );
-        for odd in ["CLUSTER: x", "RUNNING|7_1|N/A|5|0|n1|batch"] {
-            assert!(parse_squeue(&format!("{text}{odd}"), &slurm).is_err());
+        for unreadable in ["CLUSTER: x", "RUNNING|7_1|N/A|5|0|n1|batch"] {
+            assert!(parse_squeue(&format!("{text}{unreadable}"), &slurm).is_err());
         }
     }
 }

@@ -10,7 +10,7 @@ use authkey_proto::{DenyReason, JobId, Role};
 use serde::Serialize;
 
 /// The most connections, counts and vertices, together, that are held in memory.
-const MAX_HELD: usize = 3_000_000;
+const MAX_ITEMS: usize = 3_000_000;
 /// The most characters of a node's or a step's name.
 const MAX_NAME: usize = 255;
 
@@ -32,7 +32,7 @@ pub struct Edge {
     pub count: u64,
 }
 
-/// Here every pair is the caller's, then the listener's.
+/// In this module every pair has the caller first, and then the listener.
 type Ends = [Rc<Vertex>; 2];
 
 /// All that a count and the other end's records are sure to agree on.
@@ -46,10 +46,10 @@ struct Connection {
     route: Route,
     ends: Ends,
     /// What each end recorded.
-    said: [Option<Event>; 2],
+    recorded: [Option<Event>; 2],
 }
 
-/// Records that name no connection, as those of a flood don't.
+/// Records that name no connection, such as the counts that replace a flood of records.
 struct Counts {
     ends: Ends,
     by_end: [u64; 2],
@@ -68,54 +68,54 @@ impl Joiner {
             return Ok(());
         };
         ensure!(
-            self.vertices.len() + self.connections.len() + self.counts.len() < MAX_HELD,
-            "the graph has over {MAX_HELD} connections; narrow it with --since and --until"
+            self.vertices.len() + self.connections.len() + self.counts.len() < MAX_ITEMS,
+            "the graph has over {MAX_ITEMS} connections; narrow it with --since and --until"
         );
-        let us = usize::from(role == Role::Listener);
-        let mut ips = [record.local, record.peer].map(|at| at.map(|at| at.ip().to_canonical()));
+        let own_end = usize::from(role == Role::Listener);
+        let mut ips = [record.local, record.peer].map(|end| Some(end?.ip().to_canonical()));
         let mut ends = vertices(record, role).map(|vertex| self.intern(vertex));
-        ips.rotate_left(us);
-        ends.rotate_left(us);
+        ips.rotate_left(own_end);
+        ends.rotate_left(own_end);
         let denied = record.reason.unwrap_or(DenyReason::Unknown);
         let route = Route { ips, denied: (record.event == Event::Deny).then_some(denied) };
 
         if let Some(id) = record.connection.as_ref().and_then(|id| u64::from_str_radix(id, 16).ok())
         {
-            let new = || Connection { route, ends: ends.clone(), said: [None; 2] };
+            let new = || Connection { route, ends: ends.clone(), recorded: [None; 2] };
             let known = self.connections.entry(id).or_insert_with(new);
-            match known.said[us] {
+            match known.recorded[own_end] {
                 None => {
-                    known.said[us] = Some(record.event);
-                    known.ends[us] = Rc::clone(&ends[us]);
+                    known.recorded[own_end] = Some(record.event);
+                    known.ends[own_end] = Rc::clone(&ends[own_end]);
                     known.route.denied = known.route.denied.or(route.denied);
                     return Ok(());
                 }
-                // The same record, from a trail and from its copy.
-                Some(said) if said == record.event => return Ok(()),
+                // The same record was read from a trail and from its copy.
+                Some(recorded) if recorded == record.event => return Ok(()),
                 // A replay has the id of the connection that it copies, and must not hide it.
                 Some(_) => {}
             }
         }
         let known = self.counts.get(&route).map(|counts| counts.ends.clone());
         if let Some(known) = known {
-            ends = [0, 1].map(|end| self.intern(common(&known[end], &ends[end], ips[end])));
+            ends = [0, 1].map(|end| self.intern(merge(&known[end], &ends[end], ips[end])));
         }
         let counts =
             self.counts.entry(route).or_insert(Counts { ends: ends.clone(), by_end: [0; 2] });
-        counts.by_end[us] = counts.by_end[us].saturating_add(record.count);
+        counts.by_end[own_end] = counts.by_end[own_end].saturating_add(record.count);
         counts.ends = ends;
         Ok(())
     }
 
-    /// In the order of their vertices.
+    /// Gives the edges in the order of their vertices.
     pub fn edges(mut self) -> Vec<Edge> {
         let mut sums = HashMap::<_, u64>::new();
-        for Connection { route, ends, said } in self.connections.into_values() {
+        for Connection { route, ends, recorded } in self.connections.into_values() {
             *sums.entry((ends, route.denied)).or_default() += 1;
             // An end that has no record of it may have it in a count.
             if let Some(counts) = self.counts.get_mut(&route) {
-                for (count, said) in counts.by_end.iter_mut().zip(said) {
-                    *count = count.saturating_sub(said.is_none().into());
+                for (count, recorded) in counts.by_end.iter_mut().zip(recorded) {
+                    *count = count.saturating_sub(recorded.is_none().into());
                 }
             }
         }
@@ -123,8 +123,12 @@ impl Joiner {
             let sum = sums.entry((ends, route.denied)).or_default();
             *sum = sum.saturating_add(caller.max(listener));
         }
-        let edge = |(([from, to], denied), count): ((Ends, _), _)| Edge { from, to, denied, count };
-        let mut edges: Vec<_> = sums.into_iter().map(edge).filter(|edge| edge.count > 0).collect();
+        let mut edges = Vec::new();
+        for (([from, to], denied), count) in sums {
+            if count > 0 {
+                edges.push(Edge { from, to, denied, count });
+            }
+        }
         let code = |edge: &Edge| edge.denied.map(|reason| reason as u8);
         edges.sort_by(|a, b| (&a.from, &a.to, code(a)).cmp(&(&b.from, &b.to, code(b))));
         edges
@@ -163,8 +167,8 @@ fn vertices(record: &Record, role: Role) -> [Vertex; 2] {
     [ours, peer]
 }
 
-/// What stands for two vertices that have one IP.
-fn common(a: &Vertex, b: &Vertex, ip: Option<IpAddr>) -> Vertex {
+/// One vertex for two that have one IP.
+fn merge(a: &Vertex, b: &Vertex, ip: Option<IpAddr>) -> Vertex {
     if a == b {
         return a.clone();
     }

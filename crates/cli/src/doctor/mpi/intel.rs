@@ -2,28 +2,29 @@
 
 use std::path::Path;
 
-use super::{Build, Setting, Stray};
+use super::installation::{Bypass, Installation};
+use crate::doctor::context::Context;
 
-pub fn describe(tool: &Path, setting: Setting) -> Build {
-    let libfabric = setting.var("I_MPI_OFI_LIBRARY");
-    let lack = libfabric.is_none().then(|| {
+pub fn describe(tool: &Path, context: Context) -> Installation {
+    let libfabric = context.var("I_MPI_OFI_LIBRARY");
+    let unsupported = libfabric.is_none().then(|| {
         let fix =
             "install the system's libfabric, or name another than Intel's in I_MPI_OFI_LIBRARY";
         ("has only its own libfabric".into(), fix)
     });
-    let strays = setting.pins("I_MPI_").filter_map(|(variable, pinned)| {
-        let value = setting.var(variable);
-        let holds = value.as_deref().is_none_or(|value| value == pinned || value == "ofi");
-        (!holds).then_some(Stray { variable, pinned, value })
+    let bypasses = Context::forced("I_MPI_").filter_map(|(variable, forced)| {
+        let value = context.var(variable);
+        let is_safe = value.as_deref().is_none_or(|value| value == forced || value == "ofi");
+        (!is_safe).then_some(Bypass { variable, forced, value })
     });
     let prefix = tool.ancestors().nth(2).unwrap_or(tool);
     let libraries = ["lib", "lib/release"].map(|folder| prefix.join(folder).join("libmpi.so.12"));
-    Build {
+    Installation {
         name: "Intel MPI".into(),
-        lack,
-        caller: tool.into(),
+        unsupported,
+        libfabric_user: tool.into(),
         libfabric: libfabric.map(Into::into),
         library: libraries.into_iter().find(|library| library.exists()),
-        strays: strays.collect(),
+        bypasses: bypasses.collect(),
     }
 }

@@ -2,13 +2,17 @@
 
 use std::path::Path;
 
-use super::{Bounds, Build, Setting, Stray};
+use super::installation::{Bypass, Installation};
+use crate::doctor::context::Context;
+use crate::doctor::runner::Runner;
 
 const REBUILD: &str = "use an MPICH that was built with --with-device=ch4:ofi --with-libfabric=DIR";
 
-pub fn describe(tool: &Path, setting: Setting, bounds: &Bounds) -> Result<Build, String> {
-    let output = bounds.run(&mut setting.command(tool));
-    output.ending.map_err(|why| why.to_string())?;
+pub fn describe(tool: &Path, context: Context, runner: &Runner) -> Result<Installation, String> {
+    let output = runner.run(&mut context.command(tool));
+    if let Some(why) = output.failure {
+        return Err(why);
+    }
     let field = |name: &str| {
         let mut fields = output.stdout.lines().filter_map(|line| line.split_once(':'));
         let value = fields.find(|(key, _)| key.ends_with(name)).map(|(_, value)| value.trim());
@@ -19,21 +23,21 @@ pub fn describe(tool: &Path, setting: Setting, bounds: &Bounds) -> Result<Build,
     let mut modules = device.split([':', ',', ' ']);
     let has_ofi = modules.next() == Some("ch4") && modules.clone().any(|module| module == "ofi");
     let is_alone = modules.all(|module| module == "ofi");
-    let strays = setting.pins("MPIR_CVAR_").filter_map(|(variable, pinned)| {
-        let value = setting.var(variable);
-        let holds = match (variable, value.as_deref().map(str::to_ascii_lowercase).as_deref()) {
+    let bypasses = Context::forced("MPIR_CVAR_").filter_map(|(variable, forced)| {
+        let value = context.var(variable);
+        let is_safe = match (variable, value.as_deref().map(str::to_ascii_lowercase).as_deref()) {
             ("MPIR_CVAR_CH4_NETMOD", None) => is_alone,
-            (_, Some("yes" | "true" | "on")) => pinned == "1",
-            (_, value) => value == Some(pinned),
+            (_, Some("yes" | "true" | "on")) => forced == "1",
+            (_, value) => value == Some(forced),
         };
-        (!holds).then_some(Stray { variable, pinned, value })
+        (!is_safe).then_some(Bypass { variable, forced, value })
     });
-    Ok(Build {
+    Ok(Installation {
         name: format!("{family} {version}"),
-        lack: (!has_ofi).then(|| (format!("has the device {device}"), REBUILD)),
-        caller: tool.into(),
+        unsupported: (!has_ofi).then(|| (format!("has the device {device}"), REBUILD)),
+        libfabric_user: tool.into(),
         libfabric: None,
         library: None,
-        strays: strays.collect(),
+        bypasses: bypasses.collect(),
     })
 }

@@ -1,55 +1,62 @@
-//! Open MPI, as `ompi_info` describes it. That has read the parameter files too.
+//! Open MPI, as `ompi_info` describes it. That tool has read the parameter files too.
 
 use std::path::Path;
 
-use super::{Bounds, Build, Setting, Stray};
+use super::installation::{Bypass, Installation};
+use crate::doctor::context::Context;
+use crate::doctor::runner::Runner;
 
 const REBUILD: &str = "use an Open MPI that was built with --with-ofi=DIR";
 
-pub fn describe(tool: &Path, setting: Setting, bounds: &Bounds) -> Result<Build, String> {
-    let output = bounds.run(setting.command(tool).args(["--all", "--parsable"]));
-    output.ending.map_err(|why| why.to_string())?;
+pub fn describe(tool: &Path, context: Context, runner: &Runner) -> Result<Installation, String> {
+    let output = runner.run(context.command(tool).args(["--all", "--parsable"]));
+    if let Some(why) = output.failure {
+        return Err(why);
+    }
     let after = |start: &str| output.stdout.lines().find_map(|line| line.strip_prefix(start));
     let field = |name: &str| after(&format!("{name}:")).ok_or(format!("prints no {name}"));
     let has = |framework: &str, component: &str| {
         after(&format!("mca:{framework}:{component}:version:")).is_some()
     };
-    let strays = setting.pins("OMPI_MCA_").filter_map(|(variable, pinned)| {
+    let bypasses = Context::forced("OMPI_MCA_").filter_map(|(variable, forced)| {
         let name = variable.strip_prefix("OMPI_MCA_")?;
         // A parameter that isn't listed belongs to a component that wasn't built.
         let marker = format!(":param:{name}:value:");
         let value = output.stdout.lines().find_map(|line| Some(line.split_once(&marker)?.1))?;
         let value = value.trim_matches('"');
         let shown = Some(value.to_owned()).filter(|value| !value.is_empty());
-        let holds = holds(pinned, value, name, |component| has(name, component));
-        (!holds).then_some(Stray { variable, pinned, value: shown })
+        let is_safe = is_safe(forced, value, name, |component| has(name, component));
+        (!is_safe).then_some(Bypass { variable, forced, value: shown })
     });
     let plugin = Path::new(field("path:pkglibdir")?).join("mca_btl_ofi.so");
     let whole = Path::new(field("path:libdir")?).join("libmpi.so");
-    Ok(Build {
+    Ok(Installation {
         name: format!("Open MPI {}", field("ompi:version:full")?),
-        lack: (!has("btl", "ofi")).then(|| ("has no btl/ofi that loads".into(), REBUILD)),
+        unsupported: (!has("btl", "ofi")).then(|| ("has no btl/ofi that loads".into(), REBUILD)),
         // Without its development files there is only libmpi.so.N, which the tool links.
-        caller: [plugin, whole].into_iter().find(|it| it.exists()).unwrap_or(tool.into()),
+        libfabric_user: [plugin, whole]
+            .into_iter()
+            .find(|file| file.exists())
+            .unwrap_or(tool.into()),
         libfabric: None,
         library: None,
-        strays: strays.collect(),
+        bypasses: bypasses.collect(),
     })
 }
 
-/// Whether `value` keeps traffic on the provider as well as `pinned` does.
-fn holds(pinned: &str, value: &str, name: &str, is_built: impl Fn(&str) -> bool) -> bool {
+/// Whether `value` keeps traffic on the provider as well as `forced` does.
+fn is_safe(forced: &str, value: &str, name: &str, is_built: impl Fn(&str) -> bool) -> bool {
     let admits = |list: &str, component: &str| match list.strip_prefix('^') {
-        Some(excluded) => !excluded.split(',').any(|it| it == component),
-        None => list.is_empty() || list.split(',').any(|it| it == component),
+        Some(excluded) => !excluded.split(',').any(|entry| entry == component),
+        None => list.is_empty() || list.split(',').any(|entry| entry == component),
     };
-    match pinned.strip_prefix('^') {
-        Some(barred) => barred.split(',').all(|it| !is_built(it) || !admits(value, it)),
-        None if pinned == "0" => ["0", "false"].contains(&value),
+    match forced.strip_prefix('^') {
+        Some(barred) => barred.split(',').all(|name| !is_built(name) || !admits(value, name)),
+        None if forced == "0" => ["0", "false"].contains(&value),
         None if name.ends_with("_priority") => {
-            matches!((value.parse::<i32>(), pinned.parse()), (Ok(it), Ok(most)) if it <= most)
+            matches!((value.parse::<i32>(), forced.parse()), (Ok(value), Ok(max)) if value <= max)
         }
-        None => value.split(',').all(|component| admits(pinned, component)),
+        None => value.split(',').all(|component| admits(forced, component)),
     }
 }
 
@@ -58,8 +65,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_list_holds_if_it_admits_nothing_more_than_the_pin() {
-        let built = |pinned, value| holds(pinned, value, "btl", |_| true);
+    fn a_list_is_safe_if_it_admits_no_more_than_the_forced_one() {
+        let built = |forced, value| is_safe(forced, value, "btl", |_| true);
         for value in ["self,ofi", "ofi,self", "self"] {
             assert!(built("self,ofi", value), "{value}");
         }
@@ -71,7 +78,7 @@ mod tests {
         }
         for value in ["", "^pt2pt", "rdma,ucx"] {
             assert!(!built("^ucx", value), "{value}");
-            assert!(holds("^ucx", value, "osc", |_| false), "{value}");
+            assert!(is_safe("^ucx", value, "osc", |_| false), "{value}");
         }
     }
 }

@@ -15,9 +15,9 @@ const NLMSG_DONE: u16 = 3;
 /// `NLM_F_REQUEST | NLM_F_DUMP`.
 const DUMP: u16 = 0x301;
 const IPPROTO_TCP: u8 = 6;
-const LISTEN: u32 = 1 << 10;
+pub const LISTEN: u32 = 1 << 10;
 /// From `TCP_ESTABLISHED` to `TCP_CLOSING`, without those of a socket that is not yet connected.
-const CONNECTED: u32 = 1 << 1 | 1 << 4 | 1 << 5 | 1 << 6 | 1 << 8 | 1 << 9 | 1 << 11;
+pub const CONNECTED: u32 = 1 << 1 | 1 << 4 | 1 << 5 | 1 << 6 | 1 << 8 | 1 << 9 | 1 << 11;
 /// `SKNLGRP_INET_TCP_DESTROY` and `SKNLGRP_INET6_TCP_DESTROY`.
 const DESTROY_GROUPS: u32 = 1 << 0 | 1 << 2;
 /// The sizes of `nlmsghdr` and `inet_diag_req_v2`.
@@ -53,7 +53,7 @@ impl Socket {
         })
     }
 
-    pub fn is_this_users(&self) -> bool {
+    pub fn belongs_to_this_user(&self) -> bool {
         self.uid == host::uid()
     }
 
@@ -64,16 +64,11 @@ impl Socket {
     }
 }
 
-pub fn listening() -> io::Result<Vec<Socket>> {
-    dump(LISTEN)
-}
-
-pub fn connected() -> io::Result<Vec<Socket>> {
-    dump(CONNECTED)
-}
-
-fn dump(states: u32) -> io::Result<Vec<Socket>> {
-    let (link, mut sockets, mut buffer) = (open()?, Vec::new(), vec![0; 1 << 15]);
+/// The sockets in `states`, which is [`LISTEN`] or [`CONNECTED`].
+pub fn dump(states: u32) -> io::Result<Vec<Socket>> {
+    let diag = open()?;
+    let mut sockets = Vec::new();
+    let mut buffer = vec![0; 1 << 15];
     for family in [AddressFamily::INET, AddressFamily::INET6] {
         let mut request = [0; HEADER_LEN + REQUEST_LEN];
         request[..4].copy_from_slice(&((HEADER_LEN + REQUEST_LEN) as u32).to_ne_bytes());
@@ -81,27 +76,28 @@ fn dump(states: u32) -> io::Result<Vec<Socket>> {
         request[6..8].copy_from_slice(&DUMP.to_ne_bytes());
         request[16..18].copy_from_slice(&[family.as_raw() as u8, IPPROTO_TCP]);
         request[20..24].copy_from_slice(&states.to_ne_bytes());
-        net::send(&link, &request, SendFlags::empty())?;
-        while receive(&link, &mut buffer, RecvFlags::empty(), &mut sockets)? {}
+        net::send(&diag, &request, SendFlags::empty())?;
+        while receive(&diag, &mut buffer, RecvFlags::empty(), &mut sockets)? {}
     }
     Ok(sockets)
 }
 
-/// Hears of each TCP socket that the kernel destroys.
-pub struct Destroyed(OwnedFd);
+/// The kernel's announcements of each TCP socket that it destroys.
+pub struct DestroyedSockets(OwnedFd);
 
-impl Destroyed {
+impl DestroyedSockets {
     pub fn subscribe() -> io::Result<Self> {
-        let link = open()?;
-        // The kernel holds this to what the system allows.
-        sockopt::set_socket_recv_buffer_size(&link, 8 << 20)?;
-        net::bind(&link, &SocketAddrNetlink::new(0, DESTROY_GROUPS))?;
-        Ok(Self(link))
+        let diag = open()?;
+        // The kernel limits this to what the system allows.
+        sockopt::set_socket_recv_buffer_size(&diag, 8 << 20)?;
+        net::bind(&diag, &SocketAddrNetlink::new(0, DESTROY_GROUPS))?;
+        Ok(Self(diag))
     }
 
-    /// Those since the last call. If there were too many, the kernel has dropped the later ones.
+    /// The sockets since the last call. If there were too many, the kernel has dropped the later ones.
     pub fn take(&self) -> Vec<Socket> {
-        let (mut sockets, mut buffer) = (Vec::new(), [0; 4096]);
+        let mut sockets = Vec::new();
+        let mut buffer = [0; 4096];
         for _ in 0..MAX_DESTROYED {
             let outcome = receive(&self.0, &mut buffer, RecvFlags::DONTWAIT, &mut sockets);
             if outcome.is_err_and(|errno| errno != Errno::NOBUFS) {
@@ -113,18 +109,18 @@ impl Destroyed {
 }
 
 fn open() -> io::Result<OwnedFd> {
-    let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
-    Ok(net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, protocol)?)
+    let protocol = Some(netlink::SOCK_DIAG);
+    Ok(net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, SocketFlags::CLOEXEC, protocol)?)
 }
 
 /// Adds the sockets of one datagram, and tells whether more will follow.
 fn receive(
-    link: &OwnedFd,
+    diag: &OwnedFd,
     buffer: &mut [u8],
     flags: RecvFlags,
     sockets: &mut Vec<Socket>,
 ) -> Result<bool, Errno> {
-    let (len, _) = rustix::io::retry_on_intr(|| net::recv(link, &mut *buffer, flags))?;
+    let (len, _) = rustix::io::retry_on_intr(|| net::recv(diag, &mut *buffer, flags))?;
     let mut rest = &buffer[..len];
     while let (Some(len), Some(kind)) = (field(rest, 0), field(rest, 4)) {
         let len = u32::from_ne_bytes(len) as usize;

@@ -1,39 +1,15 @@
 //! Files with a line for each node, as people, scripts and spreadsheets write them.
 
 use std::borrow::Cow;
-use std::fs::File;
-use std::io::{self, Read};
-use std::path::Path;
 
-use anyhow::{Error, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use authkey_cluster::wire::{Admission, Binding, JoinToken};
 use authkey_net::Interface;
-use authkey_proto::{NodeName, text};
+use authkey_proto::NodeName;
 
-const MAX_LEN: usize = 32 << 20;
 /// What a spreadsheet writes for a failed formula. As a comment it would hide the rest of its line.
 const ERROR_CELLS: [&str; 8] =
     ["#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!"];
-
-/// The text of the file at `path`, or of stdin for `-`.
-pub fn read(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    let mut take = |source: &mut dyn Read| source.take(MAX_LEN as u64 + 1).read_to_end(&mut bytes);
-    match path == Path::new("-") {
-        true => take(&mut io::stdin()),
-        false => File::open(path).and_then(|mut file| take(&mut file)),
-    }
-    .map_err(|error| anyhow!("cannot read {path:?}: {error}; name another file"))?;
-    ensure!(bytes.len() <= MAX_LEN, "{path:?} is longer than {MAX_LEN} bytes; split it");
-    let text = text::decode(&bytes).text;
-    ensure!(!text.contains('\0'), "{path:?} is not plain text; save it as UTF-8");
-    Ok(text.to_string())
-}
-
-/// Names the file of an error.
-pub fn at(path: &Path) -> impl Fn(Error) -> Error {
-    move |error| anyhow!("{path:?}: {error}")
-}
 
 /// Lines of `NAME FINGERPRINT [IP]...`.
 pub fn admissions(text: &str) -> Result<Vec<Admission>> {
@@ -43,7 +19,7 @@ pub fn admissions(text: &str) -> Result<Vec<Admission>> {
         let addresses = addresses.iter().map(address).collect::<Result<_>>()?;
         Ok(Admission { name: name.parse()?, ek: Some(ek.parse()?), addresses })
     };
-    let all = each_line(text, parse)?;
+    let all = parse_rows(text, parse)?;
     ensure!(!all.is_empty(), "it lists no node; write lines of NAME FINGERPRINT [IP]...");
     Ok(all)
 }
@@ -53,38 +29,44 @@ pub fn bindings(text: &str) -> Result<Vec<(NodeName, Interface, Binding)>> {
     const FORM: &str = "ENFORCER PORT HOST MAC... IP... [VLAN]...";
     let parse = |fields: &[&str]| {
         let [name, port, host, rest @ ..] = fields else { bail!("write {FORM}") };
-        let (host, macs, addresses, vlans) = (host.parse()?, [].into(), [].into(), [].into());
-        let mut binding = Binding { host, macs, addresses, vlans };
+        let mut binding = Binding {
+            host: host.parse()?,
+            macs: [].into(),
+            addresses: [].into(),
+            vlans: [].into(),
+        };
         for field in rest {
-            match (field.parse(), field.parse(), field.parse()) {
-                (Ok(mac), ..) => binding.macs.insert(mac),
-                (_, Ok(address), _) => binding.addresses.insert(address),
-                (.., Ok(vlan)) => binding.vlans.insert(vlan),
-                _ => bail!("{field:?} is not a host's MAC address, an IP address or a VLAN"),
-            };
+            if let Ok(mac) = field.parse() {
+                binding.macs.insert(mac);
+            } else if let Ok(address) = field.parse() {
+                binding.addresses.insert(address);
+            } else if let Ok(vlan) = field.parse() {
+                binding.vlans.insert(vlan);
+            } else {
+                bail!("{field:?} is not a host's MAC address, an IP address or a VLAN");
+            }
         }
         Ok((name.parse()?, port.parse()?, binding))
     };
-    let all = each_line(text, parse)?;
+    let all = parse_rows(text, parse)?;
     ensure!(!all.is_empty(), "it lists no port; write lines of {FORM}");
     Ok(all)
 }
 
 /// A token alone on its line, or after the name of `node`.
 pub fn token(text: &str, node: &NodeName) -> Result<JoinToken> {
-    let rows = rows(text)?;
-    let ours = rows.iter().find_map(|(number, fields)| match &fields[..] {
-        [token] => Some((number, token)),
-        [name, token] if name == node.as_str() => Some((number, token)),
-        _ => None,
-    });
-    let missing =
-        || anyhow!("it has no token for {node}; make one with `authkey node token {node}`");
-    let (number, token) = ours.ok_or_else(missing)?;
-    token.parse().map_err(|why| anyhow!("line {number}: {why}"))
+    for (number, fields) in rows(text)? {
+        let token = match &fields[..] {
+            [token] => token,
+            [name, token] if name == node.as_str() => token,
+            _ => continue,
+        };
+        return token.parse().map_err(|why| anyhow!("line {number}: {why}"));
+    }
+    bail!("it has no token for {node}; make one with `authkey node token {node}`")
 }
 
-fn each_line<T>(text: &str, parse: impl Fn(&[&str]) -> Result<T>) -> Result<Vec<T>> {
+fn parse_rows<T>(text: &str, parse: impl Fn(&[&str]) -> Result<T>) -> Result<Vec<T>> {
     let mut all = Vec::new();
     for (number, fields) in rows(text)? {
         let fields: Vec<_> = fields.iter().map(String::as_str).collect();
@@ -188,7 +170,7 @@ mod tests {
     #[test]
     fn a_node_takes_its_own_token_and_no_error_repeats_one() {
         let text = |digit: &str| format!("authkey-token-1-{}", digit.repeat(64));
-        let of = |list: &str| token(list, &"n2".parse().unwrap()).map(|it| it.reveal());
+        let of = |list: &str| token(list, &"n2".parse().unwrap()).map(|token| token.reveal());
         assert_eq!(of(&format!("n1 {}\nn2 {}\n", text("1"), text("2"))).unwrap(), text("2"));
         assert_eq!(of(&text("3")).unwrap(), text("3"));
         for bad in [format!("n1 {}", text("7")), text("7") + "7"] {

@@ -1,4 +1,4 @@
-//! Which environment is judged.
+//! Which environment is checked.
 
 use std::ffi::OsStr;
 use std::process::Command;
@@ -6,21 +6,22 @@ use std::process::Command;
 use authkey_cluster::config::Config;
 use authkey_io::SITE_AGENT;
 
-use super::Finding;
-pub use crate::environment::var;
-use crate::environment::{Choices, Environment, Secret, mpi};
+use super::finding::Finding;
+use crate::environment::{Credentials, Environment, Transports, mpi};
+use crate::input::var;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Setting {
-    /// This process's own, which a job or the user has pointed at the provider.
+pub enum Context {
+    /// This process's own environment, which a job or the user has pointed at the provider.
     Job,
-    /// The one that `authkey run` would make of it.
+    /// The environment that `authkey run` would make from this process's.
     Shell,
 }
 
-impl Setting {
-    pub fn here() -> Self {
-        let is_job = var("FI_AUTHKEY_JOB").is_some() || listed().iter().any(|it| it == "authkey");
+impl Context {
+    pub fn detect() -> Self {
+        let is_job = var("FI_AUTHKEY_JOB").is_some()
+            || listed_providers().iter().any(|name| name == "authkey");
         if is_job { Self::Job } else { Self::Shell }
     }
 
@@ -28,7 +29,7 @@ impl Setting {
     pub fn command(self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         if self == Self::Shell {
-            planned().apply(&mut command);
+            run_environment().apply(&mut command);
         }
         command
     }
@@ -41,12 +42,12 @@ impl Setting {
     }
 
     /// The variables that `authkey run` sets for one family of MPI, with their values.
-    pub fn pins(self, prefix: &str) -> impl Iterator<Item = (&'static str, &'static str)> {
-        mpi::pins(choices().shm).filter(move |(name, _)| name.starts_with(prefix))
+    pub fn forced(prefix: &str) -> impl Iterator<Item = (&'static str, &'static str)> {
+        mpi::forced(transports().shm).filter(move |(name, _)| name.starts_with(prefix))
     }
 
-    pub fn describe(self, config: &Config) -> Finding {
-        match Choices::from_environment().map(|choices| choices.allowed.notice()) {
+    pub fn check(self, config: &Config) -> Finding {
+        match Transports::from_environment().map(|transports| transports.allowed.notice()) {
             Err(error) => return Finding::from_error("settings", error, "mend it"),
             Ok(Some(notice)) => {
                 return Finding::warning("settings", notice, "unset it, unless storage needs it");
@@ -54,8 +55,8 @@ impl Setting {
             Ok(None) => {}
         }
         match self {
-            Self::Job => selection(&listed()),
-            Self::Shell => unpinned_task(config).unwrap_or_else(|| {
+            Self::Job => check_providers(),
+            Self::Shell => unprotected_task(config).unwrap_or_else(|| {
                 Finding::ok("settings", "outside a job, so those that a job would get are checked")
             }),
         }
@@ -63,22 +64,22 @@ impl Setting {
 }
 
 /// The environment that `authkey run` would make. A bad choice has a finding of its own.
-pub fn planned() -> Environment {
-    Environment::new(&Secret::Agent(SITE_AGENT.into()), &choices())
+pub fn run_environment() -> Environment {
+    Environment::new(&Credentials::Agent(SITE_AGENT.into()), &transports())
 }
 
-fn choices() -> Choices {
-    Choices::from_environment().unwrap_or_else(|_| Choices::strictest())
+fn transports() -> Transports {
+    Transports::from_environment().unwrap_or_else(|_| Transports::strictest())
 }
 
 /// The providers that `FI_PROVIDER` asks for.
-fn listed() -> Vec<String> {
+fn listed_providers() -> Vec<String> {
     let list = var("FI_PROVIDER").filter(|list| !list.starts_with('^'));
     list.iter().flat_map(|list| list.split(',')).map(str::to_ascii_lowercase).collect()
 }
 
-fn selection(listed: &[String]) -> Finding {
-    if listed.iter().filter(|name| !name.starts_with("off_")).eq(["authkey"]) {
+fn check_providers() -> Finding {
+    if listed_providers().iter().filter(|name| !name.starts_with("off_")).eq(["authkey"]) {
         return Finding::ok("settings", "FI_PROVIDER is authkey, so this environment is checked");
     }
     let value = var("FI_PROVIDER").map_or("not set".into(), |list| format!("{list:?}"));
@@ -90,18 +91,17 @@ fn selection(listed: &[String]) -> Finding {
 }
 
 /// What to say of a task that Slurm has started without our TaskProlog's settings.
-fn unpinned_task(config: &Config) -> Option<Finding> {
+fn unprotected_task(config: &Config) -> Option<Finding> {
     config.cluster.authority.as_ref().and(var("SLURM_PROCID"))?;
-    Some(match var("SLURM_JOB_PARTITION").filter(|it| !config.slurm.protects(it)) {
-        Some(partition) => Finding::problem(
-            "settings",
-            format_args!("this job is unprotected, since partition {partition} has authkey off"),
+    let (why, fix) = match var("SLURM_JOB_PARTITION").filter(|name| !config.slurm.protects(name)) {
+        Some(partition) => (
+            format!("partition {partition} has authkey off"),
             "use one of the partitions that are listed under [slurm] in /etc/authkey/authkey.toml",
         ),
-        None => Finding::problem(
-            "settings",
-            "this job is unprotected, since Slurm started it without authkey's settings",
+        None => (
+            "Slurm started it without authkey's settings".into(),
             "have the administrator set TaskProlog in slurm.conf to authkey's slurm/task-prolog",
         ),
-    })
+    };
+    Some(Finding::problem("settings", format!("this job is unprotected, since {why}"), fix))
 }

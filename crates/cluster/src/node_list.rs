@@ -4,47 +4,40 @@ use std::collections::BTreeSet;
 use std::str::FromStr;
 
 use authkey_proto::{BadNodeName, NodeName};
-use serde::Deserialize;
 
 /// The nodes of an expression such as `n[01-16,20],rack[1-2]gpu[1-4],login`.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeList(BTreeSet<NodeName>);
 
-/// Text that is not a list of nodes.
 #[derive(Debug, thiserror::Error)]
 pub enum BadNodeList {
-    /// Brackets or ranges are wrong.
     #[error("a list of nodes looks like n[01-16,20],login")]
     Syntax,
-    /// It stands for too many.
-    #[error("a list names at most {0} nodes")]
+    #[error("a list names at max {0} nodes")]
     TooMany(usize),
-    /// One of them can't be a node.
     #[error(transparent)]
     Name(#[from] BadNodeName),
 }
 
 impl NodeList {
-    /// The most nodes in one list.
     pub const MAX: usize = 65_536;
 
-    /// The nodes.
     pub fn names(&self) -> &BTreeSet<NodeName> {
         &self.0
     }
 
-    /// Expands `text`, at a cost in proportion to `most`, the number of names that it may stand for.
+    /// Expands `text`, at a cost in proportion to `max`, the number of names that it may expand to.
     /// No crate for this bounds the expansion.
-    pub fn within(text: &str, most: usize) -> Result<Self, BadNodeList> {
-        let (most, mut bracketed) = (most.min(Self::MAX), false);
+    pub fn within(text: &str, max: usize) -> Result<Self, BadNodeList> {
+        let max = max.min(Self::MAX);
+        let mut in_brackets = false;
         let items = text.split(|c: char| {
-            bracketed = (bracketed || c == '[') && c != ']';
-            !bracketed && (c == ',' || c.is_whitespace())
+            in_brackets = (in_brackets || c == '[') && c != ']';
+            !in_brackets && (c == ',' || c.is_whitespace())
         });
         let mut names = Vec::new();
         for item in items.filter(|item| !item.is_empty()) {
-            names.extend(expand(item, most - names.len(), most)?);
+            names.extend(expand(item, max - names.len(), max)?);
         }
         if names.is_empty() {
             return Err(BadNodeList::Syntax);
@@ -61,34 +54,29 @@ impl FromStr for NodeList {
     }
 }
 
-impl TryFrom<String> for NodeList {
-    type Error = BadNodeList;
-
-    fn try_from(text: String) -> Result<Self, BadNodeList> {
-        text.parse()
-    }
-}
-
-fn expand(mut item: &str, room: usize, most: usize) -> Result<Vec<String>, BadNodeList> {
+/// Expands one item of a list of at most `max` names, in which `room` are left.
+fn expand(mut item: &str, room: usize, max: usize) -> Result<Vec<String>, BadNodeList> {
     let mut names = vec![String::new()];
     while !item.is_empty() {
         let (fixed, numbers, rest) = match item.split_once('[') {
             Some((fixed, rest)) => {
                 let (ranges, rest) = rest.split_once(']').ok_or(BadNodeList::Syntax)?;
-                (fixed, numbers(ranges, most)?, rest)
+                (fixed, numbers(ranges, max)?, rest)
             }
             None => (item, vec![String::new()], ""),
         };
         if names.len().saturating_mul(numbers.len()) > room {
-            return Err(BadNodeList::TooMany(most));
+            return Err(BadNodeList::TooMany(max));
         }
         if names[0].len() + fixed.len() > NodeName::MAX_LEN {
             return Err(BadNodeName.into());
         }
         if let [number] = &numbers[..] {
-            names.iter_mut().for_each(|name| name.extend([fixed, number]));
+            for name in &mut names {
+                name.extend([fixed, number]);
+            }
         } else {
-            let longer = |start| numbers.iter().map(move |it| format!("{start}{fixed}{it}"));
+            let longer = |start| numbers.iter().map(move |end| format!("{start}{fixed}{end}"));
             names = names.iter().flat_map(longer).collect();
         }
         item = rest;
@@ -97,7 +85,7 @@ fn expand(mut item: &str, room: usize, most: usize) -> Result<Vec<String>, BadNo
 }
 
 /// Each number of `01-16,20`, as wide as the start of its range.
-fn numbers(ranges: &str, most: usize) -> Result<Vec<String>, BadNodeList> {
+fn numbers(ranges: &str, max: usize) -> Result<Vec<String>, BadNodeList> {
     let number = |digits: &str| {
         let plain = digits.len() <= 9 && digits.bytes().all(|byte| byte.is_ascii_digit());
         digits.parse::<usize>().ok().filter(|_| plain).ok_or(BadNodeList::Syntax)
@@ -105,9 +93,10 @@ fn numbers(ranges: &str, most: usize) -> Result<Vec<String>, BadNodeList> {
     let mut all = Vec::new();
     for range in ranges.split(',').map(str::trim) {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let (width, first, last) = (first.len(), number(first)?, number(last)?);
-        if all.len() + last.checked_sub(first).ok_or(BadNodeList::Syntax)? >= most {
-            return Err(BadNodeList::TooMany(most));
+        let width = first.len();
+        let (first, last) = (number(first)?, number(last)?);
+        if all.len() + last.checked_sub(first).ok_or(BadNodeList::Syntax)? >= max {
+            return Err(BadNodeList::TooMany(max));
         }
         all.extend((first..=last).map(|number| format!("{number:0width$}")));
     }
