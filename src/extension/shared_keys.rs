@@ -20,9 +20,9 @@ use crate::credentials::NEEDS_AGENT;
 use crate::domain::Domain;
 use crate::log;
 
-struct KeyManager(KeyClient);
+struct KeyCalls(KeyClient);
 
-impl KeyManager {
+impl KeyCalls {
     /// # Safety
     /// `domain` is null or open.
     unsafe fn open(domain: *mut sys::fid_domain) -> Result<Self> {
@@ -80,7 +80,7 @@ unsafe fn read_member(member: *const fi_authkey_member) -> Result<Option<Member>
 entry_points! {
     pub fn create(domain: *mut sys::fid_domain, seconds: u64, key: *mut c_char) -> c_int {
         output(key.cast::<[c_char; FI_AUTHKEY_KEY_SIZE]>(), || {
-            match KeyManager::open(domain)?.ask(KeyRequest::Create(Duration::from_secs(seconds)))? {
+            match KeyCalls::open(domain)?.ask(KeyRequest::Create(Duration::from_secs(seconds)))? {
                 KeyResponse::Created(key) => Ok(text(&key.to_string())),
                 _ => Err(Errno::OTHER),
             }
@@ -93,13 +93,13 @@ entry_points! {
     ) -> c_int {
         let member = read_member(member)?.ok_or(Errno::INVAL)?;
         let lifetime = (seconds > 0).then(|| Duration::from_secs(seconds));
-        KeyManager::open(domain)?.ask(KeyRequest::Allow(parse(key)?, member, lifetime)).map(drop)
+        KeyCalls::open(domain)?.ask(KeyRequest::Allow(parse(key)?, member, lifetime)).map(drop)
     }
 
     pub fn revoke(
         domain: *mut sys::fid_domain, key: *const c_char, member: *const fi_authkey_member,
     ) -> c_int {
-        KeyManager::open(domain)?
+        KeyCalls::open(domain)?
             .ask(KeyRequest::Revoke(parse(key)?, read_member(member)?))
             .map(drop)
     }
@@ -108,10 +108,10 @@ entry_points! {
         domain: *mut sys::fid_domain, visit: fi_authkey_visit_fn, context: *mut c_void,
     ) -> c_int {
         let visit = visit.ok_or(Errno::INVAL)?;
-        let manager = KeyManager::open(domain)?;
+        let calls = KeyCalls::open(domain)?;
         let mut last = None;
         loop {
-            match manager.ask(KeyRequest::Next(last))? {
+            match calls.ask(KeyRequest::Next(last))? {
                 KeyResponse::Next(None) => return Ok(()),
                 KeyResponse::Next(Some(listing)) if Some(listing.key) > last => {
                     with_c_listing(&listing, |listing| visit(listing, context));

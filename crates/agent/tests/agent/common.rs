@@ -1,5 +1,6 @@
 //! Agents made from parts, and the provider's side of the requests to them.
 
+use std::fs::File;
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -12,7 +13,7 @@ use authkey_agent::embedded::{
 };
 use authkey_agent::{Agent, Config};
 use authkey_audit::{AuditFile, Event, Origin, Record};
-use authkey_io::file_lock::{self, FileLock};
+use authkey_io::file_lock::FileLock;
 use authkey_io::{AgentClient, file, host};
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, Member, SharedKey};
@@ -75,8 +76,8 @@ pub fn identity(name: &str) -> Identity {
 /// A copy at `to` of a TPM that is manufactured only once, because that takes seconds.
 pub fn copy_tpm(to: &Path) -> SwtpmState {
     let original = Path::new(env!("CARGO_TARGET_TMPDIR")).join("swtpm-agent");
-    // Tests may run in processes of their own, so only a lock on a file keeps them apart.
-    let lock_file = file_lock::open(&original.with_extension("lock")).unwrap();
+    // The tests of every crate lock this folder, since only one may manufacture in it at a time.
+    let lock_file = File::open(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let _lock = FileLock::exclusive(lock_file, HOUR).unwrap().unwrap();
     SwtpmState::open(&original).unwrap();
     file::create_folder(to.parent().unwrap(), file::Access::Any).unwrap();

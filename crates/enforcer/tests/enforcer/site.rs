@@ -1,6 +1,7 @@
 //! An authority, the hosts n1 to n4, and the enforcer d with the ports p1 and p2.
 
 use std::fmt::Debug;
+use std::fs::File;
 use std::io::ErrorKind;
 use std::net::Ipv4Addr;
 use std::path::Path;
@@ -18,7 +19,7 @@ use authkey_cluster::wire::{
     SchedulerRequest,
 };
 use authkey_enforcer::{Enforcer, Error};
-use authkey_io::file_lock::{self, FileLock};
+use authkey_io::file_lock::FileLock;
 use authkey_proto::Clock;
 use authkey_simulator::{IdentityClient, SimulatedNode, SimulatedTpm};
 use authkey_tpm::{Swtpm, SwtpmState};
@@ -208,8 +209,8 @@ impl Site {
 /// A copy at `to` of a TPM that is manufactured only once, because that takes seconds.
 fn copy_tpm(to: &Path) -> SwtpmState {
     let original = Path::new(env!("CARGO_TARGET_TMPDIR")).join("swtpm-enforcer");
-    // Tests may run in processes of their own, so only a lock on a file keeps them apart.
-    let lock_file = file_lock::open(&original.with_extension("lock")).unwrap();
+    // The tests of every crate lock this folder, since only one may manufacture in it at a time.
+    let lock_file = File::open(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let _lock = FileLock::exclusive(lock_file, LONG).unwrap().unwrap();
     SwtpmState::open(&original).unwrap();
     assert!(Command::new("cp").arg("-a").args([&original, to]).status().unwrap().success());

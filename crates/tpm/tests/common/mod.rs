@@ -1,10 +1,11 @@
 //! Software TPMs for tests. Manufacturing takes seconds, so it is done once and copied.
 
+use std::fs::File;
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use authkey_io::file_lock::{self, FileLock};
+use authkey_io::file_lock::FileLock;
 use authkey_tpm::{Swtpm, SwtpmState, Tpm};
 use tempfile::TempDir;
 
@@ -20,8 +21,8 @@ impl TestTpm {
     pub fn start(serial: u8) -> Self {
         let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
         let original = folder.join(format!("swtpm-{serial}"));
-        // Tests run in several processes, of which only one may manufacture at a time.
-        let lock = file_lock::open(&folder.join("swtpm.lock")).unwrap();
+        // The tests of every crate lock this folder, since only one may manufacture in it at a time.
+        let lock = File::open(folder).unwrap();
         let lock = FileLock::exclusive(lock, Duration::from_secs(300)).unwrap().unwrap();
         SwtpmState::open(&original).unwrap();
         drop(lock);
