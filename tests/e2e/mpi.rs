@@ -14,7 +14,6 @@ const SHRINK: &str = r#"ssh b 'echo 4096 16384 65536 >/proc/sys/net/ipv4/tcp_wme
 
 /// Runs a test program, and gives how many connections were allowed at both ends.
 fn connections(job: &Job, library: &str, name: &str, ranks: usize) -> usize {
-    let _turn = take_turn();
     let ran = run(launcher(job, library)
         .args(["-n", &ranks.to_string()])
         .arg(program(&format!("{library}/{name}"))))
@@ -56,7 +55,6 @@ fn on_two_hosts(site: &Site, library: &str, hosts: &str, name: &str) -> (usize, 
 }
 
 fn is_carried_between_hosts(library: &str) {
-    let _turn = take_turn();
     let site = Site::with_two_hosts();
     let alltoall = || {
         let (between, within) = on_two_hosts(&site, library, "a,a,b,b", "alltoall");
@@ -112,7 +110,6 @@ libraries!(openmpi4: 12, openmpi5: 12, mpich: 12, mpich4: 3, mvapich: 3, intel: 
 
 #[test]
 fn a_last_burst_arrives_though_its_sender_is_slow_to_close() {
-    let _turn = take_turn();
     let site = Site::with_two_hosts();
     let job = site.run(&[]).inside(["sh", "-c", SHRINK, "sh"]);
     let preload = format!("LD_PRELOAD={}", program("slow-ioctl.so").display());
@@ -124,7 +121,6 @@ fn a_last_burst_arrives_though_its_sender_is_slow_to_close() {
 
 #[test]
 fn mpich_uses_no_atomics_of_rxms() {
-    let _turn = take_turn();
     let site = Site::new();
     at_once(["mpich4", "mpich", "mvapich"], |library| {
         let job = site.run(&[]).env("MPIR_CVAR_DEBUG_SUMMARY", "2");
@@ -153,7 +149,6 @@ fn hpcc_passes() {
 
 #[test]
 fn a_denied_rank_aborts_the_job() {
-    let _turn = take_turn();
     // The launchers spend most of an abort asleep.
     at_once(["openmpi4", "openmpi5", "mpich"], |library| {
         let site = Site::new();
