@@ -1,6 +1,7 @@
 //! Runs another program to its end, within limits.
 //!
-//! Waiting installs a handler for `SIGCHLD`, so the provider must not link this crate.
+//! The crate `wait-timeout` is not used, because its handler for `SIGCHLD` would interrupt the
+//! calls of other threads.
 
 use std::fs::{self, File};
 use std::io;
@@ -12,7 +13,6 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, OFlags, fcntl_setfl, memfd_create};
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
-use wait_timeout::ChildExt;
 
 const CHECK_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 /// How long a killed program has to end.
@@ -69,7 +69,8 @@ pub fn run(
     let _ = process::kill_process_group(Pid::from_child(&child), Signal::KILL);
     // The program may have left its group.
     let _ = child.kill();
-    let status = child.wait_timeout(KILL_TIMEOUT)?;
+    wait_without_reaping(&child, Limits { total: KILL_TIMEOUT, idle: None, ..limits }, || false)?;
+    let status = child.try_wait()?;
     let outcome = match (has_exited?, status) {
         _ if wrote_too_much() => Outcome::TooMuchOutput,
         (true, Some(status)) => Outcome::Exited(status),
@@ -97,8 +98,6 @@ fn wait_without_reaping(
     let mut last_active = started;
     let mut last_ticks = None;
     loop {
-        // If a signal interrupts this, the next check only comes sooner.
-        let _ = poll(&mut exit, Some(&CHECK_INTERVAL));
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         if process::waitid(WaitId::Pid(pid), options)?.is_some() {
             return Ok(true);
@@ -112,6 +111,8 @@ fn wait_without_reaping(
         if is_idle || started.elapsed() >= limits.total || must_stop() {
             return Ok(false);
         }
+        // If a signal interrupts this, the next check only comes sooner.
+        let _ = poll(&mut exit, Some(&CHECK_INTERVAL));
     }
 }
 
@@ -162,6 +163,17 @@ mod tests {
         assert!(matches!(whole.outcome, Outcome::Exited(status) if status.success()));
         assert_eq!([whole.stdout, whole.stderr], ["1234", "ab"]);
         assert_eq!(shell("printf 12345", LIMITS, false).outcome, Outcome::TooMuchOutput);
+    }
+
+    #[test]
+    fn no_signal_handler_is_installed() {
+        let caught = || {
+            let status = fs::read_to_string("/proc/self/status").unwrap();
+            status.lines().find(|line| line.starts_with("SigCgt:")).unwrap().to_owned()
+        };
+        let before = caught();
+        shell("true", LIMITS, false);
+        assert_eq!(caught(), before);
     }
 
     #[test]
