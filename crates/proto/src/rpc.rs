@@ -7,6 +7,7 @@
 //! The agent takes nothing on trust from a process except the addresses of its connections, and
 //! checks those against certificates. It audits every denial that it answers.
 
+use std::ops::RangeInclusive;
 use std::net::IpAddr;
 
 use serde::de::DeserializeOwned;
@@ -18,7 +19,10 @@ use crate::{
     SessionId, Statement,
 };
 
-pub const VERSION: u32 = 1;
+/// The version of this interface. A later one only adds requests.
+pub const VERSION: u32 = 2;
+/// An agent serves all of these, because running jobs keep their plugin when it is upgraded.
+pub const SERVED_VERSIONS: RangeInclusive<u32> = 1..=VERSION;
 /// The longest encoded request or response.
 pub const MAX_LEN: usize = 16 * 1024;
 /// The most characters of a text that a process gives for the audit trail.

@@ -71,7 +71,7 @@ impl RequestHandler<'_> {
         else {
             return Err(Malformed);
         };
-        deny_unless(version == rpc::VERSION, Version)?;
+        deny_unless(rpc::SERVED_VERSIONS.contains(&version), Version)?;
         match opening {
             Request::Watch { .. } => Ok(Response::Epoch(authorizer.policy.policy_cache().read().0)),
             // If the job's rights have ended, each renewal is told the true reason.

@@ -133,7 +133,9 @@ fn watching_and_managing_are_for_the_jobs_user_and_our_version() {
     parts.grant = site.grant(&parts.enrolment, identity("j").uid + 1, SystemTime::now());
     let theirs = authkey_agent::Agent::start(site.config(&parts)).unwrap();
     for opening in [|version| Request::Watch { version }, |version| Request::Manage { version }] {
-        assert!(!matches!(open(ours.socket(), &opening(rpc::VERSION)).1, Response::Refused(_)));
+        for version in [1, rpc::VERSION] {
+ assert!(!matches!(open(ours.socket(), &opening(version)).1, Response::Refused(_)));
+}
         assert_eq!(open(ours.socket(), &opening(rpc::VERSION + 1)).1, Version.into());
         assert_eq!(open(theirs.socket(), &opening(rpc::VERSION)).1, WrongUser.into());
     }
