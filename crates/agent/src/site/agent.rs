@@ -16,6 +16,7 @@ use authkey_io::Worker;
 use authkey_io::file::FileError;
 use authkey_io::file_lock::FileLock;
 use authkey_telemetry::Exporter;
+use tracing::error;
 
 use super::cache::CachedState;
 use super::node::Node;
@@ -59,7 +60,9 @@ impl Drop for NodeAgent {
         self.server = None;
         self.node.update(|state| state.is_stopping = true);
         self.credential_manager.stop();
-        self.node.cache_writer.flush(REQUEST_TIMEOUT);
+        if let Err(why) = self.node.cache_writer.flush(REQUEST_TIMEOUT) {
+ error!("{why}");
+}
         self.node.client.trail.flush();
     }
 }

@@ -11,6 +11,13 @@ use tracing::error;
 /// How often a file that could be neither replaced nor removed is tried again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the agent's state is not yet on disk, so after a restart a job that has ended could connect \
+     until the authority is reached; check the disk of the state folder"
+)]
+pub(super) struct NotWritten;
+
 /// Writes the newest value that it has been given. Dropping it writes what is still waiting.
 #[derive(Debug)]
 pub(super) struct CacheWriter<T> {
@@ -42,9 +49,12 @@ impl<T: Send + Sync + 'static> CacheWriter<T> {
     }
 
     /// Waits until nothing is left to write, for at most `timeout`.
-    pub(super) fn flush(&self, timeout: Duration) {
+    pub(super) fn flush(&self, timeout: Duration) -> Result<(), NotWritten> {
         let unwritten = lock(&self.queue.unwritten);
-        drop(self.queue.emptied.wait_timeout_while(unwritten, timeout, |value| value.is_some()));
+        match self.queue.emptied.wait_timeout_while(unwritten, timeout, |value| value.is_some()) {
+            Ok((_, wait)) if !wait.timed_out() => Ok(()),
+            _ => Err(NotWritten),
+        }
     }
 }
 
@@ -95,9 +105,10 @@ mod tests {
         writer.submit(2.into());
         writer.submit(3.into());
         assert!(writes.try_recv().is_err());
+        assert!(writer.flush(Duration::ZERO).is_err());
 
         drop(resume);
-        writer.flush(Duration::from_secs(30));
+        writer.flush(Duration::from_secs(30)).unwrap();
         assert_eq!(writes.try_iter().collect::<Vec<_>>(), [3]);
     }
 }

@@ -8,7 +8,7 @@ use authkey_authority_client::{CallError, REQUEST_TIMEOUT};
 use authkey_cluster::control::{ENROL_TIMEOUT, JobStatus, MAX_REQUEST, Request, Response, Status};
 use authkey_cluster::wire::{self, NodeRequest, Refusal};
 use authkey_io::{frame, host, lock};
-use authkey_proto::DenyReason::{NoAuthority, NoGrant, NoTpm, NotPermitted};
+use authkey_proto::DenyReason::{NoAuthority, NoGrant, NoLedger, NoTpm, NotPermitted};
 use authkey_proto::{Clock, Key};
 
 use super::job::Job;
@@ -63,7 +63,7 @@ fn answer(node: &Node, client: &ClientProcess, request: Request) -> Result<Respo
                 state.cache.unreported.finished.extend(finished);
             });
             // Once the scheduler is told that the job has ended, no restart may bring it back.
-            node.cache_writer.flush(REQUEST_TIMEOUT);
+            node.cache_writer.flush(REQUEST_TIMEOUT).map_err(|why| Refusal::new(NoLedger, why))?;
             Ok(Response::Done)
         }
         Request::Enrol(token) => {
