@@ -2,8 +2,28 @@
 
 use std::time::{Duration, SystemTime};
 
+use authkey_proto::Clock;
+
 /// Smaller differences between two times are not acted on.
 pub(crate) const MAX_JITTER: Duration = Duration::from_millis(500);
+
+/// The authority's time as of its last answer. If an answer moves the clock, the previous policy is
+/// still judged by the previous time until the new one is applied.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AuthorityTime {
+    time: SystemTime,
+    uptime: Duration,
+}
+
+impl AuthorityTime {
+    pub(crate) fn read(clock: &impl Clock) -> Self {
+        Self { time: clock.now(), uptime: clock.uptime() }
+    }
+
+    pub(crate) fn now(self, clock: &impl Clock) -> SystemTime {
+        self.time + clock.uptime().saturating_sub(self.uptime)
+    }
+}
 
 /// How far the wall clock is from the authority's time. At least one of the fields is zero.
 #[derive(Clone, Copy, Debug, Default)]

@@ -10,11 +10,10 @@ use authkey_cluster::wire::Bindings;
 use authkey_filter::{Error, Filter, MAX_PATHS};
 use authkey_io::WorkerContext;
 use authkey_net::Interface;
-use authkey_proto::Clock;
 use tracing::{error, info};
 
 use crate::cache::CachedState;
-use crate::clock_offset::ClockOffset;
+use crate::clock_offset::{AuthorityTime, ClockOffset};
 use crate::drop_audit::{DropAudit, MAX_RECORD_BACKOFF};
 use crate::path_sync::PathSync;
 use crate::policy::ResolvedPolicy;
@@ -26,7 +25,7 @@ const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) enum Message {
     /// The authority has answered, with a new policy or none. The sender is dropped once the
     /// reconciler has acted on that.
-    Answer(Option<ResolvedPolicy>, Sender<()>),
+    Answer(Option<ResolvedPolicy>, AuthorityTime, Sender<()>),
     /// The authority no longer honours the enrolment, so the enforcer would miss any revocation.
     EnrolmentEnded,
 }
@@ -42,6 +41,7 @@ pub(crate) struct Reconciler {
     shared: Arc<Shared>,
     paths: PathSync,
     target: Target,
+    authority_time: AuthorityTime,
     offset: ClockOffset,
     drops: DropAudit,
     cache: CachedState,
@@ -54,6 +54,7 @@ pub(crate) struct Reconciler {
 impl Reconciler {
     pub(crate) fn new(shared: Arc<Shared>, filter: Filter, cache: CachedState) -> Self {
         Self {
+            authority_time: AuthorityTime::read(&shared.client.clock),
             shared,
             paths: PathSync::new(filter),
             target: Target::Inherited,
@@ -68,10 +69,13 @@ impl Reconciler {
 
     pub(crate) fn run(mut self, messages: &Receiver<Message>, context: &WorkerContext) {
         let mut next_maintenance = Instant::now() + MAINTENANCE_INTERVAL;
-        while !context.is_stopping() {
+        loop {
             self.publish_status();
+            // A revocation that has arrived is still applied, since the rules outlast the process.
+            let is_stopping = context.is_stopping();
             match messages.try_recv() {
-                Ok(Message::Answer(policy, _done)) => {
+                Ok(Message::Answer(policy, time, _done)) => {
+                    self.authority_time = time;
                     match policy {
                         Some(policy) => self.apply(policy),
                         None => self.enforce(),
@@ -82,6 +86,7 @@ impl Reconciler {
                     self.target = Target::AllClosed;
                     self.enforce();
                 }
+                Err(_) if is_stopping => break,
                 Err(_) if self.failure.is_none() && self.paths.has_renewals(SystemTime::now()) => {
                     self.failure = self.paths.renew(SystemTime::now()).err();
                 }
@@ -141,7 +146,7 @@ impl Reconciler {
             Target::Inherited => Ok(()),
             Target::Policy(policy) => {
                 let now = SystemTime::now();
-                self.offset.update(client.clock.now(), now);
+                self.offset.update(self.authority_time.now(&client.clock), now);
                 self.paths.enforce(client, |port| policy.access(port, self.offset, now))
             }
             Target::AllClosed => self.paths.enforce(client, |_| None),

@@ -14,6 +14,7 @@ use authkey_trust::Roots;
 use authkey_trust::mtls::ClientCredential;
 use tracing::info;
 
+use crate::clock_offset::AuthorityTime;
 use crate::policy::ResolvedPolicy;
 use crate::reconciler::Message;
 use crate::shared::Shared;
@@ -125,11 +126,13 @@ impl Subscriber for PolicySubscriber<'_> {
             _ => return Err(CallError::UnexpectedResponse),
         };
         let (done, applied) = mpsc::channel();
-        self.send(Message::Answer(policy, done));
+        self.send(Message::Answer(policy, AuthorityTime::read(&self.shared.client.clock), done));
         let _ = applied.recv();
         if self.is_stopping() {
             return Ok(());
         }
+        // Once the authority shows the report, the enforcer's own status must agree with it.
+        self.shared.client.set_offline_reason(None);
         self.report(connection)
     }
 
