@@ -85,8 +85,11 @@ fn rows(text: &str) -> Result<Vec<(u64, Vec<String>)>> {
         // The blank keeps csv from skipping an empty line, and so miscounting the next one.
         records.extend([&without_comment(line), " \n"]);
     }
-    let mut reader =
-        csv::ReaderBuilder::new().has_headers(false).flexible(true).from_reader(records.as_bytes());
+    // A stray quote would join all the lines after it into one row.
+    let has_paired_quotes = records.matches('"').count().is_multiple_of(2);
+    let mut builder = csv::ReaderBuilder::new();
+    builder.has_headers(false).flexible(true).quoting(has_paired_quotes);
+    let mut reader = builder.from_reader(records.as_bytes());
     let mut rows = Vec::new();
     for record in reader.records() {
         let record = record?;
@@ -149,6 +152,12 @@ mod tests {
         {
             assert!(admissions(text).unwrap_err().to_string().starts_with(fault), "{text}");
         }
+    }
+
+    #[test]
+    fn a_stray_quote_hides_no_line() {
+        let ek = "ab".repeat(32);
+        assert_eq!(admissions(&format!("n1,\"{ek}\nn2,{ek}\n")).unwrap().len(), 2);
     }
 
     #[test]

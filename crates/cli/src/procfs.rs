@@ -8,6 +8,12 @@ use authkey_io::listener_label;
 /// The devices through which a process reaches a fast fabric.
 const DEVICES: [&str; 4] = ["/dev/infiniband/uverbs", "/dev/hfi1", "/dev/ipath", "/dev/cxi"];
 
+/// This process's id in `/proc`, which may belong to another pid namespace than the process.
+pub fn own_pid() -> u32 {
+    let link = fs::read_link("/proc/self").unwrap_or_default();
+    link.to_string_lossy().parse().unwrap_or_else(|_| process::id())
+}
+
 /// This process and its descendants, parents first, each with its threads.
 pub fn descendants() -> io::Result<Vec<(u32, Vec<u32>)>> {
     // A kernel may be built without these files.

@@ -169,7 +169,16 @@ pub fn publish(draft: NamedTempFile, path: &Path, may_replace: bool) -> io::Resu
     draft.as_file().sync_all()?;
     // Where rename can't refuse to replace, as on NFS, `persist_noclobber` uses link.
     if may_replace { draft.persist(path) } else { draft.persist_noclobber(path) }?;
-    File::open(folder_of(path))?.sync_all()
+    sync_folder_of(path)
+}
+
+/// A folder that can't be read, or whose file system can't sync it, is as durable as it can be.
+fn sync_folder_of(path: &Path) -> io::Result<()> {
+    use io::ErrorKind::{InvalidInput, PermissionDenied};
+    match File::open(folder_of(path)).and_then(|folder| folder.sync_all()) {
+        Err(why) if matches!(why.kind(), PermissionDenied | InvalidInput) => Ok(()),
+        outcome => outcome,
+    }
 }
 
 /// Makes a private file of this user's appear whole and durably. It never replaces a file.
@@ -200,7 +209,7 @@ pub fn replace_shared(path: &Path, contents: &[u8]) -> Result<(), FileError> {
         file.write_all(contents)?;
         file.sync_all()?;
         fs::rename(&draft, path)?;
-        File::open(folder_of(path))?.sync_all()
+        sync_folder_of(path)
     };
     write().map_err(FileError::at(&draft))
 }

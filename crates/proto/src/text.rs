@@ -13,8 +13,12 @@ pub struct Decoded {
 
 /// Decodes UTF-8, or UTF-16 if a byte-order mark says so.
 pub fn decode(bytes: &[u8]) -> Decoded {
-    let (text, _, has_errors) = encoding_rs::UTF_8.decode(bytes);
-    Decoded { text: text.into_owned().into(), has_errors }
+    let mut decoder = encoding_rs::UTF_8.new_decoder();
+    // The buffer never grows, so it leaves no copy of a key behind.
+    let capacity = decoder.max_utf8_buffer_length(bytes.len()).unwrap_or(usize::MAX);
+    let mut text = Zeroizing::new(String::with_capacity(capacity));
+    let (_, _, has_errors) = decoder.decode_to_string(bytes, &mut text, true);
+    Decoded { text, has_errors }
 }
 
 /// `text` as one line, with no character that a terminal or a log would act on.

@@ -79,6 +79,8 @@ impl Runner {
     pub fn run(&self, command: &mut Command) -> Output {
         // The PSM libraries, which libfabric may link, write a file when their process crashes.
         command.env("IPATH_NO_BACKTRACE", "1").env("HFI_NO_BACKTRACE", "1");
+        // The checks read the child's messages, which a log level would hide or add to.
+        command.env_remove("AUTHKEY_LOG");
         let limits = Limits { total: self.timeout, idle: None, output: MAX_OUTPUT };
         let output = match authkey_process::run(command, b"", limits, || self.signal().is_some()) {
             Ok(output) => output,

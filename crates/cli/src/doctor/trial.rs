@@ -14,7 +14,7 @@ use super::finding::Finding;
 use super::runner::{Output, Runner};
 use crate::environment::mpi::WITHOUT_SHM;
 use crate::output::{join, print_line};
-use crate::procfs::Descriptors;
+use crate::procfs::{self, Descriptors};
 
 /// What a rank prints once it has finished, if it opened the provider.
 const PROTECTED: &str = "authkey-doctor: this rank used the provider";
@@ -41,7 +41,7 @@ pub struct Mpi {
 pub fn run_rank(library: &Path) -> Result<()> {
     rank::own().ok_or_else(|| anyhow!("the launcher gave this process no rank"))?;
     authkey_probe::run_rank(library).map_err(|why| anyhow!(why))?;
-    if Descriptors::of(std::process::id()).uses_provider() {
+    if Descriptors::of(procfs::own_pid()).uses_provider() {
         print_line(PROTECTED)?;
     }
     Ok(())

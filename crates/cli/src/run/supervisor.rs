@@ -164,6 +164,6 @@ fn children() -> Vec<Pid> {
 
 /// A bit for each signal that this process was started ignoring, the lowest for signal 1.
 fn ignored_signals() -> u64 {
-    let mask = procfs::status(std::process::id(), "SigIgn:").unwrap_or_default();
+    let mask = procfs::status(procfs::own_pid(), "SigIgn:").unwrap_or_default();
     u64::from_str_radix(&mask, 16).unwrap_or(0)
 }
