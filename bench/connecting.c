@@ -24,12 +24,12 @@ enum { NEW_PEERS = 40, FEW = 200, MANY = 2000, WINDOW = 100, IDLE_MS = 2000, SET
 /* To the other process. */
 static int wire;
 
-static void tell(const void *data, size_t size)
+static void send_control(const void *data, size_t size)
 {
     EXPECT(write(wire, data, size) == (ssize_t)size);
 }
 
-static bool hear(void *data, size_t size, int flags)
+static bool receive_control(void *data, size_t size, int flags)
 {
     return recv(wire, data, size, flags) == (ssize_t)size;
 }
@@ -50,12 +50,12 @@ static void be_new_peers(const struct options *options)
         char done;
 
         channel_receive(&channel, 8);
-        tell(&address, sizeof(address));
+        send_control(&address, sizeof(address));
         while (channel.in.pending)
             spin(&channel);
         arrived = now_ms();
-        tell(&arrived, sizeof(arrived));
-        while (!hear(&done, 1, MSG_DONTWAIT))
+        send_control(&arrived, sizeof(arrived));
+        while (!receive_control(&done, 1, MSG_DONTWAIT))
             spin(&channel);
         channel_close(&channel);
     }
@@ -70,7 +70,7 @@ static void greet_new_peers(const struct options *options)
         struct address address;
         double began, arrived;
 
-        EXPECT(hear(&address, sizeof(address), 0));
+        EXPECT(receive_control(&address, sizeof(address), 0));
         channel_join(&channel, &address, true);
         /* rxm looks for requests every 10 ms, so the samples are spread evenly over that period. */
         for (double until = now_ms() + 20 + 10.0 * peer / NEW_PEERS; now_ms() < until;)
@@ -78,11 +78,11 @@ static void greet_new_peers(const struct options *options)
         began = now_ms();
         while (!channel_try_send(&channel, 8))
             spin(&channel);
-        while (!hear(&arrived, sizeof(arrived), MSG_DONTWAIT))
+        while (!receive_control(&arrived, sizeof(arrived), MSG_DONTWAIT))
             spin(&channel);
         while (channel.out.pending)
             spin(&channel);
-        tell("", 1);
+        send_control("", 1);
         if (peer)
             printf("first %f\n", arrived - began);
     }
@@ -169,9 +169,9 @@ static void pile_up(const struct options *options, bool caller, pid_t launcher)
     stack_open(&stack, info, FI_WAIT_UNSPEC);
     address = stack_listen(&stack);
     if (caller)
-        EXPECT(hear(&address, sizeof(address), 0));
+        EXPECT(receive_control(&address, sizeof(address), 0));
     else
-        tell(&address, sizeof(address));
+        send_control(&address, sizeof(address));
 
     for (int count = 1; count <= MANY; count++) {
         struct fid_ep *ep = caller ? stack_endpoint_to(&stack, &address) : NULL;
@@ -195,8 +195,8 @@ static void pile_up(const struct options *options, bool caller, pid_t launcher)
            (resident_kib() - at_few) * 1024 / (MANY - FEW));
     report_idling(launcher);
     /* Neither hangs up while the other still measures. */
-    tell("", 1);
-    EXPECT(hear(&(char){0}, 1, 0));
+    send_control("", 1);
+    EXPECT(receive_control(&(char){0}, 1, 0));
 }
 
 int main(int argc, char **argv)

@@ -35,7 +35,7 @@ def text(x: float, y: float, words: str, anchor: str, colour: str = "black") -> 
 
 def plot(marks: list[Mark]) -> str:
     powers = [
-        log2(ratio) for it in marks for ratio in (*it.spread, it.target, it.native or 1)
+        log2(ratio) for mark in marks for ratio in (*mark.spread, mark.target, mark.native or 1)
     ]
     least, most = floor(min(powers)), ceil(max(powers))
     bottom = TOP + ROW * len(marks)
@@ -48,7 +48,7 @@ def plot(marks: list[Mark]) -> str:
         text(LEFT, 16, "● authkey, with its range", "start", OURS),
         text(LEFT + 210, 16, "| target", "start", TARGET),
     ]
-    if any(it.native for it in marks):
+    if any(mark.native for mark in marks):
         parts.append(text(LEFT + 300, 16, "● native tcp", "start", NATIVE))
     for tick in (2.0**power for power in range(least, most + 1)):
         label = (
@@ -56,16 +56,16 @@ def plot(marks: list[Mark]) -> str:
         )
         parts.append(line(x(tick), TOP, x(tick), bottom, GRID, 1))
         parts.append(text(x(tick), bottom + 14, label, "middle"))
-    for index, it in enumerate(marks):
+    for index, mark in enumerate(marks):
         y = TOP + ROW * index + ROW // 2
         parts.append(
-            text(LEFT - 10, y, it.title.rsplit(", ms")[0].removesuffix(", s"), "end")
+            text(LEFT - 10, y, mark.title.rsplit(", ms")[0].removesuffix(", s"), "end")
         )
-        parts.append(line(x(it.target), y - 10, x(it.target), y + 10, TARGET))
-        parts.append(line(x(it.spread[0]), y, x(it.spread[1]), y, OURS))
-        parts.append(dot(x(it.ratio), y, OURS))
-        if it.native:
-            parts.append(dot(x(it.native), y, NATIVE))
+        parts.append(line(x(mark.target), y - 10, x(mark.target), y + 10, TARGET))
+        parts.append(line(x(mark.spread[0]), y, x(mark.spread[1]), y, OURS))
+        parts.append(dot(x(mark.ratio), y, OURS))
+        if mark.native:
+            parts.append(dot(x(mark.native), y, NATIVE))
     size = f'width="{LEFT + WIDTH + 30}" height="{bottom + 34}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
     return "\n".join([opening, *parts, "</svg>\n"])

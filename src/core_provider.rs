@@ -13,7 +13,7 @@ use libfabric::{Errno, Info, InfoRef, Result, sys};
 pub use self::quirks::{Flush, Quirks, RXM_STACK, ReplyVia};
 use crate::{log, settings};
 
-/// Where a domain, and each object in it, stands in the stack of providers.
+/// Where a domain, and each object in it, is in the stack of providers.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Layer {
     /// The application's domain for `FI_EP_MSG`, which is the core's.

@@ -1,6 +1,6 @@
 //! Everything that the provider does differently for some cores or libfabric releases.
 //!
-//! Workarounds that do no harm elsewhere are always applied, and are explained where they stand.
+//! Workarounds that do no harm elsewhere are always applied, and are explained where they are used.
 
 use std::env;
 use std::ffi::CStr;

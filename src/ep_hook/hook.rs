@@ -177,7 +177,7 @@ impl EpHook {
     }
 
     /// Fails the operations that would have used `scope`, and reports the cut to the application.
-    pub fn cut(&self, scope: CutScope<'_>, reason: DenyReason) {
+    pub fn report_cut(&self, scope: CutScope<'_>, reason: DenyReason) {
         let mut state = lock(&self.state);
         let was_cut = state.is_cut;
         match (scope, &mut state.rdm) {

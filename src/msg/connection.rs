@@ -100,7 +100,7 @@ impl Connection {
             let peer = Arc::new(Peer::new(proved, address));
             state.peer = Some(peer.clone());
             hook.connected(peer.clone());
-            let cutter = Cutter { connection: self.clone(), hook, peer, has_reported: false };
+            let cutter = ConnectionCutter { connection: self.clone(), hook, peer, has_reported: false };
             state.subscribe(proved, cutter).inspect_err(|_| {
                 let _ = state.shut_down();
             })
@@ -170,7 +170,7 @@ impl Connection {
 }
 
 impl State {
-    fn subscribe(&mut self, proved: &Proved, cutter: Cutter) -> Result<()> {
+    fn subscribe(&mut self, proved: &Proved, cutter: ConnectionCutter) -> Result<()> {
         let Domain { credentials, fabric, layer, .. } = &*self.domain;
         let key = proved.attempt.key;
         // A peer that proved itself by another method than `tpm` stays for as long as our own job may.
@@ -212,7 +212,7 @@ impl State {
 }
 
 /// Cuts one connection when the lease monitor says so.
-struct Cutter {
+struct ConnectionCutter {
     connection: Arc<Connection>,
     hook: Arc<EpHook>,
     peer: Arc<Peer>,
@@ -220,17 +220,17 @@ struct Cutter {
     has_reported: bool,
 }
 
-impl Cutter {
+impl ConnectionCutter {
     fn report(&self, reason: DenyReason) {
         // The application may exit as soon as it learns of the cut, so the cause is printed first.
         let (address, remedy) = (self.peer.address, reason.remedy());
         log::once(format_args!("the connection with {address} was cut: {reason}; {remedy}"));
         let Some(state) = &mut *lock(&self.connection.0) else {
-            return self.hook.cut(CutScope::Closed(&self.peer), reason);
+            return self.hook.report_cut(CutScope::Closed(&self.peer), reason);
         };
         state.is_cut = true;
         self.peer.leave();
-        self.hook.cut(CutScope::Connection(&self.peer), reason);
+        self.hook.report_cut(CutScope::Connection(&self.peer), reason);
     }
 
     fn shut_down(&self, state: &State) -> Result<()> {
@@ -245,7 +245,7 @@ impl Cutter {
     }
 }
 
-impl Subscriber for Cutter {
+impl Subscriber for ConnectionCutter {
     fn cut(&mut self, reason: DenyReason) -> Result<()> {
         if !mem::replace(&mut self.has_reported, true) {
             self.report(reason);

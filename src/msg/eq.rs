@@ -146,6 +146,10 @@ impl EventQueue {
     }
 
     fn rxm(&self) -> Result<&Eq> {
+        // A caller that binds a key's endpoint holds locks that come later in the lock order.
+        if let Some(rxm) = self.rxm.get() {
+            return Ok(rxm);
+        }
         let _one_at_a_time = lock(&self.state);
         if let Some(rxm) = self.rxm.get() {
             return Ok(rxm);

@@ -56,7 +56,7 @@ pub fn open(
             right,
             lease,
             None,
-            Cutter(hook.clone()),
+            EndpointCutter(hook.clone()),
         )?);
     }
 
@@ -127,12 +127,12 @@ impl FidOps for Endpoint {
 }
 
 /// Cuts a whole endpoint when its job loses the key. Each connection below it has its own cut.
-struct Cutter(Arc<EpHook>);
+struct EndpointCutter(Arc<EpHook>);
 
-impl Subscriber for Cutter {
+impl Subscriber for EndpointCutter {
     fn cut(&mut self, reason: DenyReason) -> Result<()> {
         log::once(format_args!("an endpoint was cut off: {reason}; {}", reason.remedy()));
-        self.0.cut(CutScope::Endpoint, reason);
+        self.0.report_cut(CutScope::Endpoint, reason);
         Ok(())
     }
 }

@@ -48,24 +48,24 @@ impl<'a> Auditor<'a> {
     }
 
     /// Records a denial, which holds even if it can't be written.
-    pub(crate) fn deny(&self, denial: Denial) {
+    pub(crate) fn record_denial(&self, denial: Denial) {
         let _ = self.write(self.record(Event::Deny, &self.subject).because(denial));
     }
 
     /// Records what the process reports of traffic that went around authkey.
-    pub(crate) fn unprotected(&self, detail: &str) -> Result<(), DenyReason> {
+    pub(crate) fn record_unprotected(&self, detail: &str) -> Result<(), DenyReason> {
         self.write(self.record(Event::Unprotected, &self.subject).detailed(detail))
     }
 
     /// Records a cut, which has happened whether or not it can be written.
-    pub(crate) fn cut(&mut self, attempt: Attempt, peer: Option<Identity>, reason: DenyReason) {
+    pub(crate) fn record_cut(&mut self, attempt: Attempt, peer: Option<Identity>, reason: DenyReason) {
         self.open.remove(&(attempt.nonce, attempt.role));
         let subject = Subject { attempt: Some(attempt), key: None, peer };
         let _ = self.write(self.record(Event::Cut, &subject).because(Denial::ours(reason)));
     }
 
     /// Records the end of a connection, with the subject that it had when it was allowed.
-    pub(crate) fn close(&mut self, attempt: &Attempt) {
+    pub(crate) fn record_close(&mut self, attempt: &Attempt) {
         if let Some(subject) = self.open.remove(&(attempt.nonce, attempt.role)) {
             let _ = self.write(self.record(Event::Close, &subject));
         }

@@ -13,7 +13,7 @@ pub struct NodeList(BTreeSet<NodeName>);
 pub enum BadNodeList {
     #[error("a list of nodes looks like n[01-16,20],login")]
     Syntax,
-    #[error("a list names at max {0} nodes")]
+    #[error("a list names at most {0} nodes")]
     TooMany(usize),
     #[error(transparent)]
     Name(#[from] BadNodeName),

@@ -85,7 +85,7 @@ impl Listener {
     }
 
     /// Checks a request for an application's connection, and gives the application's part of its
-    /// data. The error is audit_denial already.
+    /// data. The error has been audited already.
     pub fn on_connect<'a>(
         &mut self,
         prover: &impl Prover,

@@ -72,7 +72,7 @@ impl SigningAuthority {
     }
 
     /// Signs a grant that lets `uid` run `job` on `node` for `lifetime` from `now`.
-    pub fn grant(
+    pub fn sign_grant(
         &self,
         node: &Enrolment,
         job: JobId,

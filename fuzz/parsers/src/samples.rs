@@ -149,7 +149,7 @@ pub fn node_certificate() -> NodeCertificate {
 }
 
 pub fn grant() -> Grant {
-    AUTHORITY.grant(&enrolment(), job(), 1000, now(), HOUR).unwrap()
+    AUTHORITY.sign_grant(&enrolment(), job(), 1000, now(), HOUR).unwrap()
 }
 
 pub fn policy() -> Policy {

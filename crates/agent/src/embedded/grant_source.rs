@@ -27,7 +27,7 @@ impl RenewingGrant {
         now: SystemTime,
         lifetime: Duration,
     ) -> Result<Self, Error> {
-        let grant = authority.grant(&node, job, uid, now, lifetime)?.into();
+        let grant = authority.sign_grant(&node, job, uid, now, lifetime)?.into();
         Ok(Self { authority, node, grant })
     }
 }
@@ -39,7 +39,7 @@ impl GrantSource for RenewingGrant {
         if grant.remaining(now) <= lifetime / 2 {
             let Identity { job, uid, .. } = grant.identity().clone();
             // If signing keeps failing, the old grant runs out and connections are denied.
-            if let Ok(renewed) = self.authority.grant(&self.node, job, uid, now, lifetime) {
+            if let Ok(renewed) = self.authority.sign_grant(&self.node, job, uid, now, lifetime) {
                 *grant = renewed;
             }
         }

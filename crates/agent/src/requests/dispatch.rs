@@ -34,7 +34,7 @@ impl RequestHandler<'_> {
                 (Request::Manage { .. }, Request::Unprotected(detail))
                     if detail.chars().count() <= rpc::MAX_DETAIL =>
                 {
-                    self.auditor.unprotected(&detail).map(|()| Response::Done)
+                    self.auditor.record_unprotected(&detail).map(|()| Response::Done)
                 }
                 _ => Err(Malformed),
             };
@@ -54,7 +54,7 @@ impl RequestHandler<'_> {
     /// This is the one place where a denial becomes a response, so that none goes unrecorded.
     fn audit_denial(&mut self, decision: Decision) -> Response {
         if let Err(reason) = decision {
-            self.auditor.deny(Denial::ours(reason));
+            self.auditor.record_denial(Denial::ours(reason));
         }
         self.auditor.subject = Subject::default();
         decision.unwrap_or_else(Response::from)
@@ -142,15 +142,15 @@ impl RequestHandler<'_> {
             Request::Allowed(attempt) => self.allow_without_tpm(attempt),
             Request::Denied(attempt, denial) => {
                 self.auditor.subject.attempt = Some(attempt);
-                self.auditor.deny(denial);
+                self.auditor.record_denial(denial);
                 Ok(Response::Done)
             }
             Request::Cut(attempt, peer, reason) => {
-                self.auditor.cut(attempt, peer, reason);
+                self.auditor.record_cut(attempt, peer, reason);
                 Ok(Response::Done)
             }
             Request::Closed(attempt) => {
-                self.auditor.close(&attempt);
+                self.auditor.record_close(&attempt);
                 Ok(Response::Done)
             }
         }

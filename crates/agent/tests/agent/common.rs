@@ -167,7 +167,7 @@ impl Site {
     }
 
     pub fn grant(&self, node: &Enrolment, uid: u32, issued: SystemTime) -> Grant {
-        self.authority.grant(node, "j".parse().unwrap(), uid, issued, GRANT_LIFETIME).unwrap()
+        self.authority.sign_grant(node, "j".parse().unwrap(), uid, issued, GRANT_LIFETIME).unwrap()
     }
 
     pub fn config(&self, parts: &Parts) -> Config {

@@ -55,7 +55,7 @@ fn a_peer_that_stops_renewing_runs_out_with_its_grant() {
     let (job, uid) = (identity("k").job, identity("k").uid);
     let lifetime = GRANT_LIFETIME / 2;
     let grant =
-        site.authority.grant(&parts.enrolment, job, uid, SystemTime::now(), lifetime).unwrap();
+        site.authority.sign_grant(&parts.enrolment, job, uid, SystemTime::now(), lifetime).unwrap();
     let (clock, audit) = (parts.clock.clone(), site.key_manager().audit.unwrap());
     let _stuck =
         HomePolicySource::start(&site.home, Arc::new(grant.clone()), clock, audit).unwrap();

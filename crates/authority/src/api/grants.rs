@@ -74,7 +74,7 @@ impl NodeHandler<'_> {
                 }
             }
         }
-        let grant = keyring.signer.grant(&node, identity.job, identity.uid, now, lifetime)?;
+        let grant = keyring.signer.sign_grant(&node, identity.job, identity.uid, now, lifetime)?;
         api.grants_signed.fetch_add(1, Ordering::Relaxed);
         Ok(Response::Grant(grant))
     }

@@ -68,7 +68,7 @@ impl Peer {
         let job = || "j".parse().unwrap();
         Self {
             credential: JobCredential::new(node, &mut key, job(), 1000, now()).unwrap(),
-            grant: authority.grant(&enrolment, job(), 1000, now(), MINUTE).unwrap(),
+            grant: authority.sign_grant(&enrolment, job(), 1000, now(), MINUTE).unwrap(),
             root: authority.root().clone(),
             key,
             enrolment,
@@ -84,7 +84,7 @@ impl Peer {
 
     fn get_grant(&mut self, authority: &SigningAuthority, job: &str, uid: u32, issued: SystemTime) {
         self.grant =
-            authority.grant(&self.enrolment, job.parse().unwrap(), uid, issued, MINUTE).unwrap();
+            authority.sign_grant(&self.enrolment, job.parse().unwrap(), uid, issued, MINUTE).unwrap();
     }
 
     fn show_chain(&mut self, chain: &[&[u8]]) {

@@ -22,7 +22,7 @@ pub fn measure(cluster: &mut Cluster) -> Result<()> {
         let assignment =
             cluster.nodes[0].snapshot()?.jobs.into_iter().find(|found| found.job == job);
         let assignment = assignment.context("the snapshot lacks the job")?;
-        println!("posting_{size} {}", rpc::encode(&assignment).len());
+        println!("assignment_{size} {}", rpc::encode(&assignment).len());
         for _ in 0..SAMPLES {
             let (caller, ours) = endpoint_and_grant(&cluster.nodes[0], &job)?;
             let (listener, theirs) = endpoint_and_grant(&cluster.nodes[1], &job)?;
