@@ -35,7 +35,9 @@ def text(x: float, y: float, words: str, anchor: str, colour: str = "black") -> 
 
 def plot(marks: list[Mark]) -> str:
     powers = [
-        log2(ratio) for mark in marks for ratio in (*mark.spread, mark.target, mark.native or 1)
+        log2(ratio)
+        for mark in marks
+        for ratio in (*mark.spread, mark.target, mark.native or 1)
     ]
     least, most = floor(min(powers)), ceil(max(powers))
     bottom = TOP + ROW * len(marks)

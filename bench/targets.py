@@ -57,7 +57,8 @@ def rows(samples: Samples) -> Iterator[Row]:
 
     for size, name in (8, "8 B"), (1 << 20, "1 MiB"):
         ours, native = (
-            samples["instructions", "rdm", stack][size] for stack in ("authkey", "native")
+            samples["instructions", "rdm", stack][size]
+            for stack in ("authkey", "native")
         )
         for base, note in ("bare", ""), ("threaded", ", both with threads"):
             if bare := samples["instructions", "rdm", base][size]:
@@ -119,7 +120,9 @@ def rows(samples: Samples) -> Iterator[Row]:
 def cell(series: Series | None) -> str:
     if not series:
         return ""
-    decimals = 0 if max(series) >= 100 or all(value.is_integer() for value in series) else 2
+    decimals = (
+        0 if max(series) >= 100 or all(value.is_integer() for value in series) else 2
+    )
     middle, low, high = (f"{pick(series):.{decimals}f}" for pick in (median, min, max))
     return middle if low == high else f"{middle} ({low} to {high})"
 
@@ -141,7 +144,9 @@ def main(path: Path) -> None:
         verdict = f"{row.target} {'met' if row.is_met() else '**missed**'}"
         cells = row.title, cell(row.bare), cell(row.ours), row.comparison(), verdict
         print("|", " | ".join([*cells, cell(row.native)]), "|")
-    ratios = [mark(row, median(row.bare)) for row in table if row.bare and "x" in row.target]
+    ratios = [
+        mark(row, median(row.bare)) for row in table if row.bare and "x" in row.target
+    ]
     path.write_text(plot(ratios), encoding="utf-8")
 
 

@@ -100,7 +100,8 @@ impl Connection {
             let peer = Arc::new(Peer::new(proved, address));
             state.peer = Some(peer.clone());
             hook.connected(peer.clone());
-            let cutter = ConnectionCutter { connection: self.clone(), hook, peer, has_reported: false };
+            let cutter =
+                ConnectionCutter { connection: self.clone(), hook, peer, has_reported: false };
             state.subscribe(proved, cutter).inspect_err(|_| {
                 let _ = state.shut_down();
             })

@@ -154,7 +154,13 @@ fn agent(site: &Site, tpm_site: &Site, age: Duration) -> (Agent, Job) {
 
     let authority = Home::open(&site.home()).unwrap().authority().unwrap();
     let grant = authority
-        .sign_grant(&enrolled.record, identity.job, identity.uid, now - age, Duration::from_secs(200))
+        .sign_grant(
+            &enrolled.record,
+            identity.job,
+            identity.uid,
+            now - age,
+            Duration::from_secs(200),
+        )
         .unwrap();
     let socket = site.fresh("socket");
     let job = site.provider().env("FI_AUTHKEY_AGENT", &socket);

@@ -58,7 +58,12 @@ impl<'a> Auditor<'a> {
     }
 
     /// Records a cut, which has happened whether or not it can be written.
-    pub(crate) fn record_cut(&mut self, attempt: Attempt, peer: Option<Identity>, reason: DenyReason) {
+    pub(crate) fn record_cut(
+        &mut self,
+        attempt: Attempt,
+        peer: Option<Identity>,
+        reason: DenyReason,
+    ) {
         self.open.remove(&(attempt.nonce, attempt.role));
         let subject = Subject { attempt: Some(attempt), key: None, peer };
         let _ = self.write(self.record(Event::Cut, &subject).because(Denial::ours(reason)));

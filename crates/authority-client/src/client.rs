@@ -115,7 +115,10 @@ impl Client {
             return false;
         }
         let Some(why) = reason else {
-            info!("{} {} is connected to the authority at {}", self.role, self.name, self.authority);
+            info!(
+                "{} {} is connected to the authority at {}",
+                self.role, self.name, self.authority
+            );
             return true;
         };
         warn!("{why}");

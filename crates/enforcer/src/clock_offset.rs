@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use authkey_cluster::SteadyClock;
 use authkey_proto::Clock;
 
 /// Smaller differences between two times are not acted on.
@@ -16,11 +17,11 @@ pub(crate) struct AuthorityTime {
 }
 
 impl AuthorityTime {
-    pub(crate) fn read(clock: &impl Clock) -> Self {
+    pub(crate) fn read(clock: &SteadyClock) -> Self {
         Self { time: clock.now(), uptime: clock.uptime() }
     }
 
-    pub(crate) fn now(self, clock: &impl Clock) -> SystemTime {
+    pub(crate) fn now(self, clock: &SteadyClock) -> SystemTime {
         self.time + clock.uptime().saturating_sub(self.uptime)
     }
 }

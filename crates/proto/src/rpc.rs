@@ -7,8 +7,8 @@
 //! The agent takes nothing on trust from a process except the addresses of its connections, and
 //! checks those against certificates. It audits every denial that it answers.
 
-use std::ops::RangeInclusive;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

@@ -61,8 +61,8 @@ impl Drop for NodeAgent {
         self.node.update(|state| state.is_stopping = true);
         self.credential_manager.stop();
         if let Err(why) = self.node.cache_writer.flush(REQUEST_TIMEOUT) {
- error!("{why}");
-}
+            error!("{why}");
+        }
         self.node.client.trail.flush();
     }
 }

@@ -28,7 +28,9 @@ impl ClientHandler for Arc<Node> {
         let opening = frame::receive(stream)?;
         stream.set_read_timeout(Some(OUTSIDE_JOB_TIMEOUT))?;
         stream.set_write_timeout(Some(OUTSIDE_JOB_TIMEOUT))?;
-        if let Request::Control { version } = opening && rpc::SERVED_VERSIONS.contains(&version) {
+        if let Request::Control { version } = opening
+            && rpc::SERVED_VERSIONS.contains(&version)
+        {
             frame::send(stream, &Response::Done)?;
             return control::serve(self, &client);
         }

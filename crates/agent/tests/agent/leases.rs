@@ -134,8 +134,8 @@ fn watching_and_managing_are_for_the_jobs_user_and_our_version() {
     let theirs = authkey_agent::Agent::start(site.config(&parts)).unwrap();
     for opening in [|version| Request::Watch { version }, |version| Request::Manage { version }] {
         for version in [1, rpc::VERSION] {
- assert!(!matches!(open(ours.socket(), &opening(version)).1, Response::Refused(_)));
-}
+            assert!(!matches!(open(ours.socket(), &opening(version)).1, Response::Refused(_)));
+        }
         assert_eq!(open(ours.socket(), &opening(rpc::VERSION + 1)).1, Version.into());
         assert_eq!(open(theirs.socket(), &opening(rpc::VERSION)).1, WrongUser.into());
     }

@@ -83,8 +83,9 @@ impl Peer {
     }
 
     fn get_grant(&mut self, authority: &SigningAuthority, job: &str, uid: u32, issued: SystemTime) {
-        self.grant =
-            authority.sign_grant(&self.enrolment, job.parse().unwrap(), uid, issued, MINUTE).unwrap();
+        self.grant = authority
+            .sign_grant(&self.enrolment, job.parse().unwrap(), uid, issued, MINUTE)
+            .unwrap();
     }
 
     fn show_chain(&mut self, chain: &[&[u8]]) {
