@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use authkey_io::{EpochStream, host, lock};
 use authkey_proto::rpc::{Request, Response};
 use authkey_proto::{DenyReason, Key, ProverError};
-use libfabric::Result;
+use libfabric::{Errno, Result};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
 };
@@ -123,10 +123,10 @@ impl RenewLoop {
 
     /// Cuts or releases the subscribers that have ended, and reports each cut that fails.
     fn cut_ended(&mut self) {
-        for peer in cut_all(&mut self.ended) {
+        for (peer, Errno(errno)) in cut_all(&mut self.ended) {
             let detail = format!(
-                "the core failed to shut down the connection with {peer}, so that peer may still \
-                 reach this process's memory"
+                "the core failed to shut down the connection with {peer} (error {errno}), so that \
+                 peer may still reach this process's memory"
             );
             log::once(format_args!("{detail}; authkey keeps trying, and ending the job stops it"));
             self.auditor.call(move |credentials| credentials.report_unprotected(&detail));
@@ -180,9 +180,9 @@ impl Task for RenewLoop {
     }
 }
 
-/// Cuts or releases each subscriber, and keeps those whose cut fails or panics. Gives the peers of
-/// those that have failed for the first time.
-fn cut_all(ended: &mut Vec<Ended>) -> Vec<SocketAddr> {
+/// Cuts or releases each subscriber, and keeps those whose cut fails or panics. Gives the peer and
+/// the error of each that has failed for the first time.
+fn cut_all(ended: &mut Vec<Ended>) -> Vec<(SocketAddr, Errno)> {
     let mut failed = Vec::new();
     ended.retain_mut(|Ended { subscriber, reason, peer, .. }| {
         let result = catch_unwind(AssertUnwindSafe(|| match reason {
@@ -192,11 +192,9 @@ fn cut_all(ended: &mut Vec<Ended>) -> Vec<SocketAddr> {
                 Ok(())
             }
         }));
-        let has_failed = !matches!(result, Ok(Ok(())));
-        if has_failed {
-            failed.extend(peer.take());
-        }
-        has_failed
+        let Err(errno) = result.unwrap_or(Err(Errno::OTHER)) else { return false };
+        failed.extend(peer.take().map(|peer| (peer, errno)));
+        true
     });
     failed
 }
@@ -205,8 +203,6 @@ fn cut_all(ended: &mut Vec<Ended>) -> Vec<SocketAddr> {
 mod tests {
     use std::net::{IpAddr, Ipv4Addr};
     use std::sync::mpsc::{self, Sender};
-
-    use libfabric::Errno;
 
     use super::*;
     use crate::lease_monitor::table::Subscriber;
@@ -244,7 +240,7 @@ mod tests {
                 peer: Some(PEER),
             });
         }
-        assert_eq!(cut_all(&mut ended), [PEER; 2]);
+        assert_eq!(cut_all(&mut ended), [(PEER, Errno::OTHER), (PEER, Errno::IO)]);
         assert_eq!(String::from_iter(cuts.try_iter()), "c");
         assert_eq!(cut_all(&mut ended), []);
         assert_eq!(String::from_iter(cuts.try_iter()), "ab");
