@@ -110,7 +110,10 @@ impl Target {
 
     /// Waits until no more descriptors are open than `before`, but for the member's own.
     fn await_release(&self, before: Usage) {
-        eventually("the sockets are closed", || self.growth(before).descriptors < 8);
+        // The member's connection also starts the lease monitor, which has two connections to the
+        // agent. Both ends of those are counted.
+        const FOR_MEMBER: i64 = 9;
+        eventually("the sockets are closed", || self.growth(before).descriptors <= FOR_MEMBER);
     }
 }
 
