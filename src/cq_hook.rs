@@ -14,7 +14,7 @@ use std::sync::Arc;
 use libfabric::{AppFid, sys};
 use smallvec::SmallVec;
 
-pub use self::hook::{CompletionHook, Hook};
+pub use self::hook::{ClosingEndpoint, CompletionHook, Hook};
 
 pub type CqHook = Hook<sys::fid_cq>;
 pub type CounterHook = Hook<sys::fid_cntr>;

@@ -53,6 +53,10 @@ pub struct Quirks {
     pub shutdown_needs_thread_safety: bool,
     /// Whether a write is complete only when its peer has acknowledged it, as on an RDMA adapter.
     pub acknowledges_writes: bool,
+    /// Whether a connection's endpoint must outlive rxm's close of it. rxm closes the endpoint, then
+    /// reads its last completions, and posts their buffers to it again (`rxm_close_conn` in rxm_conn.c,
+    /// up to 2.6). On tcp it posts them to a shared context instead.
+    pub needs_late_close: bool,
     /// The provider name with which rxm is asked for its offers.
     ///
     /// rxm tunes itself by looking for "tcp" or "verbs" anywhere in the name (rxm_init.c). Naming the
@@ -77,6 +81,7 @@ impl Quirks {
             needs_one_interface: false,
             shutdown_needs_thread_safety: false,
             acknowledges_writes: false,
+            needs_late_close: false,
             rxm_query_stack: RXM_STACK,
             rxm_stack: RXM_STACK,
             receives_per_connection: None,
@@ -92,6 +97,7 @@ impl Quirks {
             b"verbs" => Self {
                 flush: Flush::EmptyWrite,
                 acknowledges_writes: true,
+                needs_late_close: true,
                 rxm_query_stack: c"authkey;ofi_rxm;^verbs",
                 rxm_stack: c"authkey;ofi_rxm;^verbs",
                 ..vendor

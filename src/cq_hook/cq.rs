@@ -1,12 +1,13 @@
 //! The calls on a hooked completion queue.
 
+use std::mem;
 use std::sync::Arc;
 
 use authkey_io::lock;
 use libfabric::cq::{self, Cq, CqOps, Intercept, Read, ReadError};
 use libfabric::{Deadline, Errno, Exported, Fabric, Id, Result, Waitable, sys};
 
-use super::hook::{Dispatch, Hook, Hooked, Pending};
+use super::hook::{ClosingEndpoint, Dispatch, Hook, Hooked, Pending};
 use super::mux::Mux;
 use crate::core_provider::Layer;
 
@@ -56,6 +57,28 @@ impl Hook<sys::fid_cq> {
         self.is_hiding(context) && self.change(|pending| pending.hidden.remove(&context))
     }
 
+    /// Closes `endpoint` when a read next finds the queue empty.
+    pub fn close_when_empty(&self, endpoint: ClosingEndpoint) {
+        self.change(|pending| pending.closing.push(endpoint));
+    }
+
+    fn read_under_rxm(&self, lower: &Cq, read: &Read<'_>) -> Result<usize> {
+        let mut result = read.from(lower);
+        if result == Err(Errno::AGAIN) && !lock(&self.pending).closing.is_empty() {
+            for endpoint in self.change(|pending| mem::take(&mut pending.closing)) {
+                endpoint.finish();
+            }
+            // Closing cancels what was posted, and rxm must read that before it frees the connection.
+            result = read.from(lower);
+        }
+        let count = result?;
+        match read.retain(count, |context| !self.take_hidden(context)) {
+            // rxm takes "try again" to mean that the queue is empty.
+            0 if count > 0 => self.read_under_rxm(lower, read),
+            kept => Ok(kept),
+        }
+    }
+
     #[inline]
     fn read_mux(&self, lower: &Cq, mux: &Mux<sys::fid_cq>, read: &Read<'_>) -> Result<usize> {
         let members = mux.members(lower);
@@ -77,18 +100,12 @@ impl Hook<sys::fid_cq> {
 impl CqOps for Hook<sys::fid_cq> {
     #[inline]
     fn read(&self, lower: &Cq, read: &Read<'_>) -> Result<usize> {
-        let count = match self.dispatch(!read.is_empty()) {
-            Dispatch::Error if read.is_empty() => return Ok(0),
-            Dispatch::Error => return Err(Errno::ACCES),
-            Dispatch::Mux(mux) => return self.read_mux(lower, mux, read),
-            Dispatch::Lower => read.from(lower)?,
-        };
-        if self.layer != Layer::UnderRxm || count == 0 {
-            return Ok(count);
-        }
-        match read.retain(count, |context| !self.take_hidden(context)) {
-            0 => Err(Errno::AGAIN),
-            kept => Ok(kept),
+        match self.dispatch(!read.is_empty()) {
+            Dispatch::Error if read.is_empty() => Ok(0),
+            Dispatch::Error => Err(Errno::ACCES),
+            Dispatch::Mux(mux) => self.read_mux(lower, mux, read),
+            Dispatch::Lower if self.layer == Layer::UnderRxm => self.read_under_rxm(lower, read),
+            Dispatch::Lower => read.from(lower),
         }
     }
 

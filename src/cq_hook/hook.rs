@@ -8,12 +8,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use authkey_io::lock;
-use libfabric::{AsFid, Deadline, Errno, Fabric, FidOps, Handle, Id, Object, Result, Waitable};
+use libfabric::{
+    AsFid, Deadline, Errno, Fabric, FidOps, Handle, Id, LateClose, Object, Result, Waitable, sys,
+};
 
 use super::mux::Mux;
 use crate::core_provider::Layer;
 use crate::key_domain::KeyDomain;
 
+/// An endpoint that rxm has closed, but may still use.
+pub type ClosingEndpoint = Arc<LateClose<sys::fid_ep>>;
 type Deferred = Box<dyn FnOnce() + Send>;
 
 /// The hook of a completion queue or a counter.
@@ -66,6 +70,8 @@ pub struct Pending {
     pub has_endpoint: bool,
     /// The contexts of our own operations that have yet to complete.
     pub hidden: BTreeSet<Id>,
+    /// The endpoints to close once the queue is empty.
+    pub closing: Vec<ClosingEndpoint>,
 }
 
 impl Pending {
@@ -74,7 +80,7 @@ impl Pending {
     }
 
     pub fn needs_all_calls(&self) -> bool {
-        self.is_urgent() || self.multiplexes || !self.hidden.is_empty()
+        self.is_urgent() || self.multiplexes || !self.hidden.is_empty() || !self.closing.is_empty()
     }
 }
 

@@ -18,7 +18,7 @@ use libfabric::{Errno, Result, sys};
 
 use super::mailbox::{Mailbox, Message};
 use crate::core_provider::Layer;
-use crate::cq_hook::{self, CompletionHook, Hooks};
+use crate::cq_hook::{self, ClosingEndpoint, CompletionHook, Hooks};
 use crate::domain::Domain;
 use crate::ep_hook::{CutScope, EpHook, Peer};
 use crate::lease_monitor::{Right, Subscriber, Subscription};
@@ -119,6 +119,23 @@ impl Connection {
             subscription.linger();
         }
         state.domain.layer != Layer::UnderRxm || !(state.is_cut || state.delays_end)
+    }
+
+    /// If rxm may use the endpoint after closing it, shuts it down so that nothing more arrives, and
+    /// puts off its close until rxm has read what did.
+    pub(super) fn put_off_close(&self) -> Option<ClosingEndpoint> {
+        let state = lock(&self.0);
+        let state = state.as_ref().filter(|state| state.peer.is_some())?;
+        let Domain { layer, fabric, .. } = &*state.domain;
+        if *layer != Layer::UnderRxm || !fabric.core.provider.quirks.needs_late_close {
+            return None;
+        }
+        let queue = cq_hook::first_cq(&state.cq_hooks)?;
+        // This fails only if the connection is down already.
+        let _ = state.shut_down();
+        let endpoint = Arc::new(state.endpoint.close_late());
+        queue.close_when_empty(endpoint.clone());
+        Some(endpoint)
     }
 
     /// Closes the endpoint with `close`, while no cut can be using it.

@@ -117,6 +117,11 @@ impl FidOps for Endpoint {
     type Class = sys::fid_ep;
 
     fn close(self: &Arc<Self>, close_lower: &dyn Fn() -> Result<()>) -> Result<()> {
+        if let Some(queue) = self.queue.get()
+            && let Some(endpoint) = self.connection.put_off_close()
+        {
+            queue.close_with_queue(&endpoint);
+        }
         let close_connection = || self.connection.close(close_lower);
         let close = || match self.queue.get() {
             Some(queue) => queue.close_endpoint(self.id, &close_connection),

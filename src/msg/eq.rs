@@ -2,14 +2,15 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::sync::{Arc, Mutex, OnceLock};
-use std::thread;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
+use std::{mem, thread};
 
 use authkey_io::lock;
 use libfabric::eq::{self, Eq, EqOps, EqRequest, Unread};
 use libfabric::{
-    AppFid, AsFid, Class, Deadline, Errno, Event, Exported, Fid, FidOps, Id, Object, Result, sys,
+    AppFid, AsFid, Class, Deadline, Errno, Event, Exported, Fid, FidOps, Id, LateClose, Object,
+    Result, sys,
 };
 use rustix::event::epoll;
 
@@ -17,6 +18,7 @@ use super::connection::Connection;
 use super::connector::Connector;
 use super::mailbox::{Mailbox, Message, WAKE_UP};
 use crate::core_provider::Layer;
+use crate::cq_hook::ClosingEndpoint;
 use crate::ep_hook::EpHook;
 use crate::fabric::Fabric;
 
@@ -43,6 +45,7 @@ struct State {
     connector: Connector,
     /// How many threads are asleep on the core's queue, where they can't see `unread`.
     sleepers: usize,
+    closing: Vec<Weak<LateClose<sys::fid_ep>>>,
 }
 
 impl EventQueue {
@@ -59,6 +62,7 @@ impl EventQueue {
             unread: Unread::new(fabric.core.api_version),
             connector: Connector::new(mailbox.clone(), rdm_hook.clone()),
             sleepers: 0,
+            closing: Vec::new(),
         };
         let queue = Self {
             mailbox,
@@ -111,6 +115,14 @@ impl EventQueue {
         state.connector.remove(endpoint);
         state.unread.events.retain(|event| event.subject() != Some(endpoint));
         Ok(())
+    }
+
+    /// Closes `endpoint` with this queue at the latest. Its completion queue has usually done so by
+    /// then, but rxm after 2.6 does not read that queue after a close.
+    pub(super) fn close_with_queue(&self, endpoint: &ClosingEndpoint) {
+        let closing = &mut lock(&self.state).closing;
+        closing.retain(|endpoint| endpoint.strong_count() > 0);
+        closing.push(Arc::downgrade(endpoint));
     }
 
     /// If the endpoint is still knocking, ends its connection as the core would, and gives `true`.
@@ -231,6 +243,10 @@ impl FidOps for EventQueue {
     type Class = sys::fid_eq;
 
     fn close(self: &Arc<Self>, _: &dyn Fn() -> Result<()>) -> Result<()> {
+        let closing = mem::take(&mut lock(&self.state).closing);
+        for endpoint in closing.iter().filter_map(Weak::upgrade) {
+            endpoint.finish();
+        }
         if Arc::strong_count(self) > 1 { Err(Errno::BUSY) } else { Ok(()) }
     }
 
@@ -241,7 +257,7 @@ impl FidOps for EventQueue {
 
 impl EqOps for EventQueue {
     fn read(&self, take: impl FnOnce(&mut Unread) -> Result<usize>) -> Result<usize> {
-        let State { unread, connector, sleepers } = &mut *lock(&self.state);
+        let State { unread, connector, sleepers, .. } = &mut *lock(&self.state);
         self.fill(&mut unread.events, connector)?;
         let result = take(unread);
         if *sleepers > 0 && !unread.events.is_empty() {

@@ -37,6 +37,41 @@ fn every_feature_works_on_libfabric_2_6() {
 }
 
 #[test]
+fn a_connection_closes_safely_with_messages_unread() {
+    let site = Site::new();
+    // With these, glibc overwrites freed memory, so that any use of it crashes.
+    let member = site
+        .key("k")
+        .env("MALLOC_PERTURB_", "165")
+        .env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
+    let messages = ["first", "second", "third"];
+    for stack in Stack::all_rdm() {
+        let mut receiver = member.peer(stack);
+        let send_unread = |receiver: &mut Peer| {
+            let mut sender = member.peer(stack);
+            sender.send(receiver.address, "hello").is("ok");
+            assert_eq!(receiver.receive(), b"hello");
+            receiver.ask("pace 600000").is("ok");
+            for message in messages {
+                sender.send(receiver.address, message).is("ok");
+            }
+            sender
+        };
+
+        // The sender closes first, and its messages still arrive.
+        send_unread(&mut receiver).finish();
+        receiver.ask("pace 0").is("ok");
+        for message in messages {
+            assert_eq!(receiver.receive(), message.as_bytes());
+        }
+
+        let sender = send_unread(&mut receiver);
+        receiver.finish();
+        sender.finish();
+    }
+}
+
+#[test]
 fn collectives_that_fi_provider_hides_are_an_error_with_the_remedy() {
     let stack = Stack { library: Library::V2_6, kind: "rdm" };
     let ran = run(&mut Site::new().key("k").test_program("features", &["collectives"], stack));

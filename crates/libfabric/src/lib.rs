@@ -46,5 +46,5 @@ pub use self::error::{Errno, Result};
 pub use self::event::{Event, Failure};
 pub use self::fid::{AppFid, Context, Exported, FidOps};
 pub use self::info::{AuthKeyField, BadAuthKey, Info, InfoRef};
-pub use self::object::{AsFid, Class, Domain, Fabric, Fid, Handle, Id, Object};
+pub use self::object::{AsFid, Class, Domain, Fabric, Fid, Handle, Id, LateClose, Object};
 pub use self::wait::Waitable;

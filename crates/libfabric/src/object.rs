@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use std::mem;
 use std::ops::Deref;
 use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use authkey_io::lock;
@@ -112,6 +113,8 @@ pub struct Object<T: Class> {
     pub(crate) extra: T::Extra,
     /// Only a [`Handle`] closes an object before it is dropped.
     is_open: RwLock<bool>,
+    /// Whether a [`LateClose`] will close it, in place of the application's `fi_close`.
+    closes_late: AtomicBool,
     /// Its parent and whatever is bound to it, which must outlive it.
     dependencies: Mutex<SmallVec<[Arc<dyn Any + Send + Sync>; 2]>>,
 }
@@ -138,7 +141,15 @@ impl<T: Class> Object<T> {
         // SAFETY: the object is open, and begins with a `fid`.
         let (fid_ops, tables) = unsafe { ((*object.cast::<sys::fid>()).ops, T::tables(object)) };
         let dependencies = Mutex::new(parent.into_iter().collect());
-        Ok(Self { pointer, fid_ops, tables, extra, is_open: RwLock::new(true), dependencies })
+        Ok(Self {
+            pointer,
+            fid_ops,
+            tables,
+            extra,
+            is_open: RwLock::new(true),
+            closes_late: AtomicBool::new(false),
+            dependencies,
+        })
     }
 
     pub(crate) fn as_ptr(&self) -> *mut T {
@@ -248,9 +259,29 @@ impl<T: Class> Handle<T> {
         self.0.id()
     }
 
+    /// Keeps the object open beyond the application's `fi_close`, which must be under way.
+    pub fn close_late(self: &Arc<Self>) -> LateClose<T> {
+        self.0.closes_late.store(true, Ordering::SeqCst);
+        LateClose(self.clone())
+    }
+
     /// Whether a [`Guard`] exists.
     pub(crate) fn is_in_use(&self) -> bool {
         self.0.is_open.try_write().is_err()
+    }
+}
+
+/// An object that the application has closed, but that is still open in its provider.
+pub struct LateClose<T: Class>(Arc<Handle<T>>);
+
+impl<T: Class> LateClose<T> {
+    /// Closes the object, unless that has been done. It lets go of what was bound to the object.
+    pub fn finish(&self) {
+        self.0.0.closes_late.store(false, Ordering::SeqCst);
+        match Lower::close(&*self.0) {
+            Ok(()) => self.0.release_dependencies(),
+            Err(errno) => library::log(format_args!("closing a lower object failed: {errno:?}")),
+        }
     }
 }
 
@@ -290,7 +321,7 @@ impl<T: Class> Lower for Handle<T> {
 
     fn close(&self) -> Result<()> {
         let mut is_open = self.0.is_open.write().unwrap_or_else(PoisonError::into_inner);
-        if *is_open {
+        if *is_open && !self.0.closes_late.load(Ordering::SeqCst) {
             // SAFETY: no guard exists, and none will be given out again.
             unsafe { self.0.close() }?;
             *is_open = false;
@@ -299,7 +330,9 @@ impl<T: Class> Lower for Handle<T> {
     }
 
     fn release_dependencies(&self) {
-        let dependencies = mem::take(&mut *lock(&self.0.dependencies));
-        drop(dependencies);
+        if self.get().is_err() {
+            let dependencies = mem::take(&mut *lock(&self.0.dependencies));
+            drop(dependencies);
+        }
     }
 }
