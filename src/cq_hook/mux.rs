@@ -76,7 +76,7 @@ impl<T: Waitable> Members<'_, T> {
     }
 
     /// Reads each object in turn, until one gives anything but `FI_EAGAIN`.
-    #[inline]
+    #[inline(always)]
     pub fn read_any(&self, mut read: impl FnMut(&Object<T>) -> Result<usize>) -> Result<usize> {
         let per_key = self.per_key.as_slice();
         let mut next = self.next.load(Ordering::Relaxed);

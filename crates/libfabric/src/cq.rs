@@ -175,15 +175,10 @@ impl Read<'_> {
     }
 
     /// Reads from the application's queue or from one like it, without blocking.
-    #[inline]
+    #[inline(always)]
     pub fn from(&self, queue: &Cq) -> Result<usize> {
         if ptr::eq(queue, self.queue) {
-            return READING.with(|reading| {
-                let outer = reading.replace(queue);
-                let result = self.pass_to(queue);
-                reading.set(outer);
-                result
-            });
+            return self.pass_to_own();
         }
         if queue.extra.attr.format != self.queue.extra.attr.format {
             return Err(Errno::INVAL);
@@ -191,7 +186,15 @@ impl Read<'_> {
         self.pass_to(queue)
     }
 
-    #[inline]
+    #[inline(always)]
+    fn pass_to_own(&self) -> Result<usize> {
+        let outer = READING.replace(self.queue);
+        let result = self.pass_to(self.queue);
+        READING.set(outer);
+        result
+    }
+
+    #[inline(always)]
     fn pass_to(&self, queue: &Cq) -> Result<usize> {
         let Self { buffer, count, .. } = *self;
         // SAFETY: the queue is open, and its entries have the size that the application expects.
@@ -266,7 +269,7 @@ impl ReadError<'_> {
 
 /// # Safety
 /// The arguments are those of `fi_cq_readfrom` or of a call like it.
-#[inline]
+#[inline(always)]
 unsafe fn dispatch<S: CqOps>(
     queue: *mut sys::fid_cq,
     (buffer, count): (*mut c_void, usize),

@@ -44,6 +44,7 @@ impl Success for usize {
 }
 
 /// Runs the body of a function that C calls. A panic becomes an error, never an unwind or a zero.
+#[inline(always)]
 pub fn guard<T: Success>(body: impl FnOnce() -> Result<T>) -> isize {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(success)) => success.into_status(),
