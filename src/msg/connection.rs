@@ -131,7 +131,7 @@ impl Connection {
             return None;
         }
         let queue = cq_hook::first_cq(&state.cq_hooks)?;
-        // This fails only if the connection is down already.
+        // Even if this fails, the close follows within the same call of rxm's.
         let _ = state.shut_down();
         let endpoint = Arc::new(state.endpoint.close_late());
         queue.close_when_empty(endpoint.clone());

@@ -155,7 +155,13 @@ impl Connector {
             event.subject().and_then(|id| Some((id, self.endpoints.get_mut(&id)?)))
         else {
             // The event is not an endpoint's. It may be a region's, but no listener uses this queue.
-            return matches!(event, Event::Other { .. } | Event::Failed(_)).then_some(event);
+            // Under rxm a failure can only be that of an endpoint which rxm has closed and forgotten.
+            let is_passed_on = match event {
+                Event::Other { .. } => true,
+                Event::Failed(_) => self.rdm_hook.is_none(),
+                _ => false,
+            };
+            return is_passed_on.then_some(event);
         };
         match phase {
             Phase::Idle | Phase::Knocking(_) => {
