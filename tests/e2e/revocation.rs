@@ -212,8 +212,12 @@ fn grants_renew_without_a_break_until_an_agent_stops() {
         }
 
         let _frozen = Frozen::agent_of(&other_job);
-        assert_eq!(&first.await_cut(DenyReason::GrantExpired)["job"], "b");
         other_job.await_cut(DenyReason::NoAgent);
+        // The other end may know a later grant. It reports the cause only if that grant ends within
+        // 5 s of the connection, which a longer lifetime doesn't ensure.
+        if lifetime < Duration::from_secs(5) {
+            assert_eq!(&first.await_cut(DenyReason::GrantExpired)["job"], "b");
+        }
         same_job.assert_reaches(&mut first);
     });
 }
