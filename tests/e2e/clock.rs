@@ -3,7 +3,6 @@
 //! No real clock is set: each host's processes preload `tests/c/shifted-clock.c`.
 
 use std::fs::{self, DirBuilder, File};
-use std::net::TcpListener;
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
@@ -307,9 +306,10 @@ impl<'a> Host<'a> {
 /// Runs a job on two nodes while the wall clock of the host called `stepped` is set.
 ///
 /// Two nodes can share no address but loopback, which verbs can't use.
-fn cluster_outlives_steps_of(stepped: &str) {
+///
+/// The authority's `port` must be below the ephemeral range, or another test could be given it.
+fn cluster_outlives_steps_of(stepped: &str, port: u16) {
     let site = Site::new();
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let head = Host::new(&site, "head", port, None);
     let authority = head.serve(&["authority", "serve"]);
     fs::write(site.path("root.pem"), head.await_success(&["authority", "root"])).unwrap();
@@ -349,10 +349,10 @@ fn cluster_outlives_steps_of(stepped: &str) {
 
 #[test]
 fn on_tcp_a_cluster_outlives_steps_of_a_node() {
-    cluster_outlives_steps_of("n1");
+    cluster_outlives_steps_of("n1", 29_601);
 }
 
 #[test]
 fn on_tcp_a_cluster_outlives_steps_of_its_authority() {
-    cluster_outlives_steps_of("head");
+    cluster_outlives_steps_of("head", 29_602);
 }

@@ -1,7 +1,7 @@
 //! Everything that the lower stack offers works, and is advertised as the lower stack does.
 
-use std::net::TcpListener;
 use std::process::Stdio;
+use std::sync::atomic::{AtomicU16, Ordering};
 
 use authkey_audit::Event;
 
@@ -123,8 +123,10 @@ fn on_tcp_a_delivery_complete_write_waits_for_the_target() {
 #[test]
 fn on_tcp_fi_pingpong_passes() {
     let site = Site::new();
+    // The kernel gives these ports to no other test, because they are below its ephemeral range.
+    let next_port = AtomicU16::new(29_500);
     each_stack(|stack| {
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let port = next_port.fetch_add(1, Ordering::Relaxed);
         let (server, client) = (site.job("pingpong"), site.job("pingpong"));
         let command = |job: &Job| {
             let mut command = job.command("fi_pingpong");
