@@ -212,12 +212,14 @@ fn grants_renew_without_a_break_until_an_agent_stops() {
         }
 
         let _frozen = Frozen::agent_of(&other_job);
+        // The two ends may know different grants, and one that is cut off well before its own lease
+        // ends reports no cause. So this one is stopped until both leases are over.
+        let stopped = Frozen::program_of(&other_job);
+        let grants_end = Instant::now() + lifetime;
+        assert_eq!(&first.await_cut(DenyReason::GrantExpired)["job"], "b");
+        thread::sleep(grants_end.saturating_duration_since(Instant::now()));
+        drop(stopped);
         other_job.await_cut(DenyReason::NoAgent);
-        // The other end may know a later grant. It reports the cause only if that grant ends within
-        // 5 s of the connection, which a longer lifetime doesn't ensure.
-        if lifetime < Duration::from_secs(5) {
-            assert_eq!(&first.await_cut(DenyReason::GrantExpired)["job"], "b");
-        }
         same_job.assert_reaches(&mut first);
     });
 }
