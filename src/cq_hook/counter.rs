@@ -3,18 +3,25 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use libfabric::counter::{self, Count, Counter, CounterOps};
+use libfabric::counter::{self, Calls, Count, Counter, CounterOps};
 use libfabric::{Deadline, Errno, Exported, Fabric, Result, sys};
 
 use super::hook::{Dispatch, Hook, Hooked, Pending};
 use crate::core_provider::Layer;
 
-/// The longest sleep of a wait. Another thread's read may take the wake-up that was meant for it.
+/// The longest sleep of a wait. Another thread's read may take the wake-up that was meant for it, and
+/// nothing wakes the core's own wait when a key is added.
 const MAX_SLEEP: Duration = Duration::from_millis(50);
 
 impl Hooked for sys::fid_cntr {
-    fn install_table(lower: &Counter, _: Layer, pending: &Pending) {
-        lower.intercept::<Hook<Self>>(pending.needs_all_calls());
+    fn install_table(lower: &Counter, layer: Layer, pending: &Pending) {
+        let calls = match layer {
+            _ if pending.needs_all_calls() => Calls::All,
+            // A second key may come during a wait.
+            Layer::Msg => Calls::Wait,
+            Layer::Rdm | Layer::UnderRxm => Calls::None,
+        };
+        lower.intercept::<Hook<Self>>(calls);
     }
 
     fn report_error(_: &Hook<Self>, lower: &Counter) {
@@ -64,6 +71,14 @@ impl CounterOps for Hook<sys::fid_cntr> {
     fn wait(&self, lower: &Counter, threshold: u64, deadline: Deadline) -> Result<()> {
         let mut first_errors = None;
         loop {
+            let dispatch = self.dispatch(false);
+            // The core's wait comes before any read, which could count an error that it must report.
+            if !matches!(dispatch, Dispatch::Mux(_)) {
+                match lower.wait(threshold, deadline.within(MAX_SLEEP)) {
+                    Err(Errno::TIMEDOUT) => {}
+                    result => return result,
+                }
+            }
             if self.read(lower, Count::Successes) >= threshold {
                 return Ok(());
             }
@@ -74,10 +89,9 @@ impl CounterOps for Hook<sys::fid_cntr> {
             if deadline.has_passed() {
                 return Err(Errno::TIMEDOUT);
             }
-            let Dispatch::Mux(mux) = self.dispatch(false) else {
-                return lower.wait(threshold, deadline);
-            };
-            self.sleep(lower, mux, deadline.within(MAX_SLEEP));
+            if let Dispatch::Mux(mux) = dispatch {
+                self.sleep(lower, mux, deadline.within(MAX_SLEEP));
+            }
         }
     }
 }

@@ -81,6 +81,14 @@ pub enum Count {
     Errors,
 }
 
+/// Which of the application's calls on a counter are intercepted.
+#[derive(Clone, Copy)]
+pub enum Calls {
+    None,
+    Wait,
+    All,
+}
+
 impl Counter {
     pub fn read(&self, count: Count) -> u64 {
         // SAFETY: the counter is open.
@@ -119,9 +127,9 @@ impl Counter {
         unsafe { call!(self.tables.ops, wait(self.as_ptr(), threshold, timeout)) }.map(drop)
     }
 
-    /// Chooses whether the application's calls go to `S`, with which the counter is exported.
-    pub fn intercept<S: CounterOps>(&self, intercept: bool) {
-        let ours = sys::fi_ops_cntr {
+    /// Chooses which of the application's calls go to `S`, with which the counter is exported.
+    pub fn intercept<S: CounterOps>(&self, calls: Calls) {
+        let all = sys::fi_ops_cntr {
             size: size_of::<sys::fi_ops_cntr>(),
             read: Some(read::<S, false>),
             readerr: Some(read::<S, true>),
@@ -131,7 +139,15 @@ impl Counter {
             seterr: Some(set::<S, true>),
             wait: Some(wait::<S>),
         };
-        let ops = if intercept { table::intern(ours) } else { self.tables.ops };
+        let ops = match calls {
+            Calls::None => self.tables.ops,
+            Calls::Wait => table::intern(sys::fi_ops_cntr {
+                wait: all.wait,
+                // SAFETY: the table is the open counter's own.
+                ..unsafe { table::copy(self.tables.ops) }
+            }),
+            Calls::All => table::intern(all),
+        };
         // SAFETY: the counter is open, and interned tables last for ever.
         unsafe { table::install(&raw mut (*self.as_ptr()).ops, ops) };
     }

@@ -124,6 +124,32 @@ static void block_on_counter(struct hub *hub, void *expected)
     MUST(fi_cntr_wait, hub->received, ++*(uint64_t *)expected, -1);
 }
 
+static void *await_first_receive(void *counter)
+{
+    MUST(fi_cntr_wait, counter, 1, -1);
+    return NULL;
+}
+
+/* The wait begins while the domain has one key, and the message comes under a second. */
+static void check_wait_before_second_key(struct options options)
+{
+    struct hub hub;
+    struct fi_info *hints = hub_hints(&options);
+    pthread_t waiter;
+
+    hints->domain_attr->threading = FI_THREAD_SAFE;
+    hub_open(&hub, options, hints, FI_WAIT_NONE);
+    EXPECT(hub_count_receives(&hub, FI_WAIT_UNSPEC));
+    hub_add(&hub, NULL);
+    EXPECT(pthread_create(&waiter, NULL, await_first_receive, hub.received) == 0);
+    sleep_ms(DELAY_MS);
+
+    struct tenant *second = hub_add(&hub, NULL);
+    hub_send(&hub, &second->outer, &second->inner, SMALL);
+    EXPECT(pthread_join(waiter, NULL) == 0);
+    hub_close(&hub);
+}
+
 void case_counter_wait(struct options options)
 {
     struct hub hub;
@@ -135,6 +161,8 @@ void case_counter_wait(struct options options)
         hub_exchange(&hub, SMALL);
         receive_asleep(&hub, block_on_counter, &expected);
         EXPECT(fi_cntr_wait(hub.received, expected + 1, DELAY_MS) == -FI_ETIMEDOUT);
+        if (!hub_is_rdm(&hub))
+            check_wait_before_second_key(options);
     } else {
         puts("not offered");
     }
