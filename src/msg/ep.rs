@@ -48,6 +48,8 @@ pub fn open(
     let core = &domain.fabric.core;
     let request = info.handle().and_then(|handle| core.requests.get(handle));
     let pep = info.handle().and_then(|handle| lock(&core.peps).get(&handle).cloned());
+    // An endpoint that takes over a passive one has that one's address.
+    let source = pep.as_ref().and_then(|pep| pep.name().ok()).or(info.source());
     let lower_origin = match (&request, &pep) {
         (Some(request), _) => EpOrigin::Request(&request.lower),
         (_, Some(pep)) => EpOrigin::Address(pep),
@@ -71,7 +73,7 @@ pub fn open(
 
     let origin = match request {
         Some(request) => Origin::Request(request),
-        None => Origin::Addresses { source: info.source(), destination: info.destination() },
+        None => Origin::Addresses { source, destination: info.destination() },
     };
     let endpoint = Endpoint {
         id: lower.id(),
@@ -175,7 +177,9 @@ impl MsgEpOps for Endpoint {
             self.mark_enabled();
         }
 
-        let (source, listener) = addresses_to_prove([lower.name().ok(), source], to);
+        let chosen_port = source.map_or(0, |source| source.port());
+        let (mut source, listener) = addresses_to_prove([lower.name().ok(), source], to);
+        source.set_port(chosen_port);
         let params = ConnectParams {
             core: self.domain.fabric.core.provider.label(),
             source,

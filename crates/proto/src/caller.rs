@@ -18,7 +18,7 @@ pub const KNOCK_LIFETIME: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug)]
 pub struct ConnectParams {
     pub core: String,
-    /// The address that the endpoint is bound to; unspecified if it isn't.
+    /// The endpoint's IP, unspecified if it isn't bound, and any port that the application chose.
     pub source: SocketAddr,
     pub listener: SocketAddr,
     pub key: Key,
