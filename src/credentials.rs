@@ -16,7 +16,7 @@ use authkey_proto::{
 
 use self::load::{Backend, unusable};
 pub use self::load::{NEEDS_AGENT, certified_addresses};
-use crate::{log, settings};
+use crate::{log, settings, sockets};
 
 /// The agent answered another question than the one that we asked.
 pub const UNEXPECTED_RESPONSE: ProverError = ProverError::Denied(DenyReason::Version);
@@ -40,6 +40,8 @@ impl Credentials {
         if let Some(credentials) = LOADED.get() {
             return Ok(credentials);
         }
+        // Without a descriptor, each of these steps would report a missing credential.
+        sockets::spare_descriptor()?;
         let methods = load::methods()?;
         let secret = load::secret(methods)?;
         let backend = load::backend(methods, secret.as_ref())?;
@@ -214,10 +216,11 @@ fn ask(agent: Option<&AgentClient>, request: &Request) -> Result<Response, Prove
         Ok(response) => Ok(response),
         Err(AgentError::Refused(reason)) => Err(ProverError::Denied(reason)),
         Err(error) => {
-            log::once(format_args!(
-                "{error}, so new connections are denied; {}",
-                DenyReason::NoAgent.remedy()
-            ));
+            let remedy = match sockets::spare_descriptor() {
+                Ok(_) => DenyReason::NoAgent.remedy(),
+                Err(_) => "raise this process's limit on descriptors with `ulimit -n`",
+            };
+            log::once(format_args!("{error}, so new connections are denied; {remedy}"));
             Err(ProverError::Denied(DenyReason::NoAgent))
         }
     }

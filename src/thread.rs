@@ -5,8 +5,8 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use authkey_io::{Worker, WorkerContext, lock};
 use libfabric::{Errno, Result};
@@ -52,13 +52,25 @@ impl Thread {
             let mut task = task;
             run(name, context, &mut task);
             flag.store(true, Ordering::Release);
-        })?;
+        })
+        .map_err(spawn_failed)?;
         let thread = Arc::new(Self { worker, has_finished });
         let mut all = lock(&ALL);
         all.retain(|thread| thread.strong_count() > 0);
         all.push(Arc::downgrade(&thread));
         Ok(thread)
     }
+}
+
+/// `pthread_create` reports a lack of threads or memory as `EAGAIN`, which callers retry for ever.
+pub fn spawn_failed(error: io::Error) -> Errno {
+    if error.kind() != io::ErrorKind::WouldBlock {
+        return error.into();
+    }
+    log::error(
+        Errno::NOMEM,
+        "this process can't start a thread; raise its limit with `ulimit -u`, or give it more memory",
+    )
 }
 
 fn run(name: &str, context: &WorkerContext, task: &mut impl Task) {

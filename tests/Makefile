@@ -1,6 +1,6 @@
 # Builds the programs that the tests and the benchmark drive.
 #
-#   fabric                    peer, features and keyring, which use libfabric directly; preloads
+#   fabric                    the programs that use libfabric directly, such as peer; preloads
 #   vendor                    stand-ins for a vendor's plugins
 #   frames                    the probes of tests/enforcer
 #   openmpi4 openmpi5 mpich   the MPI programs, once for each library; also mpich4, mvapich and intel
@@ -23,7 +23,8 @@ COMMON := $(wildcard c/common/*.[ch] ../include/rdma/*.h)
 .DELETE_ON_ERROR:
 
 all: fabric vendor frames examples $(MPI_LIBRARIES) $(OUT)/shmem-put $(OUT)/api-versions
-fabric: $(OUT)/peer $(OUT)/features $(OUT)/keyring $(OUT)/shifted-clock.so $(OUT)/slow-ioctl.so
+fabric: $(OUT)/peer $(OUT)/features $(OUT)/keyring $(OUT)/caller \
+	$(OUT)/shifted-clock.so $(OUT)/slow-ioctl.so
 vendor: $(OUT)/vendor/libcore-fi.so $(OUT)/vendor/libcollectives-fi.so
 frames: $(OUT)/frames
 bench: $(addprefix $(OUT)/bench-,connecting instructions polling start timing) \
@@ -49,6 +50,9 @@ $(OUT)/features: $(wildcard c/features/*.[ch]) $(COMMON)
 	$(link_fabric)
 
 $(OUT)/keyring: $(wildcard c/keyring/*.[ch]) $(COMMON)
+	$(link_fabric)
+
+$(OUT)/caller: c/caller.c $(COMMON)
 	$(link_fabric)
 
 $(OUT)/stress: $(wildcard c/stress/*.[ch]) $(addprefix c/features/,features.h data.c dial.c pair.c) $(COMMON)

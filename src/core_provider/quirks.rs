@@ -44,6 +44,11 @@ pub struct Quirks {
     /// Whether the core can block on a request that arrives in part. tcp reads the header and then
     /// the data from a blocking socket (`rx_cm_data` in tcpx_conn_mgr.c).
     pub blocks_on_partial_request: bool,
+    /// Whether the core accepts any socket and keeps it until a request comes, which may be never,
+    /// even after its listener has closed (`tcpx_accept` and `xnet_accept_sock`).
+    pub keeps_silent_sockets: bool,
+    /// Whether a second endpoint can bind an endpoint's port, as `SO_REUSEADDR` allows on tcp.
+    pub shares_ports: bool,
     /// Whether a node's ranks must all use one interface. Two IP networks seldom reach each other,
     /// whereas a node's RDMA adapters usually do.
     pub needs_one_interface: bool,
@@ -78,6 +83,8 @@ impl Quirks {
             reply_via: ReplyVia::Accept,
             flush: Flush::Impossible,
             blocks_on_partial_request: false,
+            keeps_silent_sockets: false,
+            shares_ports: false,
             needs_one_interface: false,
             shutdown_needs_thread_safety: false,
             acknowledges_writes: false,
@@ -90,6 +97,8 @@ impl Quirks {
             reply_via: ReplyVia::Reject,
             flush: Flush::Socket,
             blocks_on_partial_request: true,
+            keeps_silent_sockets: true,
+            shares_ports: true,
             needs_one_interface: true,
             ..vendor
         };

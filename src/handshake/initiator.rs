@@ -18,6 +18,7 @@ use super::relay::{Ending, Relay, Step};
 use super::single_flight::{SingleFlight, WAIT_TIMEOUT};
 use crate::core_provider::ReplyVia;
 use crate::credentials::Credentials;
+use crate::sockets;
 
 /// How often one connection may knock. Another method or a new session costs one try each, and so
 /// does a busy listener that hangs up.
@@ -211,6 +212,13 @@ impl Initiator {
                 let first_wait = *knock.first_wait.get_or_insert(now);
                 self.waiting.add(knock.params.listener.ip(), knock, first_wait, now);
             }
+            // The agent may be well, and only out of reach for lack of a descriptor.
+            Next::Finish(Outcome::Denied(denial))
+                if denial == Denial::ours(DenyReason::NoAgent) =>
+            {
+                let shortage = sockets::spare_descriptor().err();
+                knock.finish(shortage.map_or(Outcome::Denied(denial), Outcome::Failed));
+            }
             Next::Finish(outcome) => knock.finish(outcome),
         }
     }
@@ -243,10 +251,11 @@ impl Initiator {
             (Stage::Reply(knocking), ConnEvent::Rejected(data, local)) => {
                 self.handle_reply(quarantine, conn, knock, *knocking, local, &data)
             }
-            // A listener with too many strangers hangs up on some.
-            (Stage::Reply(_), ConnEvent::Ended(Errno::IO | Errno::CONNRESET)) => {
-                Ok(Next::Retry(knock.plan))
-            }
+            // A listener with too many strangers hangs up on some. tcp 1.17 may give a stale errno.
+            (
+                Stage::Reply(_),
+                ConnEvent::Ended(Errno::IO | Errno::CONNRESET | Errno::PIPE | Errno::NOTCONN),
+            ) => Ok(Next::Retry(knock.plan)),
             (Stage::Reply(_), ConnEvent::Ended(errno)) => Err(errno),
             (Stage::Message(mut relay), ConnEvent::Received(message)) => {
                 let step = relay.receive(Message::decode(&message));

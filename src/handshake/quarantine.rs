@@ -17,6 +17,9 @@ use libfabric::message_queue::{Completion, MessageEndpoint, MessageQueue};
 use libfabric::pep::{ConnRequest, Incoming};
 use libfabric::{AsFid, Errno, Event, Fabric, Id, Info, Result};
 
+use crate::core_provider::Quirks;
+use crate::sockets::Socket;
+
 /// The most strangers that can have a connection or a handshake. One more evicts another.
 pub const MAX_STRANGERS: usize = 256;
 /// How long each may keep it.
@@ -48,6 +51,8 @@ struct Conn {
     has_posted: bool,
     /// Whether its events go unreported, and it closes when everything has left.
     is_closing: bool,
+    /// Whether it is connected from the port of the application's endpoint.
+    has_borrowed_port: bool,
 }
 
 pub struct Quarantine {
@@ -61,10 +66,12 @@ pub struct Quarantine {
     eq: Arc<Eq>,
     fabric: Arc<Fabric>,
     last_id: ConnId,
+    shares_ports: bool,
+    last_descriptor: RawFd,
 }
 
 impl Quarantine {
-    pub fn new(fabric: &Arc<Fabric>) -> Result<Self> {
+    pub fn new(fabric: &Arc<Fabric>, quirks: &Quirks) -> Result<Self> {
         Ok(Self {
             conns: HashMap::new(),
             ids: HashMap::new(),
@@ -74,10 +81,13 @@ impl Quarantine {
             eq: Arc::new(Eq::pollable(fabric)?),
             fabric: fabric.clone(),
             last_id: ConnId(0),
+            shares_ports: quirks.shares_ports,
+            last_descriptor: 0,
         })
     }
 
-    /// Connects from the IP of `from`. Like the core's own connect, it waits for a silent peer for ever.
+    /// Connects from the IP of `from`, and if possible from its port, since a firewall may admit no
+    /// other. Like the core's own connect, it waits for a silent peer for ever.
     pub fn connect(
         &mut self,
         info: &Info,
@@ -85,13 +95,25 @@ impl Quarantine {
         to: SocketAddr,
         data: &[u8],
     ) -> Result<ConnId> {
-        from.set_port(0);
-        let mut info = info.view().duplicate()?;
-        info.set_addresses((!from.ip().is_unspecified()).then_some(from), to)?;
-        let id = self.open(info, EpOrigin::Nothing)?;
+        if !self.shares_ports {
+            from.set_port(0);
+        }
+        let has_port = from.port() != 0;
+        let mut own_info = info.view().duplicate()?;
+        own_info.set_addresses((has_port || !from.ip().is_unspecified()).then_some(from), to)?;
+        let id = match self.open(own_info, EpOrigin::Nothing) {
+            // Something has begun to listen on the port since the application's endpoint bound it.
+            Err(Errno::ADDRINUSE) if has_port => {
+                from.set_port(0);
+                return self.connect(info, from, to, data);
+            }
+            result => result?,
+        };
         #[expect(clippy::disallowed_methods, reason = "this endpoint is not the application's")]
         let result = self.conn(id)?.endpoint.lower.connect(to, data);
-        result.map(|()| id).inspect_err(|_| self.close(id))
+        result.inspect_err(|_| self.close(id))?;
+        self.conn(id)?.has_borrowed_port = has_port;
+        Ok(id)
     }
 
     /// Opens an endpoint for a request, which [`accept`](Self::accept) can then answer.
@@ -227,8 +249,15 @@ impl Quarantine {
 
         self.last_id.0 += 1;
         self.ids.insert(endpoint.lower.id(), self.last_id);
-        let conn =
-            Conn { endpoint, peer, request: None, unsent: 0, has_posted: false, is_closing: false };
+        let conn = Conn {
+            endpoint,
+            peer,
+            request: None,
+            unsent: 0,
+            has_posted: false,
+            is_closing: false,
+            has_borrowed_port: false,
+        };
         self.conns.insert(self.last_id, conn);
         Ok(self.last_id)
     }
@@ -314,8 +343,19 @@ impl Quarantine {
 
     fn remove(&mut self, id: ConnId) {
         self.deadlines.remove(&id);
-        let Some(Conn { endpoint, request, .. }) = self.conns.remove(&id) else { return };
+        let Some(Conn { endpoint, request, has_borrowed_port, .. }) = self.conns.remove(&id) else {
+            return;
+        };
         self.ids.remove(&endpoint.lower.id());
+        // The next connection has the same two addresses, which an orderly close would keep in use.
+        if has_borrowed_port
+            && let (Ok(local), Ok(peer)) = (endpoint.lower.name(), endpoint.lower.peer_name())
+            && let Some(socket) = Socket::find(&mut self.last_descriptor, |socket| {
+                socket.local == local && socket.peer == peer
+            })
+        {
+            socket.reset_at_close();
+        }
         let completions = endpoint.close();
         if let Some(request) = request {
             // The endpoint took the request's connection with it, and this frees the rest.

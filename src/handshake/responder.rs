@@ -3,13 +3,14 @@
 mod via_accept;
 mod via_reject;
 
+use std::io;
 use std::time::Instant;
 
 use authkey_proto::DenyReason;
 use authkey_proto::listener;
 use authkey_proto::wire::Message;
-use libfabric::Result;
 use libfabric::pep::Incoming;
+use libfabric::{Errno, Result};
 
 use self::via_accept::ViaAccept;
 use self::via_reject::ViaReject;
@@ -60,8 +61,10 @@ impl Responder {
             }
             _ => self.allow_or_deny(quarantine, entry, incoming),
         };
-        if let Err(errno) = result {
-            log::debug(format_args!("a connection request was dropped: {errno:?}"));
+        match result {
+            Ok(()) => {}
+            Err(errno @ (Errno::MFILE | Errno::NFILE)) => report_shortage(errno),
+            Err(errno) => log::debug(format_args!("a connection request was dropped: {errno:?}")),
         }
     }
 
@@ -85,6 +88,13 @@ impl Responder {
                 quarantine.take_request(incoming).map(|id| quarantine.close(id))
             }
         }
+    }
+
+    /// Denies a request, whatever it holds, because the process has no descriptor for a connection.
+    pub fn deny_for_shortage(&self, entry: &ListenerEntry, incoming: &Incoming) -> Result<()> {
+        let ends = (incoming.info.view().destination().ok_or(Errno::INVAL)?, entry.pep.name()?);
+        let data = entry.protocol.deny(self.credentials, ends, DenyReason::NoDescriptors);
+        incoming.request.reject(&data)
     }
 
     /// Checks the proof in a request for one of the application's endpoints.
@@ -117,4 +127,15 @@ impl Responder {
             Err(reason) => incoming.request.reject(&Message::Denied(reason).encode()),
         }
     }
+}
+
+/// Says that no connection can be accepted, since opening a descriptor fails with `errno`.
+pub fn report_shortage(errno: Errno) {
+    let cause = io::Error::from_raw_os_error(errno.0);
+    let remedy = match errno {
+        Errno::MFILE => "raise its limit with `ulimit -n`",
+        Errno::NFILE => "have the administrator raise fs.file-max",
+        _ => "give it more memory",
+    };
+    log::once(format_args!("this process can't accept connections: {cause}; {remedy}"));
 }

@@ -18,6 +18,8 @@ use rustix::time::{
     timerfd_settime,
 };
 
+use super::reserve::Reserve;
+use crate::thread::spawn_failed;
 use crate::{log, sockets};
 
 /// An honest caller sends its whole request in one segment, so the core never waits this long.
@@ -49,9 +51,11 @@ impl Watchdog {
         )?;
         let shared = Arc::new(Shared { timer, thread: AtomicI32::new(0) });
         let theirs = shared.clone();
+        let reserve = Reserve::new();
         Ok(Self {
             shared,
-            _worker: Worker::spawn("authkey-watch", move |context| theirs.run(context))?,
+            _worker: Worker::spawn("authkey-watch", move |context| theirs.run(context, reserve))
+                .map_err(spawn_failed)?,
         })
     }
 
@@ -76,13 +80,14 @@ impl Shared {
         let _ = timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting);
     }
 
-    fn run(&self, context: &WorkerContext) {
+    /// A stranger may have taken the process's last descriptor, and [`unblock`] needs two.
+    fn run(&self, context: &WorkerContext, mut reserve: Reserve<2>) {
         while !context.is_stopping() {
             context.wait(&[self.timer.as_fd()], None);
             let _ = rustix::io::read(&self.timer, &mut [0; 8]);
             let mut check_until = Instant::now();
             while !context.is_stopping() {
-                if unblock(self.thread.load(Ordering::Acquire)).is_some() {
+                if reserve.lend(|| unblock(self.thread.load(Ordering::Acquire))).is_some() {
                     check_until = Instant::now() + FAST_CHECK_PERIOD;
                 } else if Instant::now() >= check_until {
                     break;

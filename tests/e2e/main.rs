@@ -22,6 +22,7 @@ mod raw_tcp;
 mod revocation;
 mod run;
 mod shared_keys;
+mod shortages;
 mod startup;
 mod support;
 mod vendor;

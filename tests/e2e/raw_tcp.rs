@@ -1,7 +1,7 @@
 //! Strangers with raw sockets, who speak the tcp core's own framing as badly as they like.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, thread};
@@ -9,7 +9,6 @@ use std::{fs, thread};
 use authkey_audit::Event;
 use authkey_proto::DenyReason;
 use authkey_proto::wire::Message;
-use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::support::raw::{HEADER_LEN, header, knock, reply, send};
 use crate::support::*;
@@ -108,24 +107,71 @@ fn half_a_request_does_not_stop_the_listener() {
 }
 
 #[test]
-fn with_no_descriptors_left_the_listener_rests_and_then_recovers() {
+fn with_no_descriptors_left_the_listener_says_so_rests_denies_and_recovers() {
     let site = Site::new();
-    each_stack(|stack| {
-        let mut target = site.member("key").peer(stack);
-        let limit = Rlimit { current: Some(100), maximum: Some(100) };
-        prlimit(Pid::from_raw(target.pid() as i32), Resource::Nofile, limit).unwrap();
-        let silent: Vec<_> = (0..120).map(|_| send(target.address, &[])).collect();
-        eventually("no descriptor is left", || open_descriptors(&target) >= 100);
-        eventually("the handshake thread rests", || {
-            let [before, _] = handshake_thread_activity(&target);
-            thread::sleep(Duration::from_millis(500));
-            handshake_thread_activity(&target)[0] - before < 5
-        });
-        for socket in &silent {
-            socket.shutdown(Shutdown::Both).unwrap();
+    at_once(Stack::all(), |stack| {
+        let member = site.member("key");
+        let (mut target, mut caller) = (member.peer(stack), site.member("key").peer(Stack::MSG));
+        let complaints = |peer: &Peer| peer.stderr().matches("Too many open files").count();
+
+        // A caller waits out a short shortage.
+        target.leave_descriptors(0);
+        let waiting = send(target.address, &knock(2));
+        eventually("the listener says why", || complaints(&target) > 0);
+        target.limit_descriptors(1024);
+        let answer = reply(waiting);
+        assert_eq!(
+            Message::decode(&answer[HEADER_LEN..]),
+            Ok(Message::Denied(DenyReason::BadProof))
+        );
+
+        // Strangers that get the reserved descriptor don't keep it.
+        target.leave_descriptors(0);
+        let _strangers = [send(target.address, &header(52)), send(target.address, &[])];
+        let [before, _] = handshake_thread_activity(&target);
+        assert_eq!(&caller.connect(target.address, b"").is("refused")["errno"], EACCES);
+        assert!(handshake_thread_activity(&target)[0] - before < 30);
+        assert!(caller.stderr().contains(DenyReason::NoDescriptors.cause()));
+        member.await_denial(DenyReason::NoDescriptors);
+        await_sleep(&target);
+
+        target.limit_descriptors(1024);
+        site.member("key").peer(stack).assert_reaches(&mut target);
+        assert!(complaints(&target) == 1 && target.stderr().contains("ulimit -n"));
+    });
+}
+
+#[test]
+fn silent_strangers_are_bounded_in_number_and_age_but_slow_members_are_spared() {
+    const LIMIT: u64 = 256;
+    const MAX_SILENT: usize = LIMIT as usize / 8;
+    let site = Site::new();
+    at_once(Library::ALL.map(|library| Stack { library, kind: "msg" }), |stack| {
+        let (impostor, member) = Impostor::new(&site, "key");
+        let (mut target, mut wire) = (member.manual_peer(stack), Job::bare().peer(Stack::MSG));
+        let (to, before) = (target.address, open_descriptors(&target));
+        target.limit_descriptors(LIMIT);
+        let slow: Vec<_> = (0..2 * MAX_SILENT)
+            .map(|_| (impostor.knock(&mut wire, to, b"").connect, send(to, &[])))
+            .collect();
+        // The kernel tells a socket's age only to within a tick.
+        thread::sleep(Duration::from_millis(50));
+
+        let strangers: Vec<_> = (0..LIMIT).map(|_| send(to, &[])).collect();
+        assert!(!reply(send(to, &knock(2))).is_empty());
+        let held = || open_descriptors(&target) - before - slow.len();
+        eventually("few strangers are left", || held() <= MAX_SILENT);
+        assert!(held() > 0);
+        for socket in strangers {
+            assert_eq!(reply(socket), b"");
+        }
+
+        for (connect, mut socket) in slow {
+            socket.write_all(&[header(connect.len() as u16), connect].concat()).unwrap();
+            target.next_request();
         }
         await_sleep(&target);
-        site.member("key").peer(stack).assert_reaches(&mut target);
+        assert_eq!(target.finish(), "");
     });
 }
 

@@ -43,7 +43,7 @@ impl Target {
         let limit = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
         let site = Site::new();
-        let job = site.member("tpm");
+        let job = site.member("tpm").through(["prlimit", "--nofile=2048"]);
         let listener = job.peer(stack);
         // rxm fills its pools at the first connection, which is no growth for the strangers.
         if stack.kind == "rdm" {
@@ -380,14 +380,19 @@ fn a_thousand_half_sent_requests() {
     });
 }
 
-/// These never reach the provider: the core keeps each until the stranger hangs up.
 #[test]
 fn a_thousand_silent_sockets() {
     each_library(|mut target| {
         let before = target.usage();
         let sockets = target.flood("silent sockets", 1_000, 4 << 10, |to, _| send(to, &[]));
-        eventually("the core has taken them", || target.growth(before).descriptors >= 1_000);
-        println!("{}: the core holds {:?}", target.stack, target.growth(before));
+        // This comes after them all.
+        assert_eq!(
+            request(target.listener.address, &knock(4)[HEADER_LEN..]),
+            Message::NoSession.encode()
+        );
+        // A listener keeps 256 at this limit, and accepts about 64 more between two sweeps.
+        let growth = target.growth(before);
+        assert!(growth.descriptors < 400, "{growth:?}");
         drop(sockets);
         target.await_release(before);
         target.listener.finish();

@@ -12,6 +12,7 @@ pub type Result<T> = std::result::Result<T, Errno>;
 
 impl Errno {
     pub const ACCES: Self = Self(libc::EACCES);
+    pub const ADDRINUSE: Self = Self(libc::EADDRINUSE);
     pub const AGAIN: Self = Self(libc::EAGAIN);
     pub const ALREADY: Self = Self(libc::EALREADY);
     pub const AVAIL: Self = Self(sys::FI_EAVAIL as c_int);
@@ -23,6 +24,8 @@ impl Errno {
     pub const INVAL: Self = Self(libc::EINVAL);
     pub const IO: Self = Self(libc::EIO);
     pub const KEYREJECTED: Self = Self(libc::EKEYREJECTED);
+    pub const MFILE: Self = Self(libc::EMFILE);
+    pub const NFILE: Self = Self(libc::ENFILE);
     pub const NODATA: Self = Self(libc::ENODATA);
     pub const NOENT: Self = Self(libc::ENOENT);
     pub const NOEQ: Self = Self(sys::FI_ENOEQ as c_int);
@@ -35,6 +38,7 @@ impl Errno {
     pub const NOTCONN: Self = Self(libc::ENOTCONN);
     pub const OPNOTSUPP: Self = Self(libc::EOPNOTSUPP);
     pub const OTHER: Self = Self(sys::FI_EOTHER as c_int);
+    pub const PIPE: Self = Self(libc::EPIPE);
     pub const TIMEDOUT: Self = Self(libc::ETIMEDOUT);
     pub const TOOSMALL: Self = Self(sys::FI_ETOOSMALL as c_int);
 }

@@ -98,9 +98,12 @@ impl Pep {
     /// The descriptor to sleep on, or `FI_EAGAIN` if a request may be waiting.
     pub fn try_wait(&self) -> Result<BorrowedFd<'_>> {
         let _open = self.handle.get()?;
-        let queue = self.queue.get().ok_or(Errno::BADSTATE)?;
-        self.fabric.try_wait(queue.as_fid()?)?;
-        queue.wait_fd()
+        self.fabric.try_wait(self.queue.get().ok_or(Errno::BADSTATE)?.as_fid()?)?;
+        self.wait_fd()
+    }
+
+    pub fn wait_fd(&self) -> Result<BorrowedFd<'_>> {
+        self.queue.get().ok_or(Errno::BADSTATE)?.wait_fd()
     }
 }
 

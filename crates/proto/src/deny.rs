@@ -107,6 +107,8 @@ reasons! {
         "ask the administrator";
     NoTpm = 31, "the node's agent can't use its TPM",
         "have the administrator run `authkey doctor` on that node";
+    NoDescriptors = 32, "the listening process has run out of file descriptors",
+        "raise its limit with `ulimit -n`";
 }
 
 impl DenyReason {

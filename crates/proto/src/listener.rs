@@ -1,7 +1,7 @@
 //! The end that accepts connections.
 
 use std::collections::{HashMap, VecDeque};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use crate::wire::{Knock, Message, NO_SESSION_ID};
@@ -24,6 +24,8 @@ pub struct Listener {
     tickets: HashMap<Ticket, Box<(Statement, Mac)>>,
     /// When each ticket expires, oldest first.
     issued: VecDeque<(Ticket, Instant)>,
+    /// How many of the unused tickets each IP has.
+    holders: HashMap<IpAddr, usize>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -42,7 +44,30 @@ pub fn is_knock(data: &[u8]) -> bool {
 impl Listener {
     /// A listener on `core` for peers that have a right to `key`.
     pub fn new(core: String, key: Key) -> Self {
-        Self { core, key, tickets: HashMap::new(), issued: VecDeque::new() }
+        Self {
+            core,
+            key,
+            tickets: HashMap::new(),
+            issued: VecDeque::new(),
+            holders: HashMap::new(),
+        }
+    }
+
+    /// How many connects may yet come from `ip`.
+    pub fn unused_tickets(&mut self, ip: IpAddr, now: Instant) -> usize {
+        self.remove_old_tickets(now);
+        self.holders.get(&ip).copied().unwrap_or(0)
+    }
+
+    /// Audits the denial of a request, whatever it holds, and gives the data to reject it with.
+    pub fn deny(
+        &self,
+        prover: &impl Prover,
+        (caller, listener): (SocketAddr, SocketAddr),
+        reason: DenyReason,
+    ) -> Vec<u8> {
+        audit_denial(prover, &self.attempt(caller, listener), reason);
+        Message::Denied(reason).encode()
     }
 
     /// Replies to a knock from `caller` on `listener`, with a `ticket` that is new and random.
@@ -102,10 +127,9 @@ impl Listener {
             }
         };
         self.remove_old_tickets(now);
-        let Some(issued) = self.tickets.remove(&ticket) else {
+        let Some((answer, answer_mac)) = self.take_ticket(&ticket) else {
             return Err(audit_denial(prover, &unproved, DenyReason::UnknownTicket));
         };
-        let (answer, answer_mac) = *issued;
         let mut connect = answer.next(Step::Connect, answer_mac, user_data);
         // From any IP but the knock's, the proof now fails.
         connect.attempt.caller = caller;
@@ -143,6 +167,7 @@ impl Listener {
 
         self.issued.push_back((ticket, now + TICKET_LIFETIME));
         self.tickets.insert(ticket, Box::new((answer, mac)));
+        *self.holders.entry(attempt.caller.ip()).or_default() += 1;
         self.remove_old_tickets(now);
         Ok(mac)
     }
@@ -152,8 +177,17 @@ impl Listener {
             && (expires <= now || self.issued.len() > MAX_TICKETS)
         {
             self.issued.pop_front();
-            self.tickets.remove(&ticket);
+            self.take_ticket(&ticket);
         }
+    }
+
+    fn take_ticket(&mut self, ticket: &Ticket) -> Option<(Statement, Mac)> {
+        let (answer, mac) = *self.tickets.remove(ticket)?;
+        let ip = answer.attempt.caller.ip();
+        if let Some(count @ 2..) = self.holders.remove(&ip) {
+            self.holders.insert(ip, count - 1);
+        }
+        Some((answer, mac))
     }
 }
 

@@ -21,8 +21,6 @@ use crate::sockets::Socket;
 /// The most knocks that may yet be followed by a handshake. Most never are, because only one of the
 /// ranks that dial from a node makes a handshake.
 const MAX_KNOCKS: usize = 4096;
-/// How far from the previous knock's descriptor the next one's is looked for first.
-const NEARBY_DESCRIPTORS: RawFd = 32;
 
 /// A caller's IP, and the nonce of its knock.
 type CallerId = (IpAddr, Nonce);
@@ -122,17 +120,8 @@ impl ViaReject {
 
     /// The address of a wildcard listener that `caller` dialled. The core tells that only to an
     /// endpoint that takes the request, which then can't be rejected with data. So we ask its socket.
-    ///
-    /// The kernel gives out the lowest free number, and a knock's socket closes at once. Looking
-    /// nearby first therefore spares a flood of knocks from listing every descriptor for each.
     fn address_dialled_by(&mut self, caller: SocketAddr, port: u16) -> Result<SocketAddr> {
         let is_callers = |socket: &Socket| socket.peer == caller && socket.local.port() == port;
-        let last = self.last_descriptor;
-        let nearby =
-            (0..NEARBY_DESCRIPTORS).flat_map(|distance| [last + distance, last - 1 - distance]);
-        let found = nearby.filter_map(Socket::with_number).find(is_callers);
-        let socket = found.or_else(|| Socket::all().find(is_callers)).ok_or(Errno::CONNRESET)?;
-        self.last_descriptor = socket.fd;
-        Ok(socket.local)
+        Ok(Socket::find(&mut self.last_descriptor, is_callers).ok_or(Errno::CONNRESET)?.local)
     }
 }

@@ -2,6 +2,9 @@
 #include "features.h"
 
 #include <dirent.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
 
 enum { CYCLES = 50, WARM_UP_CYCLES = 2, SETTLE_MS = 3000 };
 
@@ -10,10 +13,17 @@ void case_close_listener(struct options options)
     struct pair pair;
 
     pair_listen(&pair, options, FI_MSG, FI_WAIT_NONE);
+    /* This connects only where the listener has a TCP port. */
+    int silent = socket(pair.b.address.any.sa_family, SOCK_STREAM, 0);
+    bool is_connected = connect(silent, &pair.b.address.any, address_size(&pair.b.address)) == 0;
     pair_dial(&pair, NULL, 0);
 
     struct event request = pair_expect_event(&pair, &pair.b, FI_CONNREQ);
     CLOSE(pair.b.stack.pep);
+    /* The bare core would keep that socket for ever. */
+    if (is_connected && strcmp(pair.b.stack.info->fabric_attr->prov_name, "authkey") == 0)
+        EXPECT(recv(silent, &(char){0}, 1, 0) <= 0);
+    close(silent);
     pair_accept(&pair, &request, NULL, 0);
     pair_await_connected(&pair);
     pair_exchange(&pair, SMALL);

@@ -8,6 +8,7 @@ use std::ops::Index;
 use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 
 use authkey_proto::DenyReason;
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 use tempfile::NamedTempFile;
 
 use super::{answers_by_reject, eventually, read_line, reap};
@@ -193,6 +194,18 @@ impl Peer {
 
     pub fn pid(&self) -> u32 {
         self.child.id()
+    }
+
+    /// Sets its soft limit on descriptors.
+    pub fn limit_descriptors(&self, limit: u64) {
+        let limit = Rlimit { current: Some(limit), ..getrlimit(Resource::Nofile) };
+        prlimit(Some(Pid::from_child(&self.child)), Resource::Nofile, limit).unwrap();
+    }
+
+    /// Lowers that limit so that it can open only `count` more.
+    pub fn leave_descriptors(&self, count: usize) {
+        let is_free = |fd: &u64| fs::read_link(format!("/proc/{}/fd/{fd}", self.pid())).is_err();
+        self.limit_descriptors((0..).filter(is_free).nth(count).unwrap());
     }
 
     pub fn stderr(&self) -> String {
