@@ -118,9 +118,6 @@ impl EventLoop {
     pub fn poll(&mut self, commands: Vec<Command>) -> Result<Option<WaitFor>> {
         let _watched = self.watchdog.as_ref().map(Watchdog::watch);
         self.empty_rounds += 1;
-        if let Some(reserve) = &mut self.reserve {
-            reserve.refill();
-        }
         for command in commands {
             match command {
                 Command::Start(knock) => self.initiator.knock(&mut self.quarantine, knock),
@@ -172,7 +169,8 @@ impl EventLoop {
     fn serve_listener(&mut self, index: usize) -> Result<()> {
         let listener = &mut self.listeners[index];
         for _ in 0..MAX_BATCH {
-            if listener.sockets.is_some() {
+            if let Some(reserve) = &mut self.reserve {
+                reserve.refill();
                 self.sweeper.count_read();
             }
             let Some(incoming) = listener.entry.pep.next_request()? else { break };

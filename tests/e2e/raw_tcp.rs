@@ -115,7 +115,7 @@ fn with_no_descriptors_left_the_listener_says_so_rests_denies_and_recovers() {
         let complaints = |peer: &Peer| peer.stderr().matches("Too many open files").count();
 
         // A caller waits out a short shortage.
-        target.leave_descriptors(0);
+        let exhausted = target.leave_descriptors(0);
         let waiting = send(target.address, &knock(2));
         eventually("the listener says why", || complaints(&target) > 0);
         target.limit_descriptors(1024);
@@ -126,13 +126,14 @@ fn with_no_descriptors_left_the_listener_says_so_rests_denies_and_recovers() {
         );
 
         // Strangers that get the reserved descriptor don't keep it.
-        target.leave_descriptors(0);
-        let _strangers = [send(target.address, &header(52)), send(target.address, &[])];
+        target.limit_descriptors(exhausted);
+        let _silent = send(target.address, &[]);
         let [before, _] = handshake_thread_activity(&target);
         assert_eq!(&caller.connect(target.address, b"").is("refused")["errno"], EACCES);
         assert!(handshake_thread_activity(&target)[0] - before < 30);
         assert!(caller.stderr().contains(DenyReason::NoDescriptors.cause()));
         member.await_denial(DenyReason::NoDescriptors);
+        assert_eq!(reply(send(target.address, &header(52))), b"");
         await_sleep(&target);
 
         target.limit_descriptors(1024);

@@ -202,10 +202,12 @@ impl Peer {
         prlimit(Some(Pid::from_child(&self.child)), Resource::Nofile, limit).unwrap();
     }
 
-    /// Lowers that limit so that it can open only `count` more.
-    pub fn leave_descriptors(&self, count: usize) {
+    /// Lowers that limit so that it can open only `count` more, and gives the new one.
+    pub fn leave_descriptors(&self, count: usize) -> u64 {
         let is_free = |fd: &u64| fs::read_link(format!("/proc/{}/fd/{fd}", self.pid())).is_err();
-        self.limit_descriptors((0..).filter(is_free).nth(count).unwrap());
+        let limit = (0..).filter(is_free).nth(count).unwrap();
+        self.limit_descriptors(limit);
+        limit
     }
 
     pub fn stderr(&self) -> String {
