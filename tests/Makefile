@@ -23,7 +23,7 @@ COMMON := $(wildcard c/common/*.[ch] ../include/rdma/*.h)
 .DELETE_ON_ERROR:
 
 all: fabric vendor frames examples $(MPI_LIBRARIES) $(OUT)/shmem-put $(OUT)/api-versions
-fabric: $(OUT)/peer $(OUT)/features $(OUT)/keyring $(OUT)/caller \
+fabric: $(OUT)/peer $(OUT)/features $(OUT)/keyring $(OUT)/caller $(OUT)/misuse \
 	$(OUT)/shifted-clock.so $(OUT)/slow-ioctl.so
 vendor: $(OUT)/vendor/libcore-fi.so $(OUT)/vendor/libcollectives-fi.so
 frames: $(OUT)/frames
@@ -50,6 +50,9 @@ $(OUT)/features: $(wildcard c/features/*.[ch]) $(COMMON)
 	$(link_fabric)
 
 $(OUT)/keyring: $(wildcard c/keyring/*.[ch]) $(COMMON)
+	$(link_fabric)
+
+$(OUT)/misuse: c/misuse.c $(addprefix c/features/,features.h data.c dial.c pair.c) $(COMMON)
 	$(link_fabric)
 
 $(OUT)/caller: c/caller.c $(COMMON)

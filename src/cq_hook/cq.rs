@@ -103,6 +103,11 @@ impl Hook<sys::fid_cq> {
 }
 
 impl CqOps for Hook<sys::fid_cq> {
+    /// rxm asks the queue's first endpoint, even if it has none (`rxm_cq_strerror`). Each holds the hook.
+    fn can_explain_errors(self: &Arc<Self>) -> bool {
+        self.layer != Layer::Rdm || Arc::strong_count(self) > 1
+    }
+
     #[inline(always)]
     fn read(&self, lower: &Cq, read: &Read<'_>) -> Result<usize> {
         match self.dispatch(!read.is_empty()) {

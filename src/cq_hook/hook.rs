@@ -240,6 +240,10 @@ impl<T: Hooked> FidOps for Hook<T> {
         close_lower()
     }
 
+    fn lacks_wait_object(&self, lower: &Object<T>) -> bool {
+        !lower.has_wait_object()
+    }
+
     fn wait_fd(&self, lower: &Object<T>) -> Result<Option<RawFd>> {
         match &self.mux {
             // The application keeps the descriptor, and a second key may come at any time.

@@ -92,6 +92,14 @@ impl KeyDomains {
         self.secondary_count.load(Ordering::Acquire) > 0
     }
 
+    /// Whether an object is open in the domain that the application holds.
+    pub fn has_objects(&self) -> bool {
+        // Each object but a region holds that domain, as do we, the primary and the application.
+        let primary = self.primary.get();
+        Arc::strong_count(&self.lower) > 2 + usize::from(primary.is_some())
+            || primary.is_some_and(|primary| Arc::strong_count(primary) > 1)
+    }
+
     /// Binds `queue` to every domain, including later ones.
     pub fn bind(&self, queue: Arc<dyn AsFid>, flags: u64) -> Result<()> {
         self.lower.get()?.bind(queue.clone(), flags)?;

@@ -250,6 +250,10 @@ impl FidOps for EventQueue {
         if Arc::strong_count(self) > 1 { Err(Errno::BUSY) } else { Ok(()) }
     }
 
+    fn lacks_wait_object(&self, _: &Eq) -> bool {
+        !self.request.has_wait_object()
+    }
+
     fn wait_fd(&self, _: &Eq) -> Result<Option<RawFd>> {
         Ok(self.epoll.as_ref().map(AsRawFd::as_raw_fd))
     }

@@ -22,7 +22,9 @@ impl FidOps for Domain {
     type Class = sys::fid_domain;
 
     fn close(self: &Arc<Self>, close_lower: &dyn Fn() -> Result<()>) -> Result<()> {
-        if self.keys.has_several() { Err(Errno::BUSY) } else { close_lower() }
+        // rxm would say "busy" too, but only after freeing part of the domain (`rxm_domain_close`).
+        let is_busy = self.layer == Layer::Rdm && self.keys.has_objects();
+        if is_busy || self.keys.has_several() { Err(Errno::BUSY) } else { close_lower() }
     }
 
     fn bind(&self, lower: &Object<sys::fid_domain>, other: AppFid<'_>, flags: u64) -> Result<()> {

@@ -94,22 +94,20 @@ impl AvOps for AddressVector {
         Ok(())
     }
 
-    fn remove(
-        &self,
-        numbers: &[sys::fi_addr_t],
-        remove: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
+    fn remove(&self, lower: &Av, number: sys::fi_addr_t) -> Result<()> {
         let mut contents = lock(&self.contents);
-        remove()?;
-        for &number in numbers {
-            let Some(slot) = contents.entries.get_mut(number as usize) else { continue };
-            let Some((entry, insertions)) = *slot else { continue };
-            *slot = (insertions > 1).then(|| (entry, insertions - 1));
-            for mirror in contents.mirrors() {
-                mirror.lower.remove(number)?;
-            }
+        let slot = contents.entries.get_mut(number as usize).ok_or(Errno::INVAL)?;
+        let (entry, insertions) = slot.ok_or(Errno::INVAL)?;
+        lower.remove(number)?;
+        *slot = (insertions > 1).then(|| (entry, insertions - 1));
+        for mirror in contents.mirrors() {
+            mirror.lower.remove(number)?;
         }
         Ok(())
+    }
+
+    fn contains(&self, number: sys::fi_addr_t) -> bool {
+        matches!(lock(&self.contents).entries.get(number as usize), Some(Some(_)))
     }
 }
 

@@ -79,7 +79,7 @@ pub fn open(
         ),
         domain: domain.clone(),
     };
-    ep::export(lower, Arc::new(endpoint))
+    ep::export_rdm(lower, Arc::new(endpoint))
 }
 
 impl FidOps for Endpoint {

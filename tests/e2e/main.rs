@@ -15,6 +15,7 @@ mod key_files;
 mod keys;
 mod many_keys;
 mod methods;
+mod misuse;
 mod mpi;
 mod mpi_dynamic;
 mod mpi_settings;

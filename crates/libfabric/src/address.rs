@@ -35,6 +35,19 @@ pub(crate) unsafe fn read(address: *const c_void, len: usize) -> Option<SocketAd
     }
 }
 
+/// The size of a socket address, if it is an IP one.
+///
+/// # Safety
+/// `address` points to a socket address.
+pub(crate) unsafe fn size_of_ip(address: *const c_void) -> Option<usize> {
+    // SAFETY: the family comes first.
+    match i32::from(unsafe { address.cast::<libc::sa_family_t>().read_unaligned() }) {
+        libc::AF_INET => Some(size_of::<sockaddr_in>()),
+        libc::AF_INET6 => Some(size_of::<sockaddr_in6>()),
+        _ => None,
+    }
+}
+
 /// Turns an IPv4-mapped address into IPv4, so that both ends of a connection see the same one.
 pub fn canonical(mut address: SocketAddr) -> SocketAddr {
     address.set_ip(address.ip().to_canonical());

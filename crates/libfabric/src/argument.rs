@@ -1,7 +1,9 @@
 //! The pointers that C passes as arguments.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::slice;
+
+use libfabric_sys as sys;
 
 use crate::error::{Errno, Result};
 
@@ -41,4 +43,48 @@ pub unsafe fn output<T>(out: *mut T, make: impl FnOnce() -> Result<T>) -> Result
     // SAFETY: the pointer is not null, so the caller guarantees the room.
     unsafe { out.write_unaligned(value) };
     Ok(())
+}
+
+/// Checks a buffer for a result. It may be null if its length is zero, which asks for the size.
+///
+/// # Safety
+/// `len` is null or readable.
+pub(crate) unsafe fn check_buffer<T>(buffer: *mut T, len: *mut usize) -> Result<()> {
+    // SAFETY: the caller guarantees the pointer.
+    match unsafe { len.as_ref() } {
+        Some(&len) if len == 0 || !buffer.is_null() => Ok(()),
+        _ => Err(Errno::INVAL),
+    }
+}
+
+/// Checks the arguments of `fi_getopt`.
+///
+/// # Safety
+/// `len` is null or writable.
+pub(crate) unsafe fn check_option_buffer(
+    option: (c_int, c_int),
+    value: *mut c_void,
+    len: *mut usize,
+) -> Result<()> {
+    // SAFETY: the caller guarantees the length, which is used only once it is known not to be null.
+    unsafe {
+        check_buffer(value, len)?;
+        if *len < min_size_of(option) {
+            *len = min_size_of(option);
+            return Err(Errno::TOOSMALL);
+        }
+    }
+    Ok(())
+}
+
+/// Checks the arguments of `fi_setopt`.
+pub(crate) fn check_option(option: (c_int, c_int), value: *const c_void, len: usize) -> Result<()> {
+    if value.is_null() || len < min_size_of(option) { Err(Errno::INVAL) } else { Ok(()) }
+}
+
+/// rxm reads and writes these options' values whatever their length (`rxm_ep_getopt` in rxm_ep.c).
+fn min_size_of((level, option): (c_int, c_int)) -> usize {
+    let sizes = [sys::FI_OPT_MIN_MULTI_RECV, sys::FI_OPT_BUFFERED_MIN, sys::FI_OPT_BUFFERED_LIMIT];
+    let is_size = level as u32 == sys::FI_OPT_ENDPOINT && sizes.contains(&(option as u32));
+    if is_size { size_of::<usize>() } else { 0 }
 }

@@ -3,16 +3,18 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::{ptr, slice};
 
 use libfabric_sys as sys;
 
 use crate::address::{self, RawAddress};
-use crate::entry_points;
-use crate::error::{Errno, Result};
+use crate::entry::guard;
+use crate::error::{Errno, Result, Status};
 use crate::fid::{self, Exported, FidOps};
 use crate::object::{Domain, Handle, Object, class};
 use crate::table::{self, call};
+use crate::{argument, entry_points};
 
 pub type Av = Object<sys::fid_av>;
 
@@ -21,11 +23,13 @@ pub const NO_ADDRESS: sys::fi_addr_t = sys::fi_addr_t::MAX;
 
 class!(fid_av, AvDetails, AvTables { ops: fi_ops_av });
 
-/// The attributes of a vector that another like it can have too.
+/// How a vector was opened, and how far it has grown.
 pub struct AvDetails {
     kind: sys::fi_av_type,
     count: usize,
     flags: u64,
+    /// The application has inserted no address with this number or a higher one.
+    end: AtomicU64,
 }
 
 /// The arguments of `fi_av_open`.
@@ -37,8 +41,8 @@ pub struct AvRequest<'a> {
 impl AvRequest<'_> {
     pub fn open_in(self, domain: &Arc<Domain>) -> Result<Av> {
         let parent = domain.get()?;
-        let flags = self.attr.flags & !u64::from(sys::FI_EVENT);
-        let details = AvDetails { kind: self.attr.type_, count: self.attr.count, flags };
+        let sys::fi_av_attr { type_: kind, count, flags, .. } = *self.attr;
+        let details = AvDetails { kind, count, flags, end: AtomicU64::new(0) };
         // SAFETY: the domain is open, and the context is what the attributes call for.
         let mut vector = unsafe {
             Av::open(Some(domain.clone()), details, |out| {
@@ -73,7 +77,8 @@ impl AvEntry {
 impl Av {
     /// Opens an empty vector like this one in `domain`.
     pub fn open_like(&self, domain: &Arc<Domain>) -> Result<Self> {
-        let AvDetails { kind, count, flags } = self.extra;
+        let AvDetails { kind, count, flags, .. } = self.extra;
+        let flags = flags & !u64::from(sys::FI_EVENT);
         let mut attr = sys::fi_av_attr { type_: kind, count, flags, ..Default::default() };
         AvRequest { attr: &mut attr, context: ptr::null_mut() }.open_in(domain)
     }
@@ -100,7 +105,8 @@ impl Av {
 
     /// The address behind a number that the application has passed.
     pub fn look_up(&self, number: sys::fi_addr_t) -> Result<SocketAddr> {
-        if number == NO_ADDRESS {
+        // libfabric 1.17 uses any number as an index (`ofi_av_get_addr`).
+        if number >= self.extra.end.load(Ordering::Acquire) {
             return Err(Errno::INVAL);
         }
         // SAFETY: the vector is open, and `fetch` gives a buffer with its length.
@@ -110,15 +116,17 @@ impl Av {
     }
 }
 
-/// The calls that change a vector. Looking an address up stays the lower provider's own call.
+/// The calls on a vector.
 pub trait AvOps: FidOps<Class = sys::fid_av> {
     /// `fi_av_insert` and the like. `insert` makes the call, and tells what it added.
     fn insert(&self, insert: impl FnOnce() -> Result<Vec<(sys::fi_addr_t, AvEntry)>>)
     -> Result<()>;
 
-    /// `fi_av_remove`. `remove` makes the call.
-    fn remove(&self, numbers: &[sys::fi_addr_t], remove: impl FnOnce() -> Result<()>)
-    -> Result<()>;
+    /// `fi_av_remove`, for one number.
+    fn remove(&self, lower: &Av, number: sys::fi_addr_t) -> Result<()>;
+
+    /// Whether an address has this number now.
+    fn contains(&self, number: sys::fi_addr_t) -> bool;
 }
 
 /// Gives the application the lower provider's own vector.
@@ -132,6 +140,8 @@ pub fn export<S: AvOps>(
             insertsvc: Some(insertsvc::<S>),
             insertsym: Some(insertsym::<S>),
             remove: Some(remove::<S>),
+            lookup: Some(lookup::<S>),
+            straddr: Some(straddr),
             // SAFETY: the table is the open vector's own.
             ..unsafe { table::copy(tables.ops) }
         });
@@ -176,6 +186,7 @@ unsafe fn insert_with<S: AvOps>(
                 let address = RawAddress::fetch(|out, len| unsafe {
                     call!(lower.tables.ops, lookup(vector, number, out, len))
                 })?;
+                lower.extra.end.fetch_max(number + 1, Ordering::AcqRel);
                 added.push((number, AvEntry { address, flags, user_id }));
             }
         }
@@ -184,13 +195,86 @@ unsafe fn insert_with<S: AvOps>(
     Ok(status)
 }
 
+/// Inserts `count` addresses, one at a time with `insert`, and tells how many of them succeeded.
+///
+/// rxm takes those that succeeded to be the first ones, and never sets up the others (`rxm_av_insert`).
+/// An address of another family than the vector's would also change the size of its entries.
+///
+/// # Safety
+/// `addresses`, `out` and any `errors` have `count` entries. The first address tells their size.
+unsafe fn insert_each(
+    addresses: *const c_void,
+    count: usize,
+    out: *mut sys::fi_addr_t,
+    errors: Option<*mut c_int>,
+    insert: impl Fn(*const c_void, *mut sys::fi_addr_t, Option<*mut c_int>) -> Result<usize>,
+) -> Result<usize> {
+    let mut inserted = 0;
+    // SAFETY: the caller guarantees the entries.
+    unsafe {
+        for index in 0..count {
+            let size = address::size_of_ip(addresses);
+            let address = addresses.byte_add(index * size.unwrap_or(0));
+            let error = errors.map(|errors| errors.add(index));
+            let mut result = Err(Errno::ADDRNOTAVAIL);
+            if size.is_some() && address::size_of_ip(address) == size {
+                result = insert(address, out.add(index), error);
+            }
+            match result {
+                Ok(count) => inserted += count,
+                Err(errno) if inserted == 0 && errno != Errno::ADDRNOTAVAIL => return Err(errno),
+                Err(errno) => {
+                    *out.add(index) = NO_ADDRESS;
+                    if let Some(error) = error {
+                        *error = errno.0;
+                    }
+                }
+            }
+        }
+    }
+    Ok(inserted)
+}
+
+unsafe extern "C" fn straddr(
+    vector: *mut sys::fid_av,
+    address: *const c_void,
+    buffer: *mut c_char,
+    len: *mut usize,
+) -> *const c_char {
+    let mut text = ptr::null();
+    // SAFETY: these are the arguments of `fi_av_straddr`, which the lower vector takes unchanged.
+    guard(|| unsafe {
+        argument::check_buffer(buffer, len)?;
+        let ops = fid::patched(vector)?.tables.ops;
+        let straddr = table::entry(ops, |ops| &ops.straddr).ok_or(Errno::NOSYS)?;
+        text = straddr(vector, address, buffer, len);
+        Ok(())
+    });
+    text
+}
+
 entry_points! {
     fn insert<S: AvOps>(
         vector: *mut sys::fid_av, addresses: *const c_void, count: usize, out: *mut sys::fi_addr_t,
         flags: u64, context: *mut c_void,
     ) -> c_int {
+        let errors = (flags & sys::FI_SYNC_ERR != 0).then_some(context.cast::<c_int>());
+        if count == 0 && addresses.is_null() {
+            return Ok(0);
+        }
+        if addresses.is_null() || errors.is_some_and(|errors| errors.is_null()) {
+            return Err(Errno::INVAL);
+        }
+        let has_events = fid::patched(vector)?.extra.flags & u64::from(sys::FI_EVENT) != 0;
         insert_with::<S>(vector, count, out, flags, |ops, out| {
-            call!(ops, insert(vector, addresses, count, out, flags, context))
+            // The application expects one event for the whole call.
+            if has_events {
+                return call!(ops, insert(vector, addresses, count, out, flags, context));
+            }
+            insert_each(addresses, count, out, errors, |address, out, error| {
+                let context = error.map_or(context, |error| error.cast());
+                call!(ops, insert(vector, address, 1, out, flags, context))
+            })
         })
     }
 
@@ -199,15 +283,16 @@ entry_points! {
         out: *mut sys::fi_addr_t, flags: u64, context: *mut c_void,
     ) -> c_int {
         // rxm defines that call by `fi_av_insertsym` too (`rxm_av_insertsvc`).
-        insert_with::<S>(vector, 1, out, flags, |ops, out| {
-            call!(ops, insertsym(vector, node, 1, service, 1, out, flags, context))
-        })
+        insertsym::<S>(vector, node, 1, service, 1, out, flags, context).into_result()
     }
 
     fn insertsym<S: AvOps>(
         vector: *mut sys::fid_av, node: *const c_char, nodes: usize, service: *const c_char,
         services: usize, out: *mut sys::fi_addr_t, flags: u64, context: *mut c_void,
     ) -> c_int {
+        if node.is_null() || service.is_null() {
+            return Err(Errno::INVAL);
+        }
         let count = nodes.checked_mul(services).ok_or(Errno::INVAL)?;
         insert_with::<S>(vector, count, out, flags, |ops, out| {
             call!(ops, insertsym(vector, node, nodes, service, services, out, flags, context))
@@ -218,9 +303,25 @@ entry_points! {
         vector: *mut sys::fid_av, numbers: *mut sys::fi_addr_t, count: usize, flags: u64,
     ) -> c_int {
         let (state, lower) = fid::resolve::<Handle<sys::fid_av>, S>(vector)?;
-        let listed = if numbers.is_null() { &[] } else { slice::from_raw_parts(numbers, count) };
-        state.remove(listed, || {
-            call!(lower.tables.ops, remove(vector, numbers, count, flags)).map(drop)
-        })
+        if flags != 0 || (numbers.is_null() && count > 0) {
+            return Err(Errno::INVAL);
+        }
+        // rxm does this faster from the end, and goes on after a number that it doesn't know.
+        let mut result = Ok(());
+        for index in (0..count).rev() {
+            result = result.and(state.remove(lower, *numbers.add(index)));
+        }
+        result
+    }
+
+    fn lookup<S: AvOps>(
+        vector: *mut sys::fid_av, number: sys::fi_addr_t, address: *mut c_void, len: *mut usize,
+    ) -> c_int {
+        let (state, lower) = fid::resolve::<Handle<sys::fid_av>, S>(vector)?;
+        argument::check_buffer(address, len)?;
+        if !state.contains(number) {
+            return Err(Errno::INVAL);
+        }
+        call!(lower.tables.ops, lookup(vector, number, address, len))
     }
 }

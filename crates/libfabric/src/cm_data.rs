@@ -32,6 +32,7 @@ impl CmEndpoint {
     ) -> Result<()> {
         // SAFETY: the caller guarantees the arguments, and this option is a `size_t`.
         unsafe {
+            argument::check_option_buffer((level, option), value, len)?;
             call!(self.ops, getopt(self.fid, level, option, value, len))?;
             if (level, option) == CM_DATA_SIZE {
                 let size = value.cast::<usize>();

@@ -1,7 +1,7 @@
 //! Completion queues.
 
 use std::cell::Cell;
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::marker::PhantomData;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr;
@@ -10,6 +10,7 @@ use std::sync::Arc;
 use libfabric_sys as sys;
 
 use crate::deadline::Deadline;
+use crate::entry::guard;
 use crate::entry_points;
 use crate::error::{Errno, Result};
 use crate::fid::{self, Exported, FidOps};
@@ -108,24 +109,30 @@ impl Cq {
     pub fn intercept<S: CqOps>(&self, calls: Intercept) {
         // SAFETY: the queue is open, and interned tables last for ever.
         unsafe {
-            let errors =
-                sys::fi_ops_cq { readerr: Some(readerr::<S>), ..table::copy(self.tables.ops) };
-            let ops = match calls {
-                Intercept::Nothing => self.tables.ops,
-                Intercept::Errors => table::intern(errors),
+            let own =
+                sys::fi_ops_cq { strerror: Some(strerror::<S>), ..table::copy(self.tables.ops) };
+            let errors = sys::fi_ops_cq { readerr: Some(readerr::<S>), ..own };
+            let mut ops = match calls {
+                Intercept::Nothing => own,
+                Intercept::Errors => errors,
                 Intercept::ErrorsWhileEmpty => {
-                    table::intern(sys::fi_ops_cq { read: Some(read_nothing), ..errors })
+                    sys::fi_ops_cq { read: Some(read_nothing), ..errors }
                 }
-                Intercept::All => table::intern(sys::fi_ops_cq {
+                Intercept::All => sys::fi_ops_cq {
                     read: Some(read::<S>),
                     readfrom: Some(readfrom::<S>),
                     sread: Some(sread::<S>),
                     sreadfrom: Some(sreadfrom::<S>),
                     signal: Some(signal::<S>),
                     ..errors
-                }),
+                },
             };
-            table::install(&raw mut (*self.as_ptr()).ops, ops);
+            // libfabric's common code would follow the null pointer (`ofi_cq_sreadfrom`).
+            if !self.has_wait_object() {
+                let sys::fi_ops_cq { sread, sreadfrom, signal, .. } = table::refusing();
+                ops = sys::fi_ops_cq { sread, sreadfrom, signal, ..ops };
+            }
+            table::install(&raw mut (*self.as_ptr()).ops, table::intern(ops));
         }
     }
 }
@@ -143,6 +150,9 @@ pub trait CqOps: FidOps<Class = sys::fid_cq> {
 
     /// `fi_cq_signal`.
     fn signal(&self, lower: &Cq) -> Result<()>;
+
+    /// Whether `fi_cq_strerror` can go to the lower queue.
+    fn can_explain_errors(self: &Arc<Self>) -> bool;
 }
 
 /// Gives the application the lower provider's own queue.
@@ -335,4 +345,27 @@ entry_points! {
     fn read_nothing(_queue: *mut sys::fid_cq, _buffer: *mut c_void, _count: usize) -> isize {
         Err::<usize, _>(Errno::AGAIN)
     }
+}
+
+unsafe extern "C" fn strerror<S: CqOps>(
+    queue: *mut sys::fid_cq,
+    errno: c_int,
+    data: *const c_void,
+    buffer: *mut c_char,
+    len: usize,
+) -> *const c_char {
+    let mut text = c"unknown error".as_ptr();
+    // SAFETY: these are the arguments of `fi_cq_strerror`, which the lower queue takes unchanged.
+    guard(|| unsafe {
+        let (state, lower) = fid::resolve::<Handle<sys::fid_cq>, S>(queue)?;
+        if state.can_explain_errors()
+            && let Some(strerror) = table::entry(lower.tables.ops, |ops| &ops.strerror)
+        {
+            text = strerror(queue, errno, data, buffer, len);
+        } else if !buffer.is_null() {
+            libc::snprintf(buffer, len, c"%s".as_ptr(), text);
+        }
+        Ok(())
+    });
+    text
 }

@@ -171,6 +171,9 @@ entry_points! {
         domain: *mut sys::fid_domain, attr: *mut sys::fi_rx_attr, out: *mut *mut sys::fid_ep,
         context: *mut c_void,
     ) -> c_int {
+        if attr.is_null() {
+            return Err(Errno::INVAL);
+        }
         let request = SrxRequest { attr, context, _call: PhantomData };
         open(domain, out, |state: &Arc<S>| state.open_srx(request))
     }
@@ -192,6 +195,9 @@ entry_points! {
         let register: Register<'_> = &|ops, lower, out| {
             call!(ops, regv(lower, memory, size, access, offset, rkey, flags, out, context))
         };
+        if memory.is_null() {
+            return Err(Errno::INVAL);
+        }
         open(domain, out, |state: &Arc<S>| state.register(MrRequest::keyless(register)))
     }
 
@@ -200,7 +206,7 @@ entry_points! {
     ) -> c_int {
         // The attribute's size varies with the application's release, so it is read by field and
         // passed on as it is.
-        if attr.is_null() {
+        if attr.is_null() || (*attr).mr_iov.is_null() {
             return Err(Errno::INVAL);
         }
         let request = MrRequest {

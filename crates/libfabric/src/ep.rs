@@ -1,6 +1,8 @@
 //! Active endpoints. They stay the lower provider's own.
 
 mod checked;
+mod control;
+mod disabled;
 mod inject;
 mod lower;
 
@@ -11,6 +13,7 @@ use std::sync::Arc;
 use libfabric_sys as sys;
 
 pub use self::checked::DataCheck;
+use self::disabled::UntilEnabled;
 pub use self::lower::{Ep, EpOrigin, EpRequest, SrxRequest};
 use crate::address;
 use crate::cm_data::CmEndpoint;
@@ -37,12 +40,27 @@ pub trait MsgEpOps: FidOps<Class = sys::fid_ep> {
     fn shut_down(&self, lower: &Ep, flags: u64) -> Result<()>;
 }
 
-/// Gives the application an endpoint that has no connection calls, or a shared receive context.
+/// Gives the application a shared receive context.
 pub fn export(
     lower: Arc<EpHandle>,
     state: Arc<impl FidOps<Class = sys::fid_ep>>,
 ) -> Result<Exported<sys::fid_ep>> {
     fid::patch(lower, state, |_| {})
+}
+
+/// Gives the application an endpoint of rxm's.
+pub fn export_rdm(
+    lower: Arc<EpHandle>,
+    state: Arc<impl FidOps<Class = sys::fid_ep>>,
+) -> Result<Exported<sys::fid_ep>> {
+    let state = Arc::new(UntilEnabled::new(lower.clone(), state));
+    let exported = fid::patch(lower, state.clone(), |tables| {
+        // SAFETY: the tables are the open endpoint's own.
+        let (ops, cm) = unsafe { control::checked(tables) };
+        (tables.ops, tables.cm) = (table::intern(ops), table::intern(cm));
+    })?;
+    state.disable()?;
+    Ok(exported)
 }
 
 /// Gives the application an `FI_EP_MSG` endpoint, whose connection calls go to `state`.
@@ -52,7 +70,7 @@ pub fn export_msg<S: MsgEpOps>(
 ) -> Result<Exported<sys::fid_ep>> {
     fid::patch(lower, state, |tables| {
         // SAFETY: the tables are the open endpoint's own.
-        let (ops, cm) = unsafe { (table::copy(tables.ops), table::copy(tables.cm)) };
+        let (ops, cm) = unsafe { control::checked(tables) };
         tables.ops = table::intern(sys::fi_ops_ep { getopt: Some(getopt::<S>), ..ops });
         tables.cm = table::intern(sys::fi_ops_cm {
             connect: Some(connect::<S>),

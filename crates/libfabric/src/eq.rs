@@ -63,6 +63,10 @@ impl EqRequest {
         Ok(queue)
     }
 
+    pub fn has_wait_object(&self) -> bool {
+        self.attr.wait_obj != sys::FI_WAIT_NONE
+    }
+
     pub fn has_wait_fd(&self) -> bool {
         self.attr.wait_obj == sys::FI_WAIT_FD
     }

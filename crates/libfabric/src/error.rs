@@ -13,6 +13,7 @@ pub type Result<T> = std::result::Result<T, Errno>;
 impl Errno {
     pub const ACCES: Self = Self(libc::EACCES);
     pub const ADDRINUSE: Self = Self(libc::EADDRINUSE);
+    pub const ADDRNOTAVAIL: Self = Self(libc::EADDRNOTAVAIL);
     pub const AGAIN: Self = Self(libc::EAGAIN);
     pub const ALREADY: Self = Self(libc::EALREADY);
     pub const AVAIL: Self = Self(sys::FI_EAVAIL as c_int);

@@ -91,6 +91,9 @@ entry_points! {
     ) -> c_int {
         let (state, _) = fid::resolve::<Fabric, S>(fabric)?;
         let info = InfoRef::new(info).ok_or(Errno::INVAL)?;
+        if info.domain_name().is_empty() {
+            return Err(Errno::INVAL);
+        }
         let request = DomainRequest { flags, context, _call: PhantomData };
         output(out, || Ok(state.open_domain(info, request)?.0))
     }
@@ -116,6 +119,9 @@ entry_points! {
     fn wait_open<S: FabricOps>(
         fabric: *mut sys::fid_fabric, attr: *mut sys::fi_wait_attr, out: *mut *mut sys::fid_wait,
     ) -> c_int {
+        if attr.is_null() || out.is_null() {
+            return Err(Errno::INVAL);
+        }
         let lower = fid::resolve::<Fabric, S>(fabric)?.0.wait_set_fabric()?;
         call!(lower.tables.ops, wait_open(lower.as_ptr(), attr, out)).map(drop)
     }
@@ -124,8 +130,15 @@ entry_points! {
         fabric: *mut sys::fid_fabric, objects: *mut *mut sys::fid, count: c_int,
     ) -> c_int {
         let (state, _) = fid::resolve::<Fabric, S>(fabric)?;
+        if objects.is_null() && count > 0 {
+            return Err(Errno::INVAL);
+        }
         for index in 0..count as isize {
-            state.try_wait(AppFid::new(*objects.offset(index))?)?;
+            let object = AppFid::new(*objects.offset(index))?;
+            if !object.can_be_awaited() {
+                return Err(Errno::INVAL);
+            }
+            state.try_wait(object)?;
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::marker::PhantomData;
 use std::os::fd::RawFd;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use libfabric_sys as sys;
 
@@ -33,8 +33,23 @@ pub trait FidOps: Send + Sync + 'static {
         other.bind_to(lower, flags)
     }
 
+    /// `fi_enable`.
+    fn enable(
+        &self,
+        lower: &Object<Self::Class>,
+        enable_lower: &dyn Fn() -> Result<()>,
+    ) -> Result<()> {
+        enable_lower().inspect(|()| self.enabled(lower))
+    }
+
     /// Follows a successful `fi_enable`.
     fn enabled(&self, _lower: &Object<Self::Class>) {}
+
+    /// Whether it is a queue or counter without a wait object. libfabric's common code follows that
+    /// null pointer in `fi_trywait` and `fi_control` (`ofi_trywait`, `ofi_eq_control`).
+    fn lacks_wait_object(&self, _lower: &Object<Self::Class>) -> bool {
+        false
+    }
 
     /// The descriptor that `FI_GETWAIT` gives in place of the lower object's.
     fn wait_fd(&self, _lower: &Object<Self::Class>) -> Result<Option<RawFd>> {
@@ -74,20 +89,60 @@ impl<'a> AppFid<'a> {
 
     /// Whether it is of a class such as `FI_CLASS_CQ`.
     pub fn is_of_class(self, class: u32) -> bool {
+        self.class() == class
+    }
+
+    pub(crate) fn class(self) -> u32 {
         // SAFETY: the object is open.
-        unsafe { (*self.0.0).fclass == class as usize }
+        unsafe { (*self.0.0).fclass as u32 }
+    }
+
+    pub(crate) fn is_ours(self) -> bool {
+        self.binding().is_ok()
+    }
+
+    /// Whether `fi_trywait` can pass it to a lower provider.
+    pub(crate) fn can_be_awaited(self) -> bool {
+        // SAFETY: the application has passed the object to the current call.
+        self.is_of_class(sys::FI_CLASS_WAIT)
+            || self.binding().is_ok_and(|binding| !unsafe { binding.lacks_wait_object() })
+    }
+
+    /// Refers to one of our objects beyond the current call.
+    pub(crate) fn downgrade(self) -> Result<WeakFid> {
+        Ok(WeakFid { id: Id::of(self.0.0), state: self.binding()?.weak_state() })
+    }
+
+    fn binding(self) -> Result<&'a dyn AnyBinding> {
+        // SAFETY: the object is open for `'a`.
+        Ok(&*unsafe { header(self.0.0) }?.binding)
     }
 
     /// Its state, if it is one of ours and has this type.
     pub fn state<S: FidOps>(self) -> Option<&'a Arc<S>> {
-        // SAFETY: the object is open for `'a`.
-        unsafe { header(self.0.0) }.ok()?.binding.state().downcast_ref()
+        self.binding().ok()?.state().downcast_ref()
     }
 
     /// Binds it to `lower`. It is for the application to keep it open.
     pub fn bind_to<T: Class>(self, lower: &Object<T>, flags: u64) -> Result<()> {
         // SAFETY: both objects are open.
         unsafe { call!(lower.fid_ops, bind(lower.fid(), self.0.0, flags)) }.map(drop)
+    }
+}
+
+/// A completion queue or counter that the application may have closed. Neither outlives its state.
+pub(crate) struct WeakFid {
+    id: Id,
+    state: Weak<dyn Any + Send + Sync>,
+}
+
+impl WeakFid {
+    /// The object, for the length of one of the application's calls that uses it.
+    pub fn upgrade(&self) -> Result<AppFid<'_>> {
+        if self.state.strong_count() == 0 {
+            return Err(Errno::BADSTATE);
+        }
+        Ok(AppFid(Fid(self.id.as_ptr(), PhantomData)))
     }
 }
 
@@ -110,6 +165,9 @@ pub(crate) struct Binding<L, S> {
 /// A [`Binding`] of any type. Each method is called during the application's call of that name.
 trait AnyBinding: Any {
     fn state(&self) -> &dyn Any;
+    fn weak_state(&self) -> Weak<dyn Any + Send + Sync>;
+    unsafe fn provider(&self) -> Option<usize>;
+    unsafe fn lacks_wait_object(&self) -> bool;
     unsafe fn close(&self, fid: *mut sys::fid) -> Result<()>;
     unsafe fn bind(&self, other: AppFid<'_>, flags: u64) -> Result<()>;
     unsafe fn control(&self, command: u32, argument: *mut c_void) -> Result<usize>;
@@ -120,6 +178,20 @@ trait AnyBinding: Any {
 impl<L: Lower, S: FidOps<Class = L::Class>> AnyBinding for Binding<L, S> {
     fn state(&self) -> &dyn Any {
         &self.state
+    }
+
+    fn weak_state(&self) -> Weak<dyn Any + Send + Sync> {
+        Arc::<S>::downgrade(&self.state)
+    }
+
+    unsafe fn provider(&self) -> Option<usize> {
+        // SAFETY: the application is in a call with the object.
+        unsafe { self.lower.object() }.provider()
+    }
+
+    unsafe fn lacks_wait_object(&self) -> bool {
+        // SAFETY: the application is in a call with the object.
+        self.state.lacks_wait_object(unsafe { self.lower.object() })
     }
 
     unsafe fn close(&self, fid: *mut sys::fid) -> Result<()> {
@@ -147,16 +219,23 @@ impl<L: Lower, S: FidOps<Class = L::Class>> AnyBinding for Binding<L, S> {
             if command == sys::FI_ALIAS {
                 return Err(Errno::NOSYS);
             }
+            let is_about_waiting = matches!(command, sys::FI_GETWAIT | sys::FI_GETWAITOBJ);
+            if self.state.lacks_wait_object(lower) {
+                return Err(if is_about_waiting { Errno::NODATA } else { Errno::NOSYS });
+            }
+            if is_about_waiting && argument.is_null() {
+                return Err(Errno::INVAL);
+            }
             if command == sys::FI_GETWAIT
                 && let Some(fd) = self.state.wait_fd(lower)?
             {
                 return output(argument.cast(), || Ok(fd)).map(|()| 0);
             }
-            let status = lower.control(command, argument)?;
             if command == sys::FI_ENABLE {
-                self.state.enabled(lower);
+                let enable_lower = || lower.control(command, argument).map(drop);
+                return self.state.enable(lower, &enable_lower).map(|()| 0);
             }
-            Ok(status)
+            lower.control(command, argument)
         }
     }
 
@@ -296,7 +375,14 @@ entry_points! {
     }
 
     fn bind(fid: *mut sys::fid, other: *mut sys::fid, flags: u64) -> c_int {
-        header(fid)?.binding.bind(AppFid::new(other)?, flags)
+        let (binding, other) = (&header(fid)?.binding, AppFid::new(other)?);
+        // A provider takes any completion queue or counter for one of its own.
+        if matches!(other.class(), sys::FI_CLASS_CQ | sys::FI_CLASS_CNTR)
+            && other.binding()?.provider() != binding.provider()
+        {
+            return Err(Errno::INVAL);
+        }
+        binding.bind(other, flags)
     }
 
     fn control(fid: *mut sys::fid, command: c_int, argument: *mut c_void) -> c_int {
@@ -319,6 +405,7 @@ entry_points! {
         fid: *mut sys::fid, name: *const c_char, flags: u64, table: *mut c_void,
         context: *mut c_void,
     ) -> c_int {
+        argument::string(name).ok_or(Errno::INVAL)?;
         let (ops, lower) = header(fid)?.binding.lower();
         call!(ops, ops_set(lower, name, flags, table, context)).map(drop)
     }

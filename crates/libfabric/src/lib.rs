@@ -6,9 +6,9 @@
 //! - Up: the functions that C calls, and the safe trait to which they pass each call, such as
 //!   [`cq::CqOps`]. The module's `export` gives the application an object that uses them.
 //!
-//! The application is trusted to keep the rules of libfabric's manual. It passes valid arguments, it
-//! does not close an object during a call on it, and it closes children before their parents.
-//! As in libfabric itself, nothing checks that two objects which are bound together are one provider's.
+//! The application is trusted to keep the rules of libfabric's manual. Its pointers are null or valid,
+//! and it does not close an object during a call on it. Control calls refuse the other mistakes on
+//! which a lower provider would crash. Data calls check nothing.
 
 // stdout is the application's, and `eprintln!` panics if stderr is closed.
 #![deny(clippy::print_stdout, clippy::print_stderr)]

@@ -170,6 +170,18 @@ impl<T: Class> Object<T> {
         unsafe { (*self.fid()).context.expose_provenance() }
     }
 
+    /// The domain that it was opened in, if any.
+    pub(crate) fn domain(&self) -> Option<Arc<Domain>> {
+        lock(&self.dependencies).first()?.clone().downcast().ok()
+    }
+
+    /// Tells the provider of an object in a domain from any other, by the function that closes that.
+    pub(crate) fn provider(&self) -> Option<usize> {
+        let fid_ops = self.domain()?.0.fid_ops;
+        // SAFETY: the domain outlives this object.
+        unsafe { (*fid_ops).close }.map(|close| close as usize)
+    }
+
     /// Binds `other`, and keeps it until this object has closed.
     pub fn bind(&self, other: Arc<dyn AsFid>, flags: u64) -> Result<()> {
         // SAFETY: both objects are open.

@@ -9,7 +9,6 @@ use std::{mem, process, ptr};
 use authkey_io::lock;
 use libfabric_sys as sys;
 
-use crate::address;
 use crate::cm_data::CmEndpoint;
 use crate::entry_points;
 use crate::eq::Eq;
@@ -19,6 +18,7 @@ use crate::fid::{self, Context, Exported, FidOps};
 use crate::info::Info;
 use crate::object::{AsFid, Fabric, Handle, Id, Lower, Object, class};
 use crate::table::{self, call};
+use crate::{address, argument};
 
 class!(fid_pep, (), PepTables { ops: fi_ops_ep, cm: fi_ops_cm });
 
@@ -204,6 +204,7 @@ pub fn export<S: PepOps>(
         fid: fid::new_fid(sys::FI_CLASS_PEP, context.0),
         ops: table::intern(sys::fi_ops_ep {
             size: size_of::<sys::fi_ops_ep>(),
+            cancel: table::refusing::<sys::fi_ops_ep>().cancel,
             getopt: Some(getopt::<S>),
             setopt: Some(setopt::<S>),
             ..Default::default()
@@ -236,6 +237,7 @@ entry_points! {
         fid: *mut sys::fid, level: c_int, option: c_int, value: *const c_void, len: usize,
     ) -> c_int {
         let (_, lower) = fid::resolve::<Pep, S>(fid)?;
+        argument::check_option((level, option), value, len)?;
         call!(lower.tables.ops, setopt(lower.fid(), level, option, value, len)).map(drop)
     }
 
@@ -244,12 +246,14 @@ entry_points! {
         if pep.is_listening() {
             return Err(Errno::BADSTATE);
         }
+        argument::bytes(address, len)?;
         let lower = pep.object();
         call!(lower.tables.cm, setname(lower.fid(), address, len)).map(drop)
     }
 
     fn getname<S: PepOps>(fid: *mut sys::fid, address: *mut c_void, len: *mut usize) -> c_int {
         let (_, lower) = fid::resolve::<Pep, S>(fid)?;
+        argument::check_buffer(address, len)?;
         call!(lower.tables.cm, getname(lower.fid(), address, len)).map(drop)
     }
 

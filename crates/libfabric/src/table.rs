@@ -8,6 +8,8 @@ use std::{ptr, slice};
 use authkey_io::lock;
 use libfabric_sys as sys;
 
+use crate::error::Errno;
+
 /// A table of functions.
 ///
 /// # Safety
@@ -72,6 +74,23 @@ pub unsafe fn copy<T: Table>(table: *const T) -> T {
         target.cast::<usize>().write(size_of::<T>());
     }
     copy
+}
+
+/// A table in which each entry fails with `FI_EOPBADSTATE`. Only those that return a status may be used.
+pub fn refusing<T: Table>() -> T {
+    extern "C" fn refuse() -> isize {
+        -Errno::BADSTATE.0 as isize
+    }
+    let mut table = T::default();
+    let words = (&raw mut table).cast::<usize>();
+    // SAFETY: a table is its size and then functions, whose C caller cleans up the arguments.
+    unsafe {
+        words.write(size_of::<T>());
+        for index in 1..size_of::<T>() / size_of::<usize>() {
+            words.add(index).cast::<extern "C" fn() -> isize>().write(refuse);
+        }
+    }
+    table
 }
 
 /// The process's one copy of a table with these entries. A provider has few kinds of table, but an

@@ -37,6 +37,16 @@ impl Fabric {
     }
 }
 
+impl<T: Waitable> Object<T> {
+    /// Whether it has a wait object. A provider may make one that nobody asked for.
+    pub fn has_wait_object(&self) -> bool {
+        let mut kind = sys::FI_WAIT_NONE;
+        // SAFETY: the command gets the type that it stores.
+        T::can_block(self)
+            || unsafe { self.control(sys::FI_GETWAITOBJ, (&raw mut kind).cast()) }.is_ok()
+    }
+}
+
 impl<T: Class> Object<T> {
     /// Asks for the descriptor of an object that was opened with `wait_obj`.
     pub(crate) fn query_wait_fd(&self, mut wait_obj: sys::fi_wait_obj) -> Option<RawFd> {
