@@ -5,20 +5,26 @@
 
 mod auditor;
 mod clocks;
+mod delegations;
 mod renew_loop;
 mod table;
 
+use std::mem;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use authkey_io::lock;
+use authkey_proto::rpc::Delegation;
 use authkey_proto::{Attempt, Lease};
 use libfabric::Result;
+use libfabric::ep::Ep;
 
 use self::clocks::Clocks;
+use self::delegations::Delegations;
 use self::renew_loop::RenewLoop;
 use self::table::{LeaseTable, SubscriptionId};
 pub use self::table::{Right, Subscriber};
+use crate::core_provider::Quirks;
 use crate::credentials::Credentials;
 use crate::thread::Thread;
 
@@ -28,6 +34,7 @@ pub struct LeaseMonitor(Mutex<Option<Arc<Running>>>);
 struct Running {
     thread: Arc<Thread>,
     table: Arc<Mutex<LeaseTable>>,
+    delegations: Arc<Mutex<Delegations>>,
 }
 
 impl LeaseMonitor {
@@ -49,7 +56,7 @@ impl LeaseMonitor {
         if is_new_right {
             running.thread.worker.wake();
         }
-        Ok(Subscription { id: Some(id), running })
+        Ok(Subscription { id, lingers: false, running })
     }
 
     fn start(&self, credentials: &'static Credentials) -> Result<Arc<Running>> {
@@ -59,8 +66,10 @@ impl LeaseMonitor {
             return Ok(running.clone());
         }
         let table = Arc::<Mutex<LeaseTable>>::default();
-        let thread = Thread::spawn("authkey-leases", RenewLoop::new(table.clone(), credentials)?)?;
-        Ok(running.insert(Arc::new(Running { thread, table })).clone())
+        let delegations = Arc::new(Mutex::new(Delegations::new(credentials)));
+        let task = RenewLoop::new(table.clone(), delegations.clone(), credentials)?;
+        let thread = Thread::spawn("authkey-leases", task)?;
+        Ok(running.insert(Arc::new(Running { thread, table, delegations })).clone())
     }
 }
 
@@ -72,25 +81,35 @@ impl Drop for LeaseMonitor {
     }
 }
 
-/// Dropping it ends the subscription.
+/// Dropping it ends the subscription, unless that lingers. A connection must keep it until its
+/// endpoint closes and no longer, because the agent may cut the endpoint's queue pair until then.
 pub struct Subscription {
-    id: Option<SubscriptionId>,
+    id: SubscriptionId,
+    lingers: bool,
     running: Arc<Running>,
 }
 
 impl Subscription {
-    /// Keeps the subscription of a connection that has ended for a few seconds more. The peer may
-    /// have been first to cut it, and our application must still learn why.
-    pub fn linger(mut self) {
-        self.end(|table, id| table.linger(id, Instant::now()));
+    /// Has the agent cut the connection of `endpoint` if the right ends while this process is stopped.
+    pub fn delegate(&self, endpoint: &Ep, quirks: &Quirks, attempt: Attempt, lease: Lease) {
+        let SubscriptionId(right, serial) = &self.id;
+        let Some(transport) = delegations::transport_of(endpoint, right, quirks) else { return };
+        let delegation =
+            Delegation { attempt, peer: right.peer.clone(), until: lease.until, transport };
+        let mut delegations = lock(&self.running.delegations);
+        if delegations.descriptor().is_none() {
+            // The monitor must watch the stream that is about to open, or else try again to open it.
+            self.running.thread.worker.wake();
+        }
+        delegations.add(*serial, delegation);
     }
 
-    fn end(&mut self, end: impl FnOnce(&mut LeaseTable, SubscriptionId)) {
-        let Running { thread, table } = &*self.running;
-        if let Some(id) = self.id.take()
-            && thread.worker.is_running()
-        {
-            end(&mut lock(table), id);
+    /// Keeps the subscription of a connection that has ended for a few seconds more. The peer may
+    /// have been first to cut it, and our application must still learn why.
+    pub fn linger(&mut self) {
+        let Running { thread, table, .. } = &*self.running;
+        if !mem::replace(&mut self.lingers, true) && thread.worker.is_running() {
+            lock(table).linger(self.id.clone(), Instant::now());
             thread.worker.wake();
         }
     }
@@ -98,6 +117,14 @@ impl Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.end(|table, id| drop(table.remove(&id)));
+        let Running { thread, table, delegations } = &*self.running;
+        if !thread.worker.is_running() {
+            return;
+        }
+        lock(delegations).withdraw(self.id.1);
+        if !self.lingers {
+            lock(table).remove(&self.id);
+            thread.worker.wake();
+        }
     }
 }

@@ -58,6 +58,8 @@ pub struct Quirks {
     pub shutdown_needs_thread_safety: bool,
     /// Whether a write is complete only when its peer has acknowledged it, as on an RDMA adapter.
     pub acknowledges_writes: bool,
+    /// Whether peers may reach a process's memory while it is stopped, as through an RDMA adapter.
+    pub serves_while_stopped: bool,
     /// Whether a connection's endpoint must outlive rxm's close of it. rxm closes the endpoint, then
     /// reads its last completions, and posts their buffers to it again (`rxm_close_conn` in rxm_conn.c,
     /// up to 2.6). On tcp it posts them to a shared context instead.
@@ -88,6 +90,7 @@ impl Quirks {
             needs_one_interface: false,
             shutdown_needs_thread_safety: false,
             acknowledges_writes: false,
+            serves_while_stopped: true,
             needs_late_close: false,
             rxm_query_stack: RXM_STACK,
             rxm_stack: RXM_STACK,
@@ -100,6 +103,7 @@ impl Quirks {
             keeps_silent_sockets: true,
             shares_ports: true,
             needs_one_interface: true,
+            serves_while_stopped: false,
             ..vendor
         };
         match core.to_bytes() {

@@ -17,6 +17,7 @@ use rustix::time::{
 
 use super::auditor::Auditor;
 use super::clocks::Clocks;
+use super::delegations::Delegations;
 use super::table::{Ended, LeaseTable, RETRY_INTERVAL, Right};
 use crate::credentials::Credentials;
 use crate::log;
@@ -35,6 +36,7 @@ enum Renewal {
 
 pub struct RenewLoop {
     table: Arc<Mutex<LeaseTable>>,
+    delegations: Arc<Mutex<Delegations>>,
     credentials: &'static Credentials,
     auditor: Auditor,
     epochs: Option<EpochStream>,
@@ -50,10 +52,15 @@ pub struct RenewLoop {
 }
 
 impl RenewLoop {
-    pub fn new(table: Arc<Mutex<LeaseTable>>, credentials: &'static Credentials) -> Result<Self> {
+    pub fn new(
+        table: Arc<Mutex<LeaseTable>>,
+        delegations: Arc<Mutex<Delegations>>,
+        credentials: &'static Credentials,
+    ) -> Result<Self> {
         let timer = timerfd_create(TimerfdClockId::Boottime, TimerfdFlags::CLOEXEC)?;
         Ok(Self {
             table,
+            delegations,
             credentials,
             auditor: Auditor::new(credentials),
             epochs: None,
@@ -77,6 +84,14 @@ impl RenewLoop {
         // grant, or the agent would not take the records of the cuts that follow the grant's end.
         if self.epochs.is_some() && mem::take(&mut self.has_lost_agent) {
             self.auditor.send(vec![Request::Renew(Key::Default, None)]);
+        }
+    }
+
+    /// Ends the rights whose connections the agent has cut while this process was stopped.
+    fn follow_agents_cuts(&mut self) {
+        let next_cut = || lock(&self.delegations).next_cut();
+        while let Some((right, reason)) = next_cut() {
+            self.ended.extend(lock(&self.table).end(&right, reason));
         }
     }
 
@@ -104,8 +119,6 @@ impl RenewLoop {
     }
 
     fn renew(&self, right: &Right) -> Renewal {
-        use DenyReason::{AuditFailed, NoAgent, NoAuthority, NoLedger, NoTpm};
-
         let asked = Clocks::read();
         match self.credentials.renew(right.key, right.peer.clone()) {
             // If the wall clock was set meanwhile, the agent may have read it before or after that.
@@ -113,9 +126,7 @@ impl RenewLoop {
             Ok(Response::Lease(lease)) => Renewal::Granted(
                 asked.uptime_at(lease.until).min(Clocks::read().uptime_at(lease.until)),
             ),
-            Err(ProverError::Denied(
-                reason @ (NoAgent | NoLedger | NoAuthority | NoTpm | AuditFailed),
-            )) => Renewal::Unanswered(reason),
+            Err(ProverError::Denied(reason)) if reason.is_outage() => Renewal::Unanswered(reason),
             Err(ProverError::Denied(reason)) => Renewal::Denied(reason),
             Ok(_) | Err(ProverError::NoSession) => Renewal::Unanswered(DenyReason::Version),
         }
@@ -123,6 +134,7 @@ impl RenewLoop {
 
     /// Cuts or releases the subscribers that have ended, and reports each cut that fails.
     fn cut_ended(&mut self) {
+        let serials: Vec<_> = self.ended.iter().map(|ended| ended.serial).collect();
         for (peer, Errno(errno)) in cut_all(&mut self.ended) {
             let detail = format!(
                 "the core failed to shut down the connection with {peer} (error {errno}), so that \
@@ -130,6 +142,9 @@ impl RenewLoop {
             );
             log::once(format_args!("{detail}; authkey keeps trying, and ending the job stops it"));
             self.auditor.call(move |credentials| credentials.report_unprotected(&detail));
+        }
+        for serial in serials {
+            lock(&self.delegations).withdraw(serial);
         }
     }
 
@@ -150,6 +165,7 @@ impl Task for RenewLoop {
         self.follow_epoch();
         let audit_deadline = Instant::now() + AUDIT_TIMEOUT;
         let is_answering = self.renew_due();
+        self.follow_agents_cuts();
         self.ended.extend(lock(&self.table).take_lingered(Instant::now()));
 
         // The records go first if they can, because MPI aborts the moment that it learns of a cut.
@@ -166,12 +182,21 @@ impl Task for RenewLoop {
             self.auditor.send(closed.into_iter().map(Request::Closed).collect());
         }
 
+        let mut delegations = lock(&self.delegations);
+        // Otherwise the next renewal is soon, and a hung agent is not waited for twice.
+        let may_connect = is_answering && self.epochs.is_some();
+        if may_connect {
+            delegations.connect_if_due();
+        }
+
         let table = lock(&self.table);
         let next_due = table.next_due();
         self.set_timer(next_due)?;
         let mut fds = vec![self.timer.as_raw_fd()];
         fds.extend(self.epochs.as_ref().map(|epochs| epochs.as_fd().as_raw_fd()));
+        fds.extend(delegations.descriptor());
         let deadlines = [
+            delegations.connect_deadline().filter(|_| may_connect),
             table.linger_deadline(),
             (next_due.is_some() && self.epochs.is_none()).then_some(self.reconnect_at),
             (!self.ended.is_empty()).then(|| Instant::now() + RETRY_INTERVAL),
@@ -234,6 +259,7 @@ mod tests {
             let subscriber =
                 Box::new(Flaky { name, first_try: Some(first_try), cuts: sender.clone() });
             ended.push(Ended {
+                serial: 0,
                 subscriber,
                 reason: Some(DenyReason::KeyRevoked),
                 record: None,

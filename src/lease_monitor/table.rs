@@ -35,7 +35,9 @@ pub trait Subscriber: Send + 'static {
     fn release(&mut self) {}
 }
 
-pub struct SubscriptionId(Arc<Right>, u64);
+/// A subscription's right, and its serial number.
+#[derive(Clone)]
+pub struct SubscriptionId(pub Arc<Right>, pub u64);
 
 struct Entry {
     subscriber: Box<dyn Subscriber>,
@@ -45,6 +47,7 @@ struct Entry {
 
 /// A subscriber whose right has ended.
 pub struct Ended {
+    pub serial: u64,
     pub subscriber: Box<dyn Subscriber>,
     /// Why it must be cut. With `None` it is only released.
     pub reason: Option<DenyReason>,
@@ -128,10 +131,19 @@ impl LeaseTable {
     pub fn take_lingered(&mut self, now: Instant) -> Vec<Ended> {
         let count = self.lingering.partition_point(|(until, _)| *until <= now);
         let over: Vec<_> = self.lingering.drain(..count).collect();
-        let subscribers = over.iter().filter_map(|(_, id)| self.remove(id));
-        subscribers
-            .map(|subscriber| Ended { subscriber, reason: None, record: None, peer: None })
-            .collect()
+        let mut ended = Vec::new();
+        for (_, id) in over {
+            if let Some(subscriber) = self.remove(&id) {
+                ended.push(Ended {
+                    serial: id.1,
+                    subscriber,
+                    reason: None,
+                    record: None,
+                    peer: None,
+                });
+            }
+        }
+        ended
     }
 
     /// When to call [`take_lingered`](Self::take_lingered).
@@ -180,11 +192,12 @@ impl LeaseTable {
     pub fn end(&mut self, right: &Right, reason: DenyReason) -> Vec<Ended> {
         let Some(lease) = self.leases.remove(right) else { return Vec::new() };
         let mut ended = Vec::new();
-        for entry in lease.entries.into_values() {
+        for (serial, entry) in lease.entries {
             // A connection that closed before its peer's job ended has lost nothing.
             let is_cut = !entry.lingers || reason != DenyReason::JobEnded;
             let connection = entry.connection.filter(|_| is_cut);
             ended.push(Ended {
+                serial,
                 subscriber: entry.subscriber,
                 reason: is_cut.then_some(reason),
                 peer: connection.map(|attempt| attempt.peer()),

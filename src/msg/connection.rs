@@ -115,7 +115,7 @@ impl Connection {
         if let Some(peer) = &state.peer {
             peer.leave();
         }
-        if let Some(subscription) = state.subscription.take() {
+        if let Some(subscription) = &mut state.subscription {
             subscription.linger();
         }
         state.domain.layer != Layer::UnderRxm || !(state.is_cut || state.delays_end)
@@ -198,13 +198,16 @@ impl State {
         };
         let Some(lease) = lease else { return Ok(()) };
         let right = Right { key, peer: cutter.peer.identity.as_deref().cloned() };
-        self.subscription = Some(fabric.core.leases.subscribe(
+        let subscription = fabric.core.leases.subscribe(
             credentials,
             right,
             lease,
             Some(proved.attempt),
             cutter,
-        )?);
+        )?;
+        let quirks = &fabric.core.provider.quirks;
+        subscription.delegate(&*self.endpoint.get()?, quirks, proved.attempt, lease);
+        self.subscription = Some(subscription);
         self.delays_end = *layer == Layer::UnderRxm && matches!(key, Key::Shared(_));
         Ok(())
     }

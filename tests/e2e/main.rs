@@ -25,6 +25,7 @@ mod run;
 mod shared_keys;
 mod shortages;
 mod startup;
+mod stopped;
 mod support;
 mod vendor;
 mod verdict;

@@ -109,6 +109,27 @@ fn a_cut_that_the_core_refuses_is_reported_and_repeated_until_it_succeeds() {
 }
 
 #[test]
+fn a_cut_that_the_agent_cannot_make_for_a_stopped_process_is_reported() {
+    let site = Site::new();
+    let key = site.shared_key(&["target", "writer"]);
+    let [job, writers] = ["target", "writer"].map(|job| with_vendor_core(site.sharing(job, &key)));
+    let stack = Stack { library: Library::V2_6, kind: "msg" };
+    let mut target = job.peer(stack);
+    let mut writer = writers.peer(stack);
+    writer.assert_reaches(&mut target);
+
+    let stopped = Frozen::program_of(&target);
+    run(&mut site.authkey(&["key", "revoke", &key, "--job", "writer"])).succeeded();
+    eventually("a record", || !job.records(Event::Unprotected).is_empty());
+    assert_eq!(job.records(Event::Unprotected)[0].peer_job, "writer".parse().ok());
+    assert_eq!(job.records(Event::Cut), []);
+
+    drop(stopped);
+    target.await_cut(DenyReason::KeyRevoked);
+    eventually("the cut's record", || job.records(Event::Cut).len() == 1);
+}
+
+#[test]
 fn a_plugin_carries_mpi() {
     let _turn = take_turn();
     let site = Site::new();

@@ -4,13 +4,16 @@ use std::collections::HashMap;
 use std::mem;
 
 use authkey_audit::{Event, Origin, Record};
+use authkey_io::lock;
 use authkey_proto::{Attempt, Denial, DenyReason, Identity, Key, Nonce, Role};
 
 use crate::server::ClientProcess;
-use crate::service::JobService;
+use crate::service::{ConnectionId, JobService};
 
 /// Beyond this many open connections of one process, a new one gets no `close` record.
 const MAX_OPEN: usize = 1 << 16;
+/// At this many audited cuts all are forgotten, which at worst gives some a second record.
+const MAX_AUDITED_CUTS: usize = 1 << 16;
 
 /// What a record is about, as far as that is known.
 #[derive(Clone, Default)]
@@ -40,9 +43,12 @@ impl<'a> Auditor<'a> {
         self.write(self.record(event, &self.subject))?;
         if event == Event::Allow
             && let Some(attempt) = self.subject.attempt
-            && self.open.len() < MAX_OPEN
         {
-            self.open.insert((attempt.nonce, attempt.role), self.subject.clone());
+            // The caller picks the nonce, and must not hide a cut by repeating an earlier one.
+            lock(&self.job.audited_cuts).remove(&id_of(&attempt));
+            if self.open.len() < MAX_OPEN {
+                self.open.insert((attempt.nonce, attempt.role), self.subject.clone());
+            }
         }
         Ok(())
     }
@@ -52,12 +58,12 @@ impl<'a> Auditor<'a> {
         let _ = self.write(self.record(Event::Deny, &self.subject).because(denial));
     }
 
-    /// Records what the process reports of traffic that went around authkey.
+    /// Records that some traffic is unprotected, as `detail` says.
     pub(crate) fn record_unprotected(&self, detail: &str) -> Result<(), DenyReason> {
         self.write(self.record(Event::Unprotected, &self.subject).detailed(detail))
     }
 
-    /// Records a cut, which has happened whether or not it can be written.
+    /// Records a cut once. It has happened whether or not it can be written.
     pub(crate) fn record_cut(
         &mut self,
         attempt: Attempt,
@@ -65,6 +71,14 @@ impl<'a> Auditor<'a> {
         reason: DenyReason,
     ) {
         self.open.remove(&(attempt.nonce, attempt.role));
+        let mut audited = lock(&self.job.audited_cuts);
+        if audited.len() >= MAX_AUDITED_CUTS {
+            audited.clear();
+        }
+        if !audited.insert(id_of(&attempt)) {
+            return;
+        }
+        drop(audited);
         let subject = Subject { attempt: Some(attempt), key: None, peer };
         let _ = self.write(self.record(Event::Cut, &subject).because(Denial::ours(reason)));
     }
@@ -72,13 +86,21 @@ impl<'a> Auditor<'a> {
     /// Records the end of a connection, with the subject that it had when it was allowed.
     pub(crate) fn record_close(&mut self, attempt: &Attempt) {
         if let Some(subject) = self.open.remove(&(attempt.nonce, attempt.role)) {
-            let _ = self.write(self.record(Event::Close, &subject));
+            self.write_close(&subject);
         }
     }
 
     pub(crate) fn close_all(&mut self) {
         for subject in mem::take(&mut self.open).into_values() {
-            let _ = self.write(self.record(Event::Close, &subject));
+            self.write_close(&subject);
+        }
+    }
+
+    /// A connection that the agent has cut for the process has had its last record.
+    fn write_close(&self, subject: &Subject) {
+        let was_cut = |attempt| lock(&self.job.audited_cuts).contains(&id_of(&attempt));
+        if !subject.attempt.is_some_and(was_cut) {
+            let _ = self.write(self.record(Event::Close, subject));
         }
     }
 
@@ -103,6 +125,10 @@ impl<'a> Auditor<'a> {
         }
         record
     }
+}
+
+fn id_of(attempt: &Attempt) -> ConnectionId {
+    (attempt.nonce, attempt.role, attempt.peer())
 }
 
 pub(crate) fn origin(job: &Identity) -> Origin {

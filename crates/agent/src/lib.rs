@@ -9,6 +9,7 @@
 mod agent;
 mod auditor;
 mod authorizer;
+mod delegations;
 pub mod embedded;
 mod error;
 mod handshakes;

@@ -13,9 +13,9 @@ use authkey_io::{Worker, WorkerContext, host, lock};
 use rustix::io::Errno;
 use tracing::error;
 
-/// The limit for each user who has a job here. A process takes three connections: one for its
-/// requests, one to renew leases, and one to watch the epoch.
-const MAX_PER_JOB_USER: usize = 3 * 4096;
+/// The limit for each user who has a job here. A process takes up to four connections: for its
+/// requests, to renew leases, to watch the epoch, and for its delegations.
+const MAX_PER_JOB_USER: usize = 4 * 4096;
 /// The limits for each other user and for all of them, which keep them from crowding out a job.
 const MAX_PER_OTHER_USER: usize = 16;
 const MAX_OF_OTHER_USERS: usize = 1024;
@@ -138,9 +138,11 @@ impl Server<'_> {
     fn log_failure(&self, error: &io::Error) {
         let remedy = match Errno::from_io_error(error) {
             Some(Errno::MFILE | Errno::NFILE) => {
-                "it needs four descriptors for each process; raise the hard limit, `ulimit -Hn`"
+                "it needs up to seven descriptors for each process; raise the hard limit, `ulimit -Hn`"
             }
-            _ => "it needs three threads for each process; check `ulimit -u` and the free memory",
+            _ => {
+                "it needs up to four threads for each process; check `ulimit -u` and the free memory"
+            }
         };
         let clients = lock(&self.clients).len();
         error!("the agent has {clients} clients and can't take more: {error}; {remedy}");

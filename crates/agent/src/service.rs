@@ -1,11 +1,13 @@
 //! The state that all of a job's processes on a node share.
 
+use std::collections::HashSet;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use authkey_audit::AuditSink;
 use authkey_io::{host, lock};
-use authkey_proto::{Identity, Secret};
+use authkey_proto::{Identity, Nonce, Role, Secret};
 use authkey_telemetry::LatencyHistogram;
 use authkey_trust::handshake::TlsEndpoint;
 use authkey_trust::{JobCredential, NodeCertificate, Roots};
@@ -15,6 +17,9 @@ use crate::authorizer::Authorizer;
 use crate::handshakes::Handshakes;
 use crate::sessions::Sessions;
 use crate::single_flight::SingleFlight;
+
+/// Names one end of a connection by its nonce, its role and its peer's address.
+pub(crate) type ConnectionId = (Option<Nonce>, Role, SocketAddr);
 
 #[derive(Debug)]
 pub(crate) struct JobService {
@@ -27,6 +32,10 @@ pub(crate) struct JobService {
     pub(crate) handshakes: Mutex<Handshakes>,
     pub(crate) single_flight: Mutex<SingleFlight>,
     pub(crate) handshake_latency: LatencyHistogram,
+    /// The connections whose cut has been audited. The agent and the process may both report one.
+    pub(crate) audited_cuts: Mutex<HashSet<ConnectionId>>,
+    /// Each descriptor that the job has delegated holds a clone, so that they can be counted.
+    pub(crate) descriptor_token: Arc<()>,
     tls: Mutex<Arc<TlsEndpoint>>,
 }
 
@@ -47,6 +56,8 @@ impl JobService {
             handshakes: Mutex::default(),
             single_flight: Mutex::default(),
             handshake_latency: LatencyHistogram::default(),
+            audited_cuts: Mutex::default(),
+            descriptor_token: Arc::default(),
         })
     }
 

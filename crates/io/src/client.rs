@@ -11,8 +11,6 @@ use std::{env, io, process, thread};
 use authkey_proto::rpc::{self, Request, Response};
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse};
 use authkey_proto::{DenyReason, Epoch, JobId, ProverError};
-use rustix::io::Errno;
-use rustix::net::RecvFlags;
 
 use crate::{frame, host, lock};
 
@@ -161,8 +159,7 @@ impl EpochStream {
 
     /// Reads what has arrived. After an error nothing more will.
     pub fn read_pending(&mut self) -> io::Result<()> {
-        let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT;
-        while rustix::net::recv(&self.stream, &mut [0], flags).err() != Some(Errno::AGAIN) {
+        while frame::is_readable(&self.stream) {
             match frame::receive(&self.stream)? {
                 Response::Epoch(epoch) => self.epoch = epoch,
                 _ => return Err(io::ErrorKind::InvalidData.into()),
@@ -236,7 +233,7 @@ fn is_in_site_folder(path: &Path) -> bool {
 }
 
 /// Connects and sends `hello`. This process claims to be in `job`, or else in `FI_AUTHKEY_JOB`.
-fn open(
+pub(crate) fn open(
     path: &Path,
     hello: &Request,
     timeout: Duration,
@@ -274,7 +271,7 @@ fn exchange(path: &Path, stream: &UnixStream, request: &Request) -> Result<Respo
 }
 
 /// A response of the wrong kind is either a denial or comes from another release.
-fn unexpected(response: Response) -> AgentError {
+pub(crate) fn unexpected(response: Response) -> AgentError {
     match response {
         Response::Refused(ProverError::Denied(reason)) => AgentError::Refused(reason),
         _ => AgentError::Refused(DenyReason::Version),

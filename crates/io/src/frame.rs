@@ -1,10 +1,14 @@
 //! Messages on a stream: a 32-bit big-endian length, then postcard.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 
 use authkey_proto::rpc;
-use rustix::net::SendFlags;
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use rustix::io::Errno;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recv, recvmsg};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -52,12 +56,29 @@ pub fn read<T: DeserializeOwned>(mut stream: impl Read, limit: usize) -> io::Res
 
 /// Sends one message of [`rpc`] on the agent's socket. A closed socket is an error, never a `SIGPIPE`.
 pub fn send(stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    send_with_descriptor(stream, message, None)
+}
+
+/// As [`send`], and the receiver gets a duplicate of `descriptor`.
+pub fn send_with_descriptor(
+    stream: &UnixStream,
+    message: &impl Serialize,
+    mut descriptor: Option<RawFd>,
+) -> io::Result<()> {
     let frame = encode_within(message, rpc::MAX_LEN)?;
     let mut rest = &frame[..];
     while !rest.is_empty() {
-        let sent =
-            rustix::io::retry_on_intr(|| rustix::net::send(stream, rest, SendFlags::NOSIGNAL))?;
-        rest = &rest[sent..];
+        let control =
+            descriptor.is_some().then_some(ControlMessage::ScmRights(descriptor.as_slice()));
+        let (bytes, flags) = ([IoSlice::new(rest)], MsgFlags::MSG_NOSIGNAL);
+        match sendmsg::<()>(stream.as_raw_fd(), &bytes, control.as_slice(), flags, None) {
+            Ok(sent) => {
+                rest = &rest[sent..];
+                descriptor = None;
+            }
+            Err(nix::Error::EINTR) => {}
+            Err(error) => return Err(error.into()),
+        }
     }
     Ok(())
 }
@@ -65,4 +86,35 @@ pub fn send(stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
 /// Receives one message of [`rpc`] from the agent's socket.
 pub fn receive<T: DeserializeOwned>(stream: &UnixStream) -> io::Result<T> {
     read(stream, rpc::MAX_LEN)
+}
+
+/// As [`receive`], and gives the descriptor that came with the message. Any others are closed.
+pub fn receive_with_descriptor<T: DeserializeOwned>(
+    stream: &UnixStream,
+) -> io::Result<(T, Option<OwnedFd>)> {
+    let mut reader = DescriptorReader { stream, descriptor: None };
+    Ok((read(&mut reader, rpc::MAX_LEN)?, reader.descriptor))
+}
+
+/// Whether a message has begun to arrive, or the stream has ended.
+pub fn is_readable(stream: &UnixStream) -> bool {
+    recv(stream, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT).err() != Some(Errno::AGAIN)
+}
+
+struct DescriptorReader<'a> {
+    stream: &'a UnixStream,
+    descriptor: Option<OwnedFd>,
+}
+
+impl Read for DescriptorReader<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::CMSG_CLOEXEC;
+        let received = recvmsg(self.stream, &mut [IoSliceMut::new(bytes)], &mut control, flags)?;
+        if let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = control.drain().next() {
+            self.descriptor = descriptors.next();
+        }
+        Ok(received.bytes)
+    }
 }

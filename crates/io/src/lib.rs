@@ -2,6 +2,7 @@
 
 pub mod adapters;
 mod client;
+mod delegation_stream;
 pub mod file;
 pub mod file_lock;
 pub mod frame;
@@ -18,6 +19,7 @@ pub use client::{
     AgentClient, AgentError, EpochStream, KeyClient, SITE_AGENT, certified_addresses, control,
     report_unprotected,
 };
+pub use delegation_stream::DelegationStream;
 pub use worker::{Waker, Wakeup, Worker, WorkerContext};
 
 /// Locks `mutex` even after a panic, so that objects can still be closed. A half-done step can't

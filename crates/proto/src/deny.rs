@@ -116,6 +116,14 @@ impl DenyReason {
     pub fn name(self) -> String {
         serde_json::json!(self).as_str().unwrap_or_default().to_owned()
     }
+
+    /// Whether something is out of order, rather than a right ended. A lease outlasts such a denial.
+    pub fn is_outage(self) -> bool {
+        matches!(
+            self,
+            Self::NoAgent | Self::NoLedger | Self::NoAuthority | Self::NoTpm | Self::AuditFailed
+        )
+    }
 }
 
 /// A refused connection, as one end learned of it.

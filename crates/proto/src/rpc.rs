@@ -9,6 +9,8 @@
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::os::fd::RawFd;
+use std::time::SystemTime;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -30,6 +32,8 @@ pub const MAX_DETAIL: usize = 500;
 
 /// Names a handshake within one connection to the agent. The provider picks it.
 pub type HandshakeId = u64;
+/// Names a delegation in the same way.
+pub type DelegationId = u64;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
@@ -101,6 +105,14 @@ pub enum Request {
     /// Opens a connection as [`Request::Hello`] does, for a process's second connection, which will
     /// carry only [`Request::Renew`]. It gives no `open` record, since the first connection has.
     Renewals { version: u32 },
+    /// Opens a connection as [`Request::Renewals`] does, which will carry only the next two requests.
+    /// They get no response, and the agent sends [`Response::Cut`] unasked. Its end withdraws all.
+    Delegations { version: u32 },
+    /// Has the agent cut a connection if its right ends and the process does not withdraw it soon
+    /// after, as a stopped process can't.
+    Delegate(DelegationId, Delegation),
+    /// Says that a delegated connection has been shut down or closed.
+    Withdraw(DelegationId),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -130,6 +142,29 @@ pub enum Response {
     Wait,
     /// The addresses in the node's certificate: none if it has no certificate yet.
     Addresses(Vec<IpAddr>),
+    /// The agent has cut the delegated connections with this key and peer, as far as it could.
+    Cut(Key, Option<Identity>, DenyReason),
+}
+
+/// An established connection that the agent may have to cut.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Delegation {
+    pub attempt: Attempt,
+    pub peer: Option<Identity>,
+    /// The end of the connection's first lease, which holds if the agent can't renew it.
+    pub until: SystemTime,
+    pub transport: Transport,
+}
+
+/// What carries a connection. Descriptors have the numbers that they have in the process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Transport {
+    /// The descriptor of the device context comes with the first request that names it.
+    QueuePair { context: RawFd, handle: u32 },
+    /// The descriptor of the TCP socket comes with the request.
+    Socket(RawFd),
+    /// The agent can only audit that the connection was not cut.
+    Unknown,
 }
 
 impl From<DenyReason> for Response {

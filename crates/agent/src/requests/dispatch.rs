@@ -22,6 +22,9 @@ impl RequestHandler<'_> {
         on_decision();
         frame::send(stream, &response)?;
         match response {
+            Response::Welcome(_) if matches!(opening, Request::Delegations { .. }) => {
+                return self.serve_delegations();
+            }
             Response::Welcome(_) => stream.set_read_timeout(None)?,
             Response::Epoch(epoch) => return self.push_epochs(epoch),
             _ => return Ok(()),
@@ -67,6 +70,7 @@ impl RequestHandler<'_> {
         let (Request::Hello { version }
         | Request::Watch { version }
         | Request::Renewals { version }
+        | Request::Delegations { version }
         | Request::Manage { version }) = *opening
         else {
             return Err(Malformed);
@@ -75,7 +79,9 @@ impl RequestHandler<'_> {
         match opening {
             Request::Watch { .. } => Ok(Response::Epoch(authorizer.policy.policy_cache().read().0)),
             // If the job's rights have ended, each renewal is told the true reason.
-            Request::Renewals { .. } => Ok(Response::Welcome(self.job.identity.job.clone())),
+            Request::Renewals { .. } | Request::Delegations { .. } => {
+                Ok(Response::Welcome(self.job.identity.job.clone()))
+            }
             _ => {
                 let grant = authorizer.live_grant()?;
                 if matches!(opening, Request::Hello { .. }) {
@@ -109,6 +115,9 @@ impl RequestHandler<'_> {
             | Request::Watch { .. }
             | Request::Manage { .. }
             | Request::Renewals { .. }
+            | Request::Delegations { .. }
+            | Request::Delegate(..)
+            | Request::Withdraw(_)
             | Request::Control { .. }
             | Request::Addresses
             | Request::Unprotected(_)

@@ -1,5 +1,6 @@
 //! Answers the requests of a job's processes.
 
+mod delegation;
 mod dispatch;
 mod handler;
 mod handshake;

@@ -1,6 +1,7 @@
 //! Agents with real software TPMs, driven through their sockets.
 
 mod common;
+mod delegations;
 mod embedded;
 mod guessing;
 mod leases;
