@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PROVIDER_LAYERS = [
     *("log", "settings", "sockets", "thread", "core_provider"),
     *("credentials", "auth_key", "handshake", "lease_monitor"),
-    *("key_domain", "cq_hook", "ep_hook"),
+    *("key_domain", "cq_hook", "ep_hook", "tracker"),
     *("fabric", "domain", "msg", "rdm"),
     *("extension", "provider"),
 ]

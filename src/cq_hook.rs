@@ -8,13 +8,12 @@ mod cq;
 mod hook;
 mod mux;
 
-use std::any::Any;
 use std::sync::Arc;
 
 use libfabric::{AppFid, sys};
 use smallvec::SmallVec;
 
-pub use self::hook::{ClosingEndpoint, CompletionHook, Hook};
+pub use self::hook::{CompletionHook, CompletionSource, Hook};
 
 pub type CqHook = Hook<sys::fid_cq>;
 pub type CounterHook = Hook<sys::fid_cntr>;
@@ -28,9 +27,4 @@ pub fn find(object: AppFid<'_>) -> Option<Arc<dyn CompletionHook>> {
         return Some(hook.clone());
     }
     Some(object.state::<CounterHook>()?.clone())
-}
-
-/// The first completion queue among `hooks`.
-pub fn first_cq(hooks: &Hooks) -> Option<&CqHook> {
-    hooks.iter().find_map(|hook| <dyn Any>::downcast_ref(&**hook))
 }

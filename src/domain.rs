@@ -1,6 +1,7 @@
 //! The state of a domain. The application holds a lower provider's own, which is rxm's or the core's.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use authkey_proto::Key;
 use libfabric::domain::DomainRequest;
@@ -24,6 +25,8 @@ pub struct Domain {
     pub default_keys: DefaultKeys,
     pub keys: Arc<KeyDomains>,
     pub regions: Arc<MrRegistry>,
+    /// Under rxm, whether the regions that rxm registers for itself must stay out of any cache.
+    pub needs_exact_regions: AtomicBool,
     pub ep_hooks: Arc<EpHooks>,
     pub credentials: &'static Credentials,
     /// The fabric of the lower domain.
@@ -73,11 +76,24 @@ impl Domain {
             default_keys,
             keys,
             regions,
+            needs_exact_regions: AtomicBool::new(false),
             ep_hooks,
             credentials,
             lower_fabric,
             fabric: fabric.clone(),
         })
+    }
+
+    /// Under rxm, prepares for a connection with `key`, before rxm can register anything for it.
+    pub fn watch_rxm_regions(&self, key: Key, is_tracked: bool) -> Result<()> {
+        let needs_exact =
+            key != Key::Default && self.fabric.core.provider.quirks.exact_region_flags != 0;
+        self.needs_exact_regions.fetch_or(needs_exact, Ordering::Relaxed);
+        if needs_exact || is_tracked {
+            self.keys.lower.intercept_registrations::<Self>()
+        } else {
+            Ok(())
+        }
     }
 
     /// The lower domain of `key`, which is opened if need be.

@@ -11,5 +11,5 @@ mod registry;
 
 pub use self::cut_events::CutSink;
 pub use self::hook::{CutScope, EpHook};
-pub use self::peers::Peer;
+pub use self::peers::{Peer, Process};
 pub use self::registry::EpHooks;

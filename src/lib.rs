@@ -32,6 +32,9 @@ mod cq_hook;
 mod ep_hook;
 mod key_domain;
 
+// Keeping the end of a connection from harming rxm.
+mod tracker;
+
 // libfabric's objects.
 mod domain;
 mod fabric;

@@ -10,6 +10,9 @@ mod eq;
 mod keyed;
 mod mailbox;
 pub mod pep;
+mod rxm_data;
+mod rxm_events;
+mod rxm_requests;
 pub mod srx;
 
 pub use self::connection::Connection;

@@ -24,12 +24,12 @@ COMMON := $(wildcard c/common/*.[ch] ../include/rdma/*.h)
 
 all: fabric vendor frames examples $(MPI_LIBRARIES) $(OUT)/shmem-put $(OUT)/api-versions
 fabric: $(OUT)/peer $(OUT)/features $(OUT)/keyring $(OUT)/caller $(OUT)/misuse \
-	$(OUT)/shifted-clock.so $(OUT)/slow-ioctl.so
+	$(OUT)/scripted $(OUT)/shifted-clock.so $(OUT)/slow-ioctl.so
 vendor: $(OUT)/vendor/libcore-fi.so $(OUT)/vendor/libcollectives-fi.so
 frames: $(OUT)/frames
 bench: $(addprefix $(OUT)/bench-,connecting instructions polling start timing) \
 	$(foreach library,openmpi4 openmpi5 mpich,$(addprefix $(OUT)/$(library)/bench-,memory messages))
-stress: $(OUT)/stress $(OUT)/last-step.so
+stress: $(OUT)/stress $(OUT)/churn $(OUT)/last-step.so
 
 examples:
 	$(MAKE) -C ../examples OUT=$(abspath $(OUT))/examples CFLAGS='$(STRICT) $(CFLAGS)'
@@ -59,6 +59,12 @@ $(OUT)/caller: c/caller.c $(COMMON)
 	$(link_fabric)
 
 $(OUT)/stress: $(wildcard c/stress/*.[ch]) $(addprefix c/features/,features.h data.c dial.c pair.c) $(COMMON)
+	$(link_fabric)
+
+$(OUT)/scripted: $(addprefix c/departures/,scripted.c node.c node.h) $(COMMON)
+	$(link_fabric)
+
+$(OUT)/churn: $(wildcard c/departures/churn*.[ch] c/departures/node.[ch]) $(COMMON)
 	$(link_fabric)
 
 $(OUT)/vendor/lib%-fi.so: LDFLAGS += -shared -fPIC -fvisibility=hidden

@@ -2,7 +2,6 @@
 //!
 //! Workarounds that do no harm elsewhere are always applied, and are explained where they are used.
 
-use std::env;
 use std::ffi::CStr;
 
 use libfabric::{Errno, Result, library};
@@ -11,6 +10,9 @@ use crate::log;
 
 /// The release in which the `net` provider replaced the old `tcp`, and took its name.
 const NEW_TCP: u32 = library::api(1, 18);
+
+/// libfabric's internal flag for a region outside its cache (ofi_util.h).
+const OFI_MR_NOCACHE: u64 = 1 << 60;
 
 /// The provider name that makes rxm run on this provider.
 pub const RXM_STACK: &CStr = c"authkey;ofi_rxm";
@@ -60,10 +62,9 @@ pub struct Quirks {
     pub acknowledges_writes: bool,
     /// Whether peers may reach a process's memory while it is stopped, as through an RDMA adapter.
     pub serves_while_stopped: bool,
-    /// Whether a connection's endpoint must outlive rxm's close of it. rxm closes the endpoint, then
-    /// reads its last completions, and posts their buffers to it again (`rxm_close_conn` in rxm_conn.c,
-    /// up to 2.6). On tcp it posts them to a shared context instead.
-    pub needs_late_close: bool,
+    /// The flags that make a region cover its own bytes only, and only while it is open. verbs' cache
+    /// would answer with any region that holds those bytes, and keeps it open to peers afterwards.
+    pub exact_region_flags: u64,
     /// The provider name with which rxm is asked for its offers.
     ///
     /// rxm tunes itself by looking for "tcp" or "verbs" anywhere in the name (rxm_init.c). Naming the
@@ -91,7 +92,7 @@ impl Quirks {
             shutdown_needs_thread_safety: false,
             acknowledges_writes: false,
             serves_while_stopped: true,
-            needs_late_close: false,
+            exact_region_flags: 0,
             rxm_query_stack: RXM_STACK,
             rxm_stack: RXM_STACK,
             receives_per_connection: None,
@@ -110,22 +111,17 @@ impl Quirks {
             b"verbs" => Self {
                 flush: Flush::EmptyWrite,
                 acknowledges_writes: true,
-                needs_late_close: true,
+                exact_region_flags: OFI_MR_NOCACHE,
                 rxm_query_stack: c"authkey;ofi_rxm;^verbs",
                 rxm_stack: c"authkey;ofi_rxm;^verbs",
                 ..vendor
             },
-            b"tcp" => {
-                let tuned = c"authkey;ofi_rxm;^tcp";
-                let user_chose_receives = env::var_os("FI_OFI_RXM_MSG_RX_SIZE").is_some();
-                Self {
-                    shutdown_needs_thread_safety: version < NEW_TCP,
-                    rxm_query_stack: tuned,
-                    rxm_stack: if user_chose_receives { tuned } else { RXM_STACK },
-                    receives_per_connection: (!user_chose_receives).then_some(4),
-                    ..net
-                }
-            }
+            b"tcp" => Self {
+                shutdown_needs_thread_safety: version < NEW_TCP,
+                rxm_query_stack: c"authkey;ofi_rxm;^tcp",
+                receives_per_connection: Some(4),
+                ..net
+            },
             b"net" => net,
             _ => vendor,
         }

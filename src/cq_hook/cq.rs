@@ -1,13 +1,12 @@
 //! The calls on a hooked completion queue.
 
-use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use authkey_io::lock;
 use libfabric::cq::{self, Cq, CqOps, Intercept, Read, ReadError};
-use libfabric::{Deadline, Errno, Exported, Fabric, Id, Result, Waitable, sys};
+use libfabric::{Deadline, Errno, Exported, Fabric, Result, Waitable, sys};
 
-use super::hook::{ClosingEndpoint, Dispatch, Hook, Hooked, Pending};
+use super::hook::{CompletionSource, Dispatch, Hook, Hooked, Pending};
 use super::mux::Mux;
 use crate::core_provider::Layer;
 
@@ -15,9 +14,9 @@ impl Hooked for sys::fid_cq {
     fn install_table(lower: &Cq, layer: Layer, pending: &Pending) {
         let calls = if pending.needs_all_calls() {
             Intercept::All
-        } else if layer != Layer::UnderRxm {
+        } else if layer == Layer::Msg {
             Intercept::Nothing
-        } else if pending.has_endpoint {
+        } else if layer == Layer::Rdm || pending.has_endpoint {
             Intercept::Errors
         } else {
             // Nothing can complete yet, so a read can skip the system call that tcp would make.
@@ -40,43 +39,42 @@ impl Hook<sys::fid_cq> {
         cq::export(lower, hook)
     }
 
-    /// Keeps from rxm the next completion with this context, if the queue's format allows that. It
-    /// takes effect once every read that is under way has returned.
-    pub fn hide(&self, context: Id) {
-        if self.layer == Layer::UnderRxm && self.with_lower(Cq::has_data_entries) == Ok(true) {
-            self.change(|pending| pending.hidden.insert(context));
+    pub fn set_source(&self, source: Weak<dyn CompletionSource>) {
+        self.source.get_or_init(|| source);
+    }
+
+    /// Chooses whether rxm reads from that source or straight from the core.
+    pub fn use_source(&self, uses_source: bool) {
+        self.change(|pending| pending.uses_source = uses_source);
+    }
+
+    /// Gives a number for which [`has_been_read`](Self::has_been_read) is true once the application
+    /// has read every entry that is in the queue now.
+    pub fn mark(&self) -> u64 {
+        self.change(|pending| {
+            pending.empty_wanted += 1;
+            pending.empty_wanted
+        })
+    }
+
+    pub fn has_been_read(&self, mark: u64) -> bool {
+        lock(&self.pending).empty_seen >= mark
+    }
+
+    fn active_source(&self) -> Option<Arc<dyn CompletionSource>> {
+        self.source().filter(|_| lock(&self.pending).uses_source)
+    }
+
+    fn read_lower(&self, lower: &Cq, read: &Read<'_>) -> Result<usize> {
+        if let Some(source) = self.active_source() {
+            return source.read(read);
         }
-    }
-
-    pub fn is_hiding(&self, context: Id) -> bool {
-        lock(&self.pending).hidden.contains(&context)
-    }
-
-    /// Stops hiding `context`, and tells whether it was hidden.
-    pub fn take_hidden(&self, context: Id) -> bool {
-        self.is_hiding(context) && self.change(|pending| pending.hidden.remove(&context))
-    }
-
-    /// Closes `endpoint` when a read next finds the queue empty.
-    pub fn close_when_empty(&self, endpoint: ClosingEndpoint) {
-        self.change(|pending| pending.closing.push(endpoint));
-    }
-
-    fn read_under_rxm(&self, lower: &Cq, read: &Read<'_>) -> Result<usize> {
-        let mut result = read.from(lower);
-        if result == Err(Errno::AGAIN) && !lock(&self.pending).closing.is_empty() {
-            for endpoint in self.change(|pending| mem::take(&mut pending.closing)) {
-                endpoint.finish();
-            }
-            // Closing cancels what was posted, and rxm must read that before it frees the connection.
-            result = read.from(lower);
+        let wanted = lock(&self.pending).empty_wanted;
+        let result = read.from(lower);
+        if result == Err(Errno::AGAIN) && !read.is_empty() {
+            self.change(|pending| pending.empty_seen = pending.empty_seen.max(wanted));
         }
-        let count = result?;
-        match read.retain(count, |context| !self.take_hidden(context)) {
-            // rxm takes "try again" to mean that the queue is empty.
-            0 if count > 0 => self.read_under_rxm(lower, read),
-            kept => Ok(kept),
-        }
+        result
     }
 
     /// Every poll with several keys comes here. Inlining its whole path saves 3% of the poll, as
@@ -114,8 +112,7 @@ impl CqOps for Hook<sys::fid_cq> {
             Dispatch::Error if read.is_empty() => Ok(0),
             Dispatch::Error => Err(Errno::ACCES),
             Dispatch::Mux(mux) => self.read_mux(lower, mux, read),
-            Dispatch::Lower if self.layer == Layer::UnderRxm => self.read_under_rxm(lower, read),
-            Dispatch::Lower => read.from(lower),
+            Dispatch::Lower => self.read_lower(lower, read),
         }
     }
 
@@ -125,7 +122,12 @@ impl CqOps for Hook<sys::fid_cq> {
                 Dispatch::Error => return Err(Errno::ACCES),
                 Dispatch::Mux(mux) if Waitable::can_block(lower) => mux,
                 Dispatch::Mux(_) => return Err(Errno::NOSYS),
-                Dispatch::Lower => return read.block(deadline),
+                Dispatch::Lower => {
+                    return match self.read_lower(lower, read) {
+                        Err(Errno::AGAIN) => read.block(deadline),
+                        result => result,
+                    };
+                }
             };
             let result = self.read_mux(lower, mux, read);
             if result != Err(Errno::AGAIN) || mux.take_signal() || deadline.has_passed() {
@@ -136,15 +138,24 @@ impl CqOps for Hook<sys::fid_cq> {
     }
 
     fn read_error(&self, lower: &Cq, read: &ReadError<'_>) -> Result<usize> {
+        if let Some(source) = self.active_source()
+            && let result @ (Ok(_) | Err(Errno::CANCELED)) = source.read_error(read)
+        {
+            return result;
+        }
         let count = match &self.mux {
             Some(mux) => mux.members(lower).read_any(|queue| read.from(queue))?,
             None => read.from(lower)?,
         };
+        if self.layer == Layer::Rdm {
+            read.restore_cause();
+        }
+        if let Some(source) = self.source() {
+            source.look_for_ends();
+        }
         // A connection that ends flushes injected and incoming writes, which have no context. rxm
         // would follow the null (`rxm_handle_comp_error`), but passes on a failure of this call.
-        if self.layer == Layer::UnderRxm
-            && read.context().is_none_or(|context| self.take_hidden(context))
-        {
+        if self.layer == Layer::UnderRxm && read.context().is_none() {
             return Err(Errno::CANCELED);
         }
         Ok(count)

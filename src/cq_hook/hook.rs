@@ -1,23 +1,19 @@
 //! What the hooks of completion queues and counters have in common.
 
 use std::any::Any;
-use std::collections::BTreeSet;
 use std::mem;
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use authkey_io::lock;
-use libfabric::{
-    AsFid, Deadline, Errno, Fabric, FidOps, Handle, Id, LateClose, Object, Result, Waitable, sys,
-};
+use libfabric::cq::{Read, ReadError};
+use libfabric::{AsFid, Deadline, Errno, Fabric, FidOps, Handle, Object, Result, Waitable};
 
 use super::mux::Mux;
 use crate::core_provider::Layer;
 use crate::key_domain::KeyDomain;
 
-/// An endpoint that rxm has closed, but may still use.
-pub type ClosingEndpoint = Arc<LateClose<sys::fid_ep>>;
 type Deferred = Box<dyn FnOnce() + Send>;
 
 /// The hook of a completion queue or a counter.
@@ -31,6 +27,9 @@ pub trait CompletionHook: Any + Send + Sync {
     /// Notes that an endpoint has been bound to the object.
     fn endpoint_bound(&self);
 
+    /// Keeps the application from sleeping on the object's descriptor, or wakes it if it does.
+    fn interrupt(&self);
+
     /// Lets the lower provider do its work once. The caller is in one of the application's calls.
     fn progress(&self);
 
@@ -39,6 +38,19 @@ pub trait CompletionHook: Any + Send + Sync {
 
     /// `fi_trywait`.
     fn try_wait(&self) -> Result<()>;
+}
+
+/// What stands between rxm and the core's completion queue.
+pub trait CompletionSource: Send + Sync {
+    fn read(&self, read: &Read<'_>) -> Result<usize>;
+
+    fn read_error(&self, read: &ReadError<'_>) -> Result<usize>;
+
+    /// Follows an error that rxm has read straight from the core.
+    fn look_for_ends(&self);
+
+    /// Whether it needs another read before rxm sleeps.
+    fn has_work(&self) -> bool;
 }
 
 /// What differs between the hook of a completion queue and that of a counter.
@@ -58,6 +70,10 @@ pub struct Hook<T: Hooked> {
     only_multiplexes: AtomicBool,
     /// The core's objects serve only their own domain. rxm's are software, and serve every key.
     pub(super) mux: Option<Mux<T>>,
+    pub(super) source: OnceLock<Weak<dyn CompletionSource>>,
+    /// Whether the application uses `fi_trywait`, and whether the next one must fail.
+    has_sleeper: AtomicBool,
+    is_interrupted: AtomicBool,
     fabric: Arc<Fabric>,
 }
 
@@ -68,10 +84,10 @@ pub struct Pending {
     deferred: Vec<Deferred>,
     multiplexes: bool,
     pub has_endpoint: bool,
-    /// The contexts of our own operations that have yet to complete.
-    pub hidden: BTreeSet<Id>,
-    /// The endpoints to close once the queue is empty.
-    pub closing: Vec<ClosingEndpoint>,
+    pub uses_source: bool,
+    /// How often it has been asked to note when the queue is empty, and how many of those it has been.
+    pub empty_wanted: u64,
+    pub empty_seen: u64,
 }
 
 impl Pending {
@@ -80,7 +96,10 @@ impl Pending {
     }
 
     pub fn needs_all_calls(&self) -> bool {
-        self.is_urgent() || self.multiplexes || !self.hidden.is_empty() || !self.closing.is_empty()
+        self.is_urgent()
+            || self.multiplexes
+            || self.uses_source
+            || self.empty_seen < self.empty_wanted
     }
 }
 
@@ -106,6 +125,9 @@ impl<T: Hooked> Hook<T> {
             pending: Mutex::default(),
             only_multiplexes: AtomicBool::new(false),
             mux: (layer == Layer::Msg).then(|| Mux::new(fabric.clone())),
+            source: OnceLock::new(),
+            has_sleeper: AtomicBool::new(false),
+            is_interrupted: AtomicBool::new(false),
             fabric: fabric.clone(),
         };
         (lower, Arc::new(hook))
@@ -153,6 +175,10 @@ impl<T: Hooked> Hook<T> {
         }
     }
 
+    pub(super) fn source(&self) -> Option<Arc<dyn CompletionSource>> {
+        self.source.get()?.upgrade()
+    }
+
     /// Wakes any thread that is blocked on the object.
     pub(super) fn wake(&self, lower: &Object<T>) {
         if let Some(mux) = &self.mux {
@@ -198,6 +224,13 @@ impl<T: Hooked> CompletionHook for Hook<T> {
         }
     }
 
+    fn interrupt(&self) {
+        self.is_interrupted.store(true, Ordering::SeqCst);
+        if self.has_sleeper.load(Ordering::SeqCst) {
+            let _ = self.with_lower(T::wake);
+        }
+    }
+
     fn progress(&self) {
         let _ = self.with_lower(T::progress);
     }
@@ -218,13 +251,20 @@ impl<T: Hooked> CompletionHook for Hook<T> {
         if let Some(mux) = &self.mux {
             mux.clear_wake_ups();
         }
+        self.has_sleeper.store(true, Ordering::SeqCst);
         match self.dispatch(false) {
             Dispatch::Error => Err(Errno::AGAIN),
             // The application can sleep on several objects only through one descriptor.
             Dispatch::Mux(_) if T::wait_fd(&lower).is_none() => Err(Errno::AGAIN),
             Dispatch::Mux(mux) => mux.try_wait(&lower),
             Dispatch::Lower => self.fabric.try_wait(lower.as_fid()?),
+        }?;
+        // The lower provider has cleared any earlier wake-up, so this comes after it.
+        let has_work = self.source().is_some_and(|source| source.has_work());
+        if self.is_interrupted.swap(false, Ordering::SeqCst) || has_work {
+            return Err(Errno::AGAIN);
         }
+        Ok(())
     }
 }
 

@@ -1,78 +1,84 @@
-//! The peers that one RDM endpoint may not send to. A call to one fails before rxm can dial again.
+//! The peers that one RDM endpoint can't send to. A call to one fails before rxm can dial again.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use libfabric::{Errno, Result};
+
 use super::peers::{AddressKey, address_key};
 
-/// How long an entry lasts once a transmit call has failed because of it. A denial may have been
-/// forged, and the peer may be restarted with the right key, or be allowed again.
+/// How long a denial lasts once a transmit call has failed because of it. It may have been forged,
+/// and the peer may be restarted with the right key, or be allowed again.
 const SEEN_TIMEOUT: Duration = Duration::from_secs(3);
-/// How long an entry waits for that call.
+/// How long a denial waits for that call.
 const UNSEEN_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct DenyList {
-    /// When each entry expires.
-    expiring: BTreeMap<AddressKey, Instant>,
-    /// The entries that don't expire, and for how many connections each is pinned.
-    pinned: BTreeMap<AddressKey, usize>,
+    /// The error for each peer, and when that expires.
+    entries: BTreeMap<AddressKey, (Errno, Instant)>,
     /// No entry expires before this.
     next_expiry: Option<Instant>,
 }
 
 impl DenyList {
     pub fn is_empty(&self) -> bool {
-        self.expiring.is_empty() && self.pinned.is_empty()
+        self.entries.is_empty()
     }
 
     pub fn add(&mut self, peer: SocketAddr, now: Instant) {
         self.remove_expired(|| now);
-        self.expire_by(peer, now + UNSEEN_TIMEOUT);
+        self.expire_by(peer, Errno::ACCES, now + UNSEEN_TIMEOUT).0 = Errno::ACCES;
     }
 
-    /// Removes an entry that would have expired.
+    /// Fails only the next call, and only if that comes soon. The call after it dials again.
+    pub fn add_failure(&mut self, peer: SocketAddr, errno: Errno, now: Instant) {
+        self.remove_expired(|| now);
+        if !self.entries.contains_key(&address_key(peer)) {
+            self.expire_by(peer, errno, now + SEEN_TIMEOUT);
+        }
+    }
+
     pub fn remove(&mut self, peer: SocketAddr) {
-        self.expiring.remove(&address_key(peer));
+        self.entries.remove(&address_key(peer));
     }
 
-    pub fn pin(&mut self, peer: SocketAddr) {
-        *self.pinned.entry(address_key(peer)).or_default() += 1;
-    }
-
-    pub fn unpin(&mut self, peer: SocketAddr) {
-        if let Some(count @ 2..) = self.pinned.remove(&address_key(peer)) {
-            self.pinned.insert(address_key(peer), count - 1);
+    /// Judges a transmit call to `peer`.
+    pub fn check_transmit(
+        &mut self,
+        peer: SocketAddr,
+        now: impl FnOnce() -> Instant,
+    ) -> Result<()> {
+        let Some(&(errno, _)) = self.entries.get(&address_key(peer)) else { return Ok(()) };
+        if errno == Errno::ACCES {
+            self.expire_by(peer, errno, now() + SEEN_TIMEOUT);
+        } else {
+            self.remove(peer);
         }
+        Err(errno)
     }
 
-    /// Whether a transmit call to `peer` must fail.
-    pub fn denies_transmit(&mut self, peer: SocketAddr, now: impl FnOnce() -> Instant) -> bool {
-        if self.expiring.contains_key(&address_key(peer)) {
-            self.expire_by(peer, now() + SEEN_TIMEOUT);
-            return true;
-        }
-        self.pinned.contains_key(&address_key(peer))
-    }
-
-    /// Removes the entries that have expired, and tells whether there may have been any.
     /// Every data call comes here, so the clock is read only if an entry can expire.
-    pub fn remove_expired(&mut self, now: impl FnOnce() -> Instant) -> bool {
-        let Some(next_expiry) = self.next_expiry else { return false };
+    pub fn remove_expired(&mut self, now: impl FnOnce() -> Instant) {
+        let Some(next_expiry) = self.next_expiry else { return };
         let now = now();
-        if now < next_expiry {
-            return false;
+        if now >= next_expiry {
+            self.entries.retain(|_, (_, expiry)| now < *expiry);
+            self.next_expiry = self.entries.values().map(|(_, expiry)| *expiry).min();
         }
-        self.expiring.retain(|_, expiry| now < *expiry);
-        self.next_expiry = self.expiring.values().min().copied();
-        true
     }
 
-    fn expire_by(&mut self, peer: SocketAddr, time: Instant) {
-        let expiry = self.expiring.entry(address_key(peer)).or_insert(time);
-        *expiry = time.min(*expiry);
+    fn expire_by(
+        &mut self,
+        peer: SocketAddr,
+        errno: Errno,
+        time: Instant,
+    ) -> &mut (Errno, Instant) {
         self.next_expiry = Some(self.next_expiry.map_or(time, |next| next.min(time)));
+        let entry = self.entries.entry(address_key(peer)).or_insert((errno, time));
+        entry.1 = time.min(entry.1);
+        entry
     }
 }
 
@@ -80,21 +86,32 @@ impl DenyList {
 mod tests {
     use super::*;
 
+    const PEER: SocketAddr =
+        SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 1);
+
+    fn check_at(list: &mut DenyList, now: Instant) -> Result<()> {
+        list.remove_expired(|| now);
+        list.check_transmit(PEER, || now)
+    }
+
     #[test]
-    fn an_entry_waits_for_a_call_and_then_expires_unless_it_is_pinned() {
-        let peer = SocketAddr::from(([192, 0, 2, 1], 1));
-        let mut list = DenyList::default();
-        let start = Instant::now();
-        let denies_after = |list: &mut DenyList, time| {
-            list.remove_expired(|| start + time);
-            list.denies_transmit(peer, || start + time)
-        };
-        list.add(peer, start);
-        assert!(denies_after(&mut list, UNSEEN_TIMEOUT / 2));
-        assert!(!denies_after(&mut list, UNSEEN_TIMEOUT / 2 + SEEN_TIMEOUT));
-        list.pin(peer);
-        assert!(denies_after(&mut list, 2 * UNSEEN_TIMEOUT));
-        list.unpin(peer);
+    fn a_denial_waits_for_a_call_and_then_expires() {
+        let (mut list, start) = (DenyList::default(), Instant::now());
+        list.add(PEER, start);
+        list.add_failure(PEER, Errno::CONNREFUSED, start);
+        for _ in 0..2 {
+            assert_eq!(check_at(&mut list, start + UNSEEN_TIMEOUT / 2), Err(Errno::ACCES));
+        }
+        assert_eq!(check_at(&mut list, start + UNSEEN_TIMEOUT / 2 + SEEN_TIMEOUT), Ok(()));
         assert!(list.is_empty());
+    }
+
+    #[test]
+    fn a_failure_fails_one_call_that_comes_soon() {
+        let (mut list, start) = (DenyList::default(), Instant::now());
+        list.add_failure(PEER, Errno::CONNREFUSED, start);
+        assert_eq!([(); 2].map(|()| check_at(&mut list, start)), [Err(Errno::CONNREFUSED), Ok(())]);
+        list.add_failure(PEER, Errno::CONNREFUSED, start);
+        assert_eq!(check_at(&mut list, start + SEEN_TIMEOUT), Ok(()));
     }
 }

@@ -14,7 +14,7 @@ use libfabric::{Errno, Handle, Result, sys};
 use super::cut_events::CutEvents;
 use super::deny_list::DenyList;
 use super::peers::{Peer, Peers};
-use crate::cq_hook::{CompletionHook, Hooks};
+use crate::cq_hook::{CompletionHook, CqHook, Hooks};
 use crate::key_domain::{KeyDomains, MrRegistry};
 use crate::log;
 
@@ -22,10 +22,8 @@ use crate::log;
 #[derive(Clone, Copy)]
 pub enum CutScope<'a> {
     Endpoint,
-    /// An open connection. The peer is denied until [`EpHook::cut_connection_closed`].
+    /// The connection with this peer, which may have closed already.
     Connection(&'a Peer),
-    /// A connection that had been closed already. The peer is denied for a while.
-    Closed(&'a Peer),
 }
 
 pub struct EpHook {
@@ -51,8 +49,16 @@ struct State {
 #[derive(Default)]
 struct RdmState {
     address_vector: Option<Arc<Handle<sys::fid_av>>>,
+    /// The queue of its receives, if their completions tell who sent each message.
+    source_queue: Option<Arc<CqHook>>,
     peers: Peers,
     deny_list: DenyList,
+}
+
+/// Whether the application has read all that `peer` sent, or can't tell who sent what.
+fn is_read(source_queue: Option<&Arc<CqHook>>, peer: &Peer) -> bool {
+    source_queue
+        .is_none_or(|queue| peer.last_message.get().is_some_and(|mark| queue.has_been_read(*mark)))
 }
 
 pub struct Attachment {
@@ -117,6 +123,12 @@ impl EpHook {
         }
     }
 
+    pub fn set_source_queue(&self, queue: Arc<CqHook>) {
+        if let Some(rdm) = &mut lock(&self.state).rdm {
+            rdm.source_queue = Some(queue);
+        }
+    }
+
     pub fn enabled(&self) {
         self.change(|state| state.is_enabled = true);
     }
@@ -135,25 +147,44 @@ impl EpHook {
         self.change(|state| match &mut state.rdm {
             Some(rdm) => {
                 rdm.deny_list.remove(peer.address);
-                rdm.peers.insert(peer);
+                rdm.peers.insert(peer, |earlier| is_read(rdm.source_queue.as_ref(), earlier));
             }
             None => state.peer = Some(peer),
         });
     }
 
-    /// Whether `newcomer` names an address at which someone else is connected.
-    pub fn is_impostor(&self, newcomer: &Peer) -> bool {
-        lock(&self.state).rdm.as_ref().is_some_and(|rdm| rdm.peers.is_impostor(newcomer))
+    /// Notes that `peer` has left, and that each of its messages has taken a receive.
+    pub fn has_delivered_all_of(&self, peer: &Peer) {
+        if let Some(queue) =
+            lock(&self.state).rdm.as_ref().and_then(|rdm| rdm.source_queue.as_ref())
+        {
+            peer.last_message.get_or_init(|| queue.mark());
+        }
     }
 
-    /// The peer of the newest connection with `address`, which a connected endpoint ignores.
+    /// Lets an application that is waiting to send try again. rxm may learn that a connection is
+    /// ready inside the very call that returns `FI_EAGAIN` (`rxm_get_conn`).
+    pub fn connections_changed(&self) {
+        for hook in lock(&self.state).cq_hooks() {
+            hook.interrupt();
+        }
+    }
+
+    /// The peer of an RDM endpoint's newest connection with `address`.
+    pub fn peer_at(&self, address: SocketAddr) -> Option<Arc<Peer>> {
+        lock(&self.state).rdm.as_ref()?.peers.newest(address)
+    }
+
+    /// Who is or was at `address`, which a connected endpoint ignores.
     pub fn peer(&self, address: sys::fi_addr_t) -> Result<Arc<Peer>> {
         let vector = match &*lock(&self.state) {
             State { rdm: Some(rdm), .. } => rdm.address_vector.clone().ok_or(Errno::NOTCONN)?,
             State { peer, .. } => return peer.clone().ok_or(Errno::NOTCONN),
         };
         let address = vector.get()?.look_up(address)?;
-        lock(&self.state).rdm.as_ref().and_then(|rdm| rdm.peers.get(address)).ok_or(Errno::NOTCONN)
+        let state = lock(&self.state);
+        let rdm = state.rdm.as_ref().ok_or(Errno::NOTCONN)?;
+        rdm.peers.sender(address, |earlier| is_read(rdm.source_queue.as_ref(), earlier))
     }
 
     /// Fails an RDM endpoint's transmit calls to `peer`. It reports that through the endpoint's queues
@@ -167,11 +198,11 @@ impl EpHook {
         state.report_error();
     }
 
-    /// Lets an RDM endpoint dial `peer` again.
-    pub fn cut_connection_closed(&self, peer: &Peer) {
+    /// Fails an RDM endpoint's next transmit call to `peer`, which rxm would dial again for ever.
+    pub fn report_failed_dial(&self, peer: SocketAddr, errno: Errno) {
         self.change(|state| {
             if let Some(rdm) = &mut state.rdm {
-                rdm.deny_list.unpin(peer.address);
+                rdm.deny_list.add_failure(peer, errno, Instant::now());
             }
         });
     }
@@ -181,8 +212,12 @@ impl EpHook {
         let mut state = lock(&self.state);
         let was_cut = state.is_cut;
         match (scope, &mut state.rdm) {
-            (CutScope::Connection(peer), Some(rdm)) => rdm.deny_list.pin(peer.address),
-            (CutScope::Closed(peer), Some(rdm)) => rdm.deny_list.add(peer.address, Instant::now()),
+            (CutScope::Connection(peer), Some(rdm)) => {
+                // Someone with a right may have taken the address since.
+                if rdm.peers.newest(peer.address).is_none_or(|newest| newest.has_left()) {
+                    rdm.deny_list.add(peer.address, Instant::now());
+                }
+            }
             _ => state.is_cut = true,
         }
         self.install_tables(&state);
@@ -192,7 +227,7 @@ impl EpHook {
             && let (Some(sink), Ok(endpoint)) = (domain.cut_events.sink(), endpoint.get())
         {
             let peer = match scope {
-                CutScope::Connection(peer) | CutScope::Closed(peer) => Some(peer),
+                CutScope::Connection(peer) => Some(peer),
                 CutScope::Endpoint => None,
             };
             sink.announce(&endpoint, peer, reason);
@@ -241,18 +276,23 @@ impl DataCheck for EpHook {
             return Ok(());
         };
         let vector = rdm.address_vector.as_ref().filter(|_| to != NO_ADDRESS).cloned();
-        if rdm.deny_list.remove_expired(Instant::now) {
+        rdm.deny_list.remove_expired(Instant::now);
+        if rdm.deny_list.is_empty() {
             self.install_tables(&state);
+            return Ok(());
         }
         // The lookup takes rxm's lock, under which rxm may be calling this hook.
         drop(state);
-        if let Some(Ok(peer)) = vector.map(|vector| vector.get()?.look_up(to))
-            && let Some(rdm) = &mut lock(&self.state).rdm
-            && rdm.deny_list.denies_transmit(peer, Instant::now)
-        {
-            return Err(Errno::ACCES);
+        let Some(Ok(peer)) = vector.map(|vector| vector.get()?.look_up(to)) else { return Ok(()) };
+        let mut state = lock(&self.state);
+        let result = state
+            .rdm
+            .as_mut()
+            .map_or(Ok(()), |rdm| rdm.deny_list.check_transmit(peer, Instant::now));
+        if result.is_err() {
+            self.install_tables(&state);
         }
-        Ok(())
+        result
     }
 }
 

@@ -16,6 +16,8 @@ pub struct Request {
     /// The address by which the application will know the caller.
     pub caller: SocketAddr,
     pub lower: ConnRequest,
+    /// What the caller's application sent with it.
+    pub data: Vec<u8>,
 }
 
 impl Request {

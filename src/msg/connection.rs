@@ -1,10 +1,4 @@
 //! One endpoint's connection: where it is made with proof, and where it is cut.
-//!
-//! When rxm learns that a connection has ended it frees it (`rxm_process_shutdown`). But it keeps any
-//! large message that the application has yet to claim, and crashes when that is claimed. So rxm is
-//! never told of a cut, and closes the dead connection only with its endpoint or for a new one from
-//! that address. Under a shared key the peer may have cut first. There rxm is told of any end only
-//! once our own lease monitor has found the right intact.
 
 use std::mem;
 use std::net::SocketAddr;
@@ -17,12 +11,12 @@ use libfabric::pep::ConnRequest;
 use libfabric::{Errno, Result, sys};
 
 use super::mailbox::{Mailbox, Message};
-use crate::core_provider::Layer;
-use crate::cq_hook::{self, ClosingEndpoint, CompletionHook, Hooks};
+use crate::cq_hook::{CompletionHook, Hooks};
 use crate::domain::Domain;
 use crate::ep_hook::{CutScope, EpHook, Peer};
 use crate::lease_monitor::{Right, Subscriber, Subscription};
 use crate::log;
+use crate::tracker::Tracker;
 
 /// It is empty once the endpoint has closed.
 pub struct Connection(Mutex<Option<State>>);
@@ -32,13 +26,12 @@ struct State {
     cq_hooks: Hooks,
     /// The endpoint's own hook or that of rxm's endpoint, and the mailbox of its event queue.
     reports_to: Option<(Arc<EpHook>, Arc<Mailbox>)>,
+    /// It is there once rxm has enabled the endpoint.
+    tracker: Option<Arc<Tracker>>,
     peer: Option<Arc<Peer>>,
     subscription: Option<Subscription>,
-    is_cut: bool,
-    /// Whether the core has reported the connection's end.
+    /// Whether the connection is known to be down.
     is_down: bool,
-    /// Whether rxm must learn of that end late, because the key is a shared one.
-    delays_end: bool,
     domain: Arc<Domain>,
 }
 
@@ -48,11 +41,10 @@ impl Connection {
             endpoint,
             cq_hooks: Hooks::new(),
             reports_to: None,
+            tracker: None,
             peer: None,
             subscription: None,
-            is_cut: false,
             is_down: false,
-            delays_end: false,
             domain: domain.clone(),
         }))))
     }
@@ -69,6 +61,13 @@ impl Connection {
     pub(super) fn report_to(&self, hook: Arc<EpHook>, mailbox: Arc<Mailbox>) {
         if let Some(state) = &mut *lock(&self.0) {
             state.reports_to = Some((hook, mailbox));
+        }
+    }
+
+    pub(super) fn track(&self, tracker: &Arc<Tracker>, endpoint: &Ep) {
+        if let Some(state) = &mut *lock(&self.0) {
+            tracker.add(endpoint);
+            state.tracker = Some(tracker.clone());
         }
     }
 
@@ -93,13 +92,18 @@ impl Connection {
     }
 
     /// Has the lease monitor cut the connection if its right ends. One that can't be monitored is shut
-    /// down. The application knows the peer by `address`.
-    pub(super) fn establish(self: &Arc<Self>, proved: &Proved, address: SocketAddr) -> Result<()> {
+    /// down.
+    pub(super) fn establish(self: &Arc<Self>, proved: &Proved, peer: Peer) -> Result<()> {
         self.with_state(|state| {
             let (hook, _) = state.reports_to.clone().ok_or(Errno::NOEQ)?;
-            let peer = Arc::new(Peer::new(proved, address));
+            let peer = Arc::new(peer);
             state.peer = Some(peer.clone());
             hook.connected(peer.clone());
+            if let Some(tracker) = &state.tracker {
+                let is_other_job = matches!(hook.key, Key::Shared(_)) && !peer.is_of_own_job();
+                let is_tracked = tracker.establish(&*state.endpoint.get()?, &peer, is_other_job);
+                state.domain.watch_rxm_regions(hook.key, is_tracked)?;
+            }
             let cutter =
                 ConnectionCutter { connection: self.clone(), hook, peer, has_reported: false };
             state.subscribe(proved, cutter).inspect_err(|_| {
@@ -108,49 +112,41 @@ impl Connection {
         })
     }
 
-    /// Notes that the core has ended the connection, and tells whether to pass that on now.
-    pub(super) fn core_ended(&self) -> bool {
-        let Some(state) = &mut *lock(&self.0) else { return true };
-        state.is_down = true;
-        if let Some(peer) = &state.peer {
-            peer.leave();
+    /// Notes that the core has ended the connection.
+    pub(super) fn core_ended(&self) {
+        if let Some(state) = &mut *lock(&self.0) {
+            state.is_down = true;
+            state.leave();
         }
-        if let Some(subscription) = &mut state.subscription {
-            subscription.linger();
-        }
-        state.domain.layer != Layer::UnderRxm || !(state.is_cut || state.delays_end)
     }
 
-    /// If rxm may use the endpoint after closing it, shuts it down so that nothing more arrives, and
-    /// puts off its close until rxm has read what did.
-    pub(super) fn put_off_close(&self) -> Option<ClosingEndpoint> {
-        let state = lock(&self.0);
-        let state = state.as_ref().filter(|state| state.peer.is_some())?;
-        let Domain { layer, fabric, .. } = &*state.domain;
-        if *layer != Layer::UnderRxm || !fabric.core.provider.quirks.needs_late_close {
-            return None;
+    /// Under rxm, ends the connection and leaves its endpoint to the tracker.
+    pub(super) fn hand_to_tracker(&self) {
+        let Some(state) = &mut *lock(&self.0) else { return };
+        state.hand_to_tracker();
+        // One that may still be up stays monitored.
+        if state.is_down {
+            state.leave();
         }
-        let queue = cq_hook::first_cq(&state.cq_hooks)?;
-        // Even if this fails, the close follows within the same call of rxm's.
-        let _ = state.shut_down();
-        let endpoint = Arc::new(state.endpoint.close_late());
-        queue.close_when_empty(endpoint.clone());
-        Some(endpoint)
     }
 
     /// Closes the endpoint with `close`, while no cut can be using it.
     pub(super) fn close(&self, close: &dyn Fn() -> Result<()>) -> Result<()> {
         let mut state = lock(&self.0);
-        close()?;
-        if let Some(State { reports_to: Some((hook, _)), peer: Some(peer), is_cut, .. }) =
-            state.take()
+        if let Some(state) = &mut *state
+            && let Some(tracker) = state.hand_to_tracker()
         {
+            tracker.close_late(state.endpoint.close_late());
+        }
+        close()?;
+        if let Some(peer) = state.take().and_then(|state| state.peer) {
             peer.leave();
-            if is_cut {
-                hook.cut_connection_closed(&peer);
-            }
         }
         Ok(())
+    }
+
+    pub(super) fn domain(&self) -> Result<Arc<Domain>> {
+        self.with_state(|state| Ok(state.domain.clone()))
     }
 
     /// Who is or was at the other end.
@@ -160,21 +156,17 @@ impl Connection {
 
     /// Prepares for [`post_empty_write`](Self::post_empty_write), whose completion rxm must not see.
     pub fn hide_empty_write(&self) {
-        if let Some(state) = &*lock(&self.0)
-            && let Some(queue) = cq_hook::first_cq(&state.cq_hooks)
-        {
-            queue.hide(state.endpoint.id());
+        if let Some(State { tracker: Some(tracker), endpoint, .. }) = &*lock(&self.0) {
+            tracker.set_hidden(endpoint.id(), true);
         }
     }
 
     pub fn post_empty_write(&self) -> Result<()> {
         self.with_state(|state| {
-            let id = state.endpoint.id();
-            let queue = cq_hook::first_cq(&state.cq_hooks).filter(|queue| queue.is_hiding(id));
-            let queue = queue.ok_or(Errno::NOSYS)?;
+            let tracker = state.tracker.as_ref().ok_or(Errno::NOSYS)?;
             let result = state.endpoint.get()?.write_nothing();
             if result.is_err_and(|errno| errno != Errno::AGAIN) {
-                queue.take_hidden(id);
+                tracker.set_hidden(state.endpoint.id(), false);
             }
             result
         })
@@ -182,14 +174,14 @@ impl Connection {
 
     /// Whether that write has yet to complete.
     pub fn awaits_empty_write(&self) -> bool {
-        let Some(state) = &*lock(&self.0) else { return false };
-        cq_hook::first_cq(&state.cq_hooks).is_some_and(|queue| queue.is_hiding(state.endpoint.id()))
+        matches!(&*lock(&self.0), Some(State { tracker: Some(tracker), endpoint, .. })
+            if tracker.is_hidden(endpoint.id()))
     }
 }
 
 impl State {
     fn subscribe(&mut self, proved: &Proved, cutter: ConnectionCutter) -> Result<()> {
-        let Domain { credentials, fabric, layer, .. } = &*self.domain;
+        let Domain { credentials, fabric, .. } = &*self.domain;
         let key = proved.attempt.key;
         // A peer that proved itself by another method than `tpm` stays for as long as our own job may.
         let lease = match proved.peer {
@@ -208,8 +200,29 @@ impl State {
         let quirks = &fabric.core.provider.quirks;
         subscription.delegate(&*self.endpoint.get()?, quirks, proved.attempt, lease);
         self.subscription = Some(subscription);
-        self.delays_end = *layer == Layer::UnderRxm && matches!(key, Key::Shared(_));
         Ok(())
+    }
+
+    /// Notes that the connection is over.
+    fn leave(&mut self) {
+        if let Some(peer) = &self.peer {
+            peer.leave();
+        }
+        if let Some(subscription) = &mut self.subscription {
+            subscription.linger();
+        }
+    }
+
+    /// Gives the tracker, if there is one.
+    fn hand_to_tracker(&mut self) -> Option<Arc<Tracker>> {
+        let tracker = self.tracker.clone()?;
+        // On verbs this is also what makes the core give back everything that is posted.
+        if let Some(peer) = &self.peer {
+            peer.leave();
+            self.is_down = self.shut_down().is_ok();
+        }
+        tracker.end(&*self.endpoint.get().ok()?);
+        Some(tracker)
     }
 
     /// A failure counts only if the connection may still be up.
@@ -246,10 +259,6 @@ impl ConnectionCutter {
         // The application may exit as soon as it learns of the cut, so the cause is printed first.
         let (address, remedy) = (self.peer.address, reason.remedy());
         log::once(format_args!("the connection with {address} was cut: {reason}; {remedy}"));
-        let Some(state) = &mut *lock(&self.connection.0) else {
-            return self.hook.report_cut(CutScope::Closed(&self.peer), reason);
-        };
-        state.is_cut = true;
         self.peer.leave();
         self.hook.report_cut(CutScope::Connection(&self.peer), reason);
     }
@@ -274,9 +283,7 @@ impl Subscriber for ConnectionCutter {
         let Some(state) = &*lock(&self.connection.0) else { return Ok(()) };
         let result = self.shut_down(state);
         // The core's own event may be long in coming.
-        if state.domain.layer != Layer::UnderRxm {
-            state.announce_end();
-        }
+        state.announce_end();
         result
     }
 
@@ -286,9 +293,6 @@ impl Subscriber for ConnectionCutter {
         let Some(state) = &*lock(&self.connection.0) else { return };
         if state.can_shut_down_from_any_thread() {
             let _ = state.shut_down();
-        }
-        if state.delays_end && !state.is_cut {
-            state.announce_end();
         }
     }
 }

@@ -4,7 +4,7 @@
 //! All of this runs inside the application's calls on the queue, so its endpoints are only ever
 //! connected on its own threads.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::mem;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -17,18 +17,16 @@ use libfabric::{Errno, Event, Failure, Id, Result};
 
 use super::connection::Connection;
 use super::mailbox::{Mailbox, Message};
+use super::rxm_data::AcceptData;
 use crate::credentials::Credentials;
 use crate::domain::Domain;
-use crate::ep_hook::{EpHook, Peer};
+use crate::ep_hook::{EpHook, Peer, Process};
 use crate::handshake::{KnockHandle, KnockId, Outcome};
 use crate::log;
 
 /// How long a read waits for a repeated knock. An application that polls less often than an answer
 /// lasts would otherwise never see a fresh one.
 const REPEAT_TIMEOUT: Duration = Duration::from_millis(250);
-
-/// How many ended connections are kept from one endpoint of rxm's. Each holds a socket or a queue pair.
-const MAX_WITHHELD: usize = 256;
 
 enum Phase {
     Idle,
@@ -62,8 +60,6 @@ pub struct Connector {
     endpoints: HashMap<Id, (Arc<Connection>, Phase)>,
     /// The repeated knocks that a read waits for, and until when.
     awaited: Vec<(Id, Instant)>,
-    /// The endpoints whose end rxm has not been told of, with the oldest first.
-    withheld: VecDeque<Id>,
     token: DialToken,
     mailbox: Arc<Mailbox>,
     /// Under rxm, the hook of rxm's endpoint, which reports denials.
@@ -75,7 +71,6 @@ impl Connector {
         Self {
             endpoints: HashMap::new(),
             awaited: Vec::new(),
-            withheld: VecDeque::new(),
             token: DialToken::default(),
             mailbox,
             rdm_hook,
@@ -88,7 +83,6 @@ impl Connector {
 
     pub fn remove(&mut self, endpoint: Id) {
         self.endpoints.remove(&endpoint);
-        self.withheld.retain(|id| *id != endpoint);
     }
 
     /// Starts the endpoint's knock.
@@ -120,6 +114,13 @@ impl Connector {
         if let Some((_, phase)) = self.endpoints.get_mut(&endpoint) {
             *phase = Phase::Open;
         }
+    }
+
+    /// Gives the endpoint no more events, and gives its connection.
+    pub fn abandon(&mut self, endpoint: Id) -> Option<Arc<Connection>> {
+        let (connection, phase) = self.endpoints.get_mut(&endpoint)?;
+        *phase = Phase::Over;
+        Some(connection.clone())
     }
 
     /// Cancels the endpoint's knock, and tells whether it had one.
@@ -169,10 +170,8 @@ impl Connector {
             }
             Phase::Calling(_) => self.call_ended(id, event),
             Phase::Open => {
-                if matches!(event, Event::Shutdown { .. } | Event::Failed(_))
-                    && !connection.core_ended()
-                {
-                    return self.withhold(id);
+                if matches!(event, Event::Shutdown { .. } | Event::Failed(_)) {
+                    connection.core_ended();
                 }
                 if matches!(event, Event::Shutdown { .. }) {
                     *phase = Phase::Over;
@@ -257,6 +256,9 @@ impl Connector {
                 return failed(connection, unproved.err().map_or(Errno::CONNRESET, denied));
             }
         };
+        let mut peer = Peer::new(&proved, peer);
+        let rxm_data = AcceptData::parse(data).filter(|_| self.rdm_hook.is_some());
+        peer.process = rxm_data.map(|data| Process::Listener(data.process()));
         if let Err(errno) = connection.establish(&proved, peer) {
             return failed(connection, errno);
         }
@@ -275,18 +277,6 @@ impl Connector {
         }
         *phase = Phase::Over;
         Some(Event::Shutdown { endpoint })
-    }
-
-    /// Keeps an endpoint's end from rxm. If there are too many such, this gives the oldest one.
-    fn withhold(&mut self, endpoint: Id) -> Option<Event> {
-        self.withheld.push_back(endpoint);
-        if self.withheld.len() <= MAX_WITHHELD {
-            return None;
-        }
-        let oldest = self.withheld.pop_front()?;
-        let (_, phase @ Phase::Open) = self.endpoints.get_mut(&oldest)? else { return None };
-        *phase = Phase::Over;
-        Some(Event::Shutdown { endpoint: oldest })
     }
 }
 

@@ -14,11 +14,14 @@ use libfabric::{AppFid, Errno, Exported, FidOps, Id, InfoRef, Result, sys};
 use super::connection::Connection;
 use super::eq::EventQueue;
 use super::keyed::Keyed;
+use super::rxm_data::ConnectData;
 use super::srx;
 use crate::core_provider::Layer;
+use crate::cq_hook::CqHook;
 use crate::domain::Domain;
-use crate::ep_hook::EpHook;
+use crate::ep_hook::{EpHook, Peer, Process};
 use crate::fabric::Request;
+use crate::tracker::Tracker;
 use crate::{auth_key, cq_hook, log};
 
 struct Endpoint {
@@ -90,7 +93,8 @@ pub fn open(
 impl Endpoint {
     /// The hook that has the endpoint's key and reports its cuts, once it is bound to `queue`.
     fn hook<'a>(&'a self, queue: &'a EventQueue) -> Result<&'a Arc<EpHook>> {
-        self.keyed.as_ref().map(|keyed| &keyed.hook).or(queue.rdm_hook.as_ref()).ok_or(Errno::NOKEY)
+        let rdm_hook = queue.tracker.as_ref().map(|tracker| &tracker.hook);
+        self.keyed.as_ref().map(|keyed| &keyed.hook).or(rdm_hook).ok_or(Errno::NOKEY)
     }
 
     fn bind_event_queue(&self, lower: &Ep, other: AppFid<'_>, flags: u64) -> Result<()> {
@@ -107,6 +111,34 @@ impl Endpoint {
         Ok(())
     }
 
+    fn tracker(&self) -> Option<&Arc<Tracker>> {
+        self.queue.get()?.tracker.as_ref()
+    }
+
+    fn accept_request(&self, queue: &EventQueue, request: &Request, data: &[u8]) -> Result<()> {
+        let (authorized, data) = match request.admitted.accept(self.domain.credentials, data) {
+            Ok(accept) => accept,
+            Err(ProverError::NoSession) => return Err(Errno::CONNRESET),
+            Err(ProverError::Denied(reason)) => {
+                let denial = Denial::ours(reason);
+                return Err(log::error(
+                    Errno::ACCES,
+                    format_args!("a connection request was {denial}"),
+                ));
+            }
+        };
+        queue.with_connector(|connector| connector.accepting(self.id));
+        self.connection.accept(authorized, &request.lower, &data)?;
+        self.domain.fabric.core.requests.remove(request.lower.id());
+        *lock(&self.origin) = None;
+        // `fi_accept` implies `fi_enable`.
+        self.mark_enabled();
+        let mut peer = Peer::new(request.admitted.proved(), request.caller);
+        let rxm_data = ConnectData::parse(&request.data).filter(|_| queue.tracker.is_some());
+        peer.process = rxm_data.map(|data| Process::Caller(data.process()));
+        self.connection.establish(request.admitted.proved(), peer)
+    }
+
     fn mark_enabled(&self) {
         self.is_enabled.store(true, Ordering::Relaxed);
         if let Some(keyed) = &self.keyed {
@@ -119,11 +151,6 @@ impl FidOps for Endpoint {
     type Class = sys::fid_ep;
 
     fn close(self: &Arc<Self>, close_lower: &dyn Fn() -> Result<()>) -> Result<()> {
-        if let Some(queue) = self.queue.get()
-            && let Some(endpoint) = self.connection.put_off_close()
-        {
-            queue.close_with_queue(&endpoint);
-        }
         let close_connection = || self.connection.close(close_lower);
         let close = || match self.queue.get() {
             Some(queue) => queue.close_endpoint(self.id, &close_connection),
@@ -146,6 +173,9 @@ impl FidOps for Endpoint {
             }
             None => other.bind_to(lower, flags)?,
         }
+        if let (Some(tracker), Some(queue)) = (self.tracker(), other.state::<CqHook>()) {
+            tracker.set_queue(queue);
+        }
         if let Some(hook) = cq_hook::find(other) {
             if let Some(keyed) = &self.keyed {
                 keyed.hook.add_cq_hook(hook.clone());
@@ -155,7 +185,10 @@ impl FidOps for Endpoint {
         Ok(())
     }
 
-    fn enabled(&self, _: &Ep) {
+    fn enabled(&self, lower: &Ep) {
+        if let Some(tracker) = self.tracker() {
+            self.connection.track(tracker, lower);
+        }
         self.mark_enabled();
     }
 }
@@ -187,34 +220,41 @@ impl MsgEpOps for Endpoint {
             key: self.hook(queue)?.key,
             user_data: data.to_vec(),
         };
+        queue.with_rxm_events(|rxm| rxm.dialling(self.id, to, data));
         queue.with_connector(|connector| connector.dial(self.id, &self.domain, params))?;
         *origin = None;
         Ok(())
     }
 
-    fn accept(&self, data: &[u8]) -> Result<()> {
+    fn accept(&self, lower: &Ep, data: &[u8]) -> Result<()> {
         let queue = self.queue.get().ok_or(Errno::NOEQ)?;
-        let mut origin = lock(&self.origin);
-        let Some(Origin::Request(request)) = origin.as_deref() else { return Err(Errno::INVAL) };
-        let (authorized, data) = match request.admitted.accept(self.domain.credentials, data) {
-            Ok(accept) => accept,
-            Err(ProverError::NoSession) => return Err(Errno::CONNRESET),
-            Err(ProverError::Denied(reason)) => {
-                let denial = Denial::ours(reason);
-                return Err(log::error(
-                    Errno::ACCES,
-                    format_args!("a connection request was {denial}"),
-                ));
-            }
+        let (request, peer) = match lock(&self.origin).as_deref() {
+            Some(Origin::Request(request)) => (Some(request.clone()), Some(request.caller)),
+            Some(Origin::Addresses { destination, .. }) => (None, *destination),
+            None => return Err(Errno::INVAL),
         };
-        queue.with_connector(|connector| connector.accepting(self.id));
-        self.connection.accept(authorized, &request.lower, &data)?;
-        self.domain.fabric.core.requests.remove(request.lower.id());
-        // `fi_accept` implies `fi_enable`.
-        self.mark_enabled();
-        let result = self.connection.establish(request.admitted.proved(), request.caller);
-        *origin = None;
-        result
+        let Some(tracker) = &queue.tracker else {
+            return self.accept_request(queue, &*request.ok_or(Errno::INVAL)?, data);
+        };
+        let request_data = request.as_ref().map(|request| &request.data[..]);
+        queue.with_rxm_events(|rxm| rxm.accepting(self.id, peer, request_data));
+        let result = match &request {
+            Some(request) => self.accept_request(queue, request, data),
+            // The request was our own, for a peer that rxm must dial again.
+            None => match queue.with_rxm_events(|rxm| rxm.requests.redial_data(data)).flatten() {
+                Some(data) => self.connect(lower, None, &data.0),
+                None => Err(Errno::INVAL),
+            },
+        };
+        // After a failure of this call rxm would free its connection, which may still be in use.
+        if result.is_err() {
+            let requests = &self.domain.fabric.core.requests;
+            if let Some(request) = request.and_then(|request| requests.remove(request.lower.id())) {
+                let _ = request.reject(self.domain.credentials, &[]);
+            }
+            tracker.report_broken(self.id);
+        }
+        Ok(())
     }
 
     fn shut_down(&self, lower: &Ep, flags: u64) -> Result<()> {

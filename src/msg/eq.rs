@@ -1,26 +1,24 @@
 //! Event queues. The application sees the core's events, once checked, together with our own.
 
-use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread;
 use std::time::Duration;
-use std::{mem, thread};
 
 use authkey_io::lock;
 use libfabric::eq::{self, Eq, EqOps, EqRequest, Unread};
 use libfabric::{
-    AppFid, AsFid, Class, Deadline, Errno, Event, Exported, Fid, FidOps, Id, LateClose, Object,
-    Result, sys,
+    AppFid, AsFid, Class, Deadline, Errno, Event, Exported, Fid, FidOps, Id, Object, Result, sys,
 };
 use rustix::event::epoll;
 
 use super::connection::Connection;
 use super::connector::Connector;
 use super::mailbox::{Mailbox, Message, WAKE_UP};
+use super::rxm_events::RxmEvents;
 use crate::core_provider::Layer;
-use crate::cq_hook::ClosingEndpoint;
-use crate::ep_hook::EpHook;
 use crate::fabric::Fabric;
+use crate::tracker::{ConnectionEvents, Tracker};
 
 /// A blocked read sleeps on the core's queue, and looks at rxm's this often.
 const RXM_POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -28,8 +26,8 @@ const RXM_POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// Each object that is bound to the queue holds it.
 pub struct EventQueue {
     pub mailbox: Arc<Mailbox>,
-    /// Under rxm, the hook of the endpoint whose connections the queue serves.
-    pub(super) rdm_hook: Option<Arc<EpHook>>,
+    /// Under rxm, that of the endpoint whose connections the queue serves.
+    pub(super) tracker: Option<Arc<Tracker>>,
     state: Mutex<State>,
     core: Arc<Eq>,
     /// rxm reports joined collectives and inserted addresses, but only to a queue of its own.
@@ -43,16 +41,25 @@ pub struct EventQueue {
 struct State {
     unread: Unread,
     connector: Connector,
+    under_rxm: Option<RxmEvents>,
     /// How many threads are asleep on the core's queue, where they can't see `unread`.
     sleepers: usize,
-    closing: Vec<Weak<LateClose<sys::fid_ep>>>,
+}
+
+impl State {
+    fn add(&mut self, mut event: Option<Event>) {
+        if let Some(rxm) = &mut self.under_rxm {
+            event = event.and_then(|event| rxm.translate(event, &mut self.connector));
+        }
+        self.unread.events.extend(event);
+    }
 }
 
 impl EventQueue {
     pub fn open(
         fabric: &Arc<Fabric>,
         request: EqRequest,
-        rdm_hook: Option<Arc<EpHook>>,
+        tracker: Option<Arc<Tracker>>,
     ) -> Result<Arc<Self>> {
         let core = Arc::new(request.open_in(&fabric.core.lower)?);
         let mailbox = Arc::new(Mailbox::new(core.clone()));
@@ -60,13 +67,16 @@ impl EventQueue {
         let needs_epoll = request.has_wait_fd() && !fabric.is_under_rxm;
         let state = State {
             unread: Unread::new(fabric.core.api_version),
-            connector: Connector::new(mailbox.clone(), rdm_hook.clone()),
+            connector: Connector::new(
+                mailbox.clone(),
+                tracker.as_ref().map(|tracker| tracker.hook.clone()),
+            ),
+            under_rxm: tracker.clone().map(RxmEvents::new),
             sleepers: 0,
-            closing: Vec::new(),
         };
         let queue = Self {
             mailbox,
-            rdm_hook,
+            tracker,
             state: Mutex::new(state),
             core,
             rxm: OnceLock::new(),
@@ -75,7 +85,11 @@ impl EventQueue {
             fabric: fabric.clone(),
         };
         queue.add_to_epoll(&queue.core)?;
-        Ok(Arc::new(queue))
+        let queue = Arc::new(queue);
+        if let Some(tracker) = &queue.tracker {
+            tracker.set_events(Arc::<Self>::downgrade(&queue));
+        }
+        Ok(queue)
     }
 
     pub fn export(self: Arc<Self>) -> Exported<sys::fid_eq> {
@@ -99,6 +113,11 @@ impl EventQueue {
         action(&mut lock(&self.state).connector)
     }
 
+    /// Does nothing unless the queue is rxm's.
+    pub(super) fn with_rxm_events<T>(&self, action: impl FnOnce(&mut RxmEvents) -> T) -> Option<T> {
+        lock(&self.state).under_rxm.as_mut().map(action)
+    }
+
     /// The connections whose ends have both proved themselves.
     pub fn open_connections(&self) -> Vec<Arc<Connection>> {
         lock(&self.state).connector.open_connections()
@@ -113,16 +132,11 @@ impl EventQueue {
         let mut state = lock(&self.state);
         close()?;
         state.connector.remove(endpoint);
+        if let Some(rxm) = &mut state.under_rxm {
+            rxm.remove(endpoint);
+        }
         state.unread.events.retain(|event| event.subject() != Some(endpoint));
         Ok(())
-    }
-
-    /// Closes `endpoint` with this queue at the latest. Its completion queue has usually done so by
-    /// then, but rxm after 2.6 does not read that queue after a close.
-    pub(super) fn close_with_queue(&self, endpoint: &ClosingEndpoint) {
-        let closing = &mut lock(&self.state).closing;
-        closing.retain(|endpoint| endpoint.strong_count() > 0);
-        closing.push(Arc::downgrade(endpoint));
     }
 
     /// If the endpoint is still knocking, ends its connection as the core would, and gives `true`.
@@ -138,7 +152,10 @@ impl EventQueue {
 
     /// Takes back the unread events about a passive or an active endpoint.
     pub fn withdraw(&self, subject: Id) -> Vec<Event> {
-        let events = &mut lock(&self.state).unread.events;
+        let State { unread: Unread { events, .. }, under_rxm, .. } = &mut *lock(&self.state);
+        if let Some(rxm) = under_rxm {
+            events.append(&mut rxm.requests.waiting);
+        }
         let (mut withdrawn, others): (Vec<_>, _) =
             events.drain(..).partition(|event| event.subject() == Some(subject));
         *events = others.into();
@@ -172,37 +189,44 @@ impl EventQueue {
     }
 
     /// Works through the lower queues until there is an event or they are empty.
-    fn fill(&self, events: &mut VecDeque<Event>, connector: &mut Connector) -> Result<()> {
-        while events.is_empty() {
-            if self.take_from_core(events, connector)? {
-                self.put_connected_before_requests(events, connector)?;
-            } else if let Some(timeout) = connector.time_to_wait() {
+    fn fill(&self, state: &mut State) -> Result<()> {
+        while state.unread.events.is_empty() {
+            if self.take_from_core(state)? {
+                self.put_connected_before_requests(state)?;
+            } else if let Some(timeout) = state.connector.time_to_wait() {
                 self.mailbox.wait(timeout);
             } else {
                 break;
             }
         }
+        let State { unread: Unread { events, .. }, connector, under_rxm, .. } = state;
         if events.is_empty()
             && let Some(rxm) = self.rxm.get()
         {
             events.extend(rxm.next()?);
         }
+        if events.is_empty() {
+            events.extend(under_rxm.as_mut().and_then(|rxm| rxm.next(connector)));
+        }
+        if let Some(tracker) = self.tracker.as_ref().filter(|_| !events.is_empty()) {
+            tracker.hook.connections_changed();
+        }
         Ok(())
     }
 
     /// Adds what the core's next event stands for, or gives `false` if the core has none.
-    fn take_from_core(
-        &self,
-        events: &mut VecDeque<Event>,
-        connector: &mut Connector,
-    ) -> Result<bool> {
+    fn take_from_core(&self, state: &mut State) -> Result<bool> {
         match self.core.next()? {
             Some(Event::Other { kind: WAKE_UP, .. }) => {
                 for message in self.mailbox.take_all() {
-                    events.extend(connector.handle_message(message));
+                    let event = state.connector.handle_message(message);
+                    state.add(event);
                 }
             }
-            Some(event) => events.extend(connector.handle_event(event)),
+            Some(event) => {
+                let event = state.connector.handle_event(event);
+                state.add(event);
+            }
             None => return Ok(false),
         }
         Ok(true)
@@ -210,17 +234,13 @@ impl EventQueue {
 
     /// Servers expect an accept's `FI_CONNECTED` before the request that its caller makes next.
     /// Requests come by way of the handshake thread, and could overtake it. rxm takes any order.
-    fn put_connected_before_requests(
-        &self,
-        events: &mut VecDeque<Event>,
-        connector: &mut Connector,
-    ) -> Result<()> {
+    fn put_connected_before_requests(&self, state: &mut State) -> Result<()> {
+        let is_request = |event: &Event| matches!(event, Event::Request { .. });
         if !self.fabric.is_under_rxm
-            && let Some(first) =
-                events.iter().position(|event| matches!(event, Event::Request { .. }))
+            && let Some(first) = state.unread.events.iter().position(is_request)
         {
-            while self.take_from_core(events, connector)? {}
-            events.make_contiguous()[first..]
+            while self.take_from_core(state)? {}
+            state.unread.events.make_contiguous()[first..]
                 .sort_by_key(|event| !matches!(event, Event::Connected { .. }));
         }
         Ok(())
@@ -243,9 +263,8 @@ impl FidOps for EventQueue {
     type Class = sys::fid_eq;
 
     fn close(self: &Arc<Self>, _: &dyn Fn() -> Result<()>) -> Result<()> {
-        let closing = mem::take(&mut lock(&self.state).closing);
-        for endpoint in closing.iter().filter_map(Weak::upgrade) {
-            endpoint.finish();
+        if let Some(tracker) = &self.tracker {
+            tracker.close_all();
         }
         if Arc::strong_count(self) > 1 { Err(Errno::BUSY) } else { Ok(()) }
     }
@@ -261,10 +280,10 @@ impl FidOps for EventQueue {
 
 impl EqOps for EventQueue {
     fn read(&self, take: impl FnOnce(&mut Unread) -> Result<usize>) -> Result<usize> {
-        let State { unread, connector, sleepers, .. } = &mut *lock(&self.state);
-        self.fill(&mut unread.events, connector)?;
-        let result = take(unread);
-        if *sleepers > 0 && !unread.events.is_empty() {
+        let state = &mut *lock(&self.state);
+        self.fill(state)?;
+        let result = take(&mut state.unread);
+        if state.sleepers > 0 && !state.unread.events.is_empty() {
             self.mailbox.wake();
         }
         result
@@ -296,6 +315,24 @@ impl EqOps for EventQueue {
 
     fn write(&self, event: Event) {
         self.mailbox.post(Message::Event(event));
+    }
+}
+
+impl ConnectionEvents for EventQueue {
+    fn poll(&self) {
+        let state = &mut *lock(&self.state);
+        let mut has_taken = false;
+        while self.take_from_core(state) == Ok(true) {
+            has_taken = true;
+        }
+        // The core's queue no longer signals what has been taken from it.
+        if has_taken {
+            self.mailbox.wake();
+        }
+    }
+
+    fn wake(&self) {
+        self.mailbox.wake();
     }
 }
 

@@ -1,6 +1,5 @@
 //! Passive endpoints. The handshake thread reads the core's, and passes on the requests that it allows.
 
-use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
@@ -15,11 +14,12 @@ use libfabric::{
 
 use super::eq::EventQueue;
 use super::mailbox::{Mailbox, Message};
+use super::rxm_data::ConnectData;
+use super::rxm_requests::RxmListener;
 use crate::credentials::Credentials;
-use crate::ep_hook::{EpHook, Peer};
 use crate::fabric::{Fabric, Request, Requests};
 use crate::handshake::{Authorization, ListenerEntry};
-use crate::{auth_key, log, settings};
+use crate::{auth_key, settings};
 
 struct PassiveEndpoint {
     id: Id,
@@ -108,19 +108,32 @@ impl PepOps for PassiveEndpoint {
     fn listen(&self) -> Result<()> {
         let core = &self.fabric.core;
         let queue = self.queue.get().ok_or(Errno::NOEQ)?;
-        let key = self.key.or(queue.rdm_hook.as_ref().map(|hook| hook.key)).ok_or(Errno::NOKEY)?;
+        let key = self
+            .key
+            .or(queue.tracker.as_ref().map(|tracker| tracker.hook.key))
+            .ok_or(Errno::NOKEY)?;
         // The label comes first, unless the core picks its port only as it starts to listen.
         self.add_label()?;
         self.lower.listen()?;
         self.add_label()?;
 
+        if queue.tracker.is_some() {
+            let listener = RxmListener {
+                id: self.id,
+                address: self.lower.name()?,
+                info: self.info.clone(),
+                requests: core.requests.clone(),
+                credentials: self.credentials,
+            };
+            queue.with_rxm_events(|rxm| rxm.requests.listener = Some(listener));
+        }
+
         let delivery = Delivery {
             listener: self.id,
             info: self.info.clone(),
-            rdm_hook: queue.rdm_hook.clone(),
+            is_under_rxm: queue.tracker.is_some(),
             mailbox: queue.mailbox.clone(),
             requests: core.requests.clone(),
-            credentials: self.credentials,
         };
         let entry = ListenerEntry {
             pep: self.lower.clone(),
@@ -139,42 +152,24 @@ impl PepOps for PassiveEndpoint {
 struct Delivery {
     listener: Id,
     info: Arc<Info>,
-    rdm_hook: Option<Arc<EpHook>>,
+    is_under_rxm: bool,
     mailbox: Arc<Mailbox>,
     requests: Arc<Requests>,
-    credentials: &'static Credentials,
 }
 
 impl Delivery {
     fn deliver(&self, Authorization { admitted, incoming }: Authorization) -> Result<()> {
         let Incoming { request: lower, mut info, data } = incoming;
-        let mut request = Request { caller: admitted.proved().attempt.caller, admitted, lower };
-        if let Some(hook) = &self.rdm_hook {
-            let caller = rxm_address_of(request.caller, &data);
-            // rxm would drop the connection that it has, and send that peer's messages to this one.
-            if hook.is_impostor(&Peer::new(request.admitted.proved(), caller)) {
-                log::once(format_args!(
-                    "a caller was turned away: another job is connected as {caller}"
-                ));
-                return request.reject(self.credentials, &[]);
-            }
-            request.caller = caller;
+        let mut caller = admitted.proved().attempt.caller;
+        // rxm knows a caller by the port of that one's listener.
+        if let Some(data) = ConnectData::parse(&data).filter(|_| self.is_under_rxm) {
+            caller.set_port(data.port());
         }
+        let request = Request { admitted, caller, lower, data: data.clone() };
         info.set_provider(Some(settings::PROVIDER_NAME))?;
         info.set_keys(Some(self.info.view()))?;
         info.set_handle(Some(self.requests.insert(request)));
         self.mailbox.post(Message::Event(Event::Request { listener: self.listener, info, data }));
         Ok(())
-    }
-}
-
-/// The address by which rxm knows a caller. It has the caller's IP, and the port that its connection
-/// data names (`union rxm_cm_data` in rxm.h).
-fn rxm_address_of(caller: SocketAddr, data: &[u8]) -> SocketAddr {
-    match *data {
-        [_, _, _, _, first, second, ..] => {
-            (caller.ip(), u16::from_ne_bytes([first, second])).into()
-        }
-        _ => caller,
     }
 }

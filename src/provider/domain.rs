@@ -1,8 +1,11 @@
 //! The calls on a domain.
 
 use std::ffi::{CStr, c_void};
+use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
+use authkey_proto::Key;
 use libfabric::av::AvRequest;
 use libfabric::counter::CounterRequest;
 use libfabric::cq::CqRequest;
@@ -24,7 +27,18 @@ impl FidOps for Domain {
     fn close(self: &Arc<Self>, close_lower: &dyn Fn() -> Result<()>) -> Result<()> {
         // rxm would say "busy" too, but only after freeing part of the domain (`rxm_domain_close`).
         let is_busy = self.layer == Layer::Rdm && self.keys.has_objects();
-        if is_busy || self.keys.has_several() { Err(Errno::BUSY) } else { close_lower() }
+        if is_busy || self.keys.has_several() {
+            return Err(Errno::BUSY);
+        }
+        match close_lower() {
+            // rxm has lost the regions of large messages whose peers left. It has no endpoint now, so
+            // nobody can reach them, and the core's domain stays open for them.
+            Err(Errno::BUSY) if self.layer == Layer::UnderRxm => {
+                mem::forget(self.keys.lower.close_late());
+                Ok(())
+            }
+            result => result,
+        }
     }
 
     fn bind(&self, lower: &Object<sys::fid_domain>, other: AppFid<'_>, flags: u64) -> Result<()> {
@@ -68,7 +82,14 @@ impl DomainOps for Domain {
         msg::srx::open(self, request)
     }
 
-    fn register(self: &Arc<Self>, request: MrRequest<'_>) -> Result<Exported<sys::fid_mr>> {
+    fn register(self: &Arc<Self>, mut request: MrRequest<'_>) -> Result<Exported<sys::fid_mr>> {
+        let exact = self.fabric.core.provider.quirks.exact_region_flags;
+        if self.layer == Layer::UnderRxm {
+            if self.needs_exact_regions.load(Ordering::Relaxed) {
+                request.more_flags = exact;
+            }
+            return request.register_for_rxm(&self.keys.lower);
+        }
         if request.has_av_key {
             return Err(log::error(
                 Errno::INVAL,
@@ -76,7 +97,10 @@ impl DomainOps for Domain {
             ));
         }
         let named = request.auth_key.map_or(Ok(None), auth_key::read)?;
-        self.regions
-            .register(&self.key_domain(named.unwrap_or(self.default_keys.memory))?, &request)
+        let domain = self.key_domain(named.unwrap_or(self.default_keys.memory))?;
+        if domain.key != Key::Default || self.keys.has_several() {
+            request.more_flags = exact;
+        }
+        self.regions.register(&domain, &request)
     }
 }

@@ -38,13 +38,15 @@ impl FabricOps for Fabric {
         request: DomainRequest<'_>,
     ) -> Result<Exported<sys::fid_domain>> {
         let domain = Domain::open(self, info, request, rxm::open_domain)?;
-        let intercept = Intercept {
-            av: domain.layer == Layer::Rdm,
-            srx: domain.layer == Layer::Msg,
-            // Under rxm a region's key is settled already, and rxm registers memory while it sends.
-            mr: domain.layer != Layer::UnderRxm,
-        };
-        libfabric::domain::export(domain.keys.lower.clone(), Arc::new(domain), intercept)
+        let intercept =
+            Intercept { av: domain.layer == Layer::Rdm, srx: domain.layer == Layer::Msg };
+        let (layer, lower) = (domain.layer, domain.keys.lower.clone());
+        let exported = libfabric::domain::export(lower.clone(), Arc::new(domain), intercept)?;
+        // Under rxm a region's key is settled already, and rxm registers memory while it sends.
+        if layer != Layer::UnderRxm {
+            lower.intercept_registrations::<Domain>()?;
+        }
+        Ok(exported)
     }
 
     fn open_pep(
@@ -57,8 +59,11 @@ impl FabricOps for Fabric {
 
     fn open_eq(self: &Arc<Self>, request: EqRequest) -> Result<Exported<sys::fid_eq>> {
         let opening = rxm::opening();
-        let queue =
-            EventQueue::open(self, request, opening.as_ref().map(|opening| opening.hook.clone()))?;
+        let queue = EventQueue::open(
+            self,
+            request,
+            opening.as_ref().map(|opening| opening.tracker.clone()),
+        )?;
         if let Some(opening) = opening {
             opening.queue.get_or_init(|| Arc::downgrade(&queue));
         }

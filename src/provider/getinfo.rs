@@ -63,18 +63,20 @@ fn msg_offers(core: &Core, query: &Query<'_>) -> Result<Vec<Info>> {
     let mut entries = ask(query, &core.name, sys::FI_EP_MSG, CORE_ONLY | INCLUDE_HIDDEN)
         .inspect_err(|_| core.report_if_older_than(query.version))?;
     entries.retain(|entry| core_provider::can_be_protected(entry.view()));
-    if let Some(limit) = core.quirks.receives_per_connection
-        && rxm::opening().is_some()
-    {
+    if let Some(opening) = rxm::opening() {
         for entry in &mut entries {
-            entry.limit_receives(limit);
+            opening.adjust(entry, &core.quirks);
         }
     }
     Ok(entries)
 }
 
 fn rdm_offers(core: &Core, query: &Query<'_>) -> Result<Vec<Info>> {
-    rxm::call(None, || ask(query, core.quirks.rxm_query_stack, sys::FI_EP_RDM, 0))
+    let mut entries =
+        rxm::call(None, || ask(query, core.quirks.rxm_query_stack, sys::FI_EP_RDM, 0))?;
+    // With `FI_OFI_RXM_ENABLE_PASSTHRU` rxm also offers to leave all its work to a shared context.
+    entries.retain(|entry| entry.view().protocol() != sys::FI_PROTO_RXM_TCP);
+    Ok(entries)
 }
 
 fn ask(

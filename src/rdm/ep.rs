@@ -14,11 +14,13 @@ use libfabric::{AppFid, Exported, FidOps, InfoRef, Result, sys};
 use super::av::AddressVector;
 use super::flush::flush;
 use super::rxm::{self, Opening};
+use crate::cq_hook::CqHook;
 use crate::domain::Domain;
 use crate::ep_hook::{CutScope, EpHook};
 use crate::key_domain::KeyDomain;
 use crate::lease_monitor::{Right, Subscriber, Subscription};
 use crate::msg::EventQueue;
+use crate::tracker::Tracker;
 use crate::{auth_key, cq_hook, log};
 
 struct Endpoint {
@@ -35,6 +37,7 @@ struct Endpoint {
     /// `MPI_Win_flush` would return before the target had the data. MPICH's variable against that,
     /// `MPIR_CVAR_CH4_OFI_DISABLE_INJECT_WRITE`, is never read (4.3 and 5.0).
     must_fix_injected_writes: AtomicBool,
+    reports_sources: bool,
     domain: Arc<Domain>,
 }
 
@@ -62,7 +65,9 @@ pub fn open(
 
     let rxm_info = info.addressed_to(quirks.rxm_stack)?;
     let key_domain = domain.key_domain(key)?;
-    let opening = Arc::new(Opening { hook: hook.clone(), queue: OnceLock::new() });
+    let tracker = Tracker::new(hook.clone(), info);
+    let opening = Arc::new(Opening { tracker, queue: OnceLock::new() });
+    libfabric::rxm::turn_off_segments();
     let lower = rxm::call(Some(opening.clone()), || {
         request.open_in(&key_domain.lower, rxm_info, EpOrigin::Nothing)
     })?;
@@ -77,6 +82,7 @@ pub fn open(
         must_fix_injected_writes: AtomicBool::new(
             info.completes_on_delivery() && !quirks.acknowledges_writes,
         ),
+        reports_sources: info.reports_sources(),
         domain: domain.clone(),
     };
     ep::export_rdm(lower, Arc::new(endpoint))
@@ -107,6 +113,12 @@ impl FidOps for Endpoint {
         EventQueue::bind_to_rxm(lower, other, flags)?;
         if let Some(hook) = cq_hook::find(other) {
             self.hook.add_cq_hook(hook);
+        }
+        if let Some(queue) = other.state::<CqHook>()
+            && self.reports_sources
+            && flags & u64::from(sys::FI_RECV) != 0
+        {
+            self.hook.set_source_queue(queue.clone());
         }
         // On such a queue the fixed call would leave an entry, which an injected write must not.
         if other.is_of_class(sys::FI_CLASS_CQ)

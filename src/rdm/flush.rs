@@ -7,7 +7,6 @@
 //! buffers are full.
 
 use std::collections::HashMap;
-use std::ffi::OsString;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -16,11 +15,10 @@ use libfabric::Errno;
 
 use crate::core_provider::Flush;
 use crate::msg::Connection;
-use crate::settings;
 use crate::sockets::Socket;
 
 /// How long another job's peer can hold up the close. The job's own ranks are waited for as in a
-/// barrier: until they receive, exit or are cut. With a key file, every holder counts as one of them.
+/// barrier: until they receive, exit or are cut.
 const OTHER_JOB_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
@@ -29,8 +27,7 @@ pub fn flush(method: Flush, connections: Vec<Arc<Connection>>, progress: &dyn Fn
     if connections.is_empty() {
         return;
     }
-    let flusher =
-        Flusher { connections, progress, job: settings::JOB.get(), began: Instant::now() };
+    let flusher = Flusher { connections, progress, began: Instant::now() };
     match method {
         Flush::Socket => flusher.flush_sockets(),
         Flush::EmptyWrite => flusher.flush_with_empty_writes(),
@@ -41,18 +38,13 @@ pub fn flush(method: Flush, connections: Vec<Arc<Connection>>, progress: &dyn Fn
 struct Flusher<'a> {
     connections: Vec<Arc<Connection>>,
     progress: &'a dyn Fn(),
-    job: Option<OsString>,
     began: Instant,
 }
 
 impl Flusher<'_> {
     fn is_awaited(&self, connection: &Connection) -> bool {
         let Some(peer) = connection.peer().filter(|peer| !peer.has_left()) else { return false };
-        let is_own_job = match &peer.identity {
-            Some(identity) => self.job.as_ref().is_some_and(|job| job == identity.job.as_str()),
-            None => true,
-        };
-        is_own_job || self.began.elapsed() < OTHER_JOB_TIMEOUT
+        peer.is_of_own_job() || self.began.elapsed() < OTHER_JOB_TIMEOUT
     }
 
     fn wait_while(&self, is_pending: impl Fn() -> bool) {

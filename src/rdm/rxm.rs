@@ -5,19 +5,38 @@ use std::cell::RefCell;
 use std::ffi::CStr;
 use std::sync::{Arc, OnceLock, Weak};
 
+use authkey_proto::Key;
 use libfabric::domain::DomainRequest;
 use libfabric::{Domain, Errno, Fabric, Info, Result};
 
 use super::collectives;
-use crate::core_provider::RXM_STACK;
-use crate::ep_hook::EpHook;
+use crate::core_provider::{Quirks, RXM_STACK};
 use crate::msg::EventQueue;
+use crate::tracker::Tracker;
+
+/// How many receives rxm posts for a connection by default (`RXM_MSG_RXTX_SIZE`).
+const DEFAULT_RECEIVES: usize = 128;
+/// This is less than any request of rxm's that awaits a reply.
+const MAX_TRACKED_INJECT_SIZE: usize = 128;
 
 /// An RDM endpoint that rxm is opening.
 pub struct Opening {
-    pub hook: Arc<EpHook>,
+    pub tracker: Arc<Tracker>,
     /// The event queue that rxm opens for the endpoint's connections is left here.
     pub queue: OnceLock<Weak<EventQueue>>,
+}
+
+impl Opening {
+    /// Changes what the core offers rxm for the endpoint's connections.
+    pub fn adjust(&self, offer: &mut Info, quirks: &Quirks) {
+        // With a shared receive context, rxm believes what each packet says of its own sender.
+        let limit = if offer.shares_receives() { DEFAULT_RECEIVES } else { usize::MAX };
+        offer.limit_receives(quirks.receives_per_connection.unwrap_or(limit));
+        // An injected request has no completion, in whose place the tracker could fail it.
+        if matches!(self.tracker.hook.key, Key::Shared(_)) {
+            offer.limit_inject_size(MAX_TRACKED_INJECT_SIZE);
+        }
+    }
 }
 
 enum Caller {

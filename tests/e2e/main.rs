@@ -3,6 +3,7 @@
 
 mod clock;
 mod denial;
+mod departures;
 mod doctor;
 mod examples;
 mod features;

@@ -2,6 +2,7 @@
 //! processes that die or leave at bad moments. `make test-stress` builds what they need.
 
 mod boundary;
+mod churn;
 mod deaths;
 mod floods;
 mod leaving;

@@ -100,9 +100,14 @@ impl Cq {
         unsafe { call!(self.tables.ops, signal(self.as_ptr())) }.map(drop)
     }
 
-    /// Whether [`Read::retain`] can remove entries that were read from this queue.
-    pub fn has_data_entries(&self) -> bool {
+    pub(crate) fn has_data_entries(&self) -> bool {
         self.extra.attr.format == sys::FI_CQ_FORMAT_DATA
+    }
+
+    /// # Safety
+    /// `buffer` has room for `count` entries of the queue's format.
+    pub(crate) unsafe fn read_into(&self, buffer: *mut c_void, count: usize) -> Result<usize> {
+        Read { queue: self, buffer, count, sources: None, condition: ptr::null() }.pass_to_own()
     }
 
     /// Chooses which of the application's calls go to `S`, with which the queue is exported.
@@ -171,9 +176,9 @@ thread_local! {
 
 /// The arguments of the application's read.
 pub struct Read<'a> {
-    queue: &'a Cq,
-    buffer: *mut c_void,
-    count: usize,
+    pub(crate) queue: &'a Cq,
+    pub(crate) buffer: *mut c_void,
+    pub(crate) count: usize,
     sources: Option<*mut sys::fi_addr_t>,
     condition: *const c_void,
 }
@@ -233,32 +238,11 @@ impl Read<'_> {
             }
         }
     }
-
-    /// Of the `count` entries that were just read, keeps those whose context `keep` accepts, and
-    /// tells how many that is. Only [data entries](Cq::has_data_entries) are ever removed.
-    pub fn retain(&self, count: usize, mut keep: impl FnMut(Id) -> bool) -> usize {
-        if !self.queue.has_data_entries() {
-            return count;
-        }
-        let entries = self.buffer.cast::<sys::fi_cq_data_entry>();
-        let mut kept = 0;
-        for index in 0..count.min(self.count) {
-            // SAFETY: the buffer has room for `self.count` entries of this type.
-            unsafe {
-                let entry = entries.add(index).read();
-                if keep(Id::of(entry.op_context)) {
-                    entries.add(kept).write(entry);
-                    kept += 1;
-                }
-            }
-        }
-        kept
-    }
 }
 
 /// The arguments of the application's `fi_cq_readerr`.
 pub struct ReadError<'a> {
-    entry: *mut sys::fi_cq_err_entry,
+    pub(crate) entry: *mut sys::fi_cq_err_entry,
     flags: u64,
     _call: PhantomData<&'a Cq>,
 }

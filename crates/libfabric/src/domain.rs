@@ -72,7 +72,6 @@ pub trait DomainOps: FidOps<Class = sys::fid_domain> {
 pub struct Intercept {
     pub av: bool,
     pub srx: bool,
-    pub mr: bool,
 }
 
 /// Gives the application the lower provider's own domain.
@@ -82,8 +81,8 @@ pub fn export<S: DomainOps>(
     intercept: Intercept,
 ) -> Result<Exported<sys::fid_domain>> {
     fid::patch(lower, state, |tables| {
-        // SAFETY: the tables are the open domain's own.
-        let (mut ops, mut mr) = unsafe { (table::copy(tables.ops), table::copy(tables.mr)) };
+        // SAFETY: the table is the open domain's own.
+        let mut ops = unsafe { table::copy(tables.ops) };
         ops.endpoint = Some(endpoint::<S>);
         ops.endpoint2 = Some(endpoint2::<S>);
         ops.scalable_ep = Some(scalable_ep);
@@ -96,13 +95,23 @@ pub fn export<S: DomainOps>(
             ops.srx_ctx = Some(srx_ctx::<S>);
         }
         tables.ops = table::intern(ops);
-        if intercept.mr {
+    })
+}
+
+impl Domain {
+    /// Sends the domain's registrations to `S`, with which it has been exported.
+    pub fn intercept_registrations<S: DomainOps>(&self) -> Result<()> {
+        let domain = self.get()?;
+        // SAFETY: the domain is open, and interned tables last for ever.
+        unsafe {
+            let mut mr = table::copy(domain.tables.mr);
             mr.reg = Some(reg::<S>);
             mr.regv = Some(regv::<S>);
             mr.regattr = Some(regattr::<S>);
-            tables.mr = table::intern(mr);
+            table::install(&raw mut (*domain.as_ptr()).mr, table::intern(mr));
         }
-    })
+        Ok(())
+    }
 }
 
 /// Lets the state of `domain` open an object, and stores that in `out`.
@@ -182,8 +191,8 @@ entry_points! {
         domain: *mut sys::fid, memory: *const c_void, size: usize, access: u64, offset: u64,
         rkey: u64, flags: u64, out: *mut *mut sys::fid_mr, context: *mut c_void,
     ) -> c_int {
-        let register: Register<'_> = &|ops, lower, out| {
-            call!(ops, reg(lower, memory, size, access, offset, rkey, flags, out, context))
+        let register: Register<'_> = &|ops, lower, more, out| {
+            call!(ops, reg(lower, memory, size, access, offset, rkey, flags | more, out, context))
         };
         open(domain, out, |state: &Arc<S>| state.register(MrRequest::keyless(register)))
     }
@@ -192,8 +201,8 @@ entry_points! {
         domain: *mut sys::fid, memory: *const sys::iovec, size: usize, access: u64, offset: u64,
         rkey: u64, flags: u64, out: *mut *mut sys::fid_mr, context: *mut c_void,
     ) -> c_int {
-        let register: Register<'_> = &|ops, lower, out| {
-            call!(ops, regv(lower, memory, size, access, offset, rkey, flags, out, context))
+        let register: Register<'_> = &|ops, lower, more, out| {
+            call!(ops, regv(lower, memory, size, access, offset, rkey, flags | more, out, context))
         };
         if memory.is_null() {
             return Err(Errno::INVAL);
@@ -212,7 +221,8 @@ entry_points! {
         let request = MrRequest {
             auth_key: Some(AuthKeyField::new((*attr).auth_key, (*attr).auth_key_size)),
             has_av_key: flags & FI_AUTH_KEY != 0,
-            register: &|ops, lower, out| call!(ops, regattr(lower, attr, flags, out)),
+            register: &|ops, lower, more, out| call!(ops, regattr(lower, attr, flags | more, out)),
+            more_flags: 0,
         };
         open(domain, out, |state: &Arc<S>| state.register(request))
     }

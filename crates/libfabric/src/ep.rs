@@ -34,7 +34,7 @@ pub trait MsgEpOps: FidOps<Class = sys::fid_ep> {
     fn connect(&self, lower: &Ep, to: Option<SocketAddr>, data: &[u8]) -> Result<()>;
 
     /// `fi_accept`.
-    fn accept(&self, data: &[u8]) -> Result<()>;
+    fn accept(&self, lower: &Ep, data: &[u8]) -> Result<()>;
 
     /// `fi_shutdown`.
     fn shut_down(&self, lower: &Ep, flags: u64) -> Result<()>;
@@ -107,7 +107,7 @@ entry_points! {
 
     fn accept<S: MsgEpOps>(endpoint: *mut sys::fid_ep, data: *const c_void, len: usize) -> c_int {
         let (state, lower) = fid::resolve::<EpHandle, S>(endpoint)?;
-        state.accept(cm_endpoint::<S>(lower).checked(data, len)?)
+        state.accept(lower, cm_endpoint::<S>(lower).checked(data, len)?)
     }
 
     fn shutdown<S: MsgEpOps>(endpoint: *mut sys::fid_ep, flags: u64) -> c_int {

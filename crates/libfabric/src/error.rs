@@ -42,6 +42,7 @@ impl Errno {
     pub const PIPE: Self = Self(libc::EPIPE);
     pub const TIMEDOUT: Self = Self(libc::ETIMEDOUT);
     pub const TOOSMALL: Self = Self(sys::FI_ETOOSMALL as c_int);
+    pub const TRUNC: Self = Self(sys::FI_ETRUNC as c_int);
 }
 
 impl From<std::io::Error> for Errno {

@@ -94,6 +94,19 @@ impl<'a> InfoRef<'a> {
         self.fields().caps & u64::from(sys::FI_COLLECTIVE) != 0
     }
 
+    /// Whether an endpoint tells its application who sent a message, or receives by sender.
+    pub fn reports_sources(self) -> bool {
+        self.fields().caps & (sys::FI_SOURCE | sys::FI_DIRECTED_RECV) != 0
+    }
+
+    /// Whether the application registers every buffer itself (`ofi_mr_local` in ofi_mr.h).
+    pub fn needs_local_descriptors(self) -> bool {
+        let mode = attribute!(self, domain_attr.mr_mode).cast_unsigned();
+        let is_before_1_5 = mode & !(sys::FI_MR_BASIC | sys::FI_MR_SCALABLE) == 0;
+        mode & sys::FI_MR_LOCAL != 0
+            || (is_before_1_5 && self.fields().mode & sys::FI_LOCAL_MR != 0)
+    }
+
     pub fn protocol(self) -> u32 {
         attribute!(self, ep_attr.protocol)
     }
@@ -300,9 +313,18 @@ impl Info {
         self.ep_attr().type_ = endpoint_type;
     }
 
-    /// Lowers the number of receives that an endpoint can have posted.
+    /// Gives each endpoint receives of its own, and no more than `limit`.
     pub fn limit_receives(&mut self, limit: usize) {
+        self.ep_attr().rx_ctx_cnt = 1;
         self.rx_attr().size = self.rx_attr().size.min(limit);
+    }
+
+    pub fn limit_inject_size(&mut self, limit: usize) {
+        self.tx_attr().inject_size = self.tx_attr().inject_size.min(limit);
+    }
+
+    pub fn shares_receives(&mut self) -> bool {
+        self.ep_attr().rx_ctx_cnt == usize::MAX
     }
 
     /// Gives it the keys of `source`, or none.

@@ -35,6 +35,7 @@ pub mod mr;
 mod object;
 pub mod pep;
 pub mod provider;
+pub mod rxm;
 mod table;
 mod wait;
 

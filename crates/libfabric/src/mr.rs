@@ -16,9 +16,9 @@ use crate::info::AuthKeyField;
 use crate::object::{Domain, Id};
 use crate::table::{self, call};
 
-/// Registers the application's memory in a lower domain.
+/// Registers the application's memory in a lower domain, with some flags beside its own.
 pub(crate) type Register<'a> =
-    &'a dyn Fn(*mut sys::fi_ops_mr, *mut sys::fid, *mut *mut sys::fid_mr) -> Result<usize>;
+    &'a dyn Fn(*mut sys::fi_ops_mr, *mut sys::fid, u64, *mut *mut sys::fid_mr) -> Result<usize>;
 
 /// The arguments of `fi_mr_reg` or of a call like it.
 pub struct MrRequest<'a> {
@@ -26,12 +26,14 @@ pub struct MrRequest<'a> {
     pub auth_key: Option<AuthKeyField<'a>>,
     /// Whether it has libfabric 2's flag `FI_AUTH_KEY`, for a key that an address vector holds.
     pub has_av_key: bool,
+    /// Flags to pass on beside the application's.
+    pub more_flags: u64,
     pub(crate) register: Register<'a>,
 }
 
 impl<'a> MrRequest<'a> {
     pub(crate) fn keyless(register: Register<'a>) -> Self {
-        Self { auth_key: None, has_av_key: false, register }
+        Self { auth_key: None, has_av_key: false, more_flags: 0, register }
     }
 }
 
@@ -89,7 +91,7 @@ impl Regions {
         let mut all = lock(&self.0);
         loop {
             let mut region = ptr::null_mut();
-            (request.register)(domain.tables.mr, domain.fid(), &mut region)?;
+            (request.register)(domain.tables.mr, domain.fid(), request.more_flags, &mut region)?;
             if let Some(known) = all.get_mut(&Id::of(region)) {
                 known.registrations += 1;
                 return Ok(Exported(region));

@@ -85,6 +85,8 @@ class!(fid_domain, (), DomainTables { ops: fi_ops_domain, mr: fi_ops_mr });
 pub struct Id(usize);
 
 impl Id {
+    pub const NULL: Self = Self(0);
+
     pub fn of<T>(object: *const T) -> Self {
         Self(object.expose_provenance())
     }
@@ -287,6 +289,10 @@ impl<T: Class> Handle<T> {
 pub struct LateClose<T: Class>(Arc<Handle<T>>);
 
 impl<T: Class> LateClose<T> {
+    pub fn id(&self) -> Id {
+        self.0.id()
+    }
+
     /// Closes the object, unless that has been done. It lets go of what was bound to the object.
     pub fn finish(&self) {
         self.0.0.closes_late.store(false, Ordering::SeqCst);

@@ -221,6 +221,12 @@ impl Peer {
         self.stderr()
     }
 
+    /// Has the program `scripted` kill itself, and lets any `authkey run` in front of it clean up.
+    pub fn kill(mut self) {
+        self.tell("kill");
+        self.end();
+    }
+
     /// Closes the peer's input, and waits for it to exit.
     #[track_caller]
     pub fn end(&mut self) -> ExitStatus {

@@ -29,12 +29,15 @@ impl Object<sys::fid_ep> {
     /// may change its tables until the endpoint is enabled, so this must come later.
     pub fn check_data_calls(&self, check: &Arc<impl DataCheck + 'static>) {
         // SAFETY: the endpoint is open, and owns the tables until it is dropped.
-        unsafe { CheckedTables::of(&self.extra, self.as_ptr(), check).install(self.as_ptr(), true) }
+        unsafe {
+            CheckedTables::of(&self.extra.checked, self.as_ptr(), check)
+                .install(self.as_ptr(), true)
+        }
     }
 
     /// Gives the endpoint the lower provider's own data tables back.
     pub fn stop_checking_data_calls(&self) {
-        if let Some(tables) = self.extra.get() {
+        if let Some(tables) = self.extra.checked.get() {
             // SAFETY: the endpoint is open, and the tables were made from its own.
             unsafe { tables.install(self.as_ptr(), false) }
         }
@@ -126,7 +129,7 @@ macro_rules! checked_tables {
 
             entry_points! {$(
                 pub fn $name(endpoint: *mut sys::fid_ep, $($argument: $type),*) -> isize {
-                    let tables = fid::patched(endpoint)?.extra.get().ok_or(Errno::BADSTATE)?;
+                    let tables = fid::patched(endpoint)?.extra.checked.get().ok_or(Errno::BADSTATE)?;
                     tables.check.check($destination, &[$($descriptors),*])?;
                     call!(tables.$table.lower, $name(endpoint, $($argument),*))
                 }

@@ -14,16 +14,19 @@ use crate::error::{Errno, Result};
 use crate::info::Info;
 use crate::object::{Domain, Id, Object, class};
 use crate::pep::{ConnRequest, Pep, RequestState};
+use crate::rxm::RxmTables;
 use crate::table::call;
 
 pub type Ep = Object<sys::fid_ep>;
 
-class!(
-    fid_ep,
-    OnceLock<Box<CheckedTables>>,
-    EpTables { ops: fi_ops_ep, cm: fi_ops_cm },
-    Ep::stop_checking_data_calls
-);
+class!(fid_ep, DataTables, EpTables { ops: fi_ops_ep, cm: fi_ops_cm }, Ep::restore_data_tables);
+
+/// The data tables that we have made for an endpoint. It has at most one kind.
+#[derive(Default)]
+pub struct DataTables {
+    pub(crate) checked: OnceLock<Box<CheckedTables>>,
+    pub(crate) rxm: OnceLock<Box<RxmTables>>,
+}
 
 /// What a new endpoint takes over.
 pub enum EpOrigin<'a> {
@@ -64,7 +67,7 @@ impl EpRequest<'_> {
         let (ops, lower) = (parent.tables.ops, parent.as_ptr());
         // SAFETY: the domain is open, the info is valid, and the context is what the flags call for.
         unsafe {
-            Ep::open(Some(domain.clone()), OnceLock::new(), |out| match self.flags {
+            Ep::open(Some(domain.clone()), DataTables::default(), |out| match self.flags {
                 0 => call!(ops, endpoint(lower, info.as_ptr(), out, self.context)),
                 flags => call!(ops, endpoint2(lower, info.as_ptr(), out, flags, self.context)),
             })
@@ -84,7 +87,7 @@ impl SrxRequest<'_> {
         let parent = domain.get()?;
         // SAFETY: the domain is open, and takes the application's arguments unchanged.
         unsafe {
-            Ep::open(Some(domain.clone()), OnceLock::new(), |out| {
+            Ep::open(Some(domain.clone()), DataTables::default(), |out| {
                 call!(parent.tables.ops, srx_ctx(parent.as_ptr(), self.attr, out, self.context))
             })
         }
@@ -92,6 +95,11 @@ impl SrxRequest<'_> {
 }
 
 impl Ep {
+    fn restore_data_tables(&self) {
+        self.stop_checking_data_calls();
+        self.stop_intercepting_rxm();
+    }
+
     pub fn enable(&self) -> Result<()> {
         // SAFETY: the command takes no argument.
         unsafe { self.control(sys::FI_ENABLE, ptr::null_mut()) }.map(drop)

@@ -1,0 +1,262 @@
+//! A peer that leaves, or comes back, harms nobody who stays.
+
+use std::fmt;
+
+use authkey_audit::Event;
+
+use crate::support::*;
+
+const LARGE: usize = 1 << 20;
+/// rxm would send this many bytes in segments.
+const MEDIUM: usize = 65_536;
+const ECONNRESET: &str = "104";
+const ECONNREFUSED: &str = "111";
+const FI_ETRUNC: &str = "265";
+
+/// A server and its clients, which either share a key or are of one job.
+struct Service {
+    site: Site,
+    key: Option<String>,
+    stack: Stack,
+}
+
+impl fmt::Display for Service {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, {}", self.stack, if self.key.is_some() { "shared key" } else { "one job" })
+    }
+}
+
+impl Service {
+    fn between_jobs(stack: Stack) -> Self {
+        let site = Site::new();
+        Self { key: Some(site.shared_key(&["server", "client", "other"])), site, stack }
+    }
+
+    fn job(&self, name: &str) -> Job {
+        let job = match &self.key {
+            Some(key) => self.site.sharing(name, key),
+            None => self.site.key("key"),
+        };
+        // Whatever is freed is overwritten, so that a later use of it crashes.
+        job.env("MALLOC_PERTURB_", "165")
+    }
+
+    fn start(&self, name: &str) -> Peer {
+        self.start_at(name, 0)
+    }
+
+    fn start_at(&self, name: &str, port: u16) -> Peer {
+        self.start_in(&self.job(name).option("--port", port))
+    }
+
+    fn start_in(&self, job: &Job) -> Peer {
+        Peer::try_start(&mut job.test_program("scripted", &[], self.stack)).unwrap()
+    }
+}
+
+fn between_jobs(test: impl Fn(&Service) + Sync) {
+    at_once(Stack::all_rdm(), |stack| test(&Service::between_jobs(stack)));
+}
+
+fn between_jobs_and_within_one(test: impl Fn(&Service) + Sync) {
+    between_jobs(&test);
+    at_once(Stack::all_rdm(), |stack| test(&Service { site: Site::new(), key: None, stack }));
+}
+
+/// Sends a message that `to` has yet to claim.
+#[track_caller]
+fn offer(from: &mut Peer, to: &mut Peer, size: usize, tag: u32) {
+    from.ask(&format!("post {} {size} {tag}", to.address)).is("ok");
+    to.ask(&format!("peek {tag}")).is("ok");
+}
+
+#[track_caller]
+fn deliver(from: &mut Peer, to: &mut Peer, size: usize, tag: u32) -> Answer {
+    offer(from, to, size, tag);
+    let message = to.ask(&format!("claim {size} {tag}")).is("ok");
+    assert_eq!(message["size"], size.to_string());
+    message
+}
+
+/// Kills `peer`, and waits until `survivor` knows that nobody is there. Gives the port.
+#[track_caller]
+fn kill(peer: Peer, survivor: &mut Peer) -> u16 {
+    let address = peer.address;
+    peer.kill();
+    eventually("a send is refused", || {
+        let answer = survivor.ask(&format!("post {address} 1 0"));
+        answer.word == "failed" && &answer["errno"] == ECONNREFUSED
+    });
+    address.port()
+}
+
+#[test]
+fn a_departed_peers_large_messages_fail_and_its_small_ones_arrive() {
+    between_jobs_and_within_one(|service| {
+        let [mut server, mut client, mut other] =
+            ["server", "client", "other"].map(|job| service.start(job));
+        deliver(&mut client, &mut server, LARGE, 1);
+        for (size, tag) in [(LARGE, 2), (MEDIUM, 3), (100, 4), (LARGE, 5)] {
+            offer(&mut client, &mut server, size, tag);
+        }
+        kill(client, &mut server);
+        // rxm would give the freed connection to this peer.
+        deliver(&mut other, &mut server, LARGE, 6);
+
+        for claim in [format!("claim {LARGE} 2"), format!("claim {MEDIUM} 3")] {
+            assert_eq!(&server.ask(&claim).is("failed")["errno"], ECONNRESET);
+        }
+        server.ask("claim 100 4").is("ok");
+        // The last message is still unclaimed.
+        server.finish();
+    });
+}
+
+#[test]
+fn a_truncated_message_harms_no_later_one() {
+    between_jobs_and_within_one(|service| {
+        let [mut server, mut client] = ["server", "client"].map(|job| service.start(job));
+        offer(&mut client, &mut server, MEDIUM, 1);
+        assert_eq!(&server.ask("claim 40000 1").is("failed")["errno"], FI_ETRUNC);
+        deliver(&mut client, &mut server, MEDIUM, 1);
+        kill(client, &mut server);
+        server.finish();
+    });
+}
+
+#[test]
+fn what_waits_for_a_departed_peers_reply_fails() {
+    between_jobs(|service| {
+        let [mut server, mut client] = ["server", "client"].map(|job| service.start(job));
+        let add = format!("add {} {}", client.address, client.region);
+        deliver(&mut server, &mut client, LARGE, 1);
+        server.ask(&add).is("ok");
+        server.ask("await").is("ok");
+        server.ask("await").is("ok");
+
+        offer(&mut server, &mut client, LARGE, 2);
+        client.ask("pause").is("ok");
+        server.ask(&add).is("ok");
+        client.kill();
+        for _ in 0..2 {
+            assert_eq!(&server.ask("await").is("failed")["errno"], ECONNRESET);
+        }
+        server.finish();
+    });
+}
+
+#[test]
+fn everything_closes_although_a_large_send_was_never_claimed() {
+    between_jobs_and_within_one(|service| {
+        let [mut server, mut client] = ["server", "client"].map(|job| service.start(job));
+        offer(&mut server, &mut client, LARGE, 1);
+        offer(&mut client, &mut server, LARGE, 1);
+        client.finish();
+        server.finish();
+    });
+}
+
+#[test]
+fn an_unclaimed_message_is_never_read_from_a_peer_that_has_come_back() {
+    between_jobs_and_within_one(|service| {
+        let [mut server, mut client] = ["server", "client"].map(|job| service.start(job));
+        for server_dials in [true, false] {
+            offer(&mut client, &mut server, LARGE, 1);
+            let port = kill(client, &mut server);
+            client = service.start_at("client", port);
+            if server_dials {
+                deliver(&mut server, &mut client, LARGE, 2);
+            }
+            offer(&mut client, &mut server, LARGE, 3);
+            assert_eq!(&server.ask(&format!("claim {LARGE} 1")).is("failed")["errno"], ECONNRESET);
+            server.ask(&format!("claim {LARGE} 3")).is("ok");
+            client.ask("await").is("ok");
+        }
+        server.finish();
+    });
+}
+
+#[test]
+fn a_reopened_endpoint_connects_with_one_allow() {
+    between_jobs(|service| {
+        let job = service.job("server");
+        let (mut server, mut client) = (service.start_in(&job), service.start("client"));
+        for tag in 0..5 {
+            // The end of the last connection comes behind messages that the server has yet to read.
+            client.ask(&format!("post {} 100 {tag}", server.address)).is("ok");
+            server.ask(&format!("claim 100 {tag}")).is("ok");
+            server.ask("pause").is("ok");
+            client.ask(&format!("post {} 100 9", server.address)).is("ok");
+            if core() == "verbs" {
+                client.ask("await").is("ok");
+                client.ask("await").is("ok");
+            }
+            client.ask("reopen").is("ok");
+            client.tell(&format!("post {} 0 8", server.address));
+            server.ask("claim 0 8").is("ok");
+            server.ask("claim 100 9").is("ok");
+            client.read_answer().is("ok");
+            client.ask("await").is("ok");
+        }
+        client.finish();
+        eventually("every close is recorded", || job.records(Event::Close).len() == 6);
+        assert_eq!(job.records(Event::Allow).len(), 6);
+    });
+}
+
+#[test]
+fn a_message_is_never_taken_for_another_jobs() {
+    between_jobs(|service| {
+        let [mut server, mut client, mut other] =
+            ["server", "client", "other"].map(|job| service.start(job));
+        for peer in [&client, &other] {
+            server.ask(&format!("know {}", peer.address)).is("ok");
+        }
+        assert_eq!(&deliver(&mut client, &mut server, 100, 1)["job"], "client");
+        offer(&mut client, &mut server, 100, 2);
+        offer(&mut client, &mut server, 100, 3);
+        let port = kill(client, &mut server);
+
+        // rxm would give the freed connection to this peer, and with it the earlier messages.
+        assert_eq!(&deliver(&mut other, &mut server, 100, 4)["job"], "other");
+        assert_eq!(&server.ask("claim 100 2").is("ok")["job"], "client");
+
+        let mut successor = service.start_at("other", port);
+        offer(&mut successor, &mut server, 100, 5);
+        assert_eq!(&server.ask("claim 100 3").is("ok")["job"], "?");
+        eventually("the successor is vouched for", || {
+            &deliver(&mut successor, &mut server, 100, 6)["job"] == "other"
+        });
+    });
+}
+
+#[test]
+fn a_client_that_sleeps_is_woken_when_its_connection_is_ready() {
+    between_jobs(|service| {
+        let [server, mut client] = ["server", "client"].map(|job| service.start(job));
+        for _ in 0..if core() == "verbs" { 3 } else { 60 } {
+            client.ask(&format!("sleepy-post {}", server.address)).is("ok");
+            client.ask("reopen").is("ok");
+        }
+    });
+}
+
+#[test]
+fn running_out_of_descriptors_fails_the_send_on_tcp() {
+    between_jobs(|service| {
+        let [mut server, mut client] = ["server", "client"].map(|job| service.start(job));
+        let post = format!("post {} 1 0", server.address);
+        client.ask("limit 0").is("ok");
+        let mut failures = 0;
+        // Each step of making a connection gets its turn to find no descriptor.
+        while let answer = client.ask(&post)
+            && answer.word != "ok"
+        {
+            assert_eq!(&answer["errno"], "24", "after {failures} failures");
+            failures += 1;
+            client.ask(&format!("limit {failures}")).is("ok");
+        }
+        assert!(failures > 1 && client.stderr().contains("ulimit -n"), "{}", client.stderr());
+        server.ask("claim 1 0").is("ok");
+    });
+}
