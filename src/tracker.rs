@@ -27,6 +27,7 @@ use libfabric::{Errno, Id, InfoRef, LateClose, Result, sys};
 
 pub use self::table::Notice;
 use self::table::Table;
+use crate::core_provider::Quirks;
 use crate::cq_hook::{CompletionHook, CompletionSource, CqHook};
 use crate::ep_hook::{EpHook, Peer};
 
@@ -46,6 +47,7 @@ pub struct Tracker {
     pub hook: Arc<EpHook>,
     table: Mutex<Table>,
     rxm_registers_buffers: bool,
+    loses_late_reads: bool,
     events: OnceLock<Weak<dyn ConnectionEvents>>,
     /// The one completion queue of all the connections.
     queue: OnceLock<Weak<CqHook>>,
@@ -53,11 +55,12 @@ pub struct Tracker {
 
 impl Tracker {
     /// `info` is the RDM endpoint's.
-    pub fn new(hook: Arc<EpHook>, info: InfoRef<'_>) -> Arc<Self> {
+    pub fn new(hook: Arc<EpHook>, info: InfoRef<'_>, quirks: &Quirks) -> Arc<Self> {
         Arc::new(Self {
             hook,
             table: Mutex::new(Table::new(info.reports_sources())),
             rxm_registers_buffers: !info.needs_local_descriptors(),
+            loses_late_reads: quirks.loses_late_reads,
             events: OnceLock::new(),
             queue: OnceLock::new(),
         })
@@ -160,7 +163,7 @@ impl Tracker {
             let mut entries = Vec::new();
             let has_entries = read.fetch(&mut entries)?;
             while !ending.is_empty() && read.fetch(&mut entries)? {}
-            if !ending.is_empty() || entries.iter().any(|entry| entry.error.is_some()) {
+            if entries.iter().any(|entry| entry.error.is_some()) {
                 self.look_for_ends();
             }
             let (gone, is_ready) = self.change(|table| {
@@ -226,6 +229,12 @@ impl RxmOps for Tracker {
         self.change(|table| table.read(buffer, &packet, result))
     }
 
+    fn before_read(&self) {
+        if self.loses_late_reads {
+            self.look_for_ends();
+        }
+    }
+
     fn transmit(&self, endpoint: Id) -> Result<()> {
         self.change(|table| table.transmit(endpoint))
     }
@@ -248,8 +257,8 @@ impl CompletionSource for Tracker {
         })
     }
 
-    /// tcp 1.17 never completes a read that is posted after it has found the connection down. It
-    /// fails the posted receives at that moment, so each error is a reason to look.
+    /// A connection that ends fails its posted receives, so each error is a reason to look. rxm itself
+    /// would look only every 10 ms.
     fn look_for_ends(&self) {
         if let Some(events) = self.events.get().and_then(Weak::upgrade) {
             events.poll();

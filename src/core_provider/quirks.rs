@@ -58,6 +58,9 @@ pub struct Quirks {
     /// tcp flushes into its completion queues, which it locks only there (`tcpx_ep_disable`). It
     /// serves a peer only while the application reads those, so a cut loses nothing by waiting.
     pub shutdown_needs_thread_safety: bool,
+    /// Whether a read is lost if it is posted after the core has found its connection down. The old
+    /// tcp fails such a read only when the endpoint closes (`tcpx_rma_readmsg`).
+    pub loses_late_reads: bool,
     /// Whether a write is complete only when its peer has acknowledged it, as on an RDMA adapter.
     pub acknowledges_writes: bool,
     /// Whether peers may reach a process's memory while it is stopped, as through an RDMA adapter.
@@ -90,6 +93,7 @@ impl Quirks {
             shares_ports: false,
             needs_one_interface: false,
             shutdown_needs_thread_safety: false,
+            loses_late_reads: false,
             acknowledges_writes: false,
             serves_while_stopped: true,
             exact_region_flags: 0,
@@ -118,6 +122,7 @@ impl Quirks {
             },
             b"tcp" => Self {
                 shutdown_needs_thread_safety: version < NEW_TCP,
+                loses_late_reads: version < NEW_TCP,
                 rxm_query_stack: c"authkey;ofi_rxm;^tcp",
                 receives_per_connection: Some(4),
                 ..net

@@ -65,7 +65,7 @@ pub fn open(
 
     let rxm_info = info.addressed_to(quirks.rxm_stack)?;
     let key_domain = domain.key_domain(key)?;
-    let tracker = Tracker::new(hook.clone(), info);
+    let tracker = Tracker::new(hook.clone(), info, quirks);
     let opening = Arc::new(Opening { tracker, queue: OnceLock::new() });
     libfabric::rxm::turn_off_segments();
     let lower = rxm::call(Some(opening.clone()), || {

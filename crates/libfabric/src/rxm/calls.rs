@@ -43,6 +43,9 @@ pub trait RxmOps: Send + Sync {
     /// Reads one part of the large message that `buffer` offers.
     fn read(&self, endpoint: Id, buffer: (RxBuffer, Packet<'_>), post: Post<'_>) -> Result<()>;
 
+    /// Precedes each read, whether of a large message or the application's.
+    fn before_read(&self);
+
     /// Decides whether any other operation may go to the core.
     fn transmit(&self, endpoint: Id) -> Result<()>;
 }
@@ -81,7 +84,11 @@ impl Object<sys::fid_ep> {
                 Box::new(RxmTables {
                     msg: UnsafeCell::new(msg),
                     tagged: table::intern(tagged::with_checks(table::copy(lower.1))),
-                    rma: table::intern(sys::fi_ops_rma { readv: Some(readv), ..rma }),
+                    rma: table::intern(sys::fi_ops_rma {
+                        readv: Some(readv),
+                        readmsg: Some(readmsg),
+                        ..rma
+                    }),
                     lower,
                     ops: ops.clone(),
                 })
@@ -158,12 +165,20 @@ entry_points! {
         send_packet(endpoint, packet, None, &post)
     }
 
+    fn readmsg(endpoint: *mut sys::fid_ep, msg: *const sys::fi_msg_rma, flags: u64) -> isize {
+        let RxmTables { lower, ops, .. } = tables(endpoint);
+        ops.before_read();
+        ops.transmit(Id::of(endpoint))?;
+        call!(lower.2, readmsg(endpoint, msg, flags))
+    }
+
     /// rxm makes this call only for a large message. The application's reads are `fi_readmsg`.
     fn readv(
         endpoint: *mut sys::fid_ep, iov: *const iovec, desc: List, count: usize, to: fi_addr_t,
         at: u64, key: u64, context: Any,
     ) -> isize {
         let RxmTables { lower, ops, .. } = tables(endpoint);
+        ops.before_read();
         let buffer = RxBuffer::with_context(context);
         let post = || call!(lower.2, readv(endpoint, iov, desc, count, to, at, key, context));
         ops.read(Id::of(endpoint), (buffer, buffer.packet_in_call()), &post)
@@ -205,7 +220,6 @@ other_calls! {
         injectdata(buf: In, len: usize, data: u64, to: fi_addr_t, tag: u64);
     }
     rma: fi_ops_rma = 2 {
-        readmsg(msg: *const sys::fi_msg_rma, flags: u64);
         writev(iov: *const iovec, desc: List, count: usize, to: fi_addr_t, at: u64, key: u64,
             context: Any);
         writemsg(msg: *const sys::fi_msg_rma, flags: u64);
