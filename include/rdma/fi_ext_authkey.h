@@ -83,8 +83,8 @@ struct fi_authkey_ops {
     int (*key_limit)(struct fid_domain *domain, size_t *limit);
     // Tells who a peer is. fid is the handle of an FI_CONNREQ event, a connected endpoint, or an
     // FI_EP_RDM endpoint with the peer's addr, which is otherwise ignored. Fails with
-    // -FI_ENOTCONN if there has been no connection with it. Holders of one key can pose as each
-    // other in the source address of an FI_EP_RDM message.
+    // -FI_ENOTCONN if there has been no connection with it, and with -FI_EAGAIN while a message
+    // from that address may be one that another job sent from there earlier.
     int (*peer)(struct fid_domain *domain,
                 struct fid *fid,
                 fi_addr_t addr,

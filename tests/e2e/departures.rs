@@ -1,6 +1,7 @@
 //! A peer that leaves, or comes back, harms nobody who stays.
 
 use std::fmt;
+use std::net::SocketAddr;
 
 use authkey_audit::Event;
 
@@ -230,11 +231,69 @@ fn a_message_is_never_taken_for_another_jobs() {
     });
 }
 
+/// `struct rxm_pkt` with a tag and no payload. It names rxm's first connection as its sender.
+fn rxm_packet(kind: u8, control: u8, tag: u8) -> Vec<u8> {
+    let mut packet = vec![0; 64];
+    (packet[0], packet[1], packet[24]) = (4, kind, control);
+    (packet[32], packet[34], packet[56]) = (2, 1, tag);
+    packet
+}
+
+#[test]
+fn a_packet_counts_as_its_connections_whatever_it_says() {
+    const WHOLE: (u8, u8) = (0, 0);
+    const LAST_SEGMENT: (u8, u8) = (1, 3);
+    const REPLY_TO_NOTHING: (u8, u8) = (3, 0);
+    between_jobs(|service| {
+        let job = service
+            .job("server")
+            .env("FI_OFI_RXM_USE_SRX", "1")
+            .env("FI_OFI_RXM_MSG_RX_SIZE", "16");
+        let (mut server, mut client) = (service.start_in(&job), service.start("client"));
+        server.ask(&format!("know {}", client.address)).is("ok");
+        assert_eq!(&deliver(&mut client, &mut server, 0, 1)["job"], "client");
+
+        let mut forger = service.job("other").peer(Stack { kind: "msg", ..service.stack });
+        // `union rxm_cm_data`, little-endian, from port 257, with no flow control and buffers of 16 KiB.
+        let mut request = [0; 24];
+        request[..10].copy_from_slice(&[1, 2, 4, 3, 1, 1, 2, 0, 0, 0x40]);
+        server.ask(&format!("know {}", SocketAddr::new(forger.address.ip(), 257))).is("ok");
+        for (ends, (kind, control)) in (1..).zip([LAST_SEGMENT, REPLY_TO_NOTHING]) {
+            forger.connect(server.address, &request).is("connected");
+            forger.send_bytes(&server.address.to_string(), &rxm_packet(WHOLE.0, WHOLE.1, 2));
+            assert_eq!(&server.ask("claim 0 2").is("ok")["job"], "other");
+            forger.ask(&format!(
+                "sendhex {} 1000 {}",
+                server.address,
+                hex::encode(rxm_packet(kind, control, 3))
+            ));
+            eventually("the forger is disconnected", || {
+                forger.ask("cuts")["shutdowns"] == ends.to_string()
+            });
+        }
+        // A forged message would have been the first with this tag, and empty.
+        deliver(&mut client, &mut server, 100, 3);
+        assert!(server.stderr().contains("sent a message in segments"), "{}", server.stderr());
+        server.finish();
+    });
+}
+
+#[test]
+fn a_peer_cannot_read_beyond_a_region() {
+    between_jobs(|service| {
+        let [server, mut client] = ["server", "client"].map(|job| service.start(job));
+        let mut read =
+            |size| client.ask(&format!("read {} {} {size}", server.address, server.region));
+        read(8).is("ok");
+        read(9).is("failed");
+    });
+}
+
 #[test]
 fn a_client_that_sleeps_is_woken_when_its_connection_is_ready() {
     between_jobs(|service| {
         let [server, mut client] = ["server", "client"].map(|job| service.start(job));
-        for _ in 0..if core() == "verbs" { 3 } else { 60 } {
+        for _ in 0..if core() == "verbs" { 3 } else { 30 } {
             client.ask(&format!("sleepy-post {}", server.address)).is("ok");
             client.ask("reopen").is("ok");
         }

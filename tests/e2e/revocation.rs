@@ -12,8 +12,7 @@ use crate::support::*;
 const CUT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Waits until the RDM endpoint of `peer` has connected to `restarted`, which has taken the address
-/// of an earlier peer. Under a shared key that succeeds only once rxm has been told, late, that the
-/// earlier connection ended.
+/// of an earlier peer.
 #[track_caller]
 fn await_reconnection(peer: &mut Peer, restarted: &Peer) {
     // Unlike a send, a read can't complete on a dead connection.
@@ -148,8 +147,7 @@ fn a_cut_under_traffic_between_jobs_leaves_the_survivor_whole() {
         sim.await_cut(DenyReason::KeyRevoked);
         assert_eq!(&viewer.ask("claim 1000").is("failed")["errno"], EACCES);
 
-        // Ends are passed on to rxm in order. Once it knows of this later one, it would have been
-        // told of the viewer's too.
+        // If rxm had freed the viewer's connection, it would use that again for these.
         other.assert_reaches(&mut sim);
         let port = other.address.port();
         other.finish();

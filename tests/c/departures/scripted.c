@@ -3,6 +3,7 @@
 
 #include <poll.h>
 #include <rdma/fi_atomic.h>
+#include <rdma/fi_rma.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +11,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-enum { MAX_REQUESTS = 256, TIME_LIMIT_S = 120, SLEEP_LIMIT_MS = 30000 };
+enum { MAX_REQUESTS = 256, PAGE = 4096, TIME_LIMIT_S = 120, SLEEP_LIMIT_MS = 30000 };
 
 static struct options options;
 static struct node node;
@@ -22,7 +23,12 @@ static bool is_paused;
 static void open_node(uint16_t port)
 {
     node_open(&node, &options, FI_WAIT_FD);
-    region = buffer_open(&node.stack, sizeof(uint64_t), ACCESS_REMOTE);
+    /* The region is the start of a page that has been registered whole, which a cache remembers. */
+    region = buffer_open(&node.stack, PAGE, ACCESS_REMOTE);
+    CLOSE(region.mr);
+    MUST(fi_mr_reg, node.stack.domain, region.data, sizeof(uint64_t), ACCESS_REMOTE, 0, region.rkey,
+         0, &region.mr, NULL);
+    region.rkey = fi_mr_key(region.mr);
     MUST(node_listen, &node, port);
 }
 
@@ -107,6 +113,24 @@ static void do_add(void)
         progress();
     started += posted(request, result) == 0;
     answer(result);
+}
+
+static void do_read(void)
+{
+    static uint8_t data[PAGE];
+    fi_addr_t from = peer();
+    uint64_t rkey = number();
+    uint64_t base = number();
+    size_t size = number();
+    struct request request;
+    ssize_t result;
+
+    EXPECT(size <= PAGE);
+    while ((result = fi_read(node.ep, data, size, NULL, from, base, rkey, &request)) == -FI_EAGAIN)
+        progress();
+    posted(&request, result);
+    await(&request);
+    answer(result ? result : request.error);
 }
 
 static void do_await(void)
@@ -224,7 +248,7 @@ static const struct {
     {"post", do_post},     {"add", do_add},     {"await", do_await},
     {"peek", do_peek},     {"claim", do_claim}, {"know", do_know},
     {"reopen", do_reopen}, {"pause", do_pause}, {"sleepy-post", do_sleepy_post},
-    {"limit", do_limit},   {"kill", do_kill},
+    {"limit", do_limit},   {"kill", do_kill},   {"read", do_read},
 };
 
 static void run(char *line)
