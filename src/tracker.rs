@@ -17,6 +17,7 @@ mod connection;
 mod table;
 
 use std::mem;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use authkey_io::lock;
@@ -48,6 +49,8 @@ pub struct Tracker {
     table: Mutex<Table>,
     rxm_registers_buffers: bool,
     loses_late_reads: bool,
+    /// The address of rxm's listener.
+    address: OnceLock<SocketAddr>,
     events: OnceLock<Weak<dyn ConnectionEvents>>,
     /// The one completion queue of all the connections.
     queue: OnceLock<Weak<CqHook>>,
@@ -61,9 +64,19 @@ impl Tracker {
             table: Mutex::new(Table::new(info.reports_sources())),
             rxm_registers_buffers: !info.needs_local_descriptors(),
             loses_late_reads: quirks.loses_late_reads,
+            address: OnceLock::new(),
             events: OnceLock::new(),
             queue: OnceLock::new(),
         })
+    }
+
+    pub fn set_address(&self, address: SocketAddr) {
+        self.address.get_or_init(|| address);
+    }
+
+    /// rxm can connect to itself again only after freeing that connection, so it must be tracked.
+    pub fn is_own_address(&self, address: SocketAddr) -> bool {
+        self.address.get() == Some(&address)
     }
 
     pub fn set_events(&self, events: Weak<dyn ConnectionEvents>) {
@@ -84,8 +97,8 @@ impl Tracker {
     }
 
     /// Notes that both ends have proved themselves, and tells whether the connection stays tracked.
-    pub fn establish(&self, endpoint: &Ep, peer: &Arc<Peer>, is_other_job: bool) -> bool {
-        let is_tracked = self.change(|table| table.establish(endpoint.id(), peer, is_other_job));
+    pub fn establish(&self, endpoint: &Ep, peer: &Arc<Peer>, must_track: bool) -> bool {
+        let is_tracked = self.change(|table| table.establish(endpoint.id(), peer, must_track));
         if !is_tracked {
             endpoint.stop_intercepting_rxm();
         }
@@ -167,7 +180,7 @@ impl Tracker {
                 self.look_for_ends();
             }
             let (gone, is_ready) = self.change(|table| {
-                for entry in mem::take(&mut table.early).into_iter().chain(entries) {
+                for entry in mem::take(&mut table.unread).into_iter().chain(entries) {
                     table.complete(entry, read);
                 }
                 (table.drained(ending), !table.ready.is_empty())
@@ -222,11 +235,12 @@ impl RxmOps for Tracker {
         &self,
         endpoint: Id,
         (buffer, packet): (RxBuffer, Packet<'_>),
+        is_part: &dyn Fn(u8) -> bool,
         post: Post<'_>,
     ) -> Result<()> {
         let is_stale = !lock(&self.table).has_delivered(endpoint, buffer.context());
         let result = if is_stale { None } else { self.post(endpoint, post) };
-        self.change(|table| table.read(buffer, &packet, result))
+        self.change(|table| table.read(buffer, &packet, is_part, result))
     }
 
     fn before_read(&self) {

@@ -1,5 +1,6 @@
 //! The monitor's thread. It follows the agent's epoch, renews leases, and starts each cut.
 
+use std::collections::HashSet;
 use std::mem;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -143,7 +144,9 @@ impl RenewLoop {
             log::once(format_args!("{detail}; authkey keeps trying, and ending the job stops it"));
             self.auditor.call(move |credentials| credentials.report_unprotected(&detail));
         }
-        for serial in serials {
+        // A connection that could not be cut stays delegated, so that the agent tries too.
+        let uncut: HashSet<_> = self.ended.iter().map(|ended| ended.serial).collect();
+        for serial in serials.into_iter().filter(|serial| !uncut.contains(serial)) {
             lock(&self.delegations).withdraw(serial);
         }
     }

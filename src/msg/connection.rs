@@ -101,7 +101,11 @@ impl Connection {
             hook.connected(peer.clone());
             if let Some(tracker) = &state.tracker {
                 let is_other_job = matches!(hook.key, Key::Shared(_)) && !peer.is_of_own_job();
-                let is_tracked = tracker.establish(&*state.endpoint.get()?, &peer, is_other_job);
+                let is_tracked = tracker.establish(
+                    &*state.endpoint.get()?,
+                    &peer,
+                    is_other_job || tracker.is_own_address(peer.address),
+                );
                 state.domain.watch_rxm_regions(hook.key, is_tracked)?;
             }
             let cutter =

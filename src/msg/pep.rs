@@ -117,7 +117,8 @@ impl PepOps for PassiveEndpoint {
         self.lower.listen()?;
         self.add_label()?;
 
-        if queue.tracker.is_some() {
+        if let Some(tracker) = &queue.tracker {
+            tracker.set_address(self.lower.name()?);
             let listener = RxmListener {
                 id: self.id,
                 address: self.lower.name()?,

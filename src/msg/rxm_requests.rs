@@ -119,6 +119,9 @@ impl RxmRequests {
         let (Some(listener), Some(sample)) = (&self.listener, self.sample) else {
             return Err(Errno::BADSTATE);
         };
+        if peer == listener.address {
+            return Err(Errno::NOTCONN);
+        }
         let mut info = listener.info.view().duplicate()?;
         let mut source = listener.address;
         source.set_port(0);

@@ -1,12 +1,19 @@
 //! What is known about one tracked connection.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::env;
+use std::sync::{Arc, LazyLock};
 
 use libfabric::rxm::{Completion, Header, Kind, Packet, Region, RxBuffer};
 use libfabric::{Id, LateClose, sys};
 
 use crate::ep_hook::Peer;
+
+/// Whether the user has told rxm to write large messages instead of reading them.
+static WRITES_LARGE_MESSAGES: LazyLock<bool> = LazyLock::new(|| {
+    let setting = env::var("FI_OFI_RXM_USE_RNDV_WRITE").unwrap_or_default().to_ascii_lowercase();
+    matches!(&*setting, "1" | "yes" | "true" | "on")
+});
 
 pub struct Tracked {
     /// rxm's own connection, which is the context of the endpoint. When a peer comes back, rxm keeps
@@ -16,7 +23,7 @@ pub struct Tracked {
     /// By context, what rxm has under way on the connection.
     pub operations: HashMap<Id, Operation>,
     /// By number, the requests that the peer may reply to. An injected one has no context.
-    pub requests: HashMap<u64, Option<Id>>,
+    pub requests: HashMap<u64, (Kind, Option<Id>)>,
     pub peer: Option<Arc<Peer>>,
     /// Whether the peer has sent a packet that rxm must not see, and so no later one counts either.
     pub is_refused: bool,
@@ -46,8 +53,8 @@ pub enum Operation {
     /// rxm has the message in the buffer. It frees that without a call when the message is a small
     /// one, so this lasts until the buffer is next used.
     Delivered,
-    /// rxm is reading the large message that the buffer offers.
-    Reading(RxBuffer),
+    /// rxm is reading so many parts of the large message that the buffer offers.
+    Reading { buffer: RxBuffer, parts: u8 },
     /// rxm is telling the sender that it has read the message.
     Acknowledging,
     /// A request awaits the peer's reply. The completion of its send is kept from rxm until then,
@@ -88,6 +95,7 @@ impl Tracked {
         let header = packet.header();
         let kind = header.kind().ok_or("a packet of an unknown kind")?;
         let payload = len.map(|len| len.checked_sub(Header::LEN));
+        let request = self.requests.get(&header.request).map(|(kind, _)| *kind);
         let is_valid = match kind {
             _ if payload == Some(None) => false,
             // rxm would also take the sender of a segment from the packet itself.
@@ -98,10 +106,11 @@ impl Tracked {
                 header.is_message() && payload.flatten().is_none_or(|len| header.size <= len as u64)
             }
             Kind::Large => header.is_message() && packet.has_valid_parts(),
-            Kind::LargeRead | Kind::LargeWanted | Kind::AtomicReply => {
-                self.requests.contains_key(&header.request)
-            }
-            Kind::Atomic | Kind::Credit | Kind::LargeWritten => true,
+            Kind::LargeRead => request == Some(Kind::Large) && !*WRITES_LARGE_MESSAGES,
+            Kind::LargeWanted => request == Some(Kind::Large) && *WRITES_LARGE_MESSAGES,
+            Kind::LargeWritten => *WRITES_LARGE_MESSAGES,
+            Kind::AtomicReply => request == Some(Kind::Atomic),
+            Kind::Atomic | Kind::Credit => true,
         };
         if is_valid { Ok(kind) } else { Err("a malformed packet") }
     }

@@ -36,8 +36,8 @@ pub struct Table {
     pub notices: VecDeque<Notice>,
     /// The contexts of our own operations that have yet to complete.
     pub hidden: BTreeSet<Id>,
-    /// The core's completions that came before their connection was established.
-    pub early: Vec<Completion>,
+    /// Completions that are taken as the core's at the next read, before any others.
+    pub unread: Vec<Completion>,
     /// The connections for which the core's queue must be read until it is empty.
     pub ending: Vec<Id>,
     /// Whether there is something new for rxm's next read, which nothing in the core signals.
@@ -68,7 +68,7 @@ impl Table {
 
     pub fn has_work(&self) -> bool {
         !self.ready.is_empty()
-            || !self.early.is_empty()
+            || !self.unread.is_empty()
             || !self.ending.is_empty()
             || self.is_unsettled
     }
@@ -92,7 +92,7 @@ impl Table {
     }
 
     /// Tells whether the connection stays tracked.
-    pub fn establish(&mut self, endpoint: Id, peer: &Arc<Peer>, is_other_job: bool) -> bool {
+    pub fn establish(&mut self, endpoint: Id, peer: &Arc<Peer>, must_track: bool) -> bool {
         let Some(connection) = self.tracked.get_mut(&endpoint).filter(|tracked| tracked.is_up())
         else {
             return true;
@@ -100,9 +100,9 @@ impl Table {
         connection.peer = Some(peer.clone());
         if let Stage::Connecting(early) = mem::replace(&mut connection.stage, Stage::Up) {
             self.has_made_work |= !early.is_empty();
-            self.early.extend(early);
+            self.unread.extend(early);
         }
-        let is_tracked = is_other_job || self.has_had_departure;
+        let is_tracked = must_track || self.has_had_departure;
         if !is_tracked {
             self.remove(endpoint);
         }
@@ -118,7 +118,7 @@ impl Table {
         if connection.is_up() {
             self.has_had_departure |= connection.peer.is_some();
             if let Stage::Connecting(early) = mem::replace(&mut connection.stage, Stage::Ending) {
-                self.early.extend(early);
+                self.unread.extend(early);
             }
             self.ended.insert(endpoint);
             self.ending.push(endpoint);
@@ -253,17 +253,28 @@ impl Table {
             && !context.is_some_and(|context| self.has_delivered(endpoint, context))
     }
 
-    pub fn read(&mut self, buffer: RxBuffer, packet: &Packet<'_>, outcome: Outcome) -> Result<()> {
+    pub fn read(
+        &mut self,
+        buffer: RxBuffer,
+        packet: &Packet<'_>,
+        is_part: &dyn Fn(u8) -> bool,
+        outcome: Outcome,
+    ) -> Result<()> {
+        if let Some(operation) = self.operation(buffer.context()) {
+            // rxm tries each part in turn, and later repeats those for which there was no room.
+            let tried = if let Operation::Reading { parts, .. } = *operation { parts } else { 0 };
+            *operation = Operation::Reading { buffer, parts: tried + u8::from(is_part(tried)) };
+        }
         match outcome {
             Some(Ok(_)) => {}
             Some(Err(Errno::AGAIN)) => return Err(Errno::AGAIN),
             // rxm would report an error of this call with its own context (`rxm_rndv_read`).
             _ => {
                 packet.fail(ENDED);
-                self.stand_in(Completion::read(buffer.context()));
+                self.unread.push(Completion::read(buffer.context()));
+                self.has_made_work = true;
             }
         }
-        self.replace(buffer.context(), Operation::Reading(buffer));
         Ok(())
     }
 
@@ -279,7 +290,7 @@ impl Table {
             let Some(result) = outcome else { return self.transmit(endpoint) };
             result?;
             if matches!(kind, Kind::Large | Kind::Atomic) {
-                self.await_reply(endpoint, header.request, context, regions);
+                self.await_reply(endpoint, (kind, header.request), context, regions);
             }
             return Ok(());
         }
@@ -290,7 +301,9 @@ impl Table {
         let Some(context) = context else { return Ok(()) };
         let is_posted = matches!(outcome, Some(Ok(_)));
         match kind {
-            Kind::LargeRead if is_posted => self.replace(context, Operation::Acknowledging),
+            Kind::LargeRead if is_posted => {
+                self.remember(endpoint, context, Operation::Acknowledging)
+            }
             Kind::LargeRead | Kind::LargeWanted => drop(self.forget(context)),
             _ => {}
         }
@@ -309,6 +322,7 @@ impl Table {
             Some(connection) => {
                 connection.is_wanted = true;
                 self.is_unsettled = true;
+                self.has_made_work = true;
             }
             None => self.notify(Notice::Wanted(endpoint)),
         }
@@ -318,12 +332,12 @@ impl Table {
     fn await_reply(
         &mut self,
         endpoint: Id,
-        number: u64,
+        (kind, number): (Kind, u64),
         context: Option<Id>,
         regions: Vec<Region>,
     ) {
         if let Some(connection) = self.tracked.get_mut(&endpoint) {
-            connection.requests.insert(number, context);
+            connection.requests.insert(number, (kind, context));
         }
         if let Some(context) = context {
             self.remember(
@@ -367,7 +381,8 @@ impl Table {
                 let entry = self.received(endpoint, entry, &buffer.packet(read), is_header_only);
                 self.ready.push_back(entry);
             }
-            (Some(Operation::Reading(buffer)), _) => {
+            (Some(Operation::Reading { buffer, parts }), _) => {
+                buffer.packet(read).keep_parts(*parts);
                 if error.is_some() {
                     buffer.packet(read).fail(ENDED);
                 }
@@ -407,7 +422,8 @@ impl Table {
                 self.notify(Notice::Broken(endpoint));
             }
             // rxm has begun to receive this message, and cleans up only if it can finish.
-            let has_begun = matches!(packet.header().kind(), Some(Kind::Small | Kind::Large));
+            let has_begun = packet.has_header()
+                && matches!(packet.header().kind(), Some(Kind::Small | Kind::Large));
             if !is_header_only || !has_begun || errno == Errno::TRUNC {
                 return entry;
             }
@@ -420,14 +436,14 @@ impl Table {
         if entry.is_remote() {
             return entry;
         }
-        match connection.check(packet, (!is_header_only).then_some(entry.len)) {
+        match connection.check(packet, (!entry.is_tagged()).then_some(entry.len)) {
             Ok(Kind::Large) => self.remember(endpoint, context, Operation::Delivered),
             Ok(Kind::Small) if self.reports_sources => {
                 self.remember(endpoint, context, Operation::Delivered);
             }
             Ok(Kind::LargeRead | Kind::LargeWanted | Kind::AtomicReply) => {
-                if let Some(request) =
-                    connection.requests.remove(&packet.header().request).flatten()
+                if let Some((_, Some(request))) =
+                    connection.requests.remove(&packet.header().request)
                     && let Some(Operation::Request { is_sent: true, .. }) = self.forget(request)
                 {
                     self.ready.push_back(Completion::sent(request));
@@ -470,11 +486,8 @@ impl Table {
         }
     }
 
-    /// Does nothing if the context is of no tracked connection.
-    fn replace(&mut self, context: Id, operation: Operation) {
-        if let Some(&endpoint) = self.owners.get(&context) {
-            self.remember(endpoint, context, operation);
-        }
+    fn operation(&mut self, context: Id) -> Option<&mut Operation> {
+        self.tracked.get_mut(self.owners.get(&context)?)?.operations.get_mut(&context)
     }
 
     fn forget(&mut self, context: Id) -> Option<Operation> {

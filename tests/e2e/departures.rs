@@ -126,6 +126,36 @@ fn a_truncated_message_harms_no_later_one() {
 }
 
 #[test]
+fn a_message_from_two_buffers_can_be_truncated_anywhere() {
+    between_jobs(|service| {
+        let [mut server, mut client] = ["server", "client"].map(|job| service.start(job));
+        for room in [1, MEDIUM / 2, MEDIUM - 1, MEDIUM] {
+            client.ask(&format!("post-halves {} {MEDIUM} 1", server.address)).is("ok");
+            let answer = server.ask(&format!("claim {room} 1"));
+            assert_eq!(answer.word == "ok", room == MEDIUM, "{answer:?}");
+            client.ask("await").is("ok");
+        }
+    });
+}
+
+/// On tcp 1.17 the truncation ends the connection.
+#[test]
+fn an_endpoint_reaches_itself_after_a_truncation() {
+    at_once(Stack::all_rdm(), |stack| {
+        let mut peer = Service { site: Site::new(), key: None, stack }.start("job");
+        peer.ask(&format!("post {} 1 0", peer.address)).is("ok");
+        peer.ask("claim 1 0").is("ok");
+        peer.ask(&format!("post {} 100 1 pause", peer.address)).is("ok");
+        assert_eq!(&peer.ask("claim 50 1").is("failed")["errno"], FI_ETRUNC);
+        // These end once the sender's side knows what became of the connection.
+        peer.ask("await");
+        peer.ask("await");
+        peer.ask(&format!("post {} 100 2", peer.address)).is("ok");
+        peer.ask("claim 100 2").is("ok");
+    });
+}
+
+#[test]
 fn what_waits_for_a_departed_peers_reply_fails() {
     between_jobs(|service| {
         let [mut server, mut client] = ["server", "client"].map(|job| service.start(job));
@@ -232,7 +262,7 @@ fn a_message_is_never_taken_for_another_jobs() {
 }
 
 /// `struct rxm_pkt` with a tag and no payload. It names rxm's first connection as its sender.
-fn rxm_packet(kind: u8, control: u8, tag: u8) -> Vec<u8> {
+fn rxm_packet((kind, control): (u8, u8), tag: u8) -> Vec<u8> {
     let mut packet = vec![0; 64];
     (packet[0], packet[1], packet[24]) = (4, kind, control);
     (packet[32], packet[34], packet[56]) = (2, 1, tag);
@@ -258,20 +288,19 @@ fn a_packet_counts_as_its_connections_whatever_it_says() {
         let mut request = [0; 24];
         request[..10].copy_from_slice(&[1, 2, 4, 3, 1, 1, 2, 0, 0, 0x40]);
         server.ask(&format!("know {}", SocketAddr::new(forger.address.ip(), 257))).is("ok");
-        for (ends, (kind, control)) in (1..).zip([LAST_SEGMENT, REPLY_TO_NOTHING]) {
+        let mut too_short = rxm_packet(WHOLE, 3);
+        too_short[40] = 50;
+        let forged = [rxm_packet(LAST_SEGMENT, 3), rxm_packet(REPLY_TO_NOTHING, 3), too_short];
+        for (ends, packet) in (1..).zip(forged) {
             forger.connect(server.address, &request).is("connected");
-            forger.send_bytes(&server.address.to_string(), &rxm_packet(WHOLE.0, WHOLE.1, 2));
+            forger.send_bytes(&server.address.to_string(), &rxm_packet(WHOLE, 2));
             assert_eq!(&server.ask("claim 0 2").is("ok")["job"], "other");
-            forger.ask(&format!(
-                "sendhex {} 1000 {}",
-                server.address,
-                hex::encode(rxm_packet(kind, control, 3))
-            ));
+            forger.ask(&format!("sendhex {} 1000 {}", server.address, hex::encode(packet)));
             eventually("the forger is disconnected", || {
                 forger.ask("cuts")["shutdowns"] == ends.to_string()
             });
         }
-        // A forged message would have been the first with this tag, and empty.
+        // A forged message would have been the first with this tag, and of another size.
         deliver(&mut client, &mut server, 100, 3);
         assert!(server.stderr().contains("sent a message in segments"), "{}", server.stderr());
         server.finish();

@@ -73,7 +73,8 @@ impl<'a> Delegations<'a> {
     }
 
     pub(crate) fn is_full(&self) -> bool {
-        self.connections.len() >= MAX_PER_PROCESS
+        // The leases of withdrawn connections stay until the next renewal.
+        self.connections.len() >= MAX_PER_PROCESS || self.leases.len() >= 2 * MAX_PER_PROCESS
     }
 
     pub(crate) fn add(&mut self, id: DelegationId, delegation: Delegation, sent: Option<OwnedFd>) {

@@ -96,6 +96,24 @@ static void do_post(void)
     while ((result = fi_tsend(node.ep, pattern_of(tag), size, NULL, to, tag, request)) == -FI_EAGAIN)
         progress();
     started += posted(request, result) == 0;
+    is_paused = strtok(NULL, " ") != NULL;
+    answer(result);
+}
+
+/* The same, from two buffers of half the size. */
+static void do_post_halves(void)
+{
+    fi_addr_t to = peer();
+    size_t half = number() / 2;
+    uint64_t tag = number();
+    uint8_t *data = (uint8_t *)pattern_of(tag);
+    struct iovec halves[] = {{data, half}, {data + half, half}};
+    struct request *request = next_request();
+    ssize_t result;
+
+    while ((result = fi_tsendv(node.ep, halves, NULL, 2, to, tag, request)) == -FI_EAGAIN)
+        progress();
+    started += posted(request, result) == 0;
     answer(result);
 }
 
@@ -249,6 +267,7 @@ static const struct {
     {"peek", do_peek},     {"claim", do_claim}, {"know", do_know},
     {"reopen", do_reopen}, {"pause", do_pause}, {"sleepy-post", do_sleepy_post},
     {"limit", do_limit},   {"kill", do_kill},   {"read", do_read},
+    {"post-halves", do_post_halves},
 };
 
 static void run(char *line)

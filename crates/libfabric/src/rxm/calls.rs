@@ -40,8 +40,15 @@ pub trait RxmOps: Send + Sync {
         post: Post<'_>,
     ) -> Result<()>;
 
-    /// Reads one part of the large message that `buffer` offers.
-    fn read(&self, endpoint: Id, buffer: (RxBuffer, Packet<'_>), post: Post<'_>) -> Result<()>;
+    /// Reads one part of the large message that `buffer` offers. `is_part` tells whether it is the
+    /// one with a given index.
+    fn read(
+        &self,
+        endpoint: Id,
+        buffer: (RxBuffer, Packet<'_>),
+        is_part: &dyn Fn(u8) -> bool,
+        post: Post<'_>,
+    ) -> Result<()>;
 
     /// Precedes each read, whether of a large message or the application's.
     fn before_read(&self);
@@ -181,7 +188,8 @@ entry_points! {
         ops.before_read();
         let buffer = RxBuffer::with_context(context);
         let post = || call!(lower.2, readv(endpoint, iov, desc, count, to, at, key, context));
-        ops.read(Id::of(endpoint), (buffer, buffer.packet_in_call()), &post)
+        let is_part = |index| buffer.packet_in_call().is_part(index, at, key);
+        ops.read(Id::of(endpoint), (buffer, buffer.packet_in_call()), &is_part, &post)
     }
 }
 

@@ -45,6 +45,11 @@ impl Completion {
         Self { error: Some(errno), ..self }
     }
 
+    /// Whether the core has matched a tag itself. Then rxm has made the header, from the true length.
+    pub fn is_tagged(&self) -> bool {
+        self.flags & u64::from(sys::FI_TAGGED) != 0
+    }
+
     /// Whether it is for one of the peer's reads or writes.
     pub fn is_remote(&self) -> bool {
         self.flags & u64::from(sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE) != 0

@@ -16,6 +16,9 @@ pub(super) const MAX_PARTS: usize = 4;
 /// A size that no message has. With an error number added, it marks a receive that has failed.
 const FAILED_SIZE: u64 = 1 << 62;
 
+/// What a header ends with until all of it has arrived. Few tags end this way.
+const NOT_ARRIVED: u8 = 0xa7;
+
 /// How far a receive buffer's packet lies behind its context. It is one of rxm's constants.
 static PACKET_OFFSET: AtomicUsize = AtomicUsize::new(0);
 
@@ -35,7 +38,8 @@ pub struct Header {
     _flags: [u8; 5],
     /// The size of the application's message.
     pub size: u64,
-    _data_and_tag: [u64; 2],
+    _data_and_tag: [u8; 15],
+    last_byte: u8,
 }
 
 /// A header, and the `struct rxm_rndv_hdr` that follows it if it offers a large message.
@@ -126,16 +130,44 @@ impl Packet<'_> {
         unsafe { (*self.0).header }
     }
 
-    /// Whether an offer has as many parts as rxm can read.
+    /// Whether the parts of an offer make up its message.
     pub fn has_valid_parts(&self) -> bool {
-        // SAFETY: the buffer is valid.
-        (1..=MAX_PARTS).contains(&usize::from(unsafe { (*self.0).count }))
+        let (parts, count) = self.parts();
+        let sum = |parts: &[sys::fi_rma_iov]| {
+            parts.iter().try_fold(0u64, |sum, part| sum.checked_add(part.len as u64))
+        };
+        let size = self.header().size;
+        size > 0 && parts.get(..count).and_then(sum) == Some(size)
     }
 
-    /// Gives it no kind, which it thus has only once a header has arrived.
+    /// Whether the part of an offer with this index is at `address` and has `rkey`.
+    pub(super) fn is_part(&self, index: u8, address: u64, rkey: u64) -> bool {
+        let (parts, count) = self.parts();
+        let part = parts.iter().take(count).nth(index.into());
+        part.is_some_and(|part| part.addr == address && part.key == rkey)
+    }
+
+    /// Drops the later parts of an offer. rxm reads only as many as its receive has room for, but
+    /// waits for all (`rxm_rndv_xfer`).
+    pub fn keep_parts(&self, count: u8) {
+        // SAFETY: the buffer is valid.
+        unsafe { (*self.0).count = count.min((*self.0).count) };
+    }
+
+    fn parts(&self) -> ([sys::fi_rma_iov; MAX_PARTS], usize) {
+        // SAFETY: the buffer is valid.
+        unsafe { ((*self.0).parts, (*self.0).count.into()) }
+    }
+
+    /// Prepares for [`has_header`](Self::has_header).
     pub fn clear(&self) {
         // SAFETY: the buffer is valid.
-        unsafe { (*self.0).header.kind = u8::MAX };
+        unsafe { (*self.0).header.last_byte = NOT_ARRIVED };
+    }
+
+    /// Whether a whole header is known to have arrived.
+    pub fn has_header(&self) -> bool {
+        self.header().last_byte != NOT_ARRIVED
     }
 
     /// Turns a message that arrived in part into an offer, which rxm will try to read.
