@@ -186,7 +186,8 @@ impl FidOps for Endpoint {
     }
 
     fn enabled(&self, lower: &Ep) {
-        if let Some(tracker) = self.tracker() {
+        // verbs 2 enables an endpoint again from inside its `fi_connect`, where we hold the connection.
+        if let Some(tracker) = self.tracker().filter(|_| !self.is_enabled.load(Ordering::Relaxed)) {
             self.connection.track(tracker, lower);
         }
         self.mark_enabled();
