@@ -147,12 +147,15 @@ impl RxmEvents {
 
     /// rxm would dial again and again, and the application would see only `FI_EAGAIN`. That is
     /// right only for a peer that has yet to start, or that was too busy to answer.
-    fn report_failed_dial(&self, peer: SocketAddr, errno: Errno) {
+    fn report_failed_dial(&self, peer: SocketAddr, mut errno: Errno) {
         let hook = &self.tracker.hook;
         if let Some((_, why)) = SHORTAGES.iter().find(|(shortage, _)| *shortage == errno.0) {
             log::once(format_args!("a connection could not be made, because {why}"));
         } else if errno == Errno::CONNRESET || hook.peer_at(peer).is_none() {
             return;
+        } else {
+            // The cores have various errors for an address at which nobody is.
+            errno = Errno::CONNREFUSED;
         }
         hook.report_failed_dial(peer, errno);
         hook.connections_changed();
