@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use libfabric::counter::{self, Calls, Count, Counter, CounterOps};
-use libfabric::{Deadline, Errno, Exported, Fabric, Result, sys};
+use libfabric::{Deadline, Errno, Exported, Result, sys};
 
 use super::hook::{Dispatch, Hook, Hooked, Pending};
 use crate::core_provider::Layer;
@@ -30,13 +30,8 @@ impl Hooked for sys::fid_cntr {
 }
 
 impl Hook<sys::fid_cntr> {
-    pub fn export(
-        lower: Counter,
-        layer: Layer,
-        fabric: &Arc<Fabric>,
-    ) -> Result<Exported<sys::fid_cntr>> {
-        let (lower, hook) = Self::new(lower, layer, fabric);
-        counter::export(lower, hook)
+    pub fn export(self: Arc<Self>) -> Result<Exported<sys::fid_cntr>> {
+        counter::export(self.lower.clone(), self)
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use authkey_io::lock;
 use libfabric::cq::{self, Cq, CqOps, Intercept, Read, ReadError};
-use libfabric::{Deadline, Errno, Exported, Fabric, Result, Waitable, sys};
+use libfabric::{Deadline, Errno, Exported, Result, Waitable, sys};
 
 use super::hook::{CompletionSource, Dispatch, Hook, Hooked, Pending};
 use super::mux::Mux;
@@ -34,9 +34,8 @@ impl Hooked for sys::fid_cq {
 }
 
 impl Hook<sys::fid_cq> {
-    pub fn export(lower: Cq, layer: Layer, fabric: &Arc<Fabric>) -> Result<Exported<sys::fid_cq>> {
-        let (lower, hook) = Self::new(lower, layer, fabric);
-        cq::export(lower, hook)
+    pub fn export(self: Arc<Self>) -> Result<Exported<sys::fid_cq>> {
+        cq::export(self.lower.clone(), self)
     }
 
     pub fn set_source(&self, source: Weak<dyn CompletionSource>) {
@@ -66,7 +65,8 @@ impl Hook<sys::fid_cq> {
     }
 
     fn read_lower(&self, lower: &Cq, read: &Read<'_>) -> Result<usize> {
-        if let Some(source) = self.active_source() {
+        // An empty read is the core's own, from `fi_trywait`, and is not under rxm's lock.
+        if let Some(source) = self.active_source().filter(|_| !read.is_empty()) {
             return source.read(read);
         }
         let wanted = lock(&self.pending).empty_wanted;

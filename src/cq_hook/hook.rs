@@ -2,12 +2,13 @@
 
 use std::any::Any;
 use std::mem;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use authkey_io::lock;
 use libfabric::cq::{Read, ReadError};
+use libfabric::wait_set::{Member, WaitSet};
 use libfabric::{AsFid, Deadline, Errno, Fabric, FidOps, Handle, Object, Result, Waitable};
 
 use super::mux::Mux;
@@ -17,7 +18,7 @@ use crate::key_domain::KeyDomain;
 type Deferred = Box<dyn FnOnce() + Send>;
 
 /// The hook of a completion queue or a counter.
-pub trait CompletionHook: Any + Send + Sync {
+pub trait CompletionHook: Any + Member {
     /// Fails a queue's next read with `FI_EACCES`, or adds one to a counter's errors.
     fn report_error(&self);
 
@@ -36,8 +37,8 @@ pub trait CompletionHook: Any + Send + Sync {
     /// What an endpoint in `domain` must be bound to in this object's place, if anything.
     fn for_key(&self, domain: &Arc<KeyDomain>) -> Result<Option<Arc<dyn AsFid>>>;
 
-    /// `fi_trywait`.
-    fn try_wait(&self) -> Result<()>;
+    /// The set on which the application sleeps for the object, if that is of rxm's fabric.
+    fn wait_set(&self) -> Option<Arc<WaitSet>>;
 }
 
 /// What stands between rxm and the core's completion queue.
@@ -63,7 +64,7 @@ pub trait Hooked: Waitable {
 
 pub struct Hook<T: Hooked> {
     /// The object that the application holds.
-    lower: Arc<Handle<T>>,
+    pub(super) lower: Arc<Handle<T>>,
     pub(super) layer: Layer,
     pub(super) pending: Mutex<Pending>,
     /// Whether `pending` has only the mux, which a poll can thus tell without the lock.
@@ -112,15 +113,10 @@ pub enum Dispatch<'a, T: Waitable> {
 
 impl<T: Hooked> Hook<T> {
     /// `fabric` is the lower one that the object belongs to.
-    pub(super) fn new(
-        lower: Object<T>,
-        layer: Layer,
-        fabric: &Arc<Fabric>,
-    ) -> (Arc<Handle<T>>, Arc<Self>) {
+    pub fn new(lower: Object<T>, layer: Layer, fabric: &Arc<Fabric>) -> Arc<Self> {
         T::install_table(&lower, layer, &Pending::default());
-        let lower = Arc::new(Handle::from(lower));
-        let hook = Self {
-            lower: lower.clone(),
+        Arc::new(Self {
+            lower: Arc::new(Handle::from(lower)),
             layer,
             pending: Mutex::default(),
             only_multiplexes: AtomicBool::new(false),
@@ -129,8 +125,7 @@ impl<T: Hooked> Hook<T> {
             has_sleeper: AtomicBool::new(false),
             is_interrupted: AtomicBool::new(false),
             fabric: fabric.clone(),
-        };
-        (lower, Arc::new(hook))
+        })
     }
 
     /// Runs the deferred work, and tells where the application's call must go.
@@ -246,7 +241,20 @@ impl<T: Hooked> CompletionHook for Hook<T> {
         Ok(Some(object))
     }
 
+    fn wait_set(&self) -> Option<Arc<WaitSet>> {
+        T::wait_set(&*self.lower.get().ok()?).cloned()
+    }
+}
+
+impl<T: Hooked> Member for Hook<T> {
+    fn descriptor(&self) -> Option<RawFd> {
+        T::wait_fd(&*self.lower.get().ok()?).map(|fd| fd.as_raw_fd())
+    }
+
     fn try_wait(&self) -> Result<()> {
+        if let Some(set) = self.wait_set() {
+            set.try_wait()?;
+        }
         let lower = self.lower.get()?;
         if let Some(mux) = &self.mux {
             mux.clear_wake_ups();

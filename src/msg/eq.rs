@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use authkey_io::lock;
 use libfabric::eq::{self, Eq, EqOps, EqRequest, Unread};
+use libfabric::wait_set::Member;
 use libfabric::{
     AppFid, AsFid, Class, Deadline, Errno, Event, Exported, Fid, FidOps, Id, Object, Result, sys,
 };
@@ -163,17 +164,6 @@ impl EventQueue {
         withdrawn
     }
 
-    /// `fi_trywait`.
-    pub fn try_wait(&self) -> Result<()> {
-        if !lock(&self.state).unread.events.is_empty() {
-            return Err(Errno::AGAIN);
-        }
-        if let Some(rxm) = self.rxm.get() {
-            self.fabric.rxm()?.try_wait(rxm.as_fid()?)?;
-        }
-        self.fabric.core.lower.try_wait(self.core.as_fid()?)
-    }
-
     fn rxm(&self) -> Result<&Eq> {
         // A caller that binds a key's endpoint holds locks that come later in the lock order.
         if let Some(rxm) = self.rxm.get() {
@@ -315,6 +305,22 @@ impl EqOps for EventQueue {
 
     fn write(&self, event: Event) {
         self.mailbox.post(Message::Event(event));
+    }
+}
+
+impl Member for EventQueue {
+    fn descriptor(&self) -> Option<RawFd> {
+        self.core.wait_fd().ok().map(|fd| fd.as_raw_fd())
+    }
+
+    fn try_wait(&self) -> Result<()> {
+        if !lock(&self.state).unread.events.is_empty() {
+            return Err(Errno::AGAIN);
+        }
+        if let Some(rxm) = self.rxm.get() {
+            self.fabric.rxm()?.try_wait(rxm.as_fid()?)?;
+        }
+        self.fabric.core.lower.try_wait(self.core.as_fid()?)
     }
 }
 

@@ -67,11 +67,19 @@ impl DomainOps for Domain {
     }
 
     fn open_cq(&self, request: CqRequest<'_>) -> Result<Exported<sys::fid_cq>> {
-        CqHook::export(request.open_in(&self.keys.lower)?, self.layer, &self.lower_fabric)
+        let Some(opening) = rdm::rxm::opening() else {
+            let lower = request.open_in(&self.keys.lower)?;
+            return CqHook::new(lower, self.layer, &self.lower_fabric).export();
+        };
+        let lower = request.open_for_rxm(&self.keys.lower)?;
+        let hook = CqHook::new(lower, self.layer, &self.lower_fabric);
+        opening.completions.get_or_init(|| Arc::downgrade(&hook));
+        hook.export()
     }
 
     fn open_counter(&self, request: CounterRequest<'_>) -> Result<Exported<sys::fid_cntr>> {
-        CounterHook::export(request.open_in(&self.keys.lower)?, self.layer, &self.lower_fabric)
+        CounterHook::new(request.open_in(&self.keys.lower)?, self.layer, &self.lower_fabric)
+            .export()
     }
 
     fn open_av(&self, request: AvRequest<'_>) -> Result<Exported<sys::fid_av>> {

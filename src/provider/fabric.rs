@@ -6,6 +6,7 @@ use std::sync::Arc;
 use libfabric::domain::{DomainRequest, Intercept};
 use libfabric::eq::EqRequest;
 use libfabric::fabric::FabricOps;
+use libfabric::wait_set::{Member, WaitSet};
 use libfabric::{AppFid, Context, Errno, Exported, FidOps, InfoRef, Result, sys};
 
 use crate::core_provider::Layer;
@@ -80,7 +81,8 @@ impl FabricOps for Fabric {
             queue.try_wait()
         } else if let Some(hook) = cq_hook::find(object) {
             hook.try_wait()
-        } else if object.is_of_class(sys::FI_CLASS_WAIT) {
+        } else if let Some(set) = object.state::<WaitSet>() {
+            set.try_wait()?;
             self.rxm()?.try_wait(object.as_fid())
         } else {
             self.core.lower.try_wait(object.as_fid())

@@ -4,11 +4,12 @@
 //! software, tied to no protection domain.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use authkey_io::rank;
+use authkey_io::{lock, rank};
 use authkey_proto::DenyReason;
 use libfabric::ep::{self, Ep, EpHandle, EpOrigin, EpRequest};
+use libfabric::wait_set::{Member, WaitSet};
 use libfabric::{AppFid, Exported, FidOps, InfoRef, Result, sys};
 
 use super::av::AddressVector;
@@ -28,8 +29,10 @@ struct Endpoint {
     /// Under `tpm`, this follows the job's own right to the key.
     _subscription: Option<Subscription>,
     key_domain: Arc<KeyDomain>,
-    /// The event queue of the connections below the endpoint, which closes with it.
-    connections: Weak<EventQueue>,
+    /// This has the queues of the connections below the endpoint, which close with it.
+    opening: Arc<Opening>,
+    /// Those of the queues and counters that it is bound to.
+    wait_sets: Mutex<Vec<Arc<WaitSet>>>,
     /// Whether its injected writes must be made to complete on delivery, once it is enabled.
     ///
     /// rxm drops `FI_DELIVERY_COMPLETE` from them (`rxm_ep_inject_write` in rxm_rma.c), so on tcp it
@@ -66,7 +69,8 @@ pub fn open(
     let rxm_info = info.addressed_to(quirks.rxm_stack)?;
     let key_domain = domain.key_domain(key)?;
     let tracker = Tracker::new(hook.clone(), info, quirks);
-    let opening = Arc::new(Opening { tracker, queue: OnceLock::new() });
+    let opening =
+        Arc::new(Opening { tracker, queue: OnceLock::new(), completions: OnceLock::new() });
     libfabric::rxm::turn_off_segments();
     let lower = rxm::call(Some(opening.clone()), || {
         request.open_in(&key_domain.lower, rxm_info, EpOrigin::Nothing)
@@ -78,7 +82,8 @@ pub fn open(
         hook,
         _subscription: subscription,
         key_domain,
-        connections: opening.queue.get().cloned().unwrap_or_default(),
+        opening,
+        wait_sets: Mutex::default(),
         must_fix_injected_writes: AtomicBool::new(
             info.completes_on_delivery() && !quirks.acknowledges_writes,
         ),
@@ -88,15 +93,41 @@ pub fn open(
     ep::export_rdm(lower, Arc::new(endpoint))
 }
 
+impl Endpoint {
+    fn connections(&self) -> Option<Arc<EventQueue>> {
+        self.opening.queue.get()?.upgrade()
+    }
+
+    /// The queues below the endpoint that the application's own calls must read.
+    fn lower_queues(&self) -> Vec<Arc<dyn Member>> {
+        let mut queues = Vec::<Arc<dyn Member>>::new();
+        if let Some(completions) = self.opening.completions.get().and_then(Weak::upgrade) {
+            queues.push(completions);
+        }
+        // With automatic progress, rxm's own thread reads the events.
+        if let Some(events) = self.connections()
+            && !self.domain.info.view().has_auto_progress()
+        {
+            queues.push(events);
+        }
+        queues
+    }
+}
+
 impl FidOps for Endpoint {
     type Class = sys::fid_ep;
 
     fn close(self: &Arc<Self>, close_lower: &dyn Fn() -> Result<()>) -> Result<()> {
         if rank::own().is_some()
-            && let Some(connections) = self.connections.upgrade()
+            && let Some(connections) = self.connections()
         {
             let method = self.domain.fabric.core.provider.quirks.flush;
             flush(method, connections.open_connections(), &|| self.hook.progress());
+        }
+        for queue in self.lower_queues() {
+            for set in &*lock(&self.wait_sets) {
+                set.remove(&queue);
+            }
         }
         self.domain.ep_hooks.close(&self.hook, close_lower)
     }
@@ -112,6 +143,7 @@ impl FidOps for Endpoint {
         }
         EventQueue::bind_to_rxm(lower, other, flags)?;
         if let Some(hook) = cq_hook::find(other) {
+            lock(&self.wait_sets).extend(hook.wait_set());
             self.hook.add_cq_hook(hook);
         }
         if let Some(queue) = other.state::<CqHook>()
@@ -130,11 +162,18 @@ impl FidOps for Endpoint {
         Ok(())
     }
 
-    fn enabled(&self, lower: &Ep) {
+    fn enable(&self, lower: &Ep, enable_lower: &dyn Fn() -> Result<()>) -> Result<()> {
+        rxm::call(Some(self.opening.clone()), enable_lower)?;
+        for queue in self.lower_queues() {
+            for set in &*lock(&self.wait_sets) {
+                set.add(&queue)?;
+            }
+        }
         if self.must_fix_injected_writes.swap(false, Ordering::Relaxed) {
             lower.complete_injected_writes_on_delivery();
         }
         self.hook.enabled();
+        Ok(())
     }
 }
 

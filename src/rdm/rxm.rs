@@ -11,6 +11,7 @@ use libfabric::{Domain, Errno, Fabric, Info, Result};
 
 use super::collectives;
 use crate::core_provider::{Quirks, RXM_STACK};
+use crate::cq_hook::CqHook;
 use crate::msg::EventQueue;
 use crate::tracker::Tracker;
 
@@ -19,11 +20,13 @@ const DEFAULT_RECEIVES: usize = 128;
 /// This is less than any request of rxm's that awaits a reply.
 const MAX_TRACKED_INJECT_SIZE: usize = 128;
 
-/// An RDM endpoint that rxm is opening.
+/// An RDM endpoint that rxm is opening or enabling.
 pub struct Opening {
     pub tracker: Arc<Tracker>,
     /// The event queue that rxm opens for the endpoint's connections is left here.
     pub queue: OnceLock<Weak<EventQueue>>,
+    /// So is their completion queue.
+    pub completions: OnceLock<Weak<CqHook>>,
 }
 
 impl Opening {
@@ -75,7 +78,9 @@ pub fn opening() -> Option<Arc<Opening>> {
 }
 
 pub fn open_fabric(name: &CStr, api_version: u32) -> Result<Arc<Fabric>> {
-    call(None, || libfabric::fabric::open(RXM_STACK, name, api_version))
+    let fabric = call(None, || libfabric::fabric::open(RXM_STACK, name, api_version))?;
+    fabric.intercept_wait_sets();
+    Ok(fabric)
 }
 
 pub fn open_domain(

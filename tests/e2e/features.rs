@@ -36,14 +36,26 @@ fn every_feature_works_on_libfabric_2_6() {
     every_feature_works(Library::V2_6);
 }
 
+/// Has glibc overwrite the job's freed memory, so that any use of it crashes.
+fn overwriting_freed_memory(job: Job) -> Job {
+    job.env("MALLOC_PERTURB_", "165").env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
+}
+
+#[test]
+fn a_wait_is_safe_and_is_woken_after_other_endpoints_have_closed() {
+    let site = Site::new();
+    let job = overwriting_freed_memory(site.key("k"));
+    for stack in Stack::all_rdm() {
+        for case in ["reopen-sread", "reopen-counter", "reopen-poll-list", "reopen-wait-set"] {
+            run(&mut job.test_program("features", &[case], stack)).succeeded();
+        }
+    }
+}
+
 #[test]
 fn a_connection_closes_safely_with_messages_unread() {
     let site = Site::new();
-    // With these, glibc overwrites freed memory, so that any use of it crashes.
-    let member = site
-        .key("k")
-        .env("MALLOC_PERTURB_", "165")
-        .env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
+    let member = overwriting_freed_memory(site.key("k"));
     let messages = ["first", "second", "third"];
     for stack in Stack::all_rdm() {
         let mut receiver = member.peer(stack);

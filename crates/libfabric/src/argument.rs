@@ -1,6 +1,7 @@
 //! The pointers that C passes as arguments.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::os::fd::RawFd;
 use std::slice;
 
 use libfabric_sys as sys;
@@ -54,6 +55,26 @@ pub(crate) unsafe fn check_buffer<T>(buffer: *mut T, len: *mut usize) -> Result<
     match unsafe { len.as_ref() } {
         Some(&len) if len == 0 || !buffer.is_null() => Ok(()),
         _ => Err(Errno::INVAL),
+    }
+}
+
+/// Answers `FI_GETWAITOBJ` or `FI_GETWAIT` for a wait object of `FI_WAIT_POLLFD` that has only `fd`.
+///
+/// # Safety
+/// `out` is what `command` takes.
+pub(crate) unsafe fn describe_poll_list(command: u32, out: *mut c_void, fd: RawFd) -> Result<()> {
+    // SAFETY: the caller guarantees the argument, and a list has the room that it states.
+    unsafe {
+        if command == sys::FI_GETWAITOBJ {
+            return output(out.cast(), || Ok(sys::FI_WAIT_POLLFD));
+        }
+        let list = out.cast::<sys::fi_wait_pollfd>().as_mut().ok_or(Errno::INVAL)?;
+        let has_room = list.nfds > 0;
+        (list.change_index, list.nfds) = (1, 1);
+        if !has_room {
+            return Err(Errno::TOOSMALL);
+        }
+        output(list.fd, || Ok(sys::pollfd { fd, events: libc::POLLIN, revents: 0 }))
     }
 }
 

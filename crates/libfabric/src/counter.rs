@@ -15,6 +15,7 @@ use crate::fid::{self, Exported, FidOps};
 use crate::object::{Domain, Handle, Object, class};
 use crate::table::{self, call};
 use crate::wait::Waitable;
+use crate::wait_set::{self, WaitSet};
 
 pub type Counter = Object<sys::fid_cntr>;
 
@@ -24,6 +25,7 @@ class!(fid_cntr, CounterDetails, CounterTables { ops: fi_ops_cntr });
 pub struct CounterDetails {
     attr: sys::fi_cntr_attr,
     fd: Option<RawFd>,
+    wait_set: Option<Arc<WaitSet>>,
 }
 
 // SAFETY: its one pointer is to a wait set, and is never followed.
@@ -41,13 +43,20 @@ impl CounterRequest<'_> {
     pub fn open_in(self, domain: &Arc<Domain>) -> Result<Counter> {
         let parent = domain.get()?;
         let attr = *self.attr;
+        let details = CounterDetails { attr, fd: None, wait_set: None };
         // SAFETY: the domain is open, and the context is what the attributes call for.
-        let mut counter = unsafe {
-            Counter::open(Some(domain.clone()), CounterDetails { attr, fd: None }, |out| {
-                call!(parent.tables.ops, cntr_open(parent.as_ptr(), self.attr, out, self.context))
+        let (mut counter, wait_set) = unsafe {
+            wait_set::open_with_set(attr.wait_obj, attr.wait_set, || {
+                Counter::open(Some(domain.clone()), details, |out| {
+                    call!(
+                        parent.tables.ops,
+                        cntr_open(parent.as_ptr(), self.attr, out, self.context)
+                    )
+                })
             })
         }?;
         counter.extra.fd = counter.query_wait_fd(attr.wait_obj);
+        counter.extra.wait_set = wait_set;
         Ok(counter)
     }
 }
@@ -59,6 +68,10 @@ impl Waitable for sys::fid_cntr {
 
     fn wait_fd(counter: &Counter) -> Option<BorrowedFd<'_>> {
         counter.borrow_fd(counter.extra.fd)
+    }
+
+    fn wait_set(counter: &Counter) -> Option<&Arc<WaitSet>> {
+        counter.extra.wait_set.as_ref()
     }
 
     fn open_like(counter: &Counter, domain: &Arc<Domain>) -> Result<Counter> {

@@ -17,6 +17,7 @@ use crate::fid::{self, Exported, FidOps};
 use crate::object::{Domain, Handle, Id, Object, class};
 use crate::table::{self, call};
 use crate::wait::Waitable;
+use crate::wait_set::{self, WaitSet};
 
 pub type Cq = Object<sys::fid_cq>;
 
@@ -26,6 +27,7 @@ class!(fid_cq, CqDetails, CqTables { ops: fi_ops_cq });
 pub struct CqDetails {
     attr: sys::fi_cq_attr,
     fd: Option<RawFd>,
+    wait_set: Option<Arc<WaitSet>>,
 }
 
 // SAFETY: its one pointer is to a wait set, and is never followed.
@@ -43,13 +45,25 @@ impl CqRequest<'_> {
     pub fn open_in(self, domain: &Arc<Domain>) -> Result<Cq> {
         let parent = domain.get()?;
         let attr = *self.attr;
+        let details = CqDetails { attr, fd: None, wait_set: None };
         // SAFETY: the domain is open, and the context is what the attributes call for.
-        let mut queue = unsafe {
-            Cq::open(Some(domain.clone()), CqDetails { attr, fd: None }, |out| {
-                call!(parent.tables.ops, cq_open(parent.as_ptr(), self.attr, out, self.context))
+        let (mut queue, wait_set) = unsafe {
+            wait_set::open_with_set(attr.wait_obj, attr.wait_set, || {
+                Cq::open(Some(domain.clone()), details, |out| {
+                    call!(parent.tables.ops, cq_open(parent.as_ptr(), self.attr, out, self.context))
+                })
             })
         }?;
         queue.extra.fd = queue.query_wait_fd(attr.wait_obj);
+        queue.extra.wait_set = wait_set;
+        Ok(queue)
+    }
+
+    /// Opens the queue of an rxm endpoint, and keeps rxm from adding to any [`WaitSet`]. rxm does so
+    /// only if its attributes still ask for a descriptor afterwards (`rxm_ep_msg_cq_open`).
+    pub fn open_for_rxm(self, domain: &Arc<Domain>) -> Result<Cq> {
+        let queue = CqRequest { attr: self.attr, context: self.context }.open_in(domain)?;
+        self.attr.wait_obj = sys::FI_WAIT_UNSPEC;
         Ok(queue)
     }
 }
@@ -61,6 +75,10 @@ impl Waitable for sys::fid_cq {
 
     fn wait_fd(queue: &Cq) -> Option<BorrowedFd<'_>> {
         queue.borrow_fd(queue.extra.fd)
+    }
+
+    fn wait_set(queue: &Cq) -> Option<&Arc<WaitSet>> {
+        queue.extra.wait_set.as_ref()
     }
 
     fn open_like(queue: &Cq, domain: &Arc<Domain>) -> Result<Cq> {

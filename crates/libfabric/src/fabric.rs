@@ -14,9 +14,8 @@ use crate::eq::EqRequest;
 use crate::error::{Errno, Result, Status};
 use crate::fid::{self, AppFid, Context, Exported, FidOps};
 use crate::info::{Info, InfoRef};
-use crate::library;
 use crate::object::Fabric;
-use crate::table::{self, call};
+use crate::{library, table, wait_set};
 
 /// Opens the fabric `name` of `provider`, for a user of the API `version`.
 pub fn open(provider: &CStr, name: &CStr, version: u32) -> Result<Arc<Fabric>> {
@@ -50,7 +49,7 @@ pub trait FabricOps: FidOps<Class = sys::fid_fabric> {
 
     fn open_eq(self: &Arc<Self>, request: EqRequest) -> Result<Exported<sys::fid_eq>>;
 
-    /// The lower fabric that takes `fi_wait_open`.
+    /// The lower fabric that takes `fi_wait_open`, and whose wait sets are intercepted.
     fn wait_set_fabric(&self) -> Result<Arc<Fabric>>;
 
     /// `fi_trywait`, for one object.
@@ -119,11 +118,8 @@ entry_points! {
     fn wait_open<S: FabricOps>(
         fabric: *mut sys::fid_fabric, attr: *mut sys::fi_wait_attr, out: *mut *mut sys::fid_wait,
     ) -> c_int {
-        if attr.is_null() || out.is_null() {
-            return Err(Errno::INVAL);
-        }
         let lower = fid::resolve::<Fabric, S>(fabric)?.0.wait_set_fabric()?;
-        call!(lower.tables.ops, wait_open(lower.as_ptr(), attr, out)).map(drop)
+        wait_set::wait_open(lower.as_ptr(), attr, out).into_result()
     }
 
     fn trywait<S: FabricOps>(

@@ -56,6 +56,11 @@ pub trait FidOps: Send + Sync + 'static {
         Ok(None)
     }
 
+    /// The one descriptor of a wait set that must appear as `FI_WAIT_POLLFD`.
+    fn poll_list(&self) -> Option<RawFd> {
+        None
+    }
+
     /// The table that `fi_open_ops` gives for `name`, if that is one of ours.
     fn extension(&self, _name: &CStr) -> Option<*const c_void> {
         None
@@ -225,6 +230,9 @@ impl<L: Lower, S: FidOps<Class = L::Class>> AnyBinding for Binding<L, S> {
             }
             if is_about_waiting && argument.is_null() {
                 return Err(Errno::INVAL);
+            }
+            if is_about_waiting && let Some(fd) = self.state.poll_list() {
+                return argument::describe_poll_list(command, argument, fd).map(|()| 0);
             }
             if command == sys::FI_GETWAIT
                 && let Some(fd) = self.state.wait_fd(lower)?

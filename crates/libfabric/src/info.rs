@@ -115,6 +115,14 @@ impl<'a> InfoRef<'a> {
         attribute!(self, domain_attr.threading)
     }
 
+    pub fn has_auto_progress(self) -> bool {
+        let attr = self.fields().domain_attr;
+        // SAFETY: `data_progress` follows `control_progress`. From 2.0 the headers hide it in a union.
+        !attr.is_null()
+            && unsafe { (&raw const (*attr).control_progress).add(1).read() }
+                == sys::FI_PROGRESS_AUTO
+    }
+
     pub fn address_format(self) -> u32 {
         self.fields().addr_format
     }

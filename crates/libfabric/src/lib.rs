@@ -38,6 +38,7 @@ pub mod provider;
 pub mod rxm;
 mod table;
 mod wait;
+pub mod wait_set;
 
 pub use libfabric_sys as sys;
 

@@ -23,7 +23,7 @@ macro_rules! tables {
     )*};
 }
 tables!(fi_ops fi_ops_fabric fi_ops_domain fi_ops_mr fi_ops_av fi_ops_eq fi_ops_cq fi_ops_ep);
-tables!(fi_ops_cntr fi_ops_cm fi_ops_msg fi_ops_tagged fi_ops_rma fi_ops_atomic);
+tables!(fi_ops_cntr fi_ops_cm fi_ops_msg fi_ops_tagged fi_ops_rma fi_ops_atomic fi_ops_wait);
 
 /// `call!(table, name(arguments))` calls an entry of a provider's table, and gives a `Result`.
 /// A missing entry is `FI_ENOSYS`.

@@ -8,6 +8,7 @@ use libfabric_sys as sys;
 use crate::error::Result;
 use crate::object::{Class, Domain, Fabric, Fid, Object};
 use crate::table::call;
+use crate::wait_set::WaitSet;
 
 /// A completion queue or a counter.
 pub trait Waitable: Class {
@@ -16,6 +17,9 @@ pub trait Waitable: Class {
 
     /// Its wait object, if that is one descriptor.
     fn wait_fd(object: &Object<Self>) -> Option<BorrowedFd<'_>>;
+
+    /// The set on which its waits sleep, if that is of rxm's fabric.
+    fn wait_set(object: &Object<Self>) -> Option<&Arc<WaitSet>>;
 
     /// Opens another like it in `domain`. That fails with `FI_ENOSYS` if it has flags, which would
     /// call for a context, or a wait set, which reads its members under a lock of its own.

@@ -210,9 +210,11 @@ static void do_reopen(void)
 {
     uint16_t port = ntohs(node.address.v4.sin_port);
 
-    close_node();
+    CLOSE(node.ep);
+    while (node_progress(&node))
+        continue;
     awaited = started = 0;
-    open_node(port);
+    MUST(node_listen, &node, port);
     answer(0);
 }
 

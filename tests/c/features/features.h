@@ -21,6 +21,7 @@ feature case_cq_sread, case_cq_wait_fd, case_wait_set, case_auto_progress, case_
 feature case_eq_user_events, case_eq_wait_fd, case_eq_sread, case_eq_order;
 feature case_accept_data, case_reject_data, case_shutdown, case_names, case_no_listener;
 feature case_close_listener, case_close_connecting, case_rdm_cycles, case_msg_cycles;
+feature case_reopen_sread, case_reopen_counter, case_reopen_poll_list, case_reopen_wait_set;
 feature report_describe, report_keys;
 
 struct side {
@@ -80,6 +81,9 @@ void pair_connect(struct pair *pair);
 /* The next event on one side, while both make progress. */
 struct event pair_event(struct pair *pair, struct side *side);
 struct event pair_expect_event(struct pair *pair, struct side *side, uint32_t type);
+
+/* lifetimes.c */
+int count_descriptors(void);
 
 /* data.c */
 void pattern_fill(uint8_t *data, size_t size, unsigned seed);

@@ -67,7 +67,7 @@ void case_close_connecting(struct options options)
     pair_close(&pair);
 }
 
-static int count_descriptors(void)
+int count_descriptors(void)
 {
     DIR *directory = opendir("/proc/self/fd");
     int count = 0;

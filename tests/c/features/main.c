@@ -46,6 +46,14 @@ static const struct entry CASES[] = {
     {"msg-cycles", case_msg_cycles},
 };
 
+/* The bare stack crashes in these, so `list` leaves them out. */
+static const struct entry UNLISTED[] = {
+    {"reopen-sread", case_reopen_sread},
+    {"reopen-counter", case_reopen_counter},
+    {"reopen-poll-list", case_reopen_poll_list},
+    {"reopen-wait-set", case_reopen_wait_set},
+};
+
 static void report_list(struct options options)
 {
     (void)options;
@@ -86,6 +94,8 @@ int main(int argc, char **argv)
 
     const char *name = options.operands[0];
     feature *run = find(CASES, COUNT(CASES), name);
+    if (!run)
+        run = find(UNLISTED, COUNT(UNLISTED), name);
     if (!run && !(run = find(REPORTS, COUNT(REPORTS), name)))
         die("features: no case '%s'; `features list` prints them", name);
 
