@@ -14,9 +14,7 @@ impl Hooked for sys::fid_cq {
     fn install_table(lower: &Cq, layer: Layer, pending: &Pending) {
         let calls = if pending.needs_all_calls() {
             Intercept::All
-        } else if layer == Layer::Msg {
-            Intercept::Nothing
-        } else if layer == Layer::Rdm || pending.has_endpoint {
+        } else if layer != Layer::UnderRxm || pending.has_endpoint {
             Intercept::Errors
         } else {
             // Nothing can complete yet, so a read can skip the system call that tcp would make.

@@ -38,6 +38,10 @@ struct State {
     attachment: Option<Attachment>,
     /// Until the endpoint is enabled, the lower provider may change its tables.
     is_enabled: bool,
+    /// Whether it is an `FI_EP_MSG` endpoint that has yet to connect. The core would crash on a send,
+    /// and also on a receive unless it has a queue for that.
+    is_unconnected: bool,
+    has_receive_queue: bool,
     /// Whether every operation fails, for good.
     is_cut: bool,
     /// The only peer of a connected endpoint.
@@ -104,7 +108,7 @@ impl EpHook {
         *lock(&self.state) = State::default();
     }
 
-    pub(super) fn update_tables(&self) {
+    pub fn update_tables(&self) {
         self.change(|_| {});
     }
 
@@ -129,6 +133,15 @@ impl EpHook {
         }
     }
 
+    /// Refuses the calls that need a connection, until there is one.
+    pub fn await_connection(&self) {
+        self.change(|state| state.is_unconnected = true);
+    }
+
+    pub fn receive_queue_bound(&self) {
+        lock(&self.state).has_receive_queue = true;
+    }
+
     pub fn enabled(&self) {
         self.change(|state| state.is_enabled = true);
     }
@@ -149,7 +162,10 @@ impl EpHook {
                 rdm.deny_list.remove(peer.address);
                 rdm.peers.insert(peer, |earlier| is_read(rdm.source_queue.as_ref(), earlier));
             }
-            None => state.peer = Some(peer),
+            None => {
+                state.peer = Some(peer);
+                state.is_unconnected = false;
+            }
         });
     }
 
@@ -245,14 +261,17 @@ impl EpHook {
     }
 
     fn install_tables(&self, state: &State) {
-        let Some(attachment) = state.attachment.as_ref().filter(|_| state.is_enabled) else {
-            return;
-        };
+        let may_change = state.is_enabled || state.is_unconnected;
+        let Some(attachment) = state.attachment.as_ref().filter(|_| may_change) else { return };
         let (Ok(endpoint), Some(this)) = (attachment.endpoint.get(), self.this.upgrade()) else {
             return;
         };
         let denies_any = state.rdm.as_ref().is_some_and(|rdm| !rdm.deny_list.is_empty());
-        if state.is_cut || denies_any || attachment.domain.keys.has_several() {
+        if state.is_cut
+            || state.is_unconnected
+            || denies_any
+            || attachment.domain.keys.has_several()
+        {
             endpoint.check_data_calls(&this);
         } else {
             endpoint.stop_checking_data_calls();
@@ -261,7 +280,7 @@ impl EpHook {
 }
 
 impl DataCheck for EpHook {
-    fn check(&self, to: sys::fi_addr_t, descriptors: &[&[Descriptor]]) -> Result<()> {
+    fn check(&self, to: Option<sys::fi_addr_t>, descriptors: &[&[Descriptor]]) -> Result<()> {
         let mut state = lock(&self.state);
         if state.is_cut {
             return Err(Errno::ACCES);
@@ -272,9 +291,13 @@ impl DataCheck for EpHook {
                        buffer with the endpoint's key in fi_mr_attr.auth_key";
             return Err(log::error(Errno::KEYREJECTED, why));
         }
+        if state.is_unconnected && (to.is_some() || !state.has_receive_queue) {
+            return Err(Errno::BADSTATE);
+        }
         let Some(rdm) = state.rdm.as_mut().filter(|rdm| !rdm.deny_list.is_empty()) else {
             return Ok(());
         };
+        let to = to.unwrap_or(NO_ADDRESS);
         let vector = rdm.address_vector.as_ref().filter(|_| to != NO_ADDRESS).cloned();
         rdm.deny_list.remove_expired(Instant::now);
         if rdm.deny_list.is_empty() {

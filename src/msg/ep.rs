@@ -87,6 +87,9 @@ pub fn open(
         queue: OnceLock::new(),
         domain: domain.clone(),
     };
+    if let Some(keyed) = &endpoint.keyed {
+        keyed.hook.await_connection();
+    }
     ep::export_msg(lower, Arc::new(endpoint))
 }
 
@@ -131,19 +134,18 @@ impl Endpoint {
         self.connection.accept(authorized, &request.lower, &data)?;
         self.domain.fabric.core.requests.remove(request.lower.id());
         *lock(&self.origin) = None;
-        // `fi_accept` implies `fi_enable`.
-        self.mark_enabled();
         let mut peer = Peer::new(request.admitted.proved(), request.caller);
         let rxm_data = ConnectData::parse(&request.data).filter(|_| queue.tracker.is_some());
         peer.process = rxm_data.map(|data| Process::Caller(data.process()));
         self.connection.establish(request.admitted.proved(), peer)
     }
 
-    fn mark_enabled(&self) {
-        self.is_enabled.store(true, Ordering::Relaxed);
-        if let Some(keyed) = &self.keyed {
-            keyed.hook.enabled();
+    /// `fi_connect` and `fi_accept` imply `fi_enable`.
+    fn enable_once(&self, lower: &Ep) -> Result<()> {
+        if self.is_enabled.load(Ordering::Relaxed) {
+            return Ok(());
         }
+        self.enable(lower, &|| lower.enable())
     }
 }
 
@@ -170,6 +172,9 @@ impl FidOps for Endpoint {
             Some(keyed) => {
                 srx::check_key(other, keyed.hook.key)?;
                 keyed.bind(lower, other, flags)?;
+                if other.is_of_class(sys::FI_CLASS_CQ) && flags & u64::from(sys::FI_RECV) != 0 {
+                    keyed.hook.receive_queue_bound();
+                }
             }
             None => other.bind_to(lower, flags)?,
         }
@@ -185,12 +190,26 @@ impl FidOps for Endpoint {
         Ok(())
     }
 
-    fn enabled(&self, lower: &Ep) {
+    fn enable(&self, lower: &Ep, enable_lower: &dyn Fn() -> Result<()>) -> Result<()> {
         // verbs 2 enables an endpoint again from inside its `fi_connect`, where we hold the connection.
-        if let Some(tracker) = self.tracker().filter(|_| !self.is_enabled.load(Ordering::Relaxed)) {
+        if self.is_enabled.load(Ordering::Relaxed) {
+            return enable_lower();
+        }
+        // verbs edits the table that the endpoint has now (`vrb_ep_enable`), which must be its own.
+        lower.stop_checking_data_calls();
+        let result = enable_lower();
+        if let Some(keyed) = &self.keyed {
+            keyed.hook.update_tables();
+        }
+        result?;
+        self.is_enabled.store(true, Ordering::Relaxed);
+        if let Some(keyed) = &self.keyed {
+            keyed.hook.enabled();
+        }
+        if let Some(tracker) = self.tracker() {
             self.connection.track(tracker, lower);
         }
-        self.mark_enabled();
+        Ok(())
     }
 }
 
@@ -205,11 +224,8 @@ impl MsgEpOps for Endpoint {
             return Err(Errno::INVAL);
         };
         let to = to.or(destination).ok_or(Errno::INVAL)?;
-        // `fi_connect` implies `fi_enable`, so the application may post receives when it returns.
-        if !self.is_enabled.load(Ordering::Relaxed) {
-            lower.enable()?;
-            self.mark_enabled();
-        }
+        // The application may post receives as soon as this call returns.
+        self.enable_once(lower)?;
 
         let chosen_port = source.map_or(0, |source| source.port());
         let (mut source, listener) = addresses_to_prove([lower.name().ok(), source], to);
@@ -235,7 +251,9 @@ impl MsgEpOps for Endpoint {
             None => return Err(Errno::INVAL),
         };
         let Some(tracker) = &queue.tracker else {
-            return self.accept_request(queue, &*request.ok_or(Errno::INVAL)?, data);
+            let request = request.ok_or(Errno::INVAL)?;
+            self.enable_once(lower)?;
+            return self.accept_request(queue, &request, data);
         };
         let request_data = request.as_ref().map(|request| &request.data[..]);
         queue.with_rxm_events(|rxm| rxm.accepting(self.id, peer, request_data));

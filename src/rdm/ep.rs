@@ -90,7 +90,7 @@ pub fn open(
         reports_sources: info.reports_sources(),
         domain: domain.clone(),
     };
-    ep::export_rdm(lower, Arc::new(endpoint))
+    ep::export_rdm(lower, info, Arc::new(endpoint))
 }
 
 impl Endpoint {

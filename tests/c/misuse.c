@@ -52,6 +52,13 @@ static void check_changes(struct pair *pair)
     MUST(fi_av_remove, av, numbers, 1, 0);
     GIVES(FI_EINVAL, fi_av_remove(av, numbers, 1, 0));
 
+    GIVES(FI_EINVAL, fi_av_insertsym(av, "192.0.2.1", 1, "0", 2, numbers, 0, NULL));
+    GIVES(FI_EINVAL, fi_av_insertsym(av, "192.0.2.1", 1, "65535", 3, numbers, 0, NULL));
+    GIVES(FI_EINVAL, fi_av_insertsym(av, "0.0.0.0", 2, "1", 1, numbers, 0, NULL));
+    GIVES(FI_EINVAL, fi_av_insertsym(av, "255.255.255.255", 3, "1", 1, numbers, 0, NULL));
+    EXPECT(fi_av_insertsym(av, "192.0.2.1", 1, "65533", 3, numbers, 0, NULL) == 3);
+    MUST(fi_av_remove, av, numbers, 3, 0);
+
     /* A good address works although it follows bad ones. */
     struct sockaddr_in addresses[3] = {{.sin_family = AF_INET}, {0}, pair->a.address.v4};
     EXPECT(fi_av_insert(av, addresses, 3, numbers, FI_SYNC_ERR, errors) == 1);
@@ -81,6 +88,61 @@ static void check_disabled(struct pair *pair)
     MUST(fi_enable, pair->a.ep);
 }
 
+static void check_missing_queue(struct stack *stack)
+{
+    struct fid_ep *ep;
+
+    MUST(fi_endpoint, stack->domain, stack->info, &ep, NULL);
+    MUST(fi_ep_bind, ep, &stack->av->fid, 0);
+    MUST(fi_ep_bind, ep, &stack->cq->fid, FI_TRANSMIT);
+    GIVES(FI_ENOCQ, fi_enable(ep));
+    GIVES(FI_EAGAIN, fi_cq_read(stack->cq, scratch, 1));
+    MUST(fi_ep_bind, ep, &stack->cq->fid, FI_RECV);
+    MUST(fi_enable, ep);
+    CLOSE(ep);
+}
+
+static void check_sends_refused(struct fid_ep *ep)
+{
+    GIVES(FI_EOPBADSTATE, fi_send(ep, scratch, 1, NULL, FI_ADDR_UNSPEC, NULL));
+    GIVES(FI_EOPBADSTATE, fi_inject(ep, scratch, 1, 0));
+    GIVES(FI_EOPBADSTATE, fi_inject_write(ep, scratch, 1, 0, 0, 0));
+}
+
+/* An MSG endpoint goes through each step up to its connection. */
+static void check_unconnected(struct options options)
+{
+    struct pair pair;
+    struct stack *stack = &pair.a.stack;
+    struct operation receive = {0};
+
+    pair_listen(&pair, options, FI_MSG | FI_RMA, FI_WAIT_NONE);
+    MUST(fi_endpoint, stack->domain, stack->info, &pair.a.ep, NULL);
+    struct fid_ep *ep = pair.a.ep;
+    check_sends_refused(ep);
+    MUST(fi_ep_bind, ep, &stack->eq->fid, 0);
+    MUST(fi_ep_bind, ep, &stack->cq->fid, FI_TRANSMIT);
+    GIVES(FI_ENOCQ, fi_enable(ep));
+    GIVES(FI_EOPBADSTATE, fi_recv(ep, NULL, 0, NULL, FI_ADDR_UNSPEC, &receive));
+    MUST(fi_ep_bind, ep, &stack->cq->fid, FI_RECV);
+    MUST(fi_enable, ep);
+    check_sends_refused(ep);
+    MUST(fi_recv, ep, scratch, 1, NULL, FI_ADDR_UNSPEC, &receive);
+    MUST(fi_connect, ep, &pair.b.address, NULL, 0);
+    check_sends_refused(ep);
+
+    struct event request = pair_expect_event(&pair, &pair.b, FI_CONNREQ);
+    pair.b.ep = stack_endpoint(&pair.b.stack, request.info);
+    check_sends_refused(pair.b.ep);
+    MUST(fi_accept, pair.b.ep, NULL, 0);
+    fi_freeinfo(request.info);
+    pair_await_connected(&pair);
+    MUST(fi_inject, pair.b.ep, "!", 1, 0);
+    EXPECT(pair_await(&pair, &receive).len == 1);
+    pair_exchange(&pair, SMALL);
+    pair_close(&pair);
+}
+
 static void check_names_and_options(struct fid *fid, int option)
 {
     size_t value, size = sizeof(value);
@@ -104,11 +166,16 @@ static void check_waiting(struct stack *stack, struct stack *bare)
 
     MUST(fi_cq_open, stack->domain, &attr, &cq, NULL);
     EXPECT(fi_cq_strerror(cq, FI_EIO, NULL, scratch, sizeof(scratch)));
+    GIVES(FI_EINVAL, fi_cq_readerr(cq, NULL, 0));
+    GIVES(FI_EAGAIN, fi_cq_readerr(cq, &(struct fi_cq_err_entry){0}, 0));
     GIVES(FI_EAGAIN, fi_cq_sread(cq, scratch, 1, NULL, 0));
     GIVES(FI_EINVAL, fi_control(&cq->fid, FI_GETWAITOBJ, NULL));
     MUST(fi_control, &cq->fid, FI_GETWAIT, &fd);
     MUST(fi_trywait, stack->fabric, &(struct fid *){&cq->fid}, 1);
     CLOSE(cq);
+
+    attr.wait_obj = FI_WAIT_SET;
+    GIVES(FI_EINVAL, fi_cq_open(stack->domain, &attr, &cq, NULL));
 
     /* The stack's queues have no wait object. */
     GIVES(FI_ENODATA, fi_control(&stack->eq->fid, FI_GETWAIT, &fd));
@@ -145,6 +212,11 @@ static void check_domains(struct stack *stack)
     struct fid_domain *domain;
     struct fid_cq *cq;
     struct fid_mr *mr;
+    struct fid_av *av;
+    struct fi_av_attr av_attr = {.type = FI_AV_TABLE};
+    struct fid_ep *srx;
+    struct fi_mr_attr region = {
+        .mr_iov = &(struct iovec){scratch, 1}, .iov_count = 1, .access = FI_SEND};
 
     free(nameless->domain_attr->name);
     nameless->domain_attr->name = NULL;
@@ -156,6 +228,23 @@ static void check_domains(struct stack *stack)
     GIVES(FI_EBUSY, fi_close(&domain->fid));
     CLOSE(cq);
 
+    GIVES(FI_EINVAL, fi_av_open(domain, NULL, &av, NULL));
+    GIVES(FI_EINVAL, fi_av_open(domain, &av_attr, NULL, NULL));
+    MUST(fi_av_open, domain, &av_attr, &av, NULL);
+    CLOSE(av);
+    GIVES(FI_EINVAL, fi_srx_context(domain, NULL, &srx, NULL));
+    GIVES(FI_EINVAL, fi_srx_context(domain, stack->info->rx_attr, NULL, NULL));
+    /* rxm takes only another provider's shared context. */
+    if (!stack->av) {
+        MUST(fi_srx_context, domain, stack->info->rx_attr, &srx, NULL);
+        CLOSE(srx);
+    }
+
+    region.iface = (enum fi_hmem_iface)UNKNOWN;
+    GIVES(FI_EINVAL, fi_mr_regattr(domain, &region, 0, &mr));
+    region.iface = FI_HMEM_SYSTEM;
+    MUST(fi_mr_regattr, domain, &region, 0, &mr);
+    CLOSE(mr);
     GIVES(FI_EINVAL, fi_mr_regv(domain, NULL, 1, FI_SEND, 0, 1, 0, &mr, NULL));
     GIVES(FI_EINVAL, fi_mr_regattr(domain, &(struct fi_mr_attr){.iov_count = 1}, 0, &mr));
     MUST(fi_mr_regv, domain, &(struct iovec){scratch, 1}, 1, FI_SEND, 0, 1, 0, &mr, NULL);
@@ -177,6 +266,8 @@ int main(int argc, char **argv)
     pair_exchange(&pair, SMALL);
     pair_open(&other_type, options, hints_for(options, is_rdm ? FI_EP_MSG : FI_EP_RDM, FI_MSG),
               FI_WAIT_NONE);
+    if (!is_rdm)
+        check_unconnected(options);
     options.provider = options.operands[0];
     pair_open(&bare, options, hints_for(options, options.type, FI_MSG), FI_WAIT_NONE);
 
@@ -184,6 +275,7 @@ int main(int argc, char **argv)
         check_lookups(&pair.a);
         check_changes(&pair);
         check_disabled(&pair);
+        check_missing_queue(&pair.a.stack);
         check_names_and_options(&pair.a.ep->fid, FI_OPT_MIN_MULTI_RECV);
     } else {
         struct fid_pep *pep;

@@ -1,7 +1,7 @@
 //! Address vectors.
 
-use std::ffi::{c_char, c_int, c_void};
-use std::net::SocketAddr;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{ptr, slice};
@@ -235,6 +235,21 @@ unsafe fn insert_each(
     Ok(inserted)
 }
 
+/// Whether a range of `fi_av_insertsym` includes port 0 or the wildcard address, as it also does if it
+/// wraps around. rxm would never set up the valid addresses behind that one (`rxm_av_insertsym`).
+fn has_invalid_address(node: &CStr, nodes: usize, port: u16, ports: usize) -> bool {
+    let (first, last) = match node.to_string_lossy().parse() {
+        Ok(IpAddr::V4(ip)) => (ip.to_bits().into(), u32::MAX.into()),
+        Ok(IpAddr::V6(ip)) => (ip.to_bits(), u128::MAX),
+        // libfabric gives all of a range of names the first one's address (`ip_av_nodesym_getaddr`).
+        Err(_) => return false,
+    };
+    first == 0
+        || port == 0
+        || nodes as u128 > last - first + 1
+        || ports > usize::from(u16::MAX - port + 1)
+}
+
 unsafe extern "C" fn straddr(
     vector: *mut sys::fid_av,
     address: *const c_void,
@@ -294,6 +309,10 @@ entry_points! {
             return Err(Errno::INVAL);
         }
         let count = nodes.checked_mul(services).ok_or(Errno::INVAL)?;
+        let port = libc::strtol(service, ptr::null_mut(), 0) as u16;
+        if count > 1 && has_invalid_address(CStr::from_ptr(node), nodes, port, services) {
+            return Err(Errno::INVAL);
+        }
         insert_with::<S>(vector, count, out, flags, |ops, out| {
             call!(ops, insertsym(vector, node, nodes, service, services, out, flags, context))
         })

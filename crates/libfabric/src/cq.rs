@@ -104,7 +104,6 @@ impl Waitable for sys::fid_cq {
 /// Which of a queue's calls go to its [`CqOps`].
 #[derive(Clone, Copy, PartialEq)]
 pub enum Intercept {
-    Nothing,
     Errors,
     /// As `Errors`, and `fi_cq_read` finds nothing without asking the provider.
     ErrorsWhileEmpty,
@@ -132,11 +131,12 @@ impl Cq {
     pub fn intercept<S: CqOps>(&self, calls: Intercept) {
         // SAFETY: the queue is open, and interned tables last for ever.
         unsafe {
-            let own =
-                sys::fi_ops_cq { strerror: Some(strerror::<S>), ..table::copy(self.tables.ops) };
-            let errors = sys::fi_ops_cq { readerr: Some(readerr::<S>), ..own };
+            let errors = sys::fi_ops_cq {
+                readerr: Some(readerr::<S>),
+                strerror: Some(strerror::<S>),
+                ..table::copy(self.tables.ops)
+            };
             let mut ops = match calls {
-                Intercept::Nothing => own,
                 Intercept::Errors => errors,
                 Intercept::ErrorsWhileEmpty => {
                     sys::fi_ops_cq { read: Some(read_nothing), ..errors }

@@ -15,12 +15,16 @@ use crate::ep::{EpRequest, SrxRequest};
 use crate::error::{Errno, Result, Status};
 use crate::fid::{self, Exported, FidOps};
 use crate::info::{AuthKeyField, Info, InfoRef};
+use crate::library;
 use crate::mr::{MrRequest, Register};
 use crate::object::{Domain, Fabric, Object};
 use crate::table::{self, call};
 
 /// libfabric 2's flag for a key that an address vector holds.
 const FI_AUTH_KEY: u64 = 1 << 57;
+
+/// The first release that may know more kinds of device memory than we do.
+const NEXT_RELEASE: u32 = library::api(2, 7);
 
 /// The flags and the context of `fi_domain2`. By default there are none.
 #[derive(Default)]
@@ -88,12 +92,8 @@ pub fn export<S: DomainOps>(
         ops.scalable_ep = Some(scalable_ep);
         ops.cq_open = Some(cq_open::<S>);
         ops.cntr_open = Some(cntr_open::<S>);
-        if intercept.av {
-            ops.av_open = Some(av_open::<S>);
-        }
-        if intercept.srx {
-            ops.srx_ctx = Some(srx_ctx::<S>);
-        }
+        ops.av_open = Some(if intercept.av { av_open::<S> } else { checked_av_open });
+        ops.srx_ctx = Some(if intercept.srx { srx_ctx::<S> } else { checked_srx_ctx });
         tables.ops = table::intern(ops);
     })
 }
@@ -187,6 +187,26 @@ entry_points! {
         open(domain, out, |state: &Arc<S>| state.open_srx(request))
     }
 
+    fn checked_av_open(
+        domain: *mut sys::fid_domain, attr: *mut sys::fi_av_attr, out: *mut *mut sys::fid_av,
+        context: *mut c_void,
+    ) -> c_int {
+        if attr.is_null() || out.is_null() {
+            return Err(Errno::INVAL);
+        }
+        call!(fid::patched(domain)?.tables.ops, av_open(domain, attr, out, context))
+    }
+
+    fn checked_srx_ctx(
+        domain: *mut sys::fid_domain, attr: *mut sys::fi_rx_attr, out: *mut *mut sys::fid_ep,
+        context: *mut c_void,
+    ) -> c_int {
+        if attr.is_null() || out.is_null() {
+            return Err(Errno::INVAL);
+        }
+        call!(fid::patched(domain)?.tables.ops, srx_ctx(domain, attr, out, context))
+    }
+
     fn reg<S: DomainOps>(
         domain: *mut sys::fid, memory: *const c_void, size: usize, access: u64, offset: u64,
         rkey: u64, flags: u64, out: *mut *mut sys::fid_mr, context: *mut c_void,
@@ -216,6 +236,10 @@ entry_points! {
         // The attribute's size varies with the application's release, so it is read by field and
         // passed on as it is.
         if attr.is_null() || (*attr).mr_iov.is_null() {
+            return Err(Errno::INVAL);
+        }
+        // libfabric uses this as an index (`ofi_hmem_is_initialized`).
+        if (*attr).iface > sys::FI_HMEM_SYNAPSEAI && library::version() < NEXT_RELEASE {
             return Err(Errno::INVAL);
         }
         let request = MrRequest {

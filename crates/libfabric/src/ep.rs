@@ -20,6 +20,7 @@ use crate::cm_data::CmEndpoint;
 use crate::entry_points;
 use crate::error::{Errno, Result};
 use crate::fid::{self, Exported, FidOps};
+use crate::info::InfoRef;
 use crate::object::Handle;
 use crate::table;
 
@@ -48,9 +49,10 @@ pub fn export(
     fid::patch(lower, state, |_| {})
 }
 
-/// Gives the application an endpoint of rxm's.
+/// Gives the application an endpoint of rxm's, which was opened with `info`.
 pub fn export_rdm(
     lower: Arc<EpHandle>,
+    info: InfoRef<'_>,
     state: Arc<impl FidOps<Class = sys::fid_ep>>,
 ) -> Result<Exported<sys::fid_ep>> {
     let state = Arc::new(UntilEnabled::new(lower.clone(), state));
@@ -59,7 +61,7 @@ pub fn export_rdm(
         let (ops, cm) = unsafe { control::checked(tables) };
         (tables.ops, tables.cm) = (table::intern(ops), table::intern(cm));
     })?;
-    state.disable()?;
+    state.disable(info.needed_queues())?;
     Ok(exported)
 }
 

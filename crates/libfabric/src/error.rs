@@ -27,6 +27,7 @@ impl Errno {
     pub const KEYREJECTED: Self = Self(libc::EKEYREJECTED);
     pub const MFILE: Self = Self(libc::EMFILE);
     pub const NFILE: Self = Self(libc::ENFILE);
+    pub const NOCQ: Self = Self(sys::FI_ENOCQ as c_int);
     pub const NODATA: Self = Self(libc::ENODATA);
     pub const NOENT: Self = Self(libc::ENOENT);
     pub const NOEQ: Self = Self(sys::FI_ENOEQ as c_int);

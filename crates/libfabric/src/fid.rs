@@ -36,14 +36,11 @@ pub trait FidOps: Send + Sync + 'static {
     /// `fi_enable`.
     fn enable(
         &self,
-        lower: &Object<Self::Class>,
+        _lower: &Object<Self::Class>,
         enable_lower: &dyn Fn() -> Result<()>,
     ) -> Result<()> {
-        enable_lower().inspect(|()| self.enabled(lower))
+        enable_lower()
     }
-
-    /// Follows a successful `fi_enable`.
-    fn enabled(&self, _lower: &Object<Self::Class>) {}
 
     /// Whether it is a queue or counter without a wait object. libfabric's common code follows that
     /// null pointer in `fi_trywait` and `fi_control` (`ofi_trywait`, `ofi_eq_control`).

@@ -107,6 +107,22 @@ impl<'a> InfoRef<'a> {
             || (is_before_1_5 && self.fields().mode & sys::FI_LOCAL_MR != 0)
     }
 
+    /// For which of `FI_TRANSMIT` and `FI_RECV` an endpoint of rxm's needs a completion queue
+    /// (`rxm_ep_enable_check` in rxm_ep.c). Capabilities that name no direction have both.
+    pub fn needed_queues(self) -> u64 {
+        let has = |caps: u32| self.fields().caps & u64::from(caps) != 0;
+        let has_messages = has(sys::FI_MSG | sys::FI_TAGGED);
+        let sends = has_messages && (has(sys::FI_SEND) || !has(sys::FI_RECV));
+        let receives = has_messages && (has(sys::FI_RECV) || !has(sys::FI_SEND));
+        let accesses = has(sys::FI_RMA | sys::FI_ATOMIC)
+            && (has(sys::FI_READ | sys::FI_WRITE)
+                || !has(sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE));
+        let has_data = attribute!(self, domain_attr.cq_data_size) != 0;
+        let transmit = if sends || accesses { sys::FI_TRANSMIT } else { 0 };
+        let receive = if receives || has_data { sys::FI_RECV } else { 0 };
+        (transmit | receive).into()
+    }
+
     pub fn protocol(self) -> u32 {
         attribute!(self, ep_attr.protocol)
     }

@@ -10,7 +10,6 @@ use libfabric_sys::{
     fi_op, iovec,
 };
 
-use crate::av::NO_ADDRESS;
 use crate::entry_points;
 use crate::error::{Errno, Result};
 use crate::fid;
@@ -21,7 +20,7 @@ use crate::table::{self, Table, call};
 /// Decides whether an endpoint's data calls may go ahead.
 pub trait DataCheck: Send + Sync {
     /// Judges one operation by its destination, which a receive lacks, and its descriptors.
-    fn check(&self, to: fi_addr_t, descriptors: &[&[Descriptor]]) -> Result<()>;
+    fn check(&self, to: Option<fi_addr_t>, descriptors: &[&[Descriptor]]) -> Result<()>;
 }
 
 impl Object<sys::fid_ep> {
@@ -55,6 +54,8 @@ struct Replacement<T> {
 unsafe impl<T: Table> Send for Replacement<T> {}
 // SAFETY: the same reason holds.
 unsafe impl<T: Table> Sync for Replacement<T> {}
+
+const RECEIVE: Option<fi_addr_t> = None;
 
 type In = *const c_void;
 type Any = *mut c_void;
@@ -130,7 +131,7 @@ macro_rules! checked_tables {
             entry_points! {$(
                 pub fn $name(endpoint: *mut sys::fid_ep, $($argument: $type),*) -> isize {
                     let tables = fid::patched(endpoint)?.extra.checked.get().ok_or(Errno::BADSTATE)?;
-                    tables.check.check($destination, &[$($descriptors),*])?;
+                    tables.check.check($destination.into(), &[$($descriptors),*])?;
                     call!(tables.$table.lower, $name(endpoint, $($argument),*))
                 }
             )*}
@@ -142,10 +143,10 @@ macro_rules! checked_tables {
 checked_tables! {
     msg: fi_ops_msg {
         recv(buf: Any, len: usize, desc: Any, from: fi_addr_t, context: Any)
-            => NO_ADDRESS, one(&desc);
+            => RECEIVE, one(&desc);
         recvv(iov: *const iovec, desc: List, count: usize, from: fi_addr_t, context: Any)
-            => NO_ADDRESS, many(desc, count);
-        recvmsg(msg: *const fi_msg, flags: u64) => NO_ADDRESS, within!(msg);
+            => RECEIVE, many(desc, count);
+        recvmsg(msg: *const fi_msg, flags: u64) => RECEIVE, within!(msg);
         send(buf: In, len: usize, desc: Any, to: fi_addr_t, context: Any) => to, one(&desc);
         sendv(iov: *const iovec, desc: List, count: usize, to: fi_addr_t, context: Any)
             => to, many(desc, count);
@@ -157,10 +158,10 @@ checked_tables! {
     }
     tagged: fi_ops_tagged {
         recv(buf: Any, len: usize, desc: Any, from: fi_addr_t, tag: u64, ignore: u64, context: Any)
-            => NO_ADDRESS, one(&desc);
+            => RECEIVE, one(&desc);
         recvv(iov: *const iovec, desc: List, count: usize, from: fi_addr_t, tag: u64, ignore: u64,
-            context: Any) => NO_ADDRESS, many(desc, count);
-        recvmsg(msg: *const fi_msg_tagged, flags: u64) => NO_ADDRESS, received(msg, flags);
+            context: Any) => RECEIVE, many(desc, count);
+        recvmsg(msg: *const fi_msg_tagged, flags: u64) => RECEIVE, received(msg, flags);
         send(buf: In, len: usize, desc: Any, to: fi_addr_t, tag: u64, context: Any)
             => to, one(&desc);
         sendv(iov: *const iovec, desc: List, count: usize, to: fi_addr_t, tag: u64, context: Any)
@@ -243,7 +244,7 @@ mod tests {
     struct Unchecked;
 
     impl DataCheck for Unchecked {
-        fn check(&self, _: fi_addr_t, _: &[&[Descriptor]]) -> Result<()> {
+        fn check(&self, _: Option<fi_addr_t>, _: &[&[Descriptor]]) -> Result<()> {
             Ok(())
         }
     }

@@ -29,6 +29,8 @@ struct Disabled {
     /// The tables that the endpoint gets back.
     tables: Tables,
     has_vector: bool,
+    /// Those of `FI_TRANSMIT` and `FI_RECV` for which it still needs a completion queue.
+    missing_queues: u64,
     /// The queues and counters that it is bound to only then, each with its class and flags.
     bindings: Vec<(WeakFid, u32, u64)>,
 }
@@ -91,11 +93,12 @@ impl<S> UntilEnabled<S> {
     }
 
     /// Follows the export of the endpoint, which gives it the tables that it will use.
-    pub fn disable(&self) -> Result<()> {
+    pub fn disable(&self, missing_queues: u64) -> Result<()> {
         let lower = self.lower.get()?;
         let tables = Tables::of(&lower);
         tables.refusing().install(&lower);
-        *lock(&self.disabled) = Some(Disabled { tables, has_vector: false, bindings: Vec::new() });
+        *lock(&self.disabled) =
+            Some(Disabled { tables, has_vector: false, missing_queues, bindings: Vec::new() });
         Ok(())
     }
 }
@@ -116,7 +119,7 @@ impl<S: FidOps<Class = sys::fid_ep>> FidOps for UntilEnabled<S> {
 
     fn bind(&self, lower: &Ep, other: AppFid<'_>, flags: u64) -> Result<()> {
         let mut disabled = lock(&self.disabled);
-        let Some(Disabled { has_vector, bindings, .. }) = &mut *disabled else {
+        let Some(Disabled { has_vector, missing_queues, bindings, .. }) = &mut *disabled else {
             return self.state.bind(lower, other, flags);
         };
         match other.class() {
@@ -126,6 +129,9 @@ impl<S: FidOps<Class = sys::fid_ep>> FidOps for UntilEnabled<S> {
                     return Err(Errno::INVAL);
                 }
                 bindings.push((other.downgrade()?, class, flags));
+                if class == sys::FI_CLASS_CQ {
+                    *missing_queues &= !flags;
+                }
             }
             // rxm takes any vector for its own.
             sys::FI_CLASS_AV if !other.is_ours() => return Err(Errno::INVAL),
@@ -139,9 +145,15 @@ impl<S: FidOps<Class = sys::fid_ep>> FidOps for UntilEnabled<S> {
 
     fn enable(&self, lower: &Ep, enable_lower: &dyn Fn() -> Result<()>) -> Result<()> {
         let mut disabled = lock(&self.disabled);
-        let Some(Disabled { tables, has_vector, bindings }) = &mut *disabled else { return Ok(()) };
+        let Some(Disabled { tables, has_vector, missing_queues, bindings }) = &mut *disabled else {
+            return Ok(());
+        };
         if !*has_vector {
             return Err(Errno::BADSTATE);
+        }
+        // rxm would say so too, but only once the other queues could no longer be read.
+        if *missing_queues != 0 {
+            return Err(Errno::NOCQ);
         }
         while !bindings.is_empty() {
             let (other, _, flags) = bindings.remove(0);
