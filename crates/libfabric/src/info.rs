@@ -384,7 +384,8 @@ impl Info {
         let receive = u64::from(sys::FI_MSG | sys::FI_RECV);
         self.fields().caps = send | receive;
         let tx = self.tx_attr();
-        (tx.caps, tx.op_flags, tx.size) = (send, 0, depth);
+        // verbs refuses an endpoint that injects more than the one for which its domain was opened.
+        (tx.caps, tx.op_flags, tx.size, tx.inject_size) = (send, 0, depth, 0);
         let rx = self.rx_attr();
         (rx.caps, rx.op_flags, rx.size) = (receive, 0, depth);
         self.ep_attr().tx_ctx_cnt = 1;
