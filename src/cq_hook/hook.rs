@@ -221,7 +221,9 @@ impl<T: Hooked> CompletionHook for Hook<T> {
 
     fn interrupt(&self) {
         self.is_interrupted.store(true, Ordering::SeqCst);
-        if self.has_sleeper.load(Ordering::SeqCst) {
+        if self.has_sleeper.load(Ordering::SeqCst)
+            && self.wait_set().is_none_or(|set| set.wake().is_err())
+        {
             let _ = self.with_lower(T::wake);
         }
     }

@@ -61,6 +61,13 @@ fn cut_writer(stack: Stack, fails_at_first: bool) {
     writer.assert_reaches(&mut target);
     let write = format!("write {} {} 60000", target.address, target.region);
 
+    // If the cut is late the agent tries too, and its report names the peer.
+    let own_reports = || {
+        let mut records = job.records(Event::Unprotected);
+        records.retain(|record| record.peer_job.is_none());
+        records
+    };
+
     let _frozen = Frozen::agent_of(&writer);
     if fails_at_first {
         fs::write(&switch, "").unwrap();
@@ -72,13 +79,19 @@ fn cut_writer(stack: Stack, fails_at_first: bool) {
         eventually("the shutdown is tried again", || {
             target.stderr().matches("vendor: shutdown fails").count() >= 2
         });
-        let [record] = &job.records(Event::Unprotected)[..] else { panic!("not one record") };
+        eventually("a record", || !own_reports().is_empty());
+        let records = own_reports();
+        let [record] = &records[..] else { panic!("not one record") };
         let detail = record.detail.as_ref().unwrap();
         assert!(detail.contains(WARNING) && detail.contains(&format!("error {}", libc::EIO)));
         assert!(target.stderr().contains(detail), "{}", target.stderr());
-        // The warning is true.
-        writer.ask(&format!("{write} exposed")).is("ok");
-        eventually("the write lands", || target.ask("status")["region"] == hex::encode("exposed"));
+        // The warning is true. Under rxm it is not for long, because rxm closes the endpoint.
+        if !stack.is_rdm() {
+            writer.ask(&format!("{write} exposed")).is("ok");
+            eventually("the write lands", || {
+                target.ask("status")["region"] == hex::encode("exposed")
+            });
+        }
         fs::remove_file(&switch).unwrap();
     }
 
@@ -94,7 +107,7 @@ fn cut_writer(stack: Stack, fails_at_first: bool) {
     }
     let reports = usize::from(fails_at_first);
     assert_eq!(target.stderr().matches(WARNING).count(), reports, "{}", target.stderr());
-    assert_eq!(job.records(Event::Unprotected).len(), reports);
+    assert_eq!(own_reports().len(), reports);
 }
 
 #[test]

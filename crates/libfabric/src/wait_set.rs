@@ -9,11 +9,11 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::ptr;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use authkey_io::lock;
+use authkey_io::{Waker, lock};
 use libfabric_sys as sys;
 
 use crate::argument::output;
@@ -40,6 +40,8 @@ pub struct WaitSet {
     /// Whether the application asked for `FI_WAIT_POLLFD`, to which nothing could be added.
     is_poll_list: bool,
     members: Mutex<Vec<Arc<dyn Member>>>,
+    /// It is opened when it is first needed.
+    waker: OnceLock<Waker>,
 }
 
 impl WaitSet {
@@ -66,7 +68,21 @@ impl WaitSet {
 
     /// `fi_trywait`, for the members only.
     pub fn try_wait(&self) -> Result<()> {
+        if let Some(waker) = self.waker.get() {
+            waker.clear();
+        }
         lock(&self.members).iter().try_for_each(|member| member.try_wait())
+    }
+
+    /// Makes the set's descriptor readable. Unlike `fi_cq_signal`, this ends no blocking read.
+    pub fn wake(&self) -> Result<()> {
+        if self.waker.get().is_none() {
+            let waker = Waker::new()?;
+            self.change_epoll(libc::EPOLL_CTL_ADD, waker.as_fd().as_raw_fd())?;
+            self.waker.get_or_init(|| waker);
+        }
+        self.waker.get().ok_or(Errno::OTHER)?.wake();
+        Ok(())
     }
 
     fn change_epoll(&self, operation: c_int, fd: RawFd) -> Result<()> {
@@ -151,7 +167,7 @@ entry_points! {
             let lower = Object::open(None, (), |out| open(fabric, &mut attr, out).into_result())?;
             let epoll = lower.query_wait_fd(attr.wait_obj).ok_or(Errno::NOSYS)?;
             let lower = Arc::new(Handle::from(lower));
-            let set = WaitSet { lower: lower.clone(), epoll, is_poll_list, members: Mutex::default() };
+            let set = WaitSet { lower: lower.clone(), epoll, is_poll_list, members: Mutex::default(), waker: OnceLock::new() };
             let exported = fid::patch(lower, Arc::new(set), |tables| {
                 let size = size_of::<sys::fi_ops_wait>();
                 tables.ops = table::intern(sys::fi_ops_wait { size, wait: Some(wait) });
