@@ -190,7 +190,8 @@ fn a_suspend_cuts_no_job_and_counts_towards_an_expiry() {
 
     let job = clocks.job(site.sharing("a", &key));
     job.peer(Stack::RDM).finish();
-    clocks.shift(8 * DAY, 8 * DAY);
+    // A day after its expiry the key is forgotten, and the reason would be another.
+    clocks.shift(7 * DAY + DAY / 24, 7 * DAY + DAY / 24);
     assert_does_not_start(&job, DenyReason::KeyExpired);
 }
 

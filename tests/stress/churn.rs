@@ -8,8 +8,6 @@ use std::{env, thread};
 
 use crate::support::*;
 
-/// The departures come in rounds, each of which ends well within a command's time limit.
-const ROUND: u64 = 50;
 /// rxm's pools grow by 16 MiB at a time, so this allows none of that. It does allow the 4,096 closed
 /// connections that an endpoint remembers.
 const MAX_HEAP_GROWTH: u64 = 2 << 20;
@@ -20,18 +18,22 @@ fn setting(name: &str, default: u64) -> u64 {
     env::var(name).map_or(default, |text| text.parse().unwrap())
 }
 
+/// verbs runs in emulated machines.
+fn slowdown() -> u64 {
+    if core() == "verbs" { 40 } else { 1 }
+}
+
 fn number(answer: &Answer, field: &str) -> u64 {
     answer[field].parse().unwrap()
 }
 
 /// Runs `work`, and meanwhile takes the key from the clients and gives it back, again and again.
 fn while_revoking<T>(site: &Site, key: &str, seed: u64, work: impl FnOnce() -> T) -> T {
-    let slowdown = if core() == "verbs" { 20 } else { 1 };
     let (running, finished) = mpsc::channel::<()>();
     thread::scope(|scope| {
         scope.spawn(move || {
             for turn in seed.. {
-                let pause = Duration::from_millis(slowdown * (300 + turn * 7919 % 1500));
+                let pause = Duration::from_millis(slowdown() * (300 + turn * 7919 % 1500));
                 if finished.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
                     break;
                 }
@@ -51,8 +53,9 @@ fn churn(stack: Stack) {
     let key = site.shared_key(&["server", "member", "client"]);
     let start = |job: &str, arguments: &str| {
         let arguments: Vec<_> = arguments.split(' ').collect();
-        let mut job = site.sharing(job, &key);
+        let mut job = site.sharing(job, &key).env("SLOWDOWN", slowdown().to_string());
         if arguments[0] == "clients" {
+            // These are below the ports that the kernel hands out.
             job = job.option("--port", if stack.library == Library::V1_17 { 21000 } else { 21100 });
         }
         Peer::try_start(&mut job.test_program("churn", &arguments, stack)).unwrap()
@@ -63,8 +66,10 @@ fn churn(stack: Stack) {
     let mut clients = start("client", &format!("clients {target}"));
 
     let began = Instant::now();
+    // The departures come in rounds, each of which ends well within a command's time limit.
+    let round = if core() == "verbs" { 10 } else { 50 };
     let mut depart = |count: u64| {
-        let rounds = (0..count.div_ceil(ROUND)).map(|_| clients.ask(&ROUND.to_string()));
+        let rounds = (0..count.div_ceil(round)).map(|_| clients.ask(&round.to_string()));
         while_revoking(&site, &key, seed, || rounds.last().unwrap())
     };
     depart(departures / 4);

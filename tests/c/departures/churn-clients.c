@@ -13,8 +13,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* The ports are below those that the kernel hands out. */
-enum { CLIENTS = 3, WINDOW = 4, FIRST_PORT = 21000, PORTS_EACH = 2, TIME_LIMIT_S = 100 };
+enum { CLIENTS = 3, WINDOW = 4, PORTS_EACH = 2, TIME_LIMIT_S = 100 };
+
+/* Two clients in three come back on one of the ports that follow this. */
+static uint64_t first_port;
 
 /* What a client tells its parent, which may kill it at any moment. */
 struct progress {
@@ -76,7 +78,7 @@ static bool keep_busy(struct client *client, struct transfer *transfer)
 static void make_progress(struct client *client)
 {
     if (!node_progress(&client->node))
-        sleep_ms(0.1);
+        sleep_ms(scaled(0.1));
     inbox_take(&client->inbox);
 }
 
@@ -89,7 +91,7 @@ static void visit(struct client *client, uint16_t port)
 
     /* While the job is revoked it gets no endpoint. */
     if (node_listen(node, port))
-        return sleep_ms(20);
+        return sleep_ms(scaled(20));
     /* Otherwise the server's message is never claimed. */
     if (random_below(&client->state, 4))
         inbox_post(&client->inbox, node, TAG_DATA, MAX_SIZE);
@@ -122,8 +124,7 @@ static noreturn void run_client(struct client *client, const struct options *opt
     client->to = stack_insert(&client->node.stack, &client->server.address);
     do {
         uint32_t choice = random_below(&client->state, PORTS_EACH + 1);
-        uint64_t first = options->port ? parse_number(options->port) : FIRST_PORT;
-        visit(client, choice ? (uint16_t)(first + place * PORTS_EACH + choice) : 0);
+        visit(client, choice ? (uint16_t)(first_port + place * PORTS_EACH + choice) : 0);
     } while (random_below(&client->state, 3));
     node_close(&client->node);
     exit(EXIT_SUCCESS);
@@ -157,13 +158,13 @@ static void supervise(struct child *child, uint64_t *state)
 
         kill(child->pid, stops ? SIGSTOP : SIGKILL);
         stopped += stops;
-        child->stopped_until_ms = stops ? now_ms() + random_below(state, 40) : 0;
+        child->stopped_until_ms = stops ? now_ms() + scaled(random_below(state, 40)) : 0;
         child->signal_after = UINT32_MAX;
     }
 }
 
 /* Each line of input is a number of connections to make and leave. */
-void run_clients(const struct options *options, struct target server, uint64_t seed)
+void run_clients(struct options *options, struct target server, uint64_t seed)
 {
     struct progress *all = mmap(NULL, CLIENTS * sizeof(*all), PROT_READ | PROT_WRITE,
                                 MAP_SHARED | MAP_ANONYMOUS, -1, 0);
@@ -171,13 +172,15 @@ void run_clients(const struct options *options, struct target server, uint64_t s
     struct fi_info *offers;
     unsigned wanted = 0, made = 0;
 
-    EXPECT(all != MAP_FAILED);
+    EXPECT(all != MAP_FAILED && options->port);
+    first_port = parse_number(options->port);
+    options->port = NULL;
     /* This loads the providers once for all the clients. It starts none of their threads. */
     must("fi_getinfo", options_getinfo(options, options_hints(options, FI_TAGGED), &offers));
     puts("ready addr=0.0.0.0:0 rkey=0 base=0");
     for (char *line; (line = next_line(-1));) {
         wanted += parse_number(line);
-        for (bool is_running = true; is_running; sleep_ms(0.5)) {
+        for (bool is_running = true; is_running; sleep_ms(scaled(0.5))) {
             is_running = false;
             made = 0;
             for (int i = 0; i < CLIENTS; i++)

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { INBOXES = 4, REPLIES = 32, QUIET_MS = 300, TIME_LIMIT_S = 100 };
+enum { INBOXES = 4, REPLIES = 32, QUIET_MS = 300, TIME_LIMIT_S = 140 };
 
 struct reply {
     enum { REPLY_FREE, REPLY_DUE, REPLY_POSTED } state;
@@ -31,7 +31,7 @@ static bool serve_inbox(struct inbox *inbox)
         truncated += error == FI_ETRUNC;
         lost += error && error != FI_ETRUNC;
         if (!random_below(&state, 100))
-            late_until_ms = now_ms() + random_below(&state, 60);
+            late_until_ms = now_ms() + scaled(random_below(&state, 60));
     }
     if (!inbox->is_posted && now_ms() >= late_until_ms) {
         size_t size = random_below(&state, 50) ? MAX_SIZE : 1 + random_size(&state) / 2;
@@ -97,7 +97,7 @@ static bool serve_once(void)
     for (int i = 0; i < REPLIES; i++)
         is_busy |= serve_reply(&replies[i]);
     if (!has_progressed)
-        sleep_ms(0.1);
+        sleep_ms(scaled(0.1));
     return is_busy;
 }
 
@@ -105,7 +105,7 @@ static bool serve_once(void)
 static void settle(void)
 {
     alarm(TIME_LIMIT_S);
-    for (double busy_ms = now_ms(); now_ms() < busy_ms + QUIET_MS;)
+    for (double busy_ms = now_ms(); now_ms() < busy_ms + scaled(QUIET_MS);)
         if (serve_once())
             busy_ms = now_ms();
     for (int i = 0; i < INBOXES; i++) {

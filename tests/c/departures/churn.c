@@ -21,6 +21,13 @@ size_t random_size(uint64_t *state)
     return random_below(state, 8) ? random_below(state, limit + 1) : limit;
 }
 
+double scaled(double ms)
+{
+    const char *slowdown = getenv("SLOWDOWN");
+
+    return slowdown ? ms * (double)parse_number(slowdown) : ms;
+}
+
 ssize_t inbox_post(struct inbox *inbox, struct node *node, uint64_t kind, size_t size)
 {
     struct request *request = &inbox->request;
@@ -59,21 +66,22 @@ void stream(const struct options *options, struct target server)
     MUST(node_listen, &node, 0);
     fi_addr_t to = stack_insert(&node.stack, &server.address);
     node_announce(&node, &(struct buffer){0});
-    for (char *line; (line = next_line(5)) && !*line; sent++) {
+    for (char *line; (line = next_line((int)scaled(5))) && !*line; sent++) {
         uint64_t tag = tag_of(TAG_STREAM, random_size(&state) / 16, sent);
         ssize_t result;
 
         while ((result = fi_tsend(node.ep, pattern_of(tag), size_of(tag), NULL, to, tag,
                                   &request)) == -FI_EAGAIN)
-            node_progress(&node);
+            if (!node_progress(&node))
+                sleep_ms(scaled(0.5));
         must("fi_tsend", posted(&request, result));
         while (request.is_pending)
             if (!node_progress(&node))
-                sleep_ms(0.5);
+                sleep_ms(scaled(0.5));
         EXPECT(!request.error && !node.denials);
     }
     printf("streamed count=%u\n", sent);
-    while (next_line(1))
+    while (next_line((int)scaled(1)))
         node_progress(&node);
     node_close(&node);
 }

@@ -14,6 +14,9 @@ size_t size_of(uint64_t tag);
 /* From 0 to MAX_SIZE, with each power of two as likely as another. */
 size_t random_size(uint64_t *state);
 
+/* So many ms, or longer where $SLOWDOWN says that the machine is so many times slower. */
+double scaled(double ms);
+
 /* A receive, which is sometimes too short for its message. */
 struct inbox {
     struct request request;
@@ -34,4 +37,4 @@ struct target {
 
 void serve(const struct options *options, uint64_t seed);
 void stream(const struct options *options, struct target server);
-void run_clients(const struct options *options, struct target server, uint64_t seed);
+void run_clients(struct options *options, struct target server, uint64_t seed);
