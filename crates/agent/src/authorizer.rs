@@ -12,7 +12,7 @@ use authkey_proto::DenyReason::{
     self, GrantExpired, JobEnded, KeyExpired, KeyRevoked, NoLedger, NotListed,
 };
 use authkey_proto::{Attempt, Clock, Identity, Key, Lease, Role};
-use authkey_trust::Grant;
+use authkey_trust::{Grace, Grant};
 
 use crate::{GrantSource, PolicySource};
 
@@ -58,10 +58,15 @@ impl Authorizer {
         self.grants.current(self.clock.now()).identity().uid == uid
     }
 
+    pub(crate) fn grace(&self) -> Grace {
+        self.grants.grace()
+    }
+
+    /// The job's grant, if it still counts within the job.
     pub(crate) fn live_grant(&self) -> Result<Grant, DenyReason> {
         let now = self.clock.now();
         let grant = self.grants.current(now);
-        grant.check_live(now).map(|()| grant)
+        self.grace().check(&grant, now).map(|()| grant)
     }
 
     /// Decides on the job's right to `key`, with `peer` if one is named.
@@ -89,7 +94,9 @@ impl Authorizer {
     pub(crate) fn check(&self, key: &Key, peer: Option<&Identity>) -> Result<Lease, DenyReason> {
         let grant = self.live_grant()?;
         let (epoch, policy) = self.policy.policy_cache().read();
-        let job = (grant.identity(), grant.expires());
+        let is_own_job = peer.is_none_or(|peer| peer.same_job(grant.identity()));
+        let grace = if is_own_job { self.grace() } else { Grace::NONE };
+        let job = (grant.identity(), grace.end_of(&grant));
         let until = policy.ok_or(NoLedger)?.authorize(job, key, peer, self.clock.now())?;
         Ok(Lease { until: self.clock.to_wall(until), epoch })
     }

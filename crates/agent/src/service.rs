@@ -48,7 +48,13 @@ impl JobService {
     ) -> Result<Self, Error> {
         Ok(Self {
             identity: credential.identity().clone(),
-            tls: Arc::new(TlsEndpoint::new(credential, roots, authorizer.clock.clone())?).into(),
+            tls: Arc::new(TlsEndpoint::new(
+                credential,
+                roots,
+                authorizer.grace(),
+                authorizer.clock.clone(),
+            )?)
+            .into(),
             authorizer,
             audit,
             key_id_secret: Secret::new(host::random()?),
@@ -69,15 +75,20 @@ impl JobService {
         lock(&self.tls).clone()
     }
 
-    /// Makes later handshakes present `certificate` and trust `roots`.
+    /// Makes later handshakes present `certificate`, trust `roots` and allow the present grace.
     pub(crate) fn update_tls(
         &self,
         certificate: NodeCertificate,
         roots: Roots,
     ) -> Result<(), Error> {
         let credential = self.tls().credential().with_node(certificate);
-        *lock(&self.tls) =
-            TlsEndpoint::new(credential, roots, self.authorizer.clock.clone())?.into();
+        *lock(&self.tls) = TlsEndpoint::new(
+            credential,
+            roots,
+            self.authorizer.grace(),
+            self.authorizer.clock.clone(),
+        )?
+        .into();
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use authkey_proto::{Attempt, Identity, Nonce, SessionId};
 use authkey_trust::handshake::Session;
-use authkey_trust::{Grant, JobCredential, NodeCertificate};
+use authkey_trust::{JobCredential, NodeCertificate};
 
 /// At this many sessions the oldest is evicted, and those with other jobs go first.
 const MAX_SESSIONS: usize = 16_384;
@@ -50,7 +50,7 @@ impl Sessions {
     /// Gives the session with this `id`, unless the peer's grant has ended.
     pub(crate) fn get(&self, id: &SessionId, now: SystemTime) -> Option<Arc<Session>> {
         let (_, session) = self.by_id.get(id)?;
-        is_live(session, now).then(|| session.clone())
+        session.is_live(now).then(|| session.clone())
     }
 
     pub(crate) fn on_listener_proved(&mut self, address: SocketAddr, peer: &Identity) {
@@ -66,13 +66,9 @@ impl Sessions {
         is_allowed: impl Fn(&Identity) -> bool,
         now: SystemTime,
     ) -> Option<SessionId> {
-        // The last quarter of a grant is left for applications that are slow to finish connecting.
-        let lasts = |grant: &Grant| grant.remaining(now) > grant.lifetime() / 4;
         let mut usable =
             self.by_address.get(&NodeCertificate::canonical(attempt.peer().ip()))?.clone();
-        usable.retain(|session| {
-            lasts(session.peer_grant()) && lasts(session.our_grant()) && is_allowed(session.peer())
-        });
+        usable.retain(|session| session.has_time_left(now) && is_allowed(session.peer()));
         let wrong_guess = attempt.nonce.and_then(|nonce| self.first_guess.remove(&nonce));
         let last_listener = self.last_listener.get(&attempt.peer());
         // Among equals, `max_by_key` gives the last, which is the newest.
@@ -91,7 +87,7 @@ impl Sessions {
 
     fn make_room(&mut self, peer: &Identity, our_job: &Identity, now: SystemTime) {
         let before = self.by_id.len();
-        self.by_id.retain(|_, (_, session)| is_live(session, now));
+        self.by_id.retain(|_, (_, session)| session.is_live(now));
         let held =
             self.by_id.iter().map(|(id, (serial, session))| ((*serial, *id), session.peer()));
         if let Some((_, id)) = choose_eviction(held, peer, our_job) {
@@ -122,10 +118,6 @@ fn choose_eviction<'a, T: Ord>(
     } else {
         None
     }
-}
-
-fn is_live(session: &Session, now: SystemTime) -> bool {
-    session.peer_grant().check_live(now).is_ok()
 }
 
 fn insert_hint<K: Eq + Hash, V>(hints: &mut HashMap<K, V>, key: K, value: V) {

@@ -4,13 +4,18 @@ use std::fmt::Debug;
 use std::time::SystemTime;
 
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, SharedKey};
-use authkey_trust::Grant;
+use authkey_trust::{Grace, Grant};
 
 use crate::policy_cache::PolicyCache;
 
 pub trait GrantSource: Debug + Send + Sync {
     /// The newest grant. Every request calls this, so it must not wait on a network.
     fn current(&self, now: SystemTime) -> Grant;
+
+    /// How much longer the job's grants count between its own nodes.
+    fn grace(&self) -> Grace {
+        Grace::NONE
+    }
 }
 
 /// A grant by itself is never renewed.

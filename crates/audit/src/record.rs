@@ -54,6 +54,10 @@ pub enum Event {
     Drop,
     /// A node was the first to say that its job uses a shared key.
     KeyUse,
+    /// The revocation of a node, a job or a key's member was lifted.
+    Reinstate,
+    /// The authority found that its database had gone back to an earlier state.
+    Restore,
 }
 
 /// Whose records these are.

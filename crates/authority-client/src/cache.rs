@@ -5,12 +5,12 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use authkey_io::file::{self, Access, FileError};
-use authkey_proto::Format;
+use authkey_proto::{Format, FormatError};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tracing::warn;
 
-/// A file that holds nothing secret, and nothing that the authority can't give again.
+/// A file that holds nothing secret, and nothing without which the service can't start.
 #[derive(Debug)]
 pub struct StateCache {
     format: Format,
@@ -32,7 +32,13 @@ impl StateCache {
 
     /// A file that can't be read is logged, and counts as none.
     pub fn load<T: DeserializeOwned>(&self) -> Option<T> {
-        self.read().inspect_err(|why| warn!("{why}; asking the authority again")).ok()?
+        self.load_extended(self.format.version, &[])
+    }
+
+    /// The same, for a format that has gained fields at its end since version `old`. `added` is what
+    /// they hold for a file of that version.
+    pub fn load_extended<T: DeserializeOwned>(&self, old: u8, added: &[u8]) -> Option<T> {
+        self.read(old, added).inspect_err(|why| warn!("{why}; asking the authority again")).ok()?
     }
 
     /// Replaces what is stored. If that fails the file is removed, since an old one could bring
@@ -50,11 +56,16 @@ impl StateCache {
         Ok(())
     }
 
-    fn read<T: DeserializeOwned>(&self) -> Result<Option<T>, FileError> {
+    fn read<T: DeserializeOwned>(&self, old: u8, added: &[u8]) -> Result<Option<T>, FileError> {
         let Some(bytes) = file::read_optional(&self.path, Access::Any, self.format.max_len)? else {
             return Ok(None);
         };
-        self.format.decode(&bytes).map(Some).map_err(|why| FileError::new(&self.path, why))
+        let extended = || Format { version: old, ..self.format }.decode(&[&bytes, added].concat());
+        let decoded = match self.format.decode(&bytes) {
+            Err(FormatError::Version { found, .. }) if found == old => extended(),
+            decoded => decoded,
+        };
+        decoded.map(Some).map_err(|why| FileError::new(&self.path, why))
     }
 
     /// The draft's random name is left out, so that a lasting failure reads the same each time.

@@ -5,19 +5,21 @@ use std::time::{Duration, SystemTime};
 
 use authkey_audit::{AuditSink, AuditTrail, Event, Origin, Record};
 use authkey_cluster::SteadyClock;
-use authkey_cluster::config::{AuthorityAddress, Config};
-use authkey_cluster::wire::{Refusal, Request, Response};
+use authkey_cluster::config::Config;
+use authkey_cluster::wire::{
+    MAX_NODE_REQUEST_LEN, NodeSnapshot, Receipt, Refusal, Request, Response,
+};
 use authkey_io::file::{self, Access, FileError};
 use authkey_io::file_lock::{self, FileLock};
 use authkey_io::host::{self, SystemClock};
-use authkey_io::lock;
+use authkey_io::{frame, lock};
 use authkey_proto::{Clock, Denial, DenyReason, NodeName};
 use authkey_telemetry::{Exporter, Metrics};
 use authkey_trust::Roots;
 use authkey_trust::mtls::ClientCredential;
 use tracing::{info, warn};
 
-use crate::connection::{CallError, Connection, Connector};
+use crate::connection::{CallError, Connection, Connector, Instances};
 use crate::error::Error;
 
 /// A service's audit trail, its copy of the authority's clock, and whether it is online.
@@ -31,7 +33,7 @@ pub struct Client {
     pub clock: Arc<SteadyClock>,
     /// What the log calls the service: "node" or "enforcer".
     role: &'static str,
-    authority: AuthorityAddress,
+    authority: Instances,
     origin: Origin,
     offline_reason: Mutex<Option<Refusal>>,
     skew: Mutex<Option<i64>>,
@@ -48,6 +50,8 @@ impl Client {
     /// Opens the trail and the clock. The caller holds the [state folder](lock_state).
     pub fn open(config: Config, role: &'static str) -> Result<Self, Error> {
         let authority = config.cluster.authority.clone().ok_or(Error::NoAuthority)?;
+        // A random first choice spreads the nodes over the instances.
+        let authority = Instances::new(authority, usize::from_ne_bytes(host::random()?));
         let name = config.agent.node_name()?;
         let origin = Origin { job: None, uid: host::uid(), node: name.to_string() };
         let audit = &config.agent.audit;
@@ -82,14 +86,40 @@ impl Client {
 
     /// Makes a request that waits for a change, and sets the clock by the answer. It also gives how
     /// far the clock moved.
+    ///
+    /// If the authority's database has gone back, it first hands back what `last_received` gives.
     pub fn watch(
         &self,
         connection: &mut Connection,
-        request: impl Into<Request>,
+        request: impl Fn() -> Request,
+        last_received: impl FnOnce() -> Option<(Receipt, Option<Box<NodeSnapshot>>)>,
     ) -> Result<(Response, Duration), CallError> {
-        let asked = self.clock.uptime();
-        let response = connection.call(request)?;
-        let (Response::NodeSnapshot(_, time) | Response::FilterPolicy(.., time)) = response else {
+        let mut asked = self.clock.uptime();
+        let mut response = connection.call(request());
+        if let Some(recover) = recover_request(&response, last_received) {
+            match connection.call(recover) {
+                Err(error) if error.is_outage() || response.is_ok() => return Err(error),
+                // The node was revoked or forgotten on purpose, so the first refusal stands.
+                Err(_) => {}
+                // Only a new connection is taken for the node's, now that it is enrolled again.
+                Ok(_) if response.is_err() => {
+                    let why = "it was restored from a backup, and has just recovered this node";
+                    return Err(CallError::Unavailable(
+                        self.authority.preferred().clone(),
+                        why.into(),
+                    ));
+                }
+                Ok(_) => {
+                    asked = self.clock.uptime();
+                    response = connection.call(request());
+                }
+            }
+        }
+        let response = response?;
+        let (Response::NodeUpdate(_, time)
+        | Response::FilterPolicy(.., time)
+        | Response::Unchanged(time)) = response
+        else {
             return Err(CallError::UnexpectedResponse);
         };
         *lock(&self.skew) = Some(match time.duration_since(SystemTime::now()) {
@@ -117,7 +147,9 @@ impl Client {
         let Some(why) = reason else {
             info!(
                 "{} {} is connected to the authority at {}",
-                self.role, self.name, self.authority
+                self.role,
+                self.name,
+                self.authority.preferred()
             );
             return true;
         };
@@ -158,5 +190,23 @@ impl Client {
     ) -> Result<Option<Exporter>, Error> {
         let Some(address) = self.config.agent.metrics else { return Ok(None) };
         Exporter::start(address, render).map(Some).map_err(|why| Error::Metrics(address, why))
+    }
+}
+
+/// The request that hands back a receipt, if `response` may be that of a restored authority.
+fn recover_request(
+    response: &Result<Response, CallError>,
+    last_received: impl FnOnce() -> Option<(Receipt, Option<Box<NodeSnapshot>>)>,
+) -> Option<Request> {
+    match response {
+        Ok(Response::ReceiptWanted) => {
+            let (receipt, snapshot) = last_received()?;
+            let len = frame::encode(&(&receipt, &snapshot)).map_or(usize::MAX, |bytes| bytes.len());
+            Some(Request::Recover(receipt, snapshot.filter(|_| len < MAX_NODE_REQUEST_LEN)))
+        }
+        Err(CallError::Refused(why)) if why.ends_enrolment() => {
+            Some(Request::Recover(last_received()?.0, None))
+        }
+        _ => None,
     }
 }

@@ -62,7 +62,7 @@ pub fn enrol(
         on_ek(ek);
     }
 
-    let mut connection = Connector::new(authority, roots, None)?.connect(REQUEST_TIMEOUT)?;
+    let mut connection = Connector::new(authority.into(), roots, None)?.connect(REQUEST_TIMEOUT)?;
     let join = Request::Enrol(JoinRequest { name, addresses, token, request }.into());
     let challenge = ask!(connection, join, Response::Challenge(challenge) => challenge)?;
     let activate = Request::Activate(enrolling.activate(&challenge).map_err(tpm_failed)?);

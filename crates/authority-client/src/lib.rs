@@ -15,7 +15,7 @@ mod sync;
 pub use backoff::Backoff;
 pub use cache::{StaleCache, StateCache};
 pub use client::{Client, lock_state};
-pub use connection::{CallError, Connection, Connector, REQUEST_TIMEOUT};
+pub use connection::{CallError, Connection, Connector, Instances, REQUEST_TIMEOUT};
 pub use error::Error;
 pub use head_reporter::HeadReporter;
 pub use sync::{Subscriber, sync};

@@ -74,6 +74,6 @@ fn poll_until_failure(
         }
         backoff.reset();
         // The first answer comes at once, and later ones only with a change or after a while.
-        connection.set_timeout(WATCH_TIMEOUT + REQUEST_TIMEOUT)?;
+        connection.set_timeout(WATCH_TIMEOUT + REQUEST_TIMEOUT);
     }
 }

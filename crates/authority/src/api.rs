@@ -11,9 +11,12 @@ mod enforcers;
 mod enrolment;
 mod grants;
 mod identities;
+mod job_revocations;
 mod jobs;
 mod nodes;
 mod quota;
+mod receipts;
+mod recovery;
 mod rotation;
 mod scheduler;
 mod shared_keys;
@@ -21,6 +24,7 @@ mod status;
 mod sweep;
 mod user_jobs;
 
+use std::ops::{Deref, DerefMut};
 use std::process;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -31,8 +35,8 @@ use authkey_cluster::SteadyClock;
 use authkey_cluster::config::Config;
 use authkey_cluster::wire::Refusal;
 use authkey_io::file::{self, Access, FileError};
-use authkey_io::file_lock::{self, FileLock};
-use authkey_io::{host, lock};
+use authkey_io::file_lock::FileLock;
+use authkey_io::{Waker, host, lock};
 use authkey_proto::{Clock, DenyReason};
 use authkey_telemetry::LatencyHistogram;
 use authkey_trust::enrol::EkPolicy;
@@ -41,23 +45,23 @@ use tracing::error;
 
 pub use self::connection::Connection;
 pub use self::dispatch::Reply;
+pub use self::sweep::Sweeper;
 use crate::error::{Error, Result};
-use crate::manufacturers;
-use crate::sqlite::SqliteStore;
-use crate::state::State;
+use crate::model::Change;
+use crate::state::{Availability, State};
 use crate::store::CLOCK_FILE;
+use crate::{manufacturers, setup};
 
 /// After `EX_SOFTWARE`, systemd starts the service again.
 const EXIT_INTERNAL_ERROR: i32 = 70;
 
 pub struct Api {
     pub config: Config,
-    pub clock: SteadyClock,
+    pub clock: Arc<SteadyClock>,
+    pub availability: Arc<Availability>,
     state: Mutex<State>,
-    /// This is a copy of the keyring's, so that accepting a connection never waits for the disk.
-    tls_config: Mutex<Arc<ServerConfig>>,
-    /// This is held from reading the keyring until replacing it, which may take a TPM seconds.
-    rotation_lock: Mutex<()>,
+    tls_config: Arc<Mutex<Arc<ServerConfig>>>,
+    recovery: Mutex<recovery::Progress>,
     manufacturers: EkPolicy,
     key_change_rates: Mutex<quota::ChangeRates>,
     trail: AuditTrail,
@@ -67,24 +71,48 @@ pub struct Api {
     _folder_lock: FileLock,
 }
 
+/// The state, under its lock. Dropping it also lets other instances write again.
+pub struct Locked<'a>(MutexGuard<'a, State>);
+
+impl Deref for Locked<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.0
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.0
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        self.0.store.unlock();
+    }
+}
+
 impl Api {
-    pub fn open(config: Config, host_clock: Arc<dyn Clock>) -> Result<Self> {
-        let folder = &config.authority.state;
-        let audit_folder = &config.authority.audit;
-        file::create_folder(folder, Access::PrivateOrRoot)?;
+    /// `waker` is woken when another instance has made a change.
+    pub fn open(config: Config, host_clock: Arc<dyn Clock>, waker: Waker) -> Result<Self> {
+        let (folder, audit_folder) = (&config.authority.state, &config.authority.audit);
+        let _folder_lock = setup::lock_folder(&config)?;
         file::create_folder(audit_folder, Access::PrivateOrRoot)?;
-        let _folder_lock =
-            file_lock::own_folder(folder)?.ok_or_else(|| Error::Running(folder.clone()))?;
+        let store = setup::open_or_create(&config, &*host_clock, waker)?;
         let origin = Origin { job: None, uid: host::uid(), node: host::node_name() };
         let trail = AuditTrail::open(audit_folder, origin.clone(), config.audit.settings());
-        let clock = SteadyClock::open(host_clock, folder.join(CLOCK_FILE), None);
-        let state = State::load(Box::new(SqliteStore::open(folder)?), &config, clock.now())?;
+        let clock = Arc::new(SteadyClock::open(host_clock, folder.join(CLOCK_FILE), None));
+        let last_known = setup::last_revision(&config);
+        let state = State::load(store, &config, clock.clone(), last_known.unwrap_or_default())?;
         let api = Self {
             trail: trail.map_err(FileError::at(audit_folder))?,
             manufacturers: manufacturers::load(&config.authority.manufacturers)?,
             key_change_rates: Mutex::default(),
-            tls_config: state.keyring.tls_config.clone().into(),
-            rotation_lock: Mutex::default(),
+            availability: state.availability.clone(),
+            tls_config: state.tls_config.clone(),
+            recovery: recovery::Progress::new(last_known).into(),
             state: state.into(),
             grants_signed: AtomicU64::default(),
             request_latency: LatencyHistogram::default(),
@@ -93,8 +121,9 @@ impl Api {
             origin,
             _folder_lock,
         };
-        api.provide_local_admin()?;
         api.audit_best_effort(api.record(Event::Start).detailed("authority"));
+        api.recover_own_knowledge()?;
+        api.provide_local_admin()?;
         Ok(api)
     }
 
@@ -104,14 +133,27 @@ impl Api {
 
     /// A panic under this lock may have come between a commit and the update of memory, so that a
     /// revoked right would still be granted. Only a restart, which reads the store again, mends that.
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(|_| {
+    fn state(&self) -> Locked<'_> {
+        Locked(self.state.lock().unwrap_or_else(|_| {
             error!(
                 "the authority stops, since an internal error may have left its state incomplete; \
                  start it again, and report the error above"
             );
             process::exit(EXIT_INTERNAL_ERROR)
-        })
+        }))
+    }
+
+    /// The state with every instance's changes, which no other can add to until the next commit.
+    fn state_for_change(&self) -> Result<Locked<'_>> {
+        let mut state = self.state();
+        // Requests that have queued behind an outage must not each wait for the database in turn.
+        self.availability.check().map_err(Error::Unavailable)?;
+        state.begin()?;
+        Ok(state)
+    }
+
+    fn grace(&self) -> Duration {
+        self.config.authority.grace.0
     }
 
     fn lease(&self) -> Duration {
@@ -128,6 +170,20 @@ impl Api {
             let why = format!("the authority can't write its audit trail ({error}); make room");
             Refusal::new(DenyReason::AuditFailed, why)
         })
+    }
+
+    /// Takes rights away, even if neither the changes nor their `records` can be written.
+    fn revoke(
+        &self,
+        state: &mut State,
+        changes: Vec<Change>,
+        records: impl IntoIterator<Item = Record>,
+    ) -> Result<()> {
+        state.commit_revocation(changes)?;
+        for record in records {
+            self.audit_best_effort(record);
+        }
+        state.check_stored()
     }
 
     /// Audits something that must take effect even if the disk is full, such as a revocation.
@@ -151,15 +207,16 @@ mod tests {
         config.authority.state = folder.join("state");
         config.authority.audit = folder.join("audit");
         config.authority.manufacturers = folder.join("none");
-        let api = Api::open(config, Arc::new(host::SystemClock)).unwrap();
-        api.sweep().unwrap();
+        config.cluster.root = folder.join("none");
+        let api = Api::open(config, Arc::new(host::SystemClock), Waker::new().unwrap()).unwrap();
+        api.overview();
         println!("served before");
         let poison = || {
             let _state = api.state();
             panic!("between a commit and the update of memory");
         };
         thread::scope(|scope| scope.spawn(poison).join().unwrap_err());
-        api.sweep().unwrap();
+        api.overview();
         println!("served after");
     }
 

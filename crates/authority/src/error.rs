@@ -25,13 +25,18 @@ pub enum Error {
     #[error(transparent)]
     File(#[from] FileError),
     #[error("the authority's database failed: {0}; check its disk, or restore a backup")]
-    Database(#[from] rusqlite::Error),
+    Sqlite(#[from] rusqlite::Error),
+    #[error("PostgreSQL failed: {0}; check that server, and `database` under [authority]")]
+    Postgres(String),
+    /// This instance can't serve for now.
+    #[error("{0}")]
+    Unavailable(String),
     #[error("the authority's database is damaged: {0}; restore a backup")]
     Damaged(#[from] FormatError),
     #[error(
-        "{0:?} has format version {1}, which this authkey can't read; use the release that wrote it"
+        "{0} has format version {1}, which this authkey can't read; use the release that wrote it"
     )]
-    Version(PathBuf, u32),
+    Version(String, i64),
     #[error("an authority is running on {0:?}; run `systemctl stop authkey-authority` first")]
     Running(PathBuf),
     #[error("cannot listen on {0}: {1}; stop what listens there, or configure another address")]
@@ -50,6 +55,10 @@ impl Error {
         match self {
             Self::Refused(refusal) => return Response::Refused(refusal),
             Self::Invalid(_) | Self::NodeList(_) => {}
+            // The state logs these, once for each outage.
+            Self::Sqlite(_) | Self::Postgres(_) | Self::Unavailable(_) => {
+                return Response::Unavailable(self.to_string());
+            }
             _ => tracing::error!("{self}"),
         }
         Response::Failed(self.to_string())

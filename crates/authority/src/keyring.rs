@@ -9,15 +9,15 @@ use std::time::{Duration, SystemTime};
 
 use authkey_io::lock;
 use authkey_tpm::{KeySeed, Tpm};
-use authkey_trust::mtls::MAX_ROTATIONS;
+use authkey_trust::mtls::{self, MAX_ROTATIONS};
 use authkey_trust::{ExternalKey, NodeSigner, PublicKey, Root, Roots, SigningAuthority};
+use aws_lc_rs::hmac;
 use serde::{Deserialize, Serialize};
 use tokio_rustls::rustls::ServerConfig;
 use tracing::error;
 use zeroize::Zeroizing;
 
 use crate::error::{Result, ensure};
-use crate::store::Stored;
 
 /// How many leases a node's certificate lasts.
 pub const CERTIFICATE_LEASES: u32 = 2;
@@ -28,16 +28,13 @@ enum StoredKey {
     Tpm { device: PathBuf, seed: Zeroizing<[u8; 32]>, root: Vec<u8> },
 }
 
+/// Its encoding is part of the database's format.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct StoredKeys {
     signing: StoredKey,
     /// The certificates in which each earlier key named the next, the oldest first.
     succession: Vec<Vec<u8>>,
     rotation: Option<Rotation>,
-}
-
-impl Stored for StoredKeys {
-    const TABLE: &str = "key";
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -56,14 +53,11 @@ pub struct Keyring {
     pub signer: SigningAuthority,
     pub roots: Roots,
     pub tls_config: Arc<ServerConfig>,
+    /// This authenticates receipts.
+    pub receipt_key: hmac::Key,
 }
 
 impl Keyring {
-    pub fn generate(tpm: Option<&Path>, now: SystemTime) -> Result<Self> {
-        let (signing, _) = generate_key(tpm, now)?;
-        Self::load(StoredKeys { signing, succession: Vec::new(), rotation: None }, now)
-    }
-
     pub fn load(keys: StoredKeys, now: SystemTime) -> Result<Self> {
         let signer = match &keys.signing {
             StoredKey::File(bytes) => SigningAuthority::from_bytes(bytes)?,
@@ -77,7 +71,8 @@ impl Keyring {
             Some(rotation) => rotation.roots.clone(),
             None => signer.root().clone().into(),
         };
-        Ok(Self { tls_config: signer.server(&keys.succession)?.into(), keys, signer, roots })
+        let tls_config = signer.server(&keys.succession)?.into();
+        Ok(Self { tls_config, receipt_key: keys.signing.receipt_key(), keys, signer, roots })
     }
 
     pub fn is_in_tpm(&self) -> bool {
@@ -95,7 +90,7 @@ impl Keyring {
         tpm: Option<&Path>,
         lease: Option<Duration>,
         now: SystemTime,
-    ) -> Result<Self> {
+    ) -> Result<StoredKeys> {
         ensure!(
             self.keys.rotation.is_none() || lease.is_none(),
             "the last rotation is still under way; `authkey status` shows when it ends"
@@ -117,26 +112,56 @@ impl Keyring {
                 keys.switch(key, certificate);
             }
         }
-        Self::load(keys, now)
+        Ok(keys)
     }
 
     /// The next stage of a rotation, if it is due.
-    pub fn next_stage(&self, now: SystemTime) -> Option<Result<Self>> {
+    pub fn next_stage(&self, lease: Duration, now: SystemTime) -> Option<StoredKeys> {
         let rotation = self.keys.rotation.as_ref()?;
         let due = if rotation.next.is_some() { rotation.switch } else { rotation.retire };
         if now < due {
             return None;
         }
         let mut keys = self.keys.clone();
-        match keys.rotation.as_mut()?.next.take() {
+        let rotation = keys.rotation.as_mut()?;
+        // An outage may have delayed the switch, and the old key has signed until now.
+        rotation.retire = rotation.retire.max(now + lease * CERTIFICATE_LEASES);
+        match rotation.next.take() {
             Some((key, certificate)) => keys.switch(key, certificate),
             None => keys.rotation = None,
         }
-        Some(Self::load(keys, now))
+        Some(keys)
+    }
+}
+
+impl StoredKey {
+    fn receipt_key(&self) -> hmac::Key {
+        let secret: &[u8] = match self {
+            Self::File(bytes) => bytes,
+            Self::Tpm { seed, .. } => &**seed,
+        };
+        let derived = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), b"authkey receipts");
+        hmac::Key::new(hmac::HMAC_SHA256, derived.as_ref())
+    }
+
+    fn root(&self) -> Result<Root> {
+        Ok(match self {
+            Self::File(bytes) => SigningAuthority::from_bytes(bytes)?.root().clone(),
+            Self::Tpm { root, .. } => Root::from_der(root)?,
+        })
     }
 }
 
 impl StoredKeys {
+    pub fn generate(tpm: Option<&Path>, now: SystemTime) -> Result<Self> {
+        Ok(Self { signing: generate_key(tpm, now)?.0, succession: Vec::new(), rotation: None })
+    }
+
+    /// Whether these are the keys of the same authority as `earlier`, and at least as new.
+    pub fn succeed(&self, earlier: &Self) -> Result<bool> {
+        Ok(mtls::succeeds(&self.signing.root()?, &earlier.signing.root()?, &self.succession))
+    }
+
     fn switch(&mut self, key: StoredKey, certificate: Vec<u8>) {
         self.signing = key;
         self.succession.push(certificate);

@@ -1,20 +1,24 @@
 //! A cluster's authority. It enrols nodes, signs grants, and publishes revocations.
 //!
 //! `server` reads requests from the network, `api` allows or refuses each one, and `state` holds
-//! what is known. Every decision is made in memory under one lock, and every change is written to
-//! the `store` first. `docs/authority.md` gives the rules and the limits.
+//! what is known. Every decision is made in memory under one lock. Its outcome is a list of changes
+//! to the `model`, which the `store` writes before they take effect. Instances that share a database
+//! take turns at that. `docs/authority.md` gives the rules and the limits.
 
 mod api;
-mod backup;
+mod commands;
 mod connection_limiter;
 mod error;
 mod keyring;
 mod manufacturers;
+mod merge;
+mod model;
 mod server;
-mod sqlite;
+mod setup;
 mod state;
 mod store;
+mod trail;
 
-pub use crate::backup::{backup, restore};
+pub use crate::commands::{Restored, backup, create, move_to_postgresql, restore};
 pub use crate::error::Error;
 pub use crate::server::AuthorityService;

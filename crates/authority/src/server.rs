@@ -2,26 +2,28 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use authkey_cluster::config::{Config, PORT};
-use authkey_cluster::wire::{NodeRequest, Request, Response};
-use authkey_io::frame;
+use authkey_cluster::wire::{
+    KEEPALIVE_INTERVAL, MAX_NODE_REQUEST_LEN, NodeRequest, Request, Response,
+};
+use authkey_io::{Waker, Worker, frame};
 use authkey_proto::{Clock, RateLimiter};
 use authkey_telemetry::Exporter;
 use authkey_trust::mtls::Claim;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::{Builder, Runtime};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
-use tracing::error;
 
-use crate::api::{Api, Connection, Reply};
+use crate::api::{Api, Connection, Reply, Sweeper};
 use crate::connection_limiter::{ConnectionLimiter, Permit, Principal};
 use crate::error::{Error, Result};
 
@@ -29,7 +31,8 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// This is long because the client's TPM may be at work between two messages.
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(120);
 const QUOTE_TIMEOUT: Duration = Duration::from_secs(15);
-const SWEEP_INTERVAL: Duration = Duration::from_millis(500);
+/// How often it is checked that this instance may still serve.
+const AVAILABILITY_INTERVAL: Duration = Duration::from_millis(100);
 /// Accepting fails when the system is out of descriptors or memory.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 /// A connection may make this many requests at once, and then one each `REQUEST_INTERVAL`.
@@ -46,12 +49,14 @@ pub struct AuthorityService {
     address: SocketAddr,
     _runtime: Runtime,
     _exporter: Option<Exporter>,
+    _sweeper: Worker,
 }
 
 impl AuthorityService {
-    /// Opens the state that `config` names, creating it if there is none, and starts to serve.
+    /// Opens the state that `config` names, or creates it on a host that has had none, and starts to serve.
     pub fn start(config: Config, host_clock: Arc<dyn Clock>) -> Result<Self> {
-        let api = Arc::new(Api::open(config, host_clock)?);
+        let waker = Waker::new()?;
+        let api = Arc::new(Api::open(config, host_clock, waker.clone())?);
         let mut exporter = None;
         if let Some(address) = api.config.authority.metrics {
             let api = api.clone();
@@ -69,11 +74,20 @@ impl AuthorityService {
                 .or_else(|_| listen((Ipv4Addr::UNSPECIFIED, PORT).into()))?,
         };
         let address = listener.local_addr()?;
-        runtime.spawn(sweep_regularly(api.clone()));
-        let server =
-            Server { api, limiter: Mutex::default(), signers: Semaphore::new(MAX_SIGNERS) };
-        runtime.spawn(Arc::new(server).accept(listener));
-        Ok(Self { address, _runtime: runtime, _exporter: exporter })
+        let swept = api.clone();
+        let _sweeper = Worker::spawn_with("authkey-sweep", waker, move |context| {
+            Sweeper::run(swept, context)
+        })?;
+        let server = Arc::new(Server {
+            sends_keepalives: api.config.authority.database.is_some(),
+            api,
+            limiter: Mutex::default(),
+            signers: Semaphore::new(MAX_SIGNERS),
+            outage: watch::Sender::new(None),
+        });
+        runtime.spawn(server.clone().announce_outages());
+        runtime.spawn(server.accept(listener));
+        Ok(Self { address, _runtime: runtime, _exporter: exporter, _sweeper })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -100,28 +114,34 @@ async fn blocking<T: Send + 'static>(
     Ok(spawn_blocking(move || work(&api)).await?)
 }
 
-async fn sweep_regularly(api: Arc<Api>) {
-    let mut last_failure = String::new();
-    loop {
-        sleep(SWEEP_INTERVAL).await;
-        match blocking(&api, Api::sweep).await {
-            Ok(Err(error)) if error.to_string() == last_failure => {}
-            Ok(Err(error)) => {
-                error!("{error}");
-                last_failure = error.to_string();
-            }
-            _ => last_failure.clear(),
-        }
-    }
-}
-
 struct Server {
     api: Arc<Api>,
     limiter: Mutex<ConnectionLimiter>,
     signers: Semaphore,
+    /// Where there are other instances, a client must soon notice that this one has gone silent.
+    sends_keepalives: bool,
+    /// Why this instance can't serve, if it can't.
+    outage: watch::Sender<Option<String>>,
 }
 
 impl Server {
+    async fn announce_outages(self: Arc<Self>) {
+        loop {
+            sleep(AVAILABILITY_INTERVAL).await;
+            let outage = self.api.availability.check().err();
+            if *self.outage.borrow() != outage {
+                self.outage.send_replace(outage);
+            }
+        }
+    }
+
+    /// Waits until this instance can't serve, and gives the response that sends a client elsewhere.
+    async fn next_outage(&self) -> Response {
+        let mut outages = self.outage.subscribe();
+        let why = outages.wait_for(Option::is_some).await.ok().and_then(|why| why.clone());
+        Response::Unavailable(why.unwrap_or_default())
+    }
+
     async fn accept(self: Arc<Self>, listener: TcpListener) {
         loop {
             if let Ok((socket, from)) = listener.accept().await {
@@ -139,18 +159,26 @@ impl Server {
         let acquire = |principal| Permit::acquire(&self.limiter, principal, Instant::now().into());
         let permit = acquire(Principal::Anonymous(from.ip()));
         let handshake = TlsAcceptor::from(self.api.tls_config()).accept(socket);
-        let stream =
+        let mut stream =
             permit.run_until_evicted(timeout(HANDSHAKE_TIMEOUT, handshake)).await?.ok()?.ok()?;
         let claim = Claim::read(stream.get_ref().1.peer_certificates());
-        let connection =
-            blocking(&self.api, move |api| api.authenticate(claim, from)).await.ok()?;
+        let arrived = Instant::now().into();
+        let authenticated = tokio::select! {
+            biased;
+            outage = self.next_outage() => Err(outage),
+            outcome = blocking(&self.api, move |api| api.authenticate(claim, from, arrived)) => {
+                outcome.ok()?.map_err(Error::into_response)
+            }
+        };
+        let connection = match authenticated {
+            Ok(connection) => connection,
+            Err(outage) => return permit.run_until_evicted(send(&mut stream, &outage)).await?.ok(),
+        };
         drop(permit);
         let permit = acquire(connection.principal());
         permit.run_until_evicted(self.serve_requests(stream, connection)).await?.ok()
     }
 
-    /// A client sends nothing while it waits for a response, so a read that ends during a wait
-    /// means that the client has hung up.
     async fn serve_requests(
         &self,
         mut stream: TlsStream<TcpStream>,
@@ -158,48 +186,73 @@ impl Server {
     ) -> io::Result<()> {
         let (max_requests, max_len) = match connection.principal() {
             Principal::Anonymous(_) => (MAX_ANONYMOUS_REQUESTS, 16 << 10),
-            Principal::Node(_) => (u32::MAX, 1 << 20),
+            Principal::Node(_) => (u32::MAX, MAX_NODE_REQUEST_LEN),
             Principal::Identity(_) => (u32::MAX, frame::MAX_LEN),
         };
+        send(&mut stream, &Response::Ready { sends_keepalives: self.sends_keepalives }).await?;
         let mut rate = RateLimiter::new(MAX_REQUEST_BURST, REQUEST_INTERVAL);
         for _ in 0..max_requests {
-            let mut request = timeout(MESSAGE_TIMEOUT, receive(&mut stream, max_len)).await??;
+            let request = timeout(MESSAGE_TIMEOUT, receive(&mut stream, max_len)).await??;
             let delay = rate.reserve(Instant::now().into());
             if !delay.is_zero() {
                 sleep(delay).await;
             }
-            let signer = match request {
-                Request::Node(NodeRequest::Grant(..) | NodeRequest::Certify) => tokio::select! {
-                    signer = self.signers.acquire() => signer.ok(),
-                    // A backlog would never clear if clients that have given up were served.
-                    _ = stream.read_u8() => return Ok(()),
-                },
-                _ => None,
-            };
-            let asked = Instant::now();
-            let response = loop {
-                let handle = move |api: &Api| (api.handle(&mut connection, request), connection);
-                let reply;
-                (reply, connection) = blocking(&self.api, handle).await?;
-                match reply {
-                    Reply::Now(response) => break response,
-                    Reply::AwaitChange { mut changed, max_wait, retry } => tokio::select! {
-                        waited = timeout_at(asked + max_wait, changed.changed()) => match waited {
-                            Ok(_) => request = retry,
-                            Err(_) => break Response::NodeSnapshot(None, self.api.clock.now()),
-                        },
-                        _ = stream.read_u8() => return Ok(()),
-                    },
-                    Reply::AwaitQuote { quoted, finish } => {
-                        let values = timeout(QUOTE_TIMEOUT, quoted).await.ok().and_then(Result::ok);
-                        break blocking(&self.api, move |api| finish(api, values)).await?;
+            let mut answer = pin!(self.answer(connection, request));
+            let response;
+            (response, connection) = loop {
+                tokio::select! {
+                    answered = &mut answer => break answered?,
+                    () = sleep(KEEPALIVE_INTERVAL), if self.sends_keepalives => {
+                        send(&mut stream, &Response::Keepalive).await?;
                     }
+                    // A client sends nothing while it waits, so it has hung up. A backlog would never
+                    // clear if such clients were served.
+                    _ = stream.read_u8() => return Ok(()),
                 }
             };
-            drop(signer);
-            timeout(MESSAGE_TIMEOUT, send(&mut stream, &response)).await??;
+            send(&mut stream, &response).await?;
         }
         Ok(())
+    }
+
+    async fn answer(
+        &self,
+        mut connection: Connection,
+        mut request: Request,
+    ) -> io::Result<(Response, Connection)> {
+        let _signer = match request {
+            Request::Node(NodeRequest::Grant(..) | NodeRequest::Certify) => {
+                self.signers.acquire().await.ok()
+            }
+            _ => None,
+        };
+        let asked = Instant::now();
+        loop {
+            let handle = move |api: &Api| (api.handle(&mut connection, request), connection);
+            let reply;
+            (reply, connection) = blocking(&self.api, handle).await?;
+            request = match reply {
+                Reply::Now(response) => return Ok((response, connection)),
+                Reply::Later(pause, retry) => {
+                    sleep(pause).await;
+                    retry
+                }
+                Reply::AwaitChange { mut changed, max_wait, retry } => tokio::select! {
+                    waited = timeout_at(asked + max_wait, changed.changed()) => match waited {
+                        Ok(_) => retry,
+                        Err(_) => return Ok((Response::Unchanged(self.api.clock.now()), connection)),
+                    },
+                    outage = self.next_outage() => return Ok((outage, connection)),
+                },
+                Reply::AwaitQuote { quoted, finish } => {
+                    let values = timeout(QUOTE_TIMEOUT, quoted).await.ok().and_then(Result::ok);
+                    return Ok((
+                        blocking(&self.api, move |api| finish(api, values)).await?,
+                        connection,
+                    ));
+                }
+            };
+        }
     }
 }
 
@@ -210,6 +263,9 @@ async fn receive(stream: &mut TlsStream<TcpStream>, max_len: usize) -> io::Resul
 }
 
 async fn send(stream: &mut TlsStream<TcpStream>, response: &Response) -> io::Result<()> {
-    stream.write_all(&frame::encode(response)?).await?;
-    stream.flush().await
+    let write = async {
+        stream.write_all(&frame::encode(response)?).await?;
+        stream.flush().await
+    };
+    timeout(MESSAGE_TIMEOUT, write).await?
 }

@@ -1,102 +1,145 @@
 //! All that the authority knows, in memory.
 //!
-//! `updates` makes every change. `snapshot` and `filter_policy` work out what agents and enforcers
-//! are told. The other modules each hold one kind of data.
+//! `transactions` stores each change and learns of other instances' changes, and `updates` applies
+//! them. `snapshot` and `filter_policy` work out what agents and enforcers are told. The other modules
+//! each hold one kind of data.
 
-mod audit_heads;
+mod availability;
 pub mod enforcers;
 mod filter_policy;
 pub mod jobs;
 mod key_uses;
 mod multi_map;
 pub mod nodes;
-pub mod pending_nodes;
+mod pending_nodes;
+mod presence;
+mod revocations;
+mod shared_keys;
 mod snapshot;
+mod transactions;
 mod updates;
 mod users;
 mod watchers;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
-use std::sync::Arc;
-use std::time::SystemTime;
+use std::sync::{Arc, Mutex};
+use std::time::{Instant, SystemTime};
 
+use authkey_cluster::SteadyClock;
 use authkey_cluster::config::Config;
-use authkey_cluster::wire::{BootState, IdentityInfo};
-use authkey_policy::Policy;
-use authkey_proto::{JobId, Label};
+use authkey_cluster::wire::{BootState, IdentityInfo, Revision};
+use authkey_proto::{Clock, JobId, Label, NodeName};
 use authkey_trust::Fingerprint;
-use serde::{Deserialize, Serialize};
+use tokio_rustls::rustls::ServerConfig;
 
-pub use self::audit_heads::AuditHeads;
-use crate::error::Result;
+pub use self::availability::Availability;
+use crate::error::{Error, Result};
 use crate::keyring::Keyring;
-use crate::store::{Batch, Store, Stored};
-
-/// The name of a record that is alone in its table.
-const SINGLETON: &str = "";
+use crate::model::{
+    Change, Contents, QuoteRequest, RecentRevocations, Recovery, SchedulerStatus, Stamp,
+};
+use crate::store::{Instances, Store};
 
 pub struct State {
-    pub store: Box<dyn Store>,
+    pub store: Store,
+    /// The last change that memory holds.
+    pub stamp: Stamp,
     pub keyring: Arc<Keyring>,
-    pub nodes: nodes::Nodes,
+    pub records: Records,
     pub pending_nodes: pending_nodes::PendingNodes,
-    pub jobs: jobs::Jobs,
-    pub policy: Policy,
-    pub key_uses: key_uses::KeyUses,
     pub users: users::Users,
+    pub watchers: watchers::Watchers,
+    /// Why enforcers cannot apply their policies, by their own account.
+    pub enforcer_errors: BTreeMap<NodeName, String>,
+    pub instances: Instances,
+    pub availability: Arc<Availability>,
+    /// This is a copy of the keyring's, so that accepting a connection never waits for the state.
+    pub tls_config: Arc<Mutex<Arc<ServerConfig>>>,
+    /// Why the last change could not be stored.
+    pub write_failure: Option<String>,
+    /// Why no disk space could be set aside for revocations.
+    pub reserve_failure: Option<String>,
+    /// Since when changes could be stored without a break.
+    pub writable_since: SystemTime,
+    /// When a node last handed back its receipt.
+    pub last_recovered: Option<Instant>,
+    /// The nodes that have handed back an enrolment to this instance since the last restore.
+    pub recovered_enrolments: BTreeSet<NodeName>,
+    /// The stamp that the database had when it was last read whole.
+    pub loaded: Stamp,
+    /// Revocations that are in force, although they could not be stored yet.
+    unstored: Vec<Change>,
+    /// Whether memory may lack part of a change, and must be read again.
+    is_incomplete: bool,
+    clock: Arc<SteadyClock>,
+}
+
+/// What memory holds of the database, apart from the signing keys.
+#[derive(Default)]
+pub struct Records {
+    pub nodes: nodes::Nodes,
+    pub attested_agents: HashMap<NodeName, Fingerprint>,
+    pub quotes: HashMap<NodeName, QuoteRequest>,
+    pub jobs: jobs::Jobs,
+    pub shared_keys: shared_keys::SharedKeys,
+    pub key_uses: key_uses::KeyUses,
     pub enforcers: enforcers::Enforcers,
     pub boot_states: BTreeMap<Label, BootState>,
     pub identities: HashMap<Fingerprint, IdentityInfo>,
-    pub watchers: watchers::Watchers,
-    /// When the scheduler last listed its jobs.
-    pub reconciled: Option<SystemTime>,
+    pub recent_revocations: Arc<RecentRevocations>,
+    pub scheduler: SchedulerStatus,
+    pub recovery: Option<Recovery>,
+    pub recovered: BTreeSet<NodeName>,
     /// All the enforcers of a job ask for its hosts' addresses, so those are worked out once.
     job_address_cache: HashMap<JobId, Arc<[IpAddr]>>,
 }
 
-impl Stored for BootState {
-    const TABLE: &str = "boot state";
-}
-
-impl Stored for IdentityInfo {
-    const TABLE: &str = "identity";
-}
-
-#[derive(Serialize, Deserialize)]
-struct StoredPolicy(Vec<u8>);
-
-impl Stored for StoredPolicy {
-    const TABLE: &str = "ledger";
-}
-
 impl State {
-    pub fn load(mut store: Box<dyn Store>, config: &Config, now: SystemTime) -> Result<Self> {
-        let keyring = match store.get(SINGLETON)? {
-            Some(keys) => Keyring::load(keys, now)?,
-            None => {
-                let keyring = Keyring::generate(config.authority.tpm.as_deref(), now)?;
-                store.commit(Batch::default().put(SINGLETON, &keyring.keys))?;
-                keyring
-            }
-        };
-        let policy = store.get(SINGLETON)?.map(|StoredPolicy(bytes)| Policy::from_bytes(&bytes));
-        let jobs = jobs::Jobs::load(&*store)?;
-        Ok(Self {
-            keyring: keyring.into(),
-            nodes: nodes::Nodes::load(&*store)?,
-            pending_nodes: Default::default(),
-            policy: policy.transpose()?.unwrap_or_default(),
-            key_uses: key_uses::KeyUses::load(&*store, &jobs)?,
-            jobs,
-            users: users::Users::new(config),
-            enforcers: enforcers::Enforcers::load(&*store)?,
-            boot_states: store.all()?,
-            identities: store.all()?,
-            watchers: watchers::Watchers::new()?,
-            reconciled: None,
-            job_address_cache: HashMap::new(),
+    /// `last_known` is the latest revision that this host has seen.
+    pub fn load(
+        mut store: Store,
+        config: &Config,
+        clock: Arc<SteadyClock>,
+        last_known: Revision,
+    ) -> Result<Self> {
+        let contents = load_contents(&mut store)?;
+        let keyring = Keyring::load(contents.signing_keys.clone(), clock.now())?;
+        let name = config.agent.node_name();
+        let name =
+            name.map_err(|why| Error::Invalid(format!("{why}; set `name` under [agent]")))?;
+        let mut state = Self {
+            availability: Availability::new(store.is_shared()).into(),
             store,
-        })
+            stamp: Stamp { revision: last_known, ..contents.stamp },
+            loaded: contents.stamp,
+            tls_config: Mutex::new(keyring.tls_config.clone()).into(),
+            keyring: keyring.into(),
+            records: Records::default(),
+            pending_nodes: Default::default(),
+            users: users::Users::new(config),
+            watchers: Default::default(),
+            enforcer_errors: BTreeMap::new(),
+            instances: Instances::new(name),
+            write_failure: None,
+            reserve_failure: None,
+            writable_since: clock.now(),
+            last_recovered: None,
+            recovered_enrolments: BTreeSet::new(),
+            unstored: Vec::new(),
+            is_incomplete: true,
+            clock,
+        };
+        state.join_instances(contents.stamp)?;
+        state.take_contents(contents)?;
+        state.store.unlock();
+        Ok(state)
     }
+}
+
+fn load_contents(store: &mut Store) -> Result<Contents> {
+    let name = store.name();
+    store.load()?.ok_or_else(|| {
+        Error::Unavailable(format!("{name} holds no authority any more; restore a backup"))
+    })
 }

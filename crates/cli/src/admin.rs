@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use authkey_authority_client::{Connection, Connector, Error, ask};
-use authkey_cluster::config::{AuthorityAddress, Config, PORT};
+use authkey_cluster::config::{AuthorityList, Config, PORT};
 use authkey_cluster::pem;
 use authkey_cluster::wire::{AdminRequest, EnforcerInfo, Overview, Response};
 use authkey_io::{SITE_AGENT, site};
 
 /// This is longer than the authority waits for a node's quote.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args, Clone, Default)]
 pub struct ConfigArg {
@@ -28,6 +29,10 @@ impl ConfigArg {
             ensure!(path.exists(), "there is no {path:?}; name a file that exists");
         }
         Ok(Config::load(self.config.as_deref().unwrap_or(site::PATH.as_ref()))?)
+    }
+
+    pub fn is_named(&self) -> bool {
+        self.config.is_some()
     }
 
     /// Where the node's agent would listen, even if the configuration is broken.
@@ -46,6 +51,10 @@ pub struct Admin {
 }
 
 impl Admin {
+    pub fn names_identity(&self) -> bool {
+        self.identity.is_some()
+    }
+
     pub fn has_identity(&self, config: &Config) -> bool {
         self.identity.is_some() || config.authority.admin_identity().exists()
     }
@@ -69,7 +78,23 @@ impl Admin {
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
-        connect_to(address.into(), &identity, REQUEST_TIMEOUT)
+        let mut instances = AuthorityList::from(address);
+        // This host's own instance may be the one that is down.
+        if let (Some(_), Some(all)) = (&config.authority.database, &config.cluster.authority) {
+            instances = instances.and(all.addresses());
+        }
+        connect_to(instances, &identity, REQUEST_TIMEOUT)
+    }
+
+    /// Why each of the configured instances can't serve, if there are several.
+    pub fn instance_failures(&self, config: &Config) -> Vec<String> {
+        let identity = self.identity.clone().unwrap_or(config.authority.admin_identity());
+        let all = config.cluster.authority.as_ref().map_or(&[][..], AuthorityList::addresses);
+        let tries = all
+            .iter()
+            .filter(|_| all.len() > 1)
+            .map(|one| connect_to(one.clone().into(), &identity, PROBE_TIMEOUT));
+        tries.filter_map(Result::err).map(|error| error.to_string()).collect()
     }
 
     /// Sends a request whose only result is that it was done.
@@ -91,8 +116,8 @@ pub fn connect(config: &Config, identity: &Path, timeout: Duration) -> Result<Co
     connect_to(config.cluster.authority.clone().ok_or(Error::NoAuthority)?, identity, timeout)
 }
 
-fn connect_to(address: AuthorityAddress, identity: &Path, timeout: Duration) -> Result<Connection> {
+fn connect_to(instances: AuthorityList, identity: &Path, timeout: Duration) -> Result<Connection> {
     let identity = pem::read_identity(identity)?;
-    Ok(Connector::new(address, identity.roots(), Some(&identity.credential()?))?
+    Ok(Connector::new(instances.into(), identity.roots(), Some(&identity.credential()?))?
         .connect(timeout)?)
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
-use authkey_authority::{AuthorityService, backup, restore};
+use authkey_authority::{AuthorityService, Restored, backup, create, move_to_postgresql, restore};
 use authkey_authority_client::ask;
 use authkey_cluster::wire::{AdminRequest, ClientRole, IdentityInfo, JobInfo, Response};
 use authkey_io::file::{self, FileError};
@@ -40,12 +40,20 @@ pub enum Command {
     },
     /// Copy all of the authority's state, its key included, to a new file. The authority may be running
     Backup { file: PathBuf },
-    /// Restore the authority's state from a backup. The authority must be stopped
+    /// Restore the authority's state from a backup, keeping later revocations. This host's instance must be stopped
     Restore {
         file: PathBuf,
         /// Move the existing state aside first
         #[arg(long)]
         replace: bool,
+    },
+    /// Move the authority's state from SQLite to the PostgreSQL database that the configuration names. The authority must be stopped
+    Move,
+    /// Create a new authority on a host that has had one before
+    Create {
+        /// Confirm that the previous one is lost for good. Every node must then be enrolled again
+        #[arg(long, required = true)]
+        abandon_previous: bool,
     },
     /// Print what a node has reported of its audit trail, for `authkey audit verify --heads`
     Heads { node: NodeName },
@@ -86,10 +94,10 @@ pub fn run(admin: &Admin, command: Command) -> Result<u8> {
         }
         Command::Jobs(format) => {
             let jobs = ask!(admin.connect()?, AdminRequest::Jobs, Response::Jobs(all) => all)?;
-            let rows = jobs.into_iter().map(|JobInfo { job, uid, nodes, until, used }| {
-                json!({"job": job, "uid": uid, "used": used, "until": time(until), "nodes": nodes})
+            let rows = jobs.into_iter().map(|JobInfo { job, uid, nodes, until, is_revoked, used }| {
+                json!({"job": job, "uid": uid, "used": used, "revoked": is_revoked, "until": time(until), "nodes": nodes})
             });
-            format.print(&["job", "uid", "used", "until", "nodes"], rows)?;
+            format.print(&["job", "uid", "used", "revoked", "until", "nodes"], rows)?;
         }
         Command::RevokeKeys { uid } => {
             admin.change(AdminRequest::RevokeKeys(uid))?;
@@ -102,15 +110,37 @@ pub fn run(admin: &Admin, command: Command) -> Result<u8> {
         }
         Command::Rotate { now } => rotate(admin, now)?,
         Command::Backup { file } => {
-            backup(&admin.config.load()?.authority.state, &file)?;
+            backup(&admin.config.load()?, &file)?;
             say!("wrote {file:?}; keep it as secret as the authority's key");
         }
         Command::Restore { file, replace } => {
-            if let Some(moved) = restore(&admin.config.load()?.authority.state, &file, replace)? {
-                say!("the state that was there is in {moved:?}");
+            let Restored { set_aside, is_merged } = restore(&admin.config.load()?, &file, replace)?;
+            if let Some(folder) = set_aside {
+                let kept = if is_merged {
+                    "its revocations and running jobs are kept"
+                } else {
+                    "nothing could be kept of it"
+                };
+                say!("the state that was there is in {folder:?}, and {kept}");
             }
             say!(
-                "restored; start the authority, and revoke again whatever was revoked since the backup"
+                "restored; start the authority. It takes later revocations from its audit trail and \
+                 its nodes, as `authkey audit --event restore` then shows"
+            );
+        }
+        Command::Move => {
+            let config = admin.config.load()?;
+            let folder = move_to_postgresql(&config)?;
+            say!("moved; the old database is in {folder:?}. Start the authority");
+            say!(
+                "each further instance needs a copy of {:?}",
+                config.authority.state.join("database.key")
+            );
+        }
+        Command::Create { .. } => {
+            create(&admin.config.load()?)?;
+            say!(
+                "created; start the authority, give every host its new root certificate, and admit the nodes again"
             );
         }
         Command::Heads { node } => {

@@ -4,29 +4,55 @@ use std::time::Duration;
 
 use anyhow::Result;
 use authkey_agent::embedded::PolicyStore;
+use authkey_authority_client::ask;
+use authkey_cluster::wire::{AdminRequest, Response};
 use authkey_proto::shared::{KeyRequest, KeyResponse};
 use authkey_proto::{Clock, DenyReason, JobId};
 use serde_json::{Value, json};
 
-use crate::key_service::{Audit, KeyService, open_home};
+use crate::admin::Admin;
+use crate::key_service::{Audit, KeyService, is_for_cluster, open_home_unless_in_cluster};
 use crate::output::{ListFormat, print, print_line, say};
 use crate::{agent, parse};
 
 #[derive(clap::Args)]
 pub struct Revoke {
+    #[command(flatten)]
+    admin: Admin,
     /// The job, which need not have started
     #[arg(long, value_name = "NAME")]
     job: JobId,
-    /// How long the name stays revoked; this replaces any earlier revocation
+    /// How long the name stays revoked at least. A job that is running then stays revoked until it ends
     #[arg(long, value_name = "DURATION", default_value = "30d", value_parser = parse::expiry)]
     expires: Duration,
+    /// Lift the job's revocation instead
+    #[arg(long, conflicts_with = "expires")]
+    lift: bool,
 }
 
-pub fn revoke(Revoke { job, expires }: Revoke) -> Result<()> {
-    let service = KeyService::open(Audit::BestEffort)?;
-    let job = service.full_job_name(job)?;
-    let response = service.ask(KeyRequest::RevokeJob(job.clone(), expires))?;
-    say!("revoked job {job} for {}", humantime::format_duration(expires));
+pub fn revoke(Revoke { admin, job, expires, lift }: Revoke) -> Result<()> {
+    let (job, response) = if is_administrator(&admin)? {
+        let response = if lift {
+            admin.change(AdminRequest::ReinstateJob(job.clone())).map(|()| KeyResponse::Done)?
+        } else {
+            ask!(admin.connect()?, AdminRequest::RevokeJob(job.clone(), expires), Response::Keys(outcome) => outcome)??
+        };
+        (job, response)
+    } else {
+        let service = KeyService::open(if lift { Audit::Required } else { Audit::BestEffort })?;
+        let job = service.full_job_name(job)?;
+        let request = if lift {
+            KeyRequest::ReinstateJob(job.clone())
+        } else {
+            KeyRequest::RevokeJob(job.clone(), expires)
+        };
+        (job, service.ask(request)?)
+    };
+    if lift {
+        say!("lifted the revocation of job {job}");
+        return Ok(());
+    }
+    say!("revoked job {job}");
     if response == KeyResponse::NotRunning {
         say!(
             "warning: no job {job} is on record as running, so this may stop nothing; check the \
@@ -34,6 +60,17 @@ pub fn revoke(Revoke { job, expires }: Revoke) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// Whether the command has an administrator's identity, and is not meant for a job's own agent or a
+/// state folder.
+fn is_administrator(admin: &Admin) -> Result<bool> {
+    if admin.names_identity() {
+        return Ok(true);
+    }
+    let may_be = agent::socket_from_environment().is_none()
+        && (admin.config.is_named() || is_for_cluster()?);
+    Ok(may_be && admin.has_identity(&admin.config.load()?))
 }
 
 /// Prints a line for each running job and node.
@@ -50,7 +87,7 @@ pub fn list(format: &ListFormat) -> Result<()> {
             runs.push((run.job, status.node.clone(), state));
         }
     } else {
-        let home = open_home()?;
+        let home = open_home_unless_in_cluster()?;
         let policy = PolicyStore::new(&home).read()?;
         let now = home.clock().now();
         for run in policy.running(now) {

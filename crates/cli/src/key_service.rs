@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::{Error, Result, anyhow, ensure};
 use authkey_agent::embedded::{Home, KeyManager, PolicyStore};
 use authkey_audit::{AuditFile, Origin};
 use authkey_io::{AgentError, KeyClient, SITE_AGENT, host};
 use authkey_proto::JobId;
 use authkey_proto::shared::{KeyRequest, KeyResponse};
 
+use crate::admin::ConfigArg;
 use crate::agent;
 use crate::input::path_var;
 use crate::output::say;
@@ -31,7 +32,7 @@ impl KeyService {
         if let Some(socket) = agent::socket_from_environment().or_else(agent::node_socket) {
             return KeyClient::connect(&socket).map(Self::Agent).map_err(add_remedy);
         }
-        let home = open_home()?;
+        let home = open_home_unless_in_cluster()?;
         let origin = Origin { job: None, uid: host::uid(), node: host::node_name() };
         let audit = match open_audit(&home, &origin.node) {
             Ok(audit) => Some(Arc::new(audit)),
@@ -80,6 +81,26 @@ fn qualify(name: JobId, uid: u32) -> Result<JobId> {
 /// Opens the user's state folder, which creates it if it is missing.
 pub fn open_home() -> Result<Home> {
     Ok(Home::open(&host::state_folder()?)?)
+}
+
+/// Whether this host belongs to a cluster, and the user hasn't chosen a state folder instead.
+pub fn is_for_cluster() -> Result<bool> {
+    if path_var("AUTHKEY_HOME").is_some() {
+        return Ok(false);
+    }
+    let config = ConfigArg::default().load()?;
+    Ok(config.cluster.authority.is_some() || config.authority.state.exists())
+}
+
+/// A change to a private ledger must not pass for one that the cluster acts on.
+pub fn open_home_unless_in_cluster() -> Result<Home> {
+    ensure!(
+        !is_for_cluster()?,
+        "this host belongs to a cluster, and has no agent to ask. Run the command in a job or on a \
+         node. For the jobs of a state folder instead, set AUTHKEY_HOME to that folder, such as {:?}",
+        host::state_folder().unwrap_or_default()
+    );
+    open_home()
 }
 
 fn open_audit(home: &Home, node: &str) -> Result<AuditFile> {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 use authkey_authority_client::ask;
 use authkey_cluster::wire::{AdminRequest, Admission, Response};
 use authkey_proto::NodeName;
@@ -29,8 +29,8 @@ pub enum Command {
         #[arg(long)]
         pin: bool,
     },
-    /// Pin and admit a TPM, replacing any other TPM or a revocation; or set a node's addresses
-    #[command(group(ArgGroup::new("what").args(["ek", "address", "file"]).required(true).multiple(true)))]
+    /// Pin and admit a TPM, replacing any other TPM; or set a node's addresses
+    #[command(group(ArgGroup::new("what").args(["ek", "address", "file", "reinstate"]).required(true).multiple(true)))]
     Admit {
         #[arg(required_unless_present = "file")]
         name: Option<NodeName>,
@@ -40,8 +40,11 @@ pub enum Command {
         /// An address that the node may use; may be repeated [default: those that it first enrols with]
         #[arg(long, value_name = "IP")]
         address: Vec<IpAddr>,
-        /// Admit many, from lines of NAME FINGERPRINT [IP]...; - for stdin
-        #[arg(long, conflicts_with_all = ["name", "ek", "address"])]
+        /// Lift the node's revocation
+        #[arg(long)]
+        reinstate: bool,
+        /// Admit many, from lines of NAME FINGERPRINT [IP]...; - for stdin. Revoked nodes stay revoked
+        #[arg(long, conflicts_with_all = ["name", "ek", "address", "reinstate"])]
         file: Option<PathBuf>,
     },
     /// Print a line NAME TOKEN for each node. A token admits one TPM under that name, once
@@ -96,12 +99,24 @@ pub fn run(admin: &Admin, command: Command) -> Result<()> {
         ),
         Command::Admit { file: Some(file), .. } => {
             let all = read_list(&file, list_file::admissions)?;
-            let message = format!("admitted {} nodes", all.len());
-            (AdminRequest::Admit(all), message)
+            let (count, left) = (all.len(), admit(admin, all)?);
+            for name in &left {
+                say!("warning: {}", still_revoked(name));
+            }
+            say!("admitted {} nodes", count - left.len());
+            return Ok(());
         }
-        Command::Admit { name, ek, address, .. } => {
-            let one = name.map(|name| Admission { name, ek, addresses: address });
-            (AdminRequest::Admit(one.into_iter().collect()), "admitted".into())
+        Command::Admit { name, ek, address, reinstate, .. } => {
+            let admission =
+                Admission { name: name.context("name a node")?, ek, addresses: address };
+            if !reinstate {
+                if let Some(name) = admit(admin, vec![admission])?.first() {
+                    bail!(still_revoked(name));
+                }
+                say!("admitted");
+                return Ok(());
+            }
+            (AdminRequest::Reinstate(admission), "reinstated".into())
         }
         Command::Revoke(nodes) => {
             (AdminRequest::Revoke(nodes.list()), format!("revoked {}", nodes.list()))
@@ -113,4 +128,15 @@ pub fn run(admin: &Admin, command: Command) -> Result<()> {
     admin.change(request)?;
     say!("{message}");
     Ok(())
+}
+
+/// Gives the nodes that were left revoked.
+fn admit(admin: &Admin, all: Vec<Admission>) -> Result<Vec<NodeName>> {
+    Ok(ask!(admin.connect()?, AdminRequest::Admit(all), Response::LeftRevoked(names) => names)?)
+}
+
+fn still_revoked(name: &NodeName) -> String {
+    format!(
+        "{name} was not admitted, because it or that TPM is revoked; `authkey node admit {name} --reinstate` lifts that"
+    )
 }

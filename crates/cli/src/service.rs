@@ -40,7 +40,7 @@ pub fn raise_descriptor_limit() {
 
 /// Whether the same start could succeed a little later.
 fn is_transient(error: &anyhow::Error) -> bool {
-    use AuthorityError::{Database, Listen, Running, System, Tpm};
+    use AuthorityError::{Listen, Postgres, Running, Sqlite, System, Tpm, Unavailable};
     let client = match error.downcast_ref() {
         // The enforcer's ports may not be there yet.
         Some(EnforcerError::Filter(_)) => return true,
@@ -51,7 +51,12 @@ fn is_transient(error: &anyhow::Error) -> bool {
     matches!(
         client,
         Some(ClientError::System(_) | ClientError::Running(_) | ClientError::Metrics(..))
-    ) || matches!(authority, Some(System(_) | Running(_) | Listen(..) | Tpm(_) | Database(_)))
+    ) || matches!(
+        authority,
+        Some(
+            System(_) | Running(_) | Listen(..) | Tpm(_) | Sqlite(_) | Postgres(_) | Unavailable(_)
+        )
+    )
 }
 
 /// See sd_notify(3).

@@ -1,27 +1,20 @@
 //! `authkey slurm`. The installed hooks discard these commands' failures, so that no node is drained.
 
-use std::str::FromStr;
-use std::time::Duration;
-use std::{env, thread};
+mod job_start;
+mod variables;
+mod watch;
 
-use anyhow::{Result, anyhow};
-use authkey_authority_client::{Backoff, ask};
-use authkey_cluster::config::Config;
+use std::env;
+
+use anyhow::Result;
 use authkey_cluster::control::{self, Request};
-use authkey_cluster::pem;
-use authkey_cluster::wire::{JobAttempt, JobComponent, Response, SchedulerRequest};
 use authkey_io::{KeyClient, report_unprotected};
-use tracing::{debug, error, info};
 
-use crate::admin::{self, ConfigArg};
+use self::variables::{is_protected, slurm_var};
+use crate::admin::ConfigArg;
 use crate::environment::{Credentials, Environment, Transports};
 use crate::output::{print, print_message};
 use crate::{plugin, service};
-
-/// How long a job's start waits for the authority, at each step.
-const HOOK_TIMEOUT: Duration = Duration::from_secs(3);
-const RECONCILE_TIMEOUT: Duration = Duration::from_secs(30);
-const RETRY_BACKOFF: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,11 +26,11 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Keep telling the authority which jobs run, which renews their grants and ends the rest
+    /// Keep telling the authority which jobs run, which renews their grants, and which have ended
     Watch,
-    /// PrologSlurmctld: tell the authority that a job starts
+    /// PrologSlurmctld: tell the authority that a job starts, or else requeue or delay it
     PrologCtld,
-    /// Prolog: have this node's agent get ready for the job
+    /// Prolog: have this node's agent get the job's grant, or else requeue or delay it
     Prolog,
     /// TaskProlog: print the variables that make a task use the provider
     TaskProlog,
@@ -47,14 +40,9 @@ enum Command {
 
 pub fn run(Args { config_arg, command }: &Args) -> Result<u8> {
     match command {
-        Command::Watch => return Ok(service::run(|| watch(config_arg.clone()))),
-        Command::PrologCtld => announce_start(&config_arg.load()?)?,
-        Command::Prolog => {
-            let config = config_arg.load()?;
-            if is_protected(&config) || env::var_os("SLURM_HET_JOB_ID").is_some() {
-                control::ask(&config.agent.socket, &Request::Prepare(slurm_var("SLURM_JOB_ID")?))?;
-            }
-        }
+        Command::Watch => return Ok(service::run(|| watch::start(config_arg.clone()))),
+        Command::PrologCtld => job_start::announce(&config_arg.load()?)?,
+        Command::Prolog => job_start::prepare(&config_arg.load()?)?,
         Command::TaskProlog => task_prolog(config_arg)?,
         // Whatever the configuration says now, the job may have a grant.
         Command::Epilog => {
@@ -65,42 +53,6 @@ pub fn run(Args { config_arg, command }: &Args) -> Result<u8> {
         }
     }
     Ok(0)
-}
-
-fn slurm_var<T: FromStr>(name: &str) -> Result<T> {
-    let value = env::var(name).ok().and_then(|value| value.parse().ok());
-    value.ok_or_else(|| anyhow!("{name} is missing or odd; only Slurm should run this command"))
-}
-
-/// A job whose partition is unknown is protected.
-fn is_protected(config: &Config) -> bool {
-    slurm_var("SLURM_JOB_PARTITION")
-        .map_or(true, |partition: String| config.slurm.protects(&partition))
-}
-
-fn announce_start(config: &Config) -> Result<()> {
-    let components = match slurm_var::<u32>("SLURM_HET_JOB_ID") {
-        // Another component's partition may be what protects it.
-        Ok(job) => authkey_scheduler::configured(config).list_jobs(Some(job))?,
-        Err(_) if !is_protected(config) => Vec::new(),
-        Err(_) => {
-            let attempt = JobAttempt {
-                id: slurm_var("SLURM_JOB_ID")?,
-                run: slurm_var("SLURM_JOB_RESTART_COUNT")?,
-            };
-            vec![JobComponent {
-                job: attempt.id,
-                attempt,
-                uid: slurm_var("SLURM_JOB_UID")?,
-                nodes: Some(slurm_var("SLURM_JOB_NODELIST")?),
-            }]
-        }
-    };
-    for component in components {
-        let mut connection = admin::connect(config, &config.slurm.identity, HOOK_TIMEOUT)?;
-        ask!(connection, SchedulerRequest::Start(component), Response::Done => ())?;
-    }
-    Ok(())
 }
 
 /// When in doubt the task is made to use the provider, which then says what is wrong.
@@ -136,42 +88,4 @@ fn task_prolog(config_arg: &ConfigArg) -> Result<()> {
     }
     let found = plugin::folder().and_then(|folder| environment.add_plugin(&folder));
     print(&environment.for_task_prolog()).and(job).and(found)
-}
-
-fn watch(config_arg: ConfigArg) -> Result<()> {
-    let mut config = config_arg.load()?;
-    pem::read_identity(&config.slurm.identity)?;
-    let mut last_failure = None;
-    let mut backoff = Backoff::new(RETRY_BACKOFF, RETRY_BACKOFF);
-    // The thread is never joined, so that stopping the service doesn't wait for squeue.
-    thread::Builder::new().spawn(move || {
-        loop {
-            // The hooks read the file each time, and a job that only they protected would be ended.
-            config = config_arg.load().unwrap_or(config);
-            let outcome = reconcile(&config);
-            let failure = outcome.as_ref().err().map(ToString::to_string);
-            match &failure {
-                _ if failure == last_failure => {}
-                Some(why) => error!("no grant is being renewed: {why}"),
-                None => info!("grants are being renewed again"),
-            }
-            last_failure = failure;
-            thread::sleep(match outcome {
-                Ok(lifetime) => config.slurm.interval.0.min(lifetime / 8),
-                Err(_) => backoff.next_delay(),
-            });
-        }
-    })?;
-    Ok(())
-}
-
-/// Sends the list of running jobs to the authority, and gives how long a grant lasts.
-fn reconcile(config: &Config) -> Result<Duration> {
-    let mut connection = admin::connect(config, &config.slurm.identity, RECONCILE_TIMEOUT)?;
-    let lifetime =
-        ask!(connection, SchedulerRequest::BeginReconcile, Response::Lease(lifetime) => lifetime)?;
-    let jobs = authkey_scheduler::configured(config).list_jobs(None)?;
-    debug!("the scheduler lists {} jobs and components", jobs.len());
-    ask!(connection, SchedulerRequest::Reconcile(jobs), Response::Done => ())?;
-    Ok(lifetime)
 }

@@ -54,7 +54,13 @@ pub fn run(Args { admin, json, metrics }: &Args) -> Result<u8> {
         services.insert("agent".into(), agent::status(socket).map_or_else(failed, describe_agent));
     }
     if admin.has_identity(&config) {
-        let describe = |state| describe_authority(state, &admin.enforcers().unwrap_or_default());
+        let describe = |state| {
+            describe_authority(
+                state,
+                &admin.enforcers().unwrap_or_default(),
+                admin.instance_failures(&config),
+            )
+        };
         services.insert("authority".into(), admin.overview().map_or_else(failed, describe));
     }
     if services.is_empty() {
@@ -80,6 +86,28 @@ fn audit_problem(why: Option<String>) -> Option<String> {
     why.map(|why| format!("the audit trail can't be written ({why}); make room for it"))
 }
 
+fn grace_problem(jobs: u64) -> Option<String> {
+    (jobs > 0).then(|| {
+        format!(
+            "{jobs} jobs have not been renewed, and can connect only within themselves until their \
+             grace ends; check the authority and authkey-slurm"
+        )
+    })
+}
+
+/// What keeps the authority from doing its work.
+fn authority_problems(state: &Overview) -> Vec<String> {
+    let Overview { database_failure, scheduler_failure, audit_failure, lapsed_jobs, .. } =
+        state.clone();
+    let all = [
+        database_failure,
+        scheduler_failure,
+        audit_problem(audit_failure),
+        grace_problem(lapsed_jobs),
+    ];
+    all.into_iter().flatten().collect()
+}
+
 fn describe_agent(status: Status) -> Value {
     let offline_reason = status.offline_reason.as_ref().map(ToString::to_string);
     let mut problems = vec![
@@ -87,6 +115,7 @@ fn describe_agent(status: Status) -> Value {
         offline_reason,
         status.boot_failure,
         audit_problem(status.audit_failure),
+        grace_problem(status.jobs.iter().filter(|job| job.is_in_grace).count() as u64),
     ];
     problems.dedup();
     let jobs = status.jobs.into_iter().map(|job| {
@@ -120,8 +149,12 @@ pub fn enforcer_problem(enforcer: &EnforcerInfo) -> Option<String> {
     ))
 }
 
-fn describe_authority(state: Overview, enforcers: &[EnforcerInfo]) -> Value {
-    let mut problems = Vec::from_iter(audit_problem(state.audit_failure));
+fn describe_authority(
+    state: Overview,
+    enforcers: &[EnforcerInfo],
+    mut problems: Vec<String>,
+) -> Value {
+    problems.extend(authority_problems(&state));
     problems.extend(enforcers.iter().filter_map(enforcer_problem));
     let (switch, retire) = state.rotation.unzip();
     json!({
@@ -130,6 +163,8 @@ fn describe_authority(state: Overview, enforcers: &[EnforcerInfo]) -> Value {
         "new_key_signs_from": switch.map(time),
         "old_key_trusted_until": retire.map(time),
         "lease_seconds": state.lease.as_secs(),
+        "grace_seconds": state.grace.as_secs(),
+        "instances": Some(state.instances).filter(|names| !names.is_empty()),
         "nodes_enrolled": state.enrolled,
         "nodes_online": state.online,
         "nodes_pending": state.pending_nodes,

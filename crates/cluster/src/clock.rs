@@ -87,8 +87,18 @@ impl SteadyClock {
     /// Moves forward to the time that was last published at `shared`, if it is behind that.
     pub fn catch_up(&self, shared: &Path) {
         if let Some(reading) = Reading::load(shared) {
-            self.adjust(|now| now.max(reading.time));
+            self.advance_to(reading.time);
         }
+    }
+
+    /// Moves forward to `time`, if it is behind that.
+    pub fn advance_to(&self, time: SystemTime) {
+        self.adjust(|now| now.max(time));
+    }
+
+    /// The steady time and the wall time in the contents of a clock's file.
+    pub fn times_in(file: &[u8]) -> Option<(SystemTime, SystemTime)> {
+        FORMAT.decode(file).ok().map(|Reading { time, wall, .. }| (time, wall))
     }
 
     /// Writes its time to `shared`. The caller holds a lock that keeps other writers out.

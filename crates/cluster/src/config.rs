@@ -1,10 +1,10 @@
 //! The services' part of the site's configuration. `docs/configuration.md` describes each key.
 
+mod address;
 mod enforcer;
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -15,11 +15,11 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+pub use self::address::{AuthorityAddress, AuthorityList, PORT};
 pub use self::enforcer::{BackendKind, EnforcerConfig, OffloadMode};
 use crate::NodeList;
 
-/// The authority's port, where none is named.
-pub const PORT: u16 = 7461;
+const DAY: u64 = 24 * 60 * 60;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -47,7 +47,7 @@ impl Config {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ClusterConfig {
-    pub authority: Option<AuthorityAddress>,
+    pub authority: Option<AuthorityList>,
     /// The authority's root certificate.
     pub root: PathBuf,
 }
@@ -112,6 +112,10 @@ pub struct AuthorityConfig {
     pub tpm: Option<PathBuf>,
     /// How long a grant lasts.
     pub lease: ConfigDuration,
+    /// How much longer a grant serves within its own job.
+    pub grace: ConfigDuration<0, { 30 * DAY }>,
+    /// The PostgreSQL database that the instances share, if SQLite is not used.
+    pub database: Option<String>,
     /// The networks in which nodes' addresses are enrolled. None means all.
     pub networks: Vec<IpNet>,
     /// The folder of the TPM manufacturers' certificates.
@@ -127,6 +131,8 @@ impl Default for AuthorityConfig {
             listen: None,
             tpm: None,
             lease: ConfigDuration(Duration::from_secs(30 * 60)),
+            grace: ConfigDuration(Duration::from_secs(DAY)),
+            database: None,
             networks: Vec::new(),
             manufacturers: "/etc/authkey/manufacturers".into(),
             state: "/var/lib/authkey-authority".into(),
@@ -150,7 +156,10 @@ pub struct SlurmConfig {
     pub partitions: Option<Vec<String>>,
     /// How often Slurm is asked which jobs run.
     pub interval: ConfigDuration,
+    /// How long a job waits for its grants before it is requeued.
+    pub start_timeout: ConfigDuration,
     pub identity: PathBuf,
+    /// `scontrol` is looked for in the same folder.
     pub squeue: PathBuf,
 }
 
@@ -159,6 +168,7 @@ impl Default for SlurmConfig {
         Self {
             partitions: None,
             interval: ConfigDuration(Duration::from_secs(30)),
+            start_timeout: ConfigDuration(Duration::from_secs(20)),
             identity: "/etc/authkey/scheduler.pem".into(),
             squeue: "squeue".into(),
         }
@@ -208,18 +218,18 @@ impl<const MIN: u32, const MAX: u32> TryFrom<i64> for InRange<MIN, MAX> {
     }
 }
 
-/// A time from a second to a day.
+/// A time from `MIN` to `MAX` seconds.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "String")]
-pub struct ConfigDuration(pub Duration);
+pub struct ConfigDuration<const MIN: u64 = 1, const MAX: u64 = DAY>(pub Duration);
 
-impl TryFrom<String> for ConfigDuration {
-    type Error = &'static str;
+impl<const MIN: u64, const MAX: u64> TryFrom<String> for ConfigDuration<MIN, MAX> {
+    type Error = String;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        let length = duration(&text);
-        let length = length.filter(|length| (1..=24 * 60 * 60).contains(&length.as_secs()));
-        length.map(Self).ok_or(r#"it must be a time from "1s" to "24h""#)
+        let length = duration(&text).filter(|length| (MIN..=MAX).contains(&length.as_secs()));
+        let hours = MAX / 3600;
+        length.map(Self).ok_or_else(|| format!(r#"it must be a time from "{MIN}s" to "{hours}h""#))
     }
 }
 
@@ -239,47 +249,6 @@ impl TryFrom<String> for NodeSet {
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         Ok(Self(if text.trim() == "*" { None } else { Some(text.parse()?) }))
-    }
-}
-
-/// A host's name or IP address, and a port.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
-pub struct AuthorityAddress(pub String, pub u16);
-
-impl TryFrom<String> for AuthorityAddress {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        let text = text.trim();
-        let address = text.parse().or(text.parse().map(|ip: IpAddr| SocketAddr::new(ip, PORT)));
-        if let Ok(address) = address {
-            return Ok(address.into());
-        }
-        let (host, port) = match text.split_once(':') {
-            Some((host, port)) => (host, port.parse()),
-            None => (text, Ok(PORT)),
-        };
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '-' | '_');
-        match port {
-            Ok(port) if (1..=253).contains(&host.len()) && host.chars().all(is_plain) => {
-                Ok(Self(host.into(), port))
-            }
-            _ => Err(r#"it must be a host, with or without a port, like "head:7461""#),
-        }
-    }
-}
-
-impl From<SocketAddr> for AuthorityAddress {
-    fn from(address: SocketAddr) -> Self {
-        Self(address.ip().to_string(), address.port())
-    }
-}
-
-impl fmt::Display for AuthorityAddress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self(host, port) = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
     }
 }
 
@@ -313,14 +282,20 @@ mod tests {
             ("[2001:db8::1]:2", "[2001:db8::1]:2"),
         ] {
             let config = load(&format!("\u{feff}[cluster]\r\nauthority = '{text}'\r\n")).unwrap();
-            assert_eq!(config.cluster.authority.unwrap().to_string(), expected);
+            assert_eq!(config.cluster.authority.unwrap().addresses()[0].to_string(), expected);
         }
+        let list = load("[cluster]\nauthority = ['a', 'b:2']").unwrap().cluster.authority.unwrap();
+        assert!(list.addresses().iter().map(ToString::to_string).eq(["a:7461", "b:2"]));
     }
 
     #[test]
     fn an_error_names_file_line_and_key() {
         for (text, expected) in [
             ("[cluster]\nauthority = 'https://head'", r#"line 2, key "authority": it must be a"#),
+            ("[cluster]\nauthority = ['a', 'b c']", r#"key "authority": it must be a host"#),
+            ("[cluster]\nauthority = 'a, b'", "write several hosts as a list"),
+            ("[cluster]\nauthority = []", "it must list 1 to 16 hosts"),
+            ("[authority]\ngrace = '31d'", r#"it must be a time from "0s" to "720h""#),
             ("[agent]\n\ntmp = '/dev/tpm0'", r#"line 3, key "tmp": unknown field `tmp`"#),
             ("[authority]\nlease = '0s'", r#"line 2, key "lease": it must be a time"#),
             ("[authority]\nlease = '18446744073709551615s 1000ms'", "it must be a time"),

@@ -86,7 +86,9 @@ pub struct Status {
 pub struct JobStatus {
     pub job: JobId,
     pub uid: u32,
-    /// When the job's grant ends, or why it can't connect.
+    /// Whether its grant has expired, so that it can connect only within itself.
+    pub is_in_grace: bool,
+    /// When the job's grant or its grace ends, or why it can't connect.
     pub valid_until: Result<SystemTime, Refusal>,
 }
 

@@ -1,10 +1,13 @@
-//! What the authority is asked, and answers. Each [`Request`] gets one [`Response`].
+//! What the authority is asked, and answers. The authority speaks first, with [`Response::Ready`]
+//! or [`Response::Unavailable`]. Then each [`Request`] gets one [`Response`], perhaps after some
+//! keepalives.
 //!
 //! The ALPN name carries the version. Variants are encoded by position: add new ones at the end.
 
 mod admin;
 mod enforcer;
 mod node;
+mod scheduler;
 
 use std::fmt;
 use std::net::IpAddr;
@@ -27,11 +30,16 @@ pub use self::enforcer::{
 };
 pub use self::node::{
     Evidence, JobAssignment, JobAttempt, NodeReport, NodeRequest, NodeSnapshot, NodeState,
-    QuoteChallenge, Revision,
+    NodeUpdate, QuoteChallenge, Receipt, Revision,
 };
+pub use self::scheduler::{JobComponent, JobListing, JobState, SchedulerRequest};
 
 /// The authority answers [`NodeRequest::Watch`] within this time, even if nothing has changed.
 pub const WATCH_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often an instance that shares its database says that it is still at work on a request.
+pub const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(2);
+/// The most that a node may send in one request.
+pub const MAX_NODE_REQUEST_LEN: usize = 1 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -43,6 +51,10 @@ pub enum Request {
     Scheduler(SchedulerRequest),
     Admin(AdminRequest),
     Enforcer(EnforcerRequest),
+    /// Hands back what a node was last sent, to an authority whose database has gone back. A node
+    /// that the authority has forgotten may ask this too, without the snapshot. Gives
+    /// [`Response::Done`].
+    Recover(Receipt, Option<Box<NodeSnapshot>>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -56,30 +68,15 @@ pub struct JoinRequest {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum SchedulerRequest {
-    /// A job is about to start. Gives [`Response::Done`].
-    Start(JobComponent),
-    /// Says that the scheduler is about to be asked for its jobs. Gives [`Response::Lease`].
-    BeginReconcile,
-    /// Every job that runs. They are renewed and the rest ended, except those that have started
-    /// since `BeginReconcile`. Gives [`Response::Done`].
-    Reconcile(Vec<JobComponent>),
-}
-
-/// One of the scheduler's jobs, or one component of a heterogeneous one.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct JobComponent {
-    /// The number of the whole job.
-    pub job: u32,
-    /// The component's own number, and which run of it this is.
-    pub attempt: JobAttempt,
-    pub uid: u32,
-    /// A [list](crate::NodeList), or `None` if the job is completing and should only be kept alive.
-    pub nodes: Option<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
 pub enum Response {
+    /// The instance takes requests.
+    Ready {
+        sends_keepalives: bool,
+    },
+    /// The response has yet to come.
+    Keepalive,
+    /// This instance can't serve now, though another may. The text has cause and remedy.
+    Unavailable(String),
     /// Any request may be refused, which is audited.
     Refused(Refusal),
     /// Any request may fail. The text has cause and remedy.
@@ -90,15 +87,21 @@ pub enum Response {
     Challenge(Challenge),
     /// The node is enrolled, with these addresses.
     Enrolled(Enrolment, Vec<IpAddr>),
-    /// What a node needs to know, if that has changed, and the authority's clock.
-    NodeSnapshot(Option<(Revision, NodeSnapshot)>, SystemTime),
+    /// What a node needs to know, and the authority's clock.
+    NodeUpdate(Box<NodeUpdate>, SystemTime),
+    /// Nothing has changed for a watcher. This is the authority's clock.
+    Unchanged(SystemTime),
+    /// The watcher knows of changes that the authority has lost, and must send [`Request::Recover`].
+    ReceiptWanted,
     /// The node's certificate, and the [`NodeSnapshot::certificate`] that it was made for.
     Certificate(Vec<u8>, u64),
     Grant(Grant),
     /// Ask again on this connection, with a quote.
     QuoteChallenge(QuoteChallenge),
-    /// How long a grant lasts.
-    Lease(Duration),
+    /// How long a grant lasts, and the job numbers whose end the authority waits to hear of.
+    Followed(Duration, Vec<u32>),
+    /// The admissions were made, except those of these nodes, whose revocations stand.
+    LeftRevoked(Vec<NodeName>),
     /// A user's own job has this name, and must be registered again within this time.
     UserJobRegistered(JobId, Duration),
     /// Whether any node has seen the job use the provider.
@@ -115,7 +118,7 @@ pub enum Response {
     Identities(Vec<IdentityInfo>),
     Metrics(String),
     /// What an enforcer needs to know, and the authority's clock.
-    FilterPolicy(FilterPolicy, JobAddresses, SystemTime),
+    FilterPolicy(FilterPolicy, JobAddresses, Receipt, SystemTime),
     /// Enforcers that have a bound port.
     Enforcers(Vec<EnforcerInfo>),
 }

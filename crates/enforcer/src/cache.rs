@@ -24,11 +24,14 @@ impl CachedState {
         StateCache::new(FORMAT, config.agent.state.join("bindings"))
     }
 
-    /// If the administrator has replaced the roots, what was learned under the old ones is void.
+    /// If the administrator has replaced the roots with any but those that the authority had last
+    /// sent, what was learned under the old ones is void.
     pub(crate) fn load(config: &Config) -> Result<Self, Error> {
         let roots = pem::read_roots(&config.cluster.root)?;
         Ok(match Self::file(config).load::<Self>() {
-            Some(stored) if stored.configured_roots == roots => stored,
+            Some(stored) if stored.configured_roots == roots || stored.roots.contains(&roots) => {
+                Self { configured_roots: roots, ..stored }
+            }
             _ => Self { configured_roots: roots.clone(), roots, bindings: Bindings::new() },
         })
     }

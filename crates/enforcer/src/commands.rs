@@ -71,7 +71,7 @@ pub fn heads(config: &Config) -> Result<Vec<ChainHead>, ClientError> {
 fn fetch_policy(config: &Config) -> Result<(ResolvedPolicy, ClockOffset), ClientError> {
     let mut connection = connect(config)?;
     let asked = Instant::now();
-    let Response::FilterPolicy(policy, addresses, time) =
+    let Response::FilterPolicy(policy, addresses, _, time) =
         connection.call(EnforcerRequest::Fetch)?
     else {
         return Err(CallError::UnexpectedResponse.into());
@@ -86,5 +86,5 @@ fn connect(config: &Config) -> Result<Connection, ClientError> {
     let unenrolled = || Refusal::new(DenyReason::NotAdmitted, "this enforcer has not enrolled yet");
     let credential = enrolment::credential(config)?.ok_or_else(unenrolled)?;
     let roots = CachedState::load(config)?.roots;
-    Ok(Connector::new(authority, &roots, Some(&credential))?.connect(REQUEST_TIMEOUT)?)
+    Ok(Connector::new(authority.into(), &roots, Some(&credential))?.connect(REQUEST_TIMEOUT)?)
 }

@@ -7,7 +7,7 @@ use authkey_audit::Event;
 use authkey_authority_client::{
     CallError, Connection, Error, HeadReporter, REQUEST_TIMEOUT, Subscriber, enrolment,
 };
-use authkey_cluster::wire::{EnforcerRequest, NodeReport, NodeRequest, Refusal, Response};
+use authkey_cluster::wire::{EnforcerRequest, NodeReport, NodeRequest, Receipt, Refusal, Response};
 use authkey_io::Waker;
 use authkey_proto::DenyReason;
 use authkey_trust::Roots;
@@ -32,6 +32,8 @@ pub(crate) struct PolicySubscriber<'a> {
     credential: Option<ClientCredential>,
     /// The authority has refused the stored enrolment.
     is_enrolment_void: bool,
+    /// The receipt of the last policy. The enforcer never goes back to an older one.
+    receipt: Option<Receipt>,
     connection: ConnectionState,
 }
 
@@ -57,6 +59,7 @@ impl<'a> PolicySubscriber<'a> {
             roots,
             credential: None,
             is_enrolment_void: false,
+            receipt: None,
             connection: ConnectionState::default(),
         }
     }
@@ -116,13 +119,17 @@ impl Subscriber for PolicySubscriber<'_> {
 
     fn poll(&mut self, connection: &mut Connection) -> Result<(), CallError> {
         let last = &mut self.connection.policy;
-        let policy = match self.shared.client.watch(connection, EnforcerRequest::Watch)?.0 {
-            Response::FilterPolicy(policy, addresses, _) => {
+        let known = self.receipt.as_ref().map(|receipt| receipt.revision).unwrap_or_default();
+        let last_received = || Some((self.receipt.clone()?, None));
+        let request = || EnforcerRequest::Watch(known).into();
+        let policy = match self.shared.client.watch(connection, request, last_received)?.0 {
+            Response::FilterPolicy(policy, addresses, receipt, _) if known <= receipt.revision => {
+                self.receipt = Some(receipt);
                 self.roots = policy.roots.clone();
                 *last = Some(ResolvedPolicy::new(policy, addresses, last.as_ref())?);
                 last.clone()
             }
-            Response::NodeSnapshot(None, _) if last.is_some() => None,
+            Response::Unchanged(_) if last.is_some() => None,
             _ => return Err(CallError::UnexpectedResponse),
         };
         let (done, applied) = mpsc::channel();

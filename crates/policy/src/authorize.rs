@@ -2,13 +2,11 @@
 
 use std::time::SystemTime;
 
-use authkey_proto::DenyReason::{
-    self, GrantExpired, JobEnded, JobRevoked, KeyExpired, KeyRevoked, NotListed, OtherJob,
-};
-use authkey_proto::shared::{Member, SharedKey};
+use authkey_proto::DenyReason::{self, GrantExpired, JobEnded, JobRevoked, NotListed, OtherJob};
+use authkey_proto::shared::SharedKey;
 use authkey_proto::{Identity, JobId, Key};
 
-use super::{AclEntry, Policy};
+use super::Policy;
 
 impl Policy {
     /// Until when the job `us`, whose grant lasts until `granted`, may use `key`; with `peer`, if
@@ -53,9 +51,10 @@ impl Policy {
             return true;
         }
         let newly_revoked = || {
-            let live = |until: &SystemTime| now < *until;
-            let all = self.revoked.iter().filter(move |(_, until)| live(until));
-            all.map(|(job, _)| job).filter(move |job| !older.revoked.get(job).is_some_and(live))
+            let is_new = |(uid, job): &&(u32, JobId)| {
+                self.is_revoked(*uid, job, now) && !older.is_revoked(*uid, job, now)
+            };
+            self.revoked.keys().filter(is_new)
         };
         if newly_revoked().any(|(uid, job)| (*uid, job) == (us.uid, &us.job)) {
             return true;
@@ -77,13 +76,10 @@ impl Policy {
         if self.is_revoked(who.uid, &who.job, now) { Err(JobRevoked) } else { Ok(()) }
     }
 
+    /// On a cluster, the authority removes a revocation when it is over.
     pub fn is_revoked(&self, uid: u32, job: &JobId, now: SystemTime) -> bool {
-        self.revoked.get(&(uid, job.clone())).is_some_and(|until| now < *until)
-    }
-
-    /// Whether `key` is known, and has been neither revoked nor let expire.
-    pub fn is_live(&self, key: &SharedKey, now: SystemTime) -> bool {
-        self.keys.get(key).is_some_and(|entry| entry.is_live(now))
+        let Some(until) = self.revoked.get(&(uid, job.clone())) else { return false };
+        now < *until || self.active_jobs.is_some() || self.has_unfinished_run(uid, job)
     }
 
     /// Whether `key` was revoked or has expired, which no later change undoes.
@@ -98,20 +94,7 @@ impl Policy {
         who: &Identity,
         now: SystemTime,
     ) -> Result<SystemTime, DenyReason> {
-        let entry = self.keys.get(key).ok_or(NotListed)?;
-        if !entry.is_live(now) {
-            return Err(if entry.revoked { KeyRevoked } else { KeyExpired });
-        }
-        let mut latest = None;
-        for member in [Member::Job(who.job.clone()), Member::Uid(who.uid)] {
-            match entry.acl.get(&member) {
-                Some(AclEntry::Denied) => return Err(KeyRevoked),
-                Some(AclEntry::Until(until)) => latest = latest.max(Some(*until)),
-                None => {}
-            }
-        }
-        let until = latest.ok_or(NotListed)?;
-        if now < until { Ok(until.min(entry.ends)) } else { Err(KeyExpired) }
+        self.keys.get(key).ok_or(NotListed)?.listed_until(who, now)
     }
 
     fn live_until(&self, who: &Identity, now: SystemTime) -> Result<SystemTime, DenyReason> {

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use authkey_proto::JobId;
+use authkey_proto::DenyReason::{self, KeyExpired, KeyRevoked, NotListed};
 use authkey_proto::shared::Member;
+use authkey_proto::{Identity, JobId};
 use serde::{Deserialize, Serialize};
 
 /// Who makes or changes a key.
@@ -57,8 +58,34 @@ impl KeyEntry {
         self.acl.iter().filter_map(move |(member, entry)| Some((member, entry.live_until(now)?)))
     }
 
-    pub fn mentions(&self, uid: u32, job: &JobId) -> bool {
-        self.acl.contains_key(&Member::Uid(uid)) || self.acl.contains_key(&Member::Job(job.clone()))
+    /// Until when the list covers the job of `who`.
+    pub fn listed_until(&self, who: &Identity, now: SystemTime) -> Result<SystemTime, DenyReason> {
+        if !self.is_live(now) {
+            return Err(if self.revoked { KeyRevoked } else { KeyExpired });
+        }
+        let mut latest = None;
+        for member in [Member::Job(who.job.clone()), Member::Uid(who.uid)] {
+            match self.acl.get(&member) {
+                Some(AclEntry::Denied) => return Err(KeyRevoked),
+                Some(AclEntry::Until(until)) => latest = latest.max(Some(*until)),
+                None => {}
+            }
+        }
+        let until = latest.ok_or(NotListed)?;
+        if now < until { Ok(until.min(self.ends)) } else { Err(KeyExpired) }
+    }
+
+    /// Adds what `other` knows of the same key. Where the two differ, the lesser right is kept.
+    pub fn merge(&mut self, other: &Self) {
+        self.ends = self.ends.min(other.ends);
+        self.revoked |= other.revoked;
+        for (member, theirs) in &other.acl {
+            let ours = self.acl.entry(member.clone()).or_insert(*theirs);
+            *ours = match (*ours, *theirs) {
+                (AclEntry::Until(one), AclEntry::Until(other)) => AclEntry::Until(one.min(other)),
+                _ => AclEntry::Denied,
+            };
+        }
     }
 
     pub fn denies(&self, member: &Member) -> bool {

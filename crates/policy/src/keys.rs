@@ -99,19 +99,8 @@ impl Policy {
         Ok(())
     }
 
-    /// Ends every live key of `owner`, and gives them.
-    pub fn revoke_all(&mut self, owner: u32, now: SystemTime) -> Vec<SharedKey> {
-        let mut revoked = Vec::new();
-        for (key, entry) in &mut self.keys {
-            if entry.creator.uid == owner && entry.is_live(now) {
-                entry.revoke(now);
-                revoked.push(*key);
-            }
-        }
-        revoked
-    }
-
-    /// Denies the job of `uid` every key for `lifetime`. Gives the revocation's expiry.
+    /// Denies the job of `uid` every key, for at least `lifetime`. It never shortens a revocation.
+    /// Gives the time after which the revocation ends with the job.
     pub fn revoke_job(
         &mut self,
         uid: u32,
@@ -121,18 +110,22 @@ impl Policy {
     ) -> Result<SystemTime, KeyError> {
         let until = expiry(lifetime, now)?;
         let job = (uid, job);
-        self.revoked.retain(|_, until| now < *until);
+        self.remove_ended_revocations(now);
         if self.revoked.len() >= MAX_REVOKED && !self.revoked.contains_key(&job) {
             return Err(KeyError::Full);
         }
-        self.revoked.insert(job, until);
-        Ok(until)
+        Ok(*self.revoked.entry(job).and_modify(|old| *old = until.max(*old)).or_insert(until))
+    }
+
+    pub(crate) fn remove_ended_revocations(&mut self, now: SystemTime) {
+        let mut revoked = self.revoked.clone();
+        revoked.retain(|(uid, job), _| self.is_revoked(*uid, job, now));
+        self.revoked = revoked;
     }
 
     pub fn usage(&self, owner: u32, now: SystemTime) -> Usage {
         let keys = self.keys.values().filter(|entry| entry.creator.uid == owner);
-        let revoked =
-            self.revoked.iter().filter(|((uid, _), until)| *uid == owner && now < **until);
+        let revoked = self.revoked.keys().filter(|(uid, _)| *uid == owner);
         Usage {
             keys: keys.clone().filter(|entry| entry.is_live(now)).count(),
             acl_entries: keys.map(|entry| entry.acl.len()).sum(),

@@ -23,8 +23,7 @@ use sha2::{Digest, Sha256};
 
 pub use self::active_jobs::{ActiveJobs, RemovedNodes};
 pub use self::job_policy::JobPolicy;
-pub use self::key_entry::Requester;
-use self::key_entry::{AclEntry, KeyEntry};
+pub use self::key_entry::{AclEntry, KeyEntry, Requester};
 pub use self::keys::Usage;
 pub use self::requests::PolicyChange;
 pub use self::runs::TooManyRuns;
@@ -43,12 +42,14 @@ const ACL_RETENTION: Duration = Duration::from_secs(10 * 60);
 /// Tells apart the runs of one job on one node. Each picks its own at random.
 pub type RunId = u64;
 
+/// Users' jobs that are revoked. Each revocation lasts until this time, and then until the job ends.
+pub type RevokedJobs = BTreeMap<(u32, JobId), SystemTime>;
+
 /// The state behind every decision about a key.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
     keys: BTreeMap<SharedKey, KeyEntry>,
-    /// When each revocation of a user's job ends.
-    revoked: BTreeMap<(u32, JobId), SystemTime>,
+    revoked: RevokedJobs,
     runs: BTreeMap<(Identity, RunId), Run>,
     /// On a cluster, this is used instead of `runs`.
     #[serde(skip)]
@@ -68,6 +69,23 @@ impl Policy {
     const FORMAT: Format =
         Format { name: "ledger", tag: *b"AKLG", version: 1, max_len: Self::MAX_LEN };
 
+    /// A part of a cluster's policy.
+    pub fn of_cluster(
+        keys: BTreeMap<SharedKey, KeyEntry>,
+        revoked: RevokedJobs,
+        active_jobs: ActiveJobs,
+    ) -> Self {
+        Self { keys, revoked, runs: BTreeMap::new(), active_jobs: Some(active_jobs) }
+    }
+
+    pub fn keys(&self) -> &BTreeMap<SharedKey, KeyEntry> {
+        &self.keys
+    }
+
+    pub fn revoked_jobs(&self) -> &RevokedJobs {
+        &self.revoked
+    }
+
     /// Encodes it for storage, with a checksum: damage must not pass for a shorter list.
     pub fn to_bytes(&self) -> Result<Vec<u8>, FormatError> {
         let body = postcard::to_allocvec(self).map_err(|_| Self::FORMAT.malformed())?;
@@ -85,8 +103,8 @@ impl Policy {
     /// Forgets what no longer gives a right, a refusal or a reason.
     pub fn prune(&mut self, now: SystemTime) {
         let remembered = |end: SystemTime| now.duration_since(end).unwrap_or_default() < RETENTION;
-        self.revoked.retain(|_, until| now < *until);
         self.runs.retain(|_, run| remembered(run.until));
+        self.remove_ended_revocations(now);
         self.keys.retain(|_, entry| remembered(entry.ends));
         let mut ended = Vec::new();
         for (key, entry) in &mut self.keys {

@@ -43,7 +43,7 @@ impl Policy {
         clock: &dyn Clock,
     ) -> Result<PolicyChange, KeyError> {
         let by = &Requester { uid: origin.uid, job: origin.job.clone() };
-        let adds_rights = matches!(request, KeyRequest::Create(_) | KeyRequest::Allow(..));
+        let adds_rights = request.adds_rights();
         let record = |event, key: &SharedKey| Record {
             key_id: Some(key.id()),
             ..Record::new(clock.wall(), event, origin)
@@ -66,6 +66,9 @@ impl Policy {
                 response = KeyResponse::Created(fresh);
             }
             KeyRequest::Allow(key, member, lifetime) => {
+                if self.keys.get(&key).is_some_and(|entry| entry.denies(&member)) {
+                    records.push(record(Event::Reinstate, &key).with_member(&member));
+                }
                 records.push(allow(self, &key, member, lifetime)?)
             }
             KeyRequest::Revoke(key, Some(member)) => {
@@ -77,7 +80,6 @@ impl Policy {
                 records.push(record(Event::KeyRevoke, &key));
             }
             KeyRequest::RevokeJob(job, lifetime) => {
-                // A new revocation replaces the old one, so it could also lift it.
                 let barred = |ours: &JobId| *ours != job || self.is_revoked(by.uid, &job, now);
                 if by.job.as_ref().is_some_and(barred) {
                     let why = "a job can revoke only itself, and only once; run the command outside any job";
@@ -91,6 +93,18 @@ impl Policy {
                 let until = self.revoke_job(by.uid, job.clone(), lifetime, now)?;
                 let record = Record::new(clock.wall(), Event::JobRevoke, origin);
                 records.push(record.with_member(&Member::Job(job)).until(clock.to_wall(until)));
+            }
+            KeyRequest::ReinstateJob(job) => {
+                if by.job.is_some() {
+                    let why = "a job can't lift a revocation; run the command outside any job";
+                    return Err(KeyError::Unavailable(why.into()));
+                }
+                if self.revoked.remove(&(by.uid, job.clone())).is_none() {
+                    let why = format!("you have not revoked job {job}; see `authkey jobs`");
+                    return Err(KeyError::Unavailable(why));
+                }
+                let record = Record::new(clock.wall(), Event::Reinstate, origin);
+                records.push(record.with_member(&Member::Job(job)));
             }
         }
         Ok(PolicyChange { response, records, adds_rights })

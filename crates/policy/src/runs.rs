@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
-use authkey_proto::Identity;
+use authkey_proto::{Identity, JobId};
 
 use super::{MAX_RUNS, Policy, Run, RunId};
 
@@ -74,6 +74,11 @@ impl Policy {
     pub fn running(&self, now: SystemTime) -> impl Iterator<Item = &Identity> {
         let runs = self.runs.iter().filter(|(_, run)| run.is_running(now));
         runs.map(|((who, _), _)| who).collect::<BTreeSet<_>>().into_iter()
+    }
+
+    /// Whether a run of that job has yet to end. One whose grant has run out may only be stopped.
+    pub(super) fn has_unfinished_run(&self, uid: u32, job: &JobId) -> bool {
+        self.runs.iter().any(|((who, _), run)| (who.uid, &who.job) == (uid, job) && !run.ended)
     }
 
     /// The run of `who` whose grant lasts longest.

@@ -205,11 +205,15 @@ fn a_denial_beats_every_other_entry_until_that_member_is_allowed_again() {
 }
 
 #[test]
-fn a_revoked_job_loses_every_key_until_the_revocation_ends() {
+fn a_revoked_job_loses_every_key_until_both_its_time_and_the_job_are_over() {
     let mut policy = two_jobs_with_a_key();
     revoke_job(&mut policy, "b", OWNER);
     assert_eq!(a_with_b(&policy, 0), Ok(at(500)), "that is another user's job of the same name");
     revoke_job(&mut policy, "b", OTHER);
+    policy.revoke_job(OTHER, "b".parse().unwrap(), secs(1), at(0)).unwrap();
+    policy.prune(at(200));
+    assert_eq!(a_with_b(&policy, 200), Err(JobRevoked), "the job is still running");
+    policy.end_run(&who("b", OTHER), RUN);
     assert_eq!((a_with_b(&policy, 99), a_with_b(&policy, 100)), (Err(JobRevoked), Ok(at(500))));
     assert_eq!(a_with(&policy, Key::Default, None, 0), Ok(at(GRANTED)));
     revoke_job(&mut policy, "a", OWNER);

@@ -62,7 +62,7 @@ reasons! {
     BadGrant = 8, "a grant is forged, or is for another node, job or user",
         "start the job again to get a new grant";
     GrantExpired = 9, "a grant has expired or is not yet valid",
-        "check both nodes' clocks, and start the job again";
+        "see `authkey status` for an outage or a wrong clock, and start the job again";
     OtherJob = 10, "the two ends belong to different jobs",
         "start both in one job, by one `authkey run`, --job or allocation, or use a shared key";
     WrongAddress = 11, "a node used an address that its certificate doesn't list",

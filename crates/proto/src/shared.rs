@@ -42,6 +42,12 @@ impl SharedKey {
     pub fn id(&self) -> String {
         format!("shared-{}", hex::encode(&self.0[..6]))
     }
+
+    pub fn least_with_id(id: &str) -> Option<Self> {
+        let mut bytes = [0; 16];
+        hex::decode_to_slice(id.strip_prefix("shared-")?, &mut bytes[..6]).ok()?;
+        Some(Self(bytes))
+    }
 }
 
 /// The text that applications use as an `auth_key`.
@@ -110,10 +116,19 @@ pub enum KeyRequest {
     /// Asks for the user's least live key, or the least that is greater than this one. Gives
     /// [`KeyResponse::Next`].
     Next(Option<SharedKey>),
-    /// Denies one of the user's jobs every key for this long from now, whether or not it has
-    /// started. It replaces an earlier revocation. A job may name only itself. Gives
+    /// Denies one of the user's jobs every key, whether or not it has started. That lasts at least
+    /// this long from now, and then until the job ends. A job may name only itself. Gives
     /// [`KeyResponse::Done`] or [`KeyResponse::NotRunning`].
     RevokeJob(JobId, Duration),
+    /// Lifts the revocation of one of the user's jobs. No job may ask this. Gives
+    /// [`KeyResponse::Done`].
+    ReinstateJob(JobId),
+}
+
+impl KeyRequest {
+    pub fn adds_rights(&self) -> bool {
+        matches!(self, Self::Create(_) | Self::Allow(..) | Self::ReinstateJob(_))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,9 +1,11 @@
 //! Slurm.
 
 mod cgroups;
+mod command;
 mod squeue;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use authkey_cluster::config::{Config, SlurmConfig};
 use authkey_cluster::wire::JobComponent;
@@ -11,6 +13,12 @@ use authkey_cluster::wire::JobComponent;
 pub use self::cgroups::Cgroups;
 pub use self::squeue::parse_squeue;
 use crate::interface::{Error, JobStep, Scheduler};
+
+/// The text of `ESLURM_INVALID_JOB_ID`, which is slurmctld's own answer. Slurm doesn't translate it.
+const NO_SUCH_JOB: &str = "Invalid job id specified";
+
+/// How long Slurm and a site's own hooks may take to launch a job.
+const LAUNCH_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub(crate) struct SlurmScheduler {
@@ -25,8 +33,26 @@ impl SlurmScheduler {
 }
 
 impl Scheduler for SlurmScheduler {
-    fn list_jobs(&self, job: Option<u32>) -> Result<Vec<JobComponent>, Error> {
-        squeue::list_jobs(&self.config, job)
+    fn list_jobs(&self) -> Result<Vec<JobComponent>, Error> {
+        squeue::list_jobs(&self.config, None)
+    }
+
+    fn look_up(&self, number: u32) -> Result<Option<Vec<JobComponent>>, Error> {
+        match squeue::list_jobs(&self.config, Some(number)) {
+            Err(Error(why)) if why.contains(NO_SUCH_JOB) => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
+    fn is_starting(&self, number: u32) -> Result<bool, Error> {
+        // Both hooks may have waited for the job's grants.
+        Ok(squeue::time_used(&self.config, number)? < 2 * self.config.start_timeout.0 + LAUNCH_TIME)
+    }
+
+    fn requeue(&self, number: u32, hold: bool) -> Result<(), Error> {
+        let verb = if hold { "requeuehold" } else { "requeue" };
+        let scontrol = self.config.squeue.with_file_name("scontrol");
+        command::run(&scontrol, &[verb, &number.to_string()]).map(drop)
     }
 
     fn job_of_process(&self, pid: u32) -> Option<JobStep> {

@@ -7,8 +7,8 @@ use std::time::Duration;
 use authkey_authority_client::{CallError, Connection, Connector};
 use authkey_cluster::pem;
 use authkey_cluster::wire::{
-    AdminRequest, ClientRole, IdentityInfo, JobAttempt, JobComponent, Request, Response,
-    SchedulerRequest,
+    AdminRequest, ClientRole, IdentityInfo, JobAttempt, JobComponent, JobListing, JobState,
+    Request, Response, SchedulerRequest,
 };
 use authkey_io::file::FileError;
 use authkey_proto::JobId;
@@ -16,6 +16,7 @@ use authkey_trust::Roots;
 use authkey_trust::mtls::{ClientCredential, ClientIdentity};
 
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(60);
+const LISTING_INTERVAL: Duration = Duration::from_secs(30);
 
 /// The holder of an identity.
 #[derive(Clone, Debug)]
@@ -66,8 +67,29 @@ impl IdentityClient {
     }
 
     pub fn start_request(number: u32, uid: u32, nodes: &str) -> SchedulerRequest {
+        SchedulerRequest::Start(Self::running(number, uid, nodes))
+    }
+
+    /// Tells the authority what the scheduler has said of its jobs.
+    pub fn reconcile(
+        &self,
+        components: Vec<JobComponent>,
+        forgotten: Vec<u32>,
+    ) -> Result<(), CallError> {
+        let mut connection = self.connect()?;
+        connection.call(SchedulerRequest::BeginReconcile)?;
+        connection
+            .call(SchedulerRequest::Reconcile(
+                JobListing { components, forgotten },
+                LISTING_INTERVAL,
+            ))
+            .map(drop)
+    }
+
+    /// The first run of a protected job.
+    pub fn running(number: u32, uid: u32, nodes: &str) -> JobComponent {
         let attempt = JobAttempt { id: number, run: 0 };
-        let nodes = Some(nodes.into());
-        SchedulerRequest::Start(JobComponent { job: number, attempt, uid, nodes })
+        let state = JobState::Running(nodes.into());
+        JobComponent { job: number, attempt, uid, state, is_protected: true }
     }
 }

@@ -3,10 +3,12 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpStream};
 
-use authkey_authority_client::{CallError, Connection, Connector, ask};
+use authkey_authority_client::{CallError, Connection, Connector, Instances, ask};
 use authkey_cluster::wire::{
-    Evidence, JoinRequest, JoinToken, NodeRequest, NodeSnapshot, Request, Response,
+    Evidence, JoinRequest, JoinToken, NodeRequest, NodeSnapshot, NodeUpdate, Request, Response,
+    Revision,
 };
+use authkey_io::frame;
 use authkey_proto::{JobId, NodeName};
 use authkey_trust::enrol::PendingEnrolment;
 use authkey_trust::mtls::{self, ClientCredential};
@@ -71,8 +73,11 @@ impl SimulatedNode {
     }
 
     pub fn connect(&self) -> Result<Connection, CallError> {
-        Connector::new(self.authority.into(), &self.roots, Some(&self.credential))?
-            .connect(CALL_TIMEOUT)
+        self.connector(self.authority.into())?.connect(CALL_TIMEOUT)
+    }
+
+    pub fn connector(&self, instances: Instances) -> Result<Connector, CallError> {
+        Connector::new(instances, &self.roots, Some(&self.credential))
     }
 
     /// Opens a new connection, on which a request need not wait for its response.
@@ -82,7 +87,11 @@ impl SimulatedNode {
         let socket = TcpStream::connect(self.authority)?;
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(CALL_TIMEOUT))?;
-        Ok(StreamOwned::new(tls.map_err(io::Error::other)?, socket))
+        let mut stream = StreamOwned::new(tls.map_err(io::Error::other)?, socket);
+        match frame::read(&mut stream, frame::MAX_LEN)? {
+            Response::Ready { .. } => Ok(stream),
+            other => Err(io::Error::other(format!("the authority said {other:?}"))),
+        }
     }
 
     /// Makes one request, on a new connection.
@@ -91,7 +100,27 @@ impl SimulatedNode {
     }
 
     pub fn snapshot(&self) -> Result<NodeSnapshot, CallError> {
-        ask!(self, NodeRequest::Watch, Response::NodeSnapshot(Some((_, snapshot)), _) => snapshot)
+        self.update().map(|update| update.snapshot)
+    }
+
+    /// What an agent that knows nothing yet is told.
+    pub fn update(&self) -> Result<NodeUpdate, CallError> {
+        ask!(self, NodeRequest::Watch(Revision::default()), Response::NodeUpdate(update, _) => *update)
+    }
+
+    /// Comes back to the authority with what it was `last` told, as an agent does, and gives what it
+    /// is told now.
+    pub fn reconnect(&self, last: &NodeUpdate) -> Result<NodeUpdate, CallError> {
+        self.hand_back(last)?;
+        ask!(self, NodeRequest::Watch(last.receipt.revision), Response::NodeUpdate(update, _) => *update)
+    }
+
+    /// Offers the authority the enrolment, and then the rest, of what it was `last` told.
+    pub fn hand_back(&self, last: &NodeUpdate) -> Result<(), CallError> {
+        for _ in 0..2 {
+            self.call(Request::Recover(last.receipt.clone(), Some(last.snapshot.clone().into())))?;
+        }
+        Ok(())
     }
 
     pub fn certificate(&self) -> Result<NodeCertificate, CallError> {

@@ -48,8 +48,10 @@ impl JobCredential {
         now: SystemTime,
     ) -> Result<Self, CredentialError<S::Error>> {
         let key = PrivateKey::generate().map_err(Error::from)?;
+        // During a grace, peers check the chain as of the end of the node's certificate.
+        let from = now.min(node.expires());
         let certificate = issue_as_node(node.name(), node.key(), signer, |issuer| {
-            JobCertificate { job: job.clone(), uid }.issue(&key.public(), issuer, now)
+            JobCertificate { job: job.clone(), uid }.issue(&key.public(), issuer, from)
         })?;
         let certified = certified_key(&key, vec![certificate, node.der().to_vec().into()])?;
         Ok(Self { identity: Identity { job, uid, node: node.name().clone() }, node, certified })

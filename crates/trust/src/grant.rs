@@ -77,6 +77,11 @@ impl Grant {
         SystemTime::UNIX_EPOCH + Duration::from_millis(self.claims.issued)
     }
 
+    /// Whether it was issued at or after `time`, as far as its milliseconds can tell.
+    pub fn is_issued_since(&self, time: SystemTime) -> bool {
+        self.issued() + Duration::from_millis(1) > time
+    }
+
     pub fn expires(&self) -> SystemTime {
         SystemTime::UNIX_EPOCH + Duration::from_millis(self.claims.expires)
     }

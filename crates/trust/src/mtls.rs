@@ -25,12 +25,17 @@ use crate::key::PrivateKey;
 use crate::{Error, Root, Roots, SigningAuthority, tls};
 
 /// The ALPN name, which versions the messages.
-const PROTOCOL: &[u8] = b"authkey-authority/1";
+const PROTOCOL: &[u8] = b"authkey-authority/2";
 
 /// A client without a `credential` is anonymous.
 pub fn client(roots: &Roots, credential: Option<&ClientCredential>) -> Result<ClientConfig, Error> {
     let ours = credential.map(|credential| credential.0.clone());
     Ok(tls::client(PROTOCOL, ours, Succession(roots.clone()), Arc::new(DefaultTimeProvider))?)
+}
+
+/// Whether `later` is `earlier`, or has taken its place by the certificates in `succession`.
+pub fn succeeds(later: &Root, earlier: &Root, succession: &[Vec<u8>]) -> bool {
+    Succession(earlier.clone().into()).latest_keys(succession).contains(&later.key)
 }
 
 impl SigningAuthority {

@@ -47,7 +47,8 @@ pub const TARGET: Target = Target(&[
 
 static ENDPOINT: LazyLock<TlsEndpoint> = LazyLock::new(|| {
     let credential = JobCredential::new(node_certificate(), &mut &*NODE_KEY, job(), 1000, now());
-    TlsEndpoint::new(credential.unwrap(), roots(), Arc::new(FixedClock)).unwrap()
+    TlsEndpoint::new(credential.unwrap(), roots(), authkey_trust::Grace::NONE, Arc::new(FixedClock))
+        .unwrap()
 });
 
 #[derive(Debug)]

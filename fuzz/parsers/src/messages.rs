@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use authkey_cluster::control;
 use authkey_cluster::wire::{self, AdminRequest, JobAttempt, NodeRequest, SchedulerRequest};
 use authkey_io::frame;
-use authkey_policy::ActiveJobs;
+use authkey_policy::{ActiveJobs, Policy};
 use authkey_proto::fragments::Fragments;
 use authkey_proto::shared::{KeyListing, KeyRequest, KeyResponse, Member};
 use authkey_proto::wire::{Knock, MAX_MESSAGE, Message};
@@ -148,8 +148,13 @@ fn agent_responses() -> Vec<rpc::Response> {
 
 fn authority_requests() -> Vec<wire::Request> {
     let attempt = JobAttempt { id: 42, run: 0 };
-    let component =
-        wire::JobComponent { job: 42, attempt, uid: 1000, nodes: Some("n[1-2]".into()) };
+    let component = wire::JobComponent {
+        job: 42,
+        attempt,
+        uid: 1000,
+        state: wire::JobState::Running("n[1-2]".into()),
+        is_protected: true,
+    };
     let report = wire::NodeReport { used: [job()].into(), finished: [attempt].into(), head: None };
     let admission =
         wire::Admission { name: node(), ek: Some(enrolment().ek()), addresses: vec![IP] };
@@ -163,7 +168,12 @@ fn authority_requests() -> Vec<wire::Request> {
         NodeRequest::Grant(job(), wire::Evidence::Grant(grant())).into(),
         NodeRequest::Attest(enrolment::quote()).into(),
         NodeRequest::Report(report).into(),
-        SchedulerRequest::Reconcile(vec![component]).into(),
+        wire::Request::Recover(receipt(), Some(snapshot().into())),
+        SchedulerRequest::Reconcile(
+            wire::JobListing { components: vec![component], forgotten: vec![7] },
+            HOUR,
+        )
+        .into(),
         AdminRequest::Admit(vec![admission]).into(),
         AdminRequest::RecordBoot {
             name: "good".parse().unwrap(),
@@ -181,21 +191,39 @@ fn binding() -> wire::Binding {
     wire::Binding { host: node(), macs: [mac].into(), addresses: [IP].into(), vlans: [vlan].into() }
 }
 
-fn authority_responses() -> Vec<wire::Response> {
+fn receipt() -> wire::Receipt {
+    wire::Receipt {
+        revision: wire::Revision { generation: 1, serial: 2 },
+        contents: vec![3; 8],
+        mac: vec![4; 32],
+    }
+}
+
+fn snapshot() -> wire::NodeSnapshot {
     let active_jobs = ActiveJobs([((1000, job()), [(node(), DenyReason::JobEnded)].into())].into());
     let assignment = wire::JobAssignment {
         job: job(),
         uid: 1000,
         since: now(),
         attempts: [JobAttempt { id: 42, run: 0 }].into(),
-        job_policy: policy().for_job(1000, &job(), |_| active_jobs, now()),
+        job_policy: Policy::of_cluster(
+            policy().keys().clone(),
+            policy().revoked_jobs().clone(),
+            active_jobs,
+        )
+        .into(),
     };
-    let snapshot = wire::NodeSnapshot {
+    wire::NodeSnapshot {
         roots: roots(),
         certificate: 1,
         jobs: vec![assignment],
         quote_challenge: None,
-    };
+    }
+}
+
+fn authority_responses() -> Vec<wire::Response> {
+    let update =
+        wire::NodeUpdate { snapshot: snapshot(), receipt: receipt(), lease: HOUR, grace: HOUR };
     let state = wire::BootState {
         name: "good".parse().unwrap(),
         node: node(),
@@ -208,13 +236,10 @@ fn authority_responses() -> Vec<wire::Response> {
     vec![
         wire::Response::Refused(wire::Refusal::new(DenyReason::Unenrolled, "why")),
         wire::Response::Enrolled(enrolment(), vec![IP]),
-        wire::Response::NodeSnapshot(
-            Some((wire::Revision { start: 1, serial: 2 }, snapshot)),
-            now(),
-        ),
+        wire::Response::NodeUpdate(update.into(), now()),
         wire::Response::Grant(grant()),
         wire::Response::Boot(vec![state]),
-        wire::Response::FilterPolicy(filter_policy, [(job(), vec![IP])].into(), now()),
+        wire::Response::FilterPolicy(filter_policy, [(job(), vec![IP])].into(), receipt(), now()),
     ]
 }
 
@@ -238,7 +263,12 @@ fn control_responses() -> Vec<Vec<u8>> {
         certificate: Some((now(), vec![IP])),
         boot_failure: None,
         audit_failure: Some("full".into()),
-        jobs: vec![control::JobStatus { job: job(), uid: 1000, valid_until: Ok(now()) }],
+        jobs: vec![control::JobStatus {
+            job: job(),
+            uid: 1000,
+            is_in_grace: false,
+            valid_until: Ok(now()),
+        }],
     };
     encoded(&[
         control::Response::UserJobRegistered(job(), HOUR),

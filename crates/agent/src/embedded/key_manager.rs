@@ -39,7 +39,7 @@ impl KeyManager {
             KeyRequest::Next(after) => {
                 return Ok(self.store.read()?.list(self.origin.uid, after, clock));
             }
-            KeyRequest::Create(_) | KeyRequest::Allow(..) => false,
+            KeyRequest::Create(_) | KeyRequest::Allow(..) | KeyRequest::ReinstateJob(_) => false,
             KeyRequest::Revoke(..) | KeyRequest::RevokeJob(..) => true,
         };
         let lock_timeout = if is_revocation { REVOCATION_LOCK_TIMEOUT } else { LOCK_TIMEOUT };

@@ -93,13 +93,22 @@ fn status(node: &Node, user: Option<u32>) -> Status {
             return Err(start_failure(node, &state, job).unwrap_or(starting));
         };
         service.authorizer.check(&Key::Default, None)?;
-        Ok(client.clock.to_wall(lock(grant).expires()))
+        let (grant, grace) = &*lock(grant);
+        let is_in_grace = grant.check_live(client.clock.now()).is_err();
+        Ok((
+            client.clock.to_wall(if is_in_grace { grace.end_of(grant) } else { grant.expires() }),
+            is_in_grace,
+        ))
     };
     let jobs = state.jobs.values().filter(|job| user.is_none_or(|uid| uid == job.assignment.uid));
-    let jobs = jobs.map(|job| JobStatus {
-        job: job.assignment.job.clone(),
-        uid: job.assignment.uid,
-        valid_until: valid_until(job),
+    let jobs = jobs.map(|job| {
+        let validity: Result<_, Refusal> = valid_until(job);
+        JobStatus {
+            job: job.assignment.job.clone(),
+            uid: job.assignment.uid,
+            is_in_grace: validity.as_ref().is_ok_and(|(_, is_in_grace)| *is_in_grace),
+            valid_until: validity.map(|(until, _)| until),
+        }
     });
     Status {
         node: client.name.clone(),
@@ -121,10 +130,12 @@ pub(super) fn metrics(node: &Node) -> String {
     let Node { client, handshake_latency, tpm_latency, .. } = node;
     let status = status(node, None);
     let denied = status.jobs.iter().filter(|job| job.valid_until.is_err()).count();
+    let lapsed = status.jobs.iter().filter(|job| job.is_in_grace).count();
     client
         .metrics()
         .flag("tpm_up", "Whether the TPM works", status.tpm_failure.is_none())
         .gauge("jobs", "Jobs on this node", status.jobs.len() as u64)
+        .gauge("jobs_lapsed", "Those of them that are in their grace", lapsed as u64)
         .gauge("jobs_denied", "Those of them that can't connect", denied as u64)
         .histogram("handshake_duration_seconds", "Handshakes with other agents", handshake_latency)
         .histogram(

@@ -13,7 +13,7 @@ use authkey_io::lock;
 use authkey_policy::JobPolicy;
 use authkey_proto::shared::SharedKey;
 use authkey_proto::{Clock, DenyReason, Identity};
-use authkey_trust::Grant;
+use authkey_trust::{Grace, Grant};
 
 use crate::service::JobService;
 use crate::{GrantSource, PolicyCache};
@@ -21,7 +21,8 @@ use crate::{GrantSource, PolicyCache};
 /// The first and the longest pause after the authority has refused a grant.
 const FIRST_GRANT_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_GRANT_BACKOFF: Duration = Duration::from_secs(60);
-/// A cluster's policy never goes stale. Without the authority, it is the grant that runs out.
+/// A cluster's policy never goes stale. Without the authority, it is the grant and its grace that
+/// run out.
 const POLICY_LIFETIME: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
 #[derive(Debug)]
@@ -29,7 +30,7 @@ pub(super) struct Job {
     pub(super) assignment: JobAssignment,
     pub(super) shared: Arc<JobShared>,
     /// The service and the grant that it reads. They exist once the TPM has signed the job's key.
-    pub(super) service: Option<(Arc<JobService>, Arc<Mutex<Grant>>)>,
+    pub(super) service: Option<(Arc<JobService>, Arc<HeldGrant>)>,
     /// Why the last request for a grant was refused.
     pub(super) grant_refusal: Option<Refusal>,
     pub(super) grant_due: Instant,
@@ -49,9 +50,16 @@ pub(super) struct JobShared {
     pub(super) used_keys: Mutex<BTreeMap<SharedKey, bool>>,
 }
 
-impl GrantSource for Mutex<Grant> {
+/// The job's newest grant, with its grace.
+pub(super) type HeldGrant = Mutex<(Grant, Grace)>;
+
+impl GrantSource for HeldGrant {
     fn current(&self, _: SystemTime) -> Grant {
-        lock(self).clone()
+        lock(self).0.clone()
+    }
+
+    fn grace(&self) -> Grace {
+        lock(self).1
     }
 }
 
@@ -78,6 +86,15 @@ impl Job {
             grant_backoff: Backoff::new(FIRST_GRANT_BACKOFF, MAX_GRANT_BACKOFF),
             end_reason: DenyReason::JobEnded,
         })
+    }
+
+    /// A restored authority may date a run anew, until a node has told it the true start.
+    pub(super) fn is_run_of(&self, assignment: &JobAssignment) -> bool {
+        let ours = &self.assignment;
+        let has_same_attempts = assignment.attempts == ours.attempts;
+        assignment.uid == ours.uid
+            && (assignment.since == ours.since
+                || (assignment.since < ours.since && has_same_attempts))
     }
 
     /// A job that a user has registered by hand has no attempt of the scheduler's.

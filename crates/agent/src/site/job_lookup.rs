@@ -80,7 +80,7 @@ impl JobLookup<'_> {
         }
         drop(state);
         let checked = self.node.connect_for_user(self.uid).and_then(|mut connection| {
-            connection.set_timeout(URGENT_TIMEOUT)?;
+            connection.set_timeout(URGENT_TIMEOUT);
             ask!(connection, NodeRequest::CheckJob(number), Response::Done => ())
         });
         checked.map_or_else(Refusal::from, |()| NoGrant.into())

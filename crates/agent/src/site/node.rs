@@ -124,9 +124,16 @@ impl Node {
 
     /// Waits for the authority's next snapshot, and acts on it. A connection's first comes at once.
     pub(super) fn poll_snapshot(&self, connection: &mut Connection) -> Result<(), CallError> {
-        let (response, clock_moved) = self.client.watch(connection, NodeRequest::Watch)?;
-        let Response::NodeSnapshot(snapshot, _) = response else {
-            return Err(CallError::UnexpectedResponse);
+        let request = || NodeRequest::Watch(self.state().cache.revision()).into();
+        let last_received = || {
+            let update = self.state().cache.update.clone()?;
+            Some((update.receipt, Some(update.snapshot.into())))
+        };
+        let (response, clock_moved) = self.client.watch(connection, request, last_received)?;
+        let update = match response {
+            Response::NodeUpdate(update, _) => Some(update),
+            Response::Unchanged(_) => None,
+            _ => return Err(CallError::UnexpectedResponse),
         };
         self.update(|state| {
             // The grants are dated by the time before the jump, so all are renewed now.
@@ -135,8 +142,8 @@ impl Node {
                     job.grant_due = Instant::now();
                 }
             }
-            if let Some((revision, snapshot)) = snapshot {
-                state.accept_snapshot(revision, snapshot);
+            if let Some(update) = update {
+                state.accept_update(*update);
             }
         });
         Ok(())

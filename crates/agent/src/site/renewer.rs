@@ -160,8 +160,24 @@ impl<'a> Renewer<'a> {
                 if has_quoted || is_first {
                     state.boot_failure = None;
                 }
+                // A job that is not being renewed gets ever shorter grants, and must not ask ever more often.
+                let min_lifetime =
+                    state.cache.update.as_ref().map_or(Duration::ZERO, |update| update.lease / 4);
+                // A restored authority may have an older expiry on record than the grant that is held.
+                let is_better = |held: &Grant| {
+                    held.expires() > grant.expires()
+                        && grant.lifetime().is_zero()
+                        && held.is_signed_by(state.cache.roots())
+                };
+                let grant = state
+                    .cache
+                    .grant(name)
+                    .filter(|held| is_better(held))
+                    .cloned()
+                    .unwrap_or(grant);
                 let Some(job) = current_run(state, shared) else { return };
-                job.grant_due = Instant::now() + renewal_interval(grant.lifetime());
+                job.grant_due =
+                    Instant::now() + renewal_interval(grant.lifetime().max(min_lifetime));
                 job.grant_refusal = None;
                 job.grant_backoff.reset();
                 let since = job.assignment.since;
@@ -308,13 +324,17 @@ fn start_service(
 ) -> Result<(), crate::Error> {
     let roots = state.cache.roots().clone();
     let Some(grant) = state.cache.grant(&shared.identity.job).cloned() else { return Ok(()) };
-    let Some(job) = current_run(state, shared) else { return Ok(()) };
-    let grant = Arc::new(Mutex::new(grant));
+    let Some(run) = current_run(state, shared).map(|job| job.assignment.clone()) else {
+        return Ok(());
+    };
+    let grant = Arc::new(Mutex::new((grant, state.cache.grace(&run))));
     let source = Arc::new(JobSource { node: Arc::downgrade(node), job: shared.clone() });
     let authorizer = Authorizer::new(grant.clone(), source.clone(), node.client.clock.clone());
     let mut service = JobService::new(credential, roots, authorizer, source)?;
     service.handshake_latency = node.handshake_latency.clone();
-    job.service = Some((service.into(), grant));
+    if let Some(job) = current_run(state, shared) {
+        job.service = Some((service.into(), grant));
+    }
     Ok(())
 }
 

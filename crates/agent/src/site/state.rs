@@ -1,13 +1,14 @@
 //! What the node's lock guards, and how the jobs follow the authority's snapshot.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::mem;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::SyncSender;
 
 use authkey_authority_client::Client;
-use authkey_cluster::wire::{JoinToken, NodeSnapshot, Refusal, Revision};
+use authkey_cluster::wire::{JoinToken, NodeUpdate, Refusal};
 use authkey_io::lock;
 use authkey_proto::{DenyReason, JobId};
 use authkey_trust::Fingerprint;
@@ -25,7 +26,6 @@ pub(super) struct State {
     pub(super) cache: CachedState,
     /// The cache as it was at the last [commit](Self::commit).
     committed: Arc<CachedState>,
-    revision: Option<Revision>,
     pub(super) jobs: BTreeMap<JobId, Job>,
     /// What the node presents to the authority, once the TPM has made it.
     pub(super) credential: Option<ClientCredential>,
@@ -41,7 +41,6 @@ impl State {
         Self {
             committed: cache.clone().into(),
             cache,
-            revision: None,
             jobs: BTreeMap::new(),
             credential: None,
             ek: None,
@@ -58,14 +57,26 @@ impl State {
             .find(|job| job.assignment.attempts.iter().any(|attempt| attempt.id == number))
     }
 
-    /// Snapshots come over several connections, so an older one may arrive after a newer one.
-    pub(super) fn accept_snapshot(&mut self, revision: Revision, snapshot: NodeSnapshot) {
-        let is_newer =
-            |known: Revision| known.start == revision.start && known.serial > revision.serial;
-        if self.credential.is_some() && !self.revision.is_some_and(is_newer) {
-            self.revision = Some(revision);
-            self.cache.snapshot = Some(snapshot);
+    /// The agent never goes back to an older policy. One may come from a restored authority, or late
+    /// over another connection.
+    pub(super) fn accept_update(&mut self, update: NodeUpdate) {
+        let (known, new) = (self.cache.revision(), update.receipt.revision);
+        if self.credential.is_none() || new < known {
+            return;
         }
+        // A restored authority may have lost what was reported to it.
+        if new.generation != known.generation {
+            for job in self.jobs.values() {
+                lock(&job.shared.used_keys)
+                    .values_mut()
+                    .for_each(|is_reported| *is_reported = false);
+                if job.shared.is_used.load(Ordering::Relaxed) {
+                    self.cache.unreported.used.insert(job.assignment.job.clone());
+                }
+            }
+        }
+        self.cache.snapshot = Some(update.snapshot.clone());
+        self.cache.update = Some(update);
     }
 
     /// Gives up the node's credential and its jobs, which the authority no longer honours.
@@ -83,11 +94,12 @@ impl State {
     /// Makes the jobs act on the cache. Gives the cache if it has changed and must be stored.
     pub(super) fn commit(&mut self, client: &Client) -> Option<Arc<CachedState>> {
         self.remove_finished_jobs();
-        self.update_jobs(client);
+        let has_new_grace = self.update_jobs(client);
         if self.cache == *self.committed {
             return None;
         }
-        if self.cache.certificate != self.committed.certificate
+        if has_new_grace
+            || self.cache.certificate != self.committed.certificate
             || self.cache.roots() != self.committed.roots()
         {
             self.update_tls();
@@ -107,16 +119,23 @@ impl State {
             job.attempts.retain(|attempt| !unreported.finished.contains(attempt));
             is_user_job || !job.attempts.is_empty()
         });
-        let runs: BTreeSet<_> = snapshot.jobs.iter().map(|job| (&job.job, job.since)).collect();
-        grants.retain(|job, (since, _)| runs.contains(&(job, *since)));
+        let runs: BTreeMap<_, _> = snapshot.jobs.iter().map(|job| (&job.job, job)).collect();
+        grants.retain(|name, (since, _)| {
+            let Some(run) = runs.get(name) else { return false };
+            let is_same_run =
+                run.since == *since || self.jobs.get(name).is_some_and(|job| job.is_run_of(run));
+            *since = run.since;
+            is_same_run
+        });
     }
 
-    fn update_jobs(&mut self, client: &Client) {
+    /// Gives whether a job's grace has changed.
+    fn update_jobs(&mut self, client: &Client) -> bool {
+        let mut has_new_grace = false;
         let mut previous = mem::take(&mut self.jobs);
         for assignment in self.cache.snapshot.iter().flat_map(|snapshot| &snapshot.jobs) {
-            let is_same_run = previous.get(&assignment.job).is_some_and(|job| {
-                job.assignment.since == assignment.since && job.assignment.uid == assignment.uid
-            });
+            let is_same_run =
+                previous.get(&assignment.job).is_some_and(|job| job.is_run_of(assignment));
             let known = if is_same_run { previous.remove(&assignment.job) } else { None };
             let Some(mut job) = known.or_else(|| Job::new(client, assignment).ok()) else {
                 continue;
@@ -128,13 +147,15 @@ impl State {
             if let (Some((_, held)), Some(grant)) =
                 (&job.service, self.cache.grant(&assignment.job))
             {
-                *lock(held) = grant.clone();
+                let grace = self.cache.grace(assignment);
+                has_new_grace |= mem::replace(&mut *lock(held), (grant.clone(), grace)).1 != grace;
             }
             self.jobs.insert(assignment.job.clone(), job);
         }
         for job in previous.into_values() {
             job.end(client);
         }
+        has_new_grace
     }
 
     fn update_tls(&self) {

@@ -32,12 +32,12 @@ impl Class {
             Deny => Self::Denials,
             Open | Allow | Close | Cut | Session | TpmSign => Self::Traffic,
             KeyCreate | KeyAllow | KeyRevoke | KeyUse | PathOpen | PathClose => Self::Changes,
-            JobRevoke | JobStart | JobEnd | Unprotected => Self::Changes,
+            JobRevoke | Reinstate | JobStart | JobEnd | Unprotected => Self::Changes,
             // An enforcer counts these itself, by port and reason.
             Drop => Self::Traffic,
             // A node can cause these at the authority, which must not hide what administrators do.
             AuditGap => Self::Changes,
-            Enrol | NodeRevoke | Admin | Start => Self::Administration,
+            Enrol | NodeRevoke | Admin | Start | Restore => Self::Administration,
         }
     }
 }

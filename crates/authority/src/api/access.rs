@@ -5,8 +5,7 @@
 
 use std::fmt::Display;
 use std::net::SocketAddr;
-use std::sync::MutexGuard;
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use authkey_audit::{Event, Record};
 use authkey_cluster::wire::{ClientRole, Refusal};
@@ -14,16 +13,17 @@ use authkey_proto::{Clock, DenyReason, Label, NodeName};
 use authkey_trust::Fingerprint;
 use authkey_trust::enrol::Enrolment;
 use authkey_trust::mtls::Claim;
+use tokio::sync::watch;
 
-use super::Api;
 use super::connection::{Client, Connection};
-use crate::state::State;
+use super::{Api, Locked};
+use crate::error::{Error, Result};
 
 /// Serves one request of an enrolled node.
 pub struct NodeHandler<'a> {
     pub api: &'a Api,
     /// The lock is held from the check of the enrolment, so that a revoked node is given nothing.
-    pub state: MutexGuard<'a, State>,
+    pub state: Locked<'a>,
     pub connection: &'a mut Connection,
     pub node: Enrolment,
     pub agent_key: Fingerprint,
@@ -38,51 +38,64 @@ pub struct AdminHandler<'a> {
 }
 
 impl Api {
-    pub fn authenticate(&self, claim: Claim, from: SocketAddr) -> Connection {
+    /// A client may have just made a change at another instance, so this first catches up with all
+    /// that was stored before it `arrived`.
+    pub fn authenticate(
+        &self,
+        claim: Claim,
+        from: SocketAddr,
+        arrived: Instant,
+    ) -> Result<Connection> {
+        let mut state = self.state();
+        self.availability.check().map_err(Error::Unavailable)?;
+        if !self.availability.is_current_as_of(arrived) {
+            state.catch_up()?;
+        }
         let client = match claim {
-            Claim::ClientIdentity(key) if self.state().identities.contains_key(&key) => {
+            Claim::ClientIdentity(key) if state.records.identities.contains_key(&key) => {
                 Client::Identity(key)
             }
             Claim::Anonymous | Claim::ClientIdentity(_) => Client::Anonymous,
             Claim::Node(claim) => {
                 // The enrolment is copied so that the signature is checked outside the lock.
-                let enrolment = self.state().nodes.enrolment(claim.name()).cloned();
+                let enrolment = state.records.nodes.enrolment(claim.name()).cloned();
+                drop(state);
                 match enrolment {
                     Some(node) if claim.is_certified_by(&node) => Client::Node(node, claim.key()),
-                    _ => Client::UnprovenNode(claim.name().clone()),
+                    _ => Client::UnprovenNode(claim),
                 }
             }
         };
-        Connection { client, from, exchange: Default::default(), subject: None }
+        Ok(Connection { client, from, exchange: Default::default(), subject: None })
     }
 
+    /// A request that `may_change` something keeps other instances from writing meanwhile.
     pub(super) fn require_node<'a>(
         &'a self,
         connection: &'a mut Connection,
-    ) -> Result<NodeHandler<'a>, DenyReason> {
-        let name = match &connection.client {
-            Client::Node(node, _) => node.name(),
-            Client::UnprovenNode(name) => name,
-            Client::Anonymous | Client::Identity(_) => return Err(DenyReason::NotPermitted),
-        };
-        let state = self.state();
-        if state.nodes.all.get(name).is_some_and(|node| node.revoked) {
-            return Err(DenyReason::NodeRevoked);
+        may_change: bool,
+    ) -> Result<NodeHandler<'a>> {
+        let name = connection.client.node_name().ok_or(DenyReason::NotPermitted)?;
+        let is_proven = matches!(connection.client, Client::Node(..));
+        let state = if may_change && is_proven { self.state_for_change()? } else { self.state() };
+        let nodes = &state.records.nodes;
+        if nodes.all.get(name).is_some_and(|node| node.revoked) {
+            return Err(DenyReason::NodeRevoked.into());
         }
-        let node = state.nodes.enrolment(name).ok_or(DenyReason::NotAdmitted)?.clone();
+        let node = nodes.enrolment(name).ok_or(DenyReason::NotAdmitted)?.clone();
         match connection.client {
             Client::Node(ref proved, agent_key) if *proved == node => {
                 let now = self.clock.now();
                 Ok(NodeHandler { api: self, state, connection, node, agent_key, now })
             }
-            _ => Err(DenyReason::WrongTpm),
+            _ => Err(DenyReason::WrongTpm.into()),
         }
     }
 
     /// Gives the name of the client's identity.
     pub(super) fn require_role(&self, client: &Client, role: ClientRole) -> Result<Label, Refusal> {
         if let Client::Identity(key) = client
-            && let Some(identity) = self.state().identities.get(key)
+            && let Some(identity) = self.state().records.identities.get(key)
             && identity.role == role
         {
             return Ok(identity.name.clone());
@@ -93,6 +106,14 @@ impl Api {
         };
         let why = format!("that needs {whose} identity; see `authkey authority identity list`");
         Err(Refusal::new(DenyReason::NotPermitted, why))
+    }
+}
+
+impl NodeHandler<'_> {
+    /// Gives a receiver of the changes that concern the node from now on.
+    pub fn subscribe(&mut self) -> watch::Receiver<()> {
+        let changed = self.state.watchers.subscribe(self.node.name());
+        self.connection.exchange.subscription.insert(changed).clone()
     }
 }
 

@@ -9,7 +9,8 @@ use tokio::sync::oneshot;
 
 use super::access::{AdminHandler, NodeHandler};
 use crate::error::{Error, Result, ensure};
-use crate::store::Batch;
+use crate::model::{Change, QuoteRequest, Revocation};
+use crate::trail;
 
 const MAX_BOOT_STATES: usize = 256;
 
@@ -20,15 +21,18 @@ impl AdminHandler<'_> {
         node: &NodeName,
         selection: PcrSelection,
     ) -> Result<oneshot::Receiver<PcrValues>> {
-        let mut state = self.api.state();
+        let mut state = self.api.state_for_change()?;
         ensure!(
-            state.nodes.enrolment(node).is_some(),
+            state.records.nodes.enrolment(node).is_some(),
             "{node} is not an enrolled node; see `authkey node list`"
         );
         let (sender, receiver) = oneshot::channel();
         let challenge = QuoteChallenge { nonce: host::random()?, selection };
+        state.commit(vec![Change::Quote(
+            node.clone(),
+            Some(QuoteRequest { challenge, answer: None }),
+        )])?;
         state.watchers.awaited_quotes.insert(node.clone(), (challenge, sender));
-        state.watchers.notify(node);
         Ok(receiver)
     }
 
@@ -38,45 +42,50 @@ impl AdminHandler<'_> {
         node: NodeName,
         values: Option<PcrValues>,
     ) -> Result<Response> {
+        let mut state = self.api.state_for_change()?;
+        state.commit(vec![Change::Quote(node.clone(), None)])?;
         let values = values.ok_or_else(|| {
             Error::Invalid(format!("{node} gave no good quote; run `authkey status` there"))
         })?;
-        let state = &mut *self.api.state();
-        let known = &mut state.boot_states;
+        state.begin()?;
+        let known = &state.records.boot_states;
         ensure!(!known.contains_key(&name), "there is a state {name}; remove it, or name another");
         ensure!(known.len() < MAX_BOOT_STATES, "{MAX_BOOT_STATES} states are allowed; remove some");
         let action = format!("allowed boot state {name}, PCRs {} of {node}", values.selection());
         self.api.audit_or_refuse(self.record(Event::Admin, action))?;
         let added = BootState { name: name.clone(), node, state: values };
-        state.store.commit(Batch::default().put(&name, &added))?;
-        known.insert(name, added.clone());
+        state.commit(vec![Change::BootState(name, Some(added.clone()))])?;
         Ok(Response::Boot(vec![added]))
     }
 
     pub fn remove_boot_state(&self, name: &Label) -> Result<Response> {
-        let state = &mut *self.api.state();
-        let known = &mut state.boot_states;
+        let mut state = self.api.state_for_change()?;
+        let known = &state.records.boot_states;
         ensure!(known.contains_key(name), "there is no state {name}; see `authkey boot list`");
-        // Removing the last state ends the boot policy, so a removal can give a right too.
-        self.api
-            .audit_or_refuse(self.record(Event::Admin, format!("removed boot state {name}")))?;
-        state.store.commit(Batch::default().remove::<BootState>(name))?;
-        known.remove(name);
-        Ok(Response::Boot(known.values().cloned().collect()))
+        let record = self.record(Event::Admin, format!("{}{name}", trail::REMOVED_BOOT_STATE));
+        let mut changes = vec![Change::BootState(name.clone(), None)];
+        if known.len() == 1 {
+            // Removing the last state ends the boot policy, which gives a right.
+            self.api.audit_or_refuse(record)?;
+            state.commit(changes)?;
+        } else {
+            changes.extend(state.remember([Revocation::BootState(name.clone())]));
+            self.api.revoke(&mut state, changes, [record])?;
+        }
+        Ok(Response::Boot(state.records.boot_states.values().cloned().collect()))
     }
 }
 
 impl NodeHandler<'_> {
-    /// Passes the node's PCR values to the administrator who waits for them.
+    /// Stores the node's PCR values for the administrator who waits for them.
     pub fn deliver_quote(mut self, quote: &Quote) -> Result<Response> {
-        let awaited = self.state.watchers.awaited_quotes.remove(self.node.name());
-        let (challenge, administrator) = awaited.ok_or(DenyReason::Malformed)?;
-        self.state.watchers.notify(self.node.name());
-        drop(self.state);
+        let name = self.node.name().clone();
+        let request =
+            self.state.records.quotes.get(&name).filter(|request| request.answer.is_none());
+        let challenge = request.ok_or(DenyReason::Malformed)?.challenge;
         let values = quote.verify(&self.node, &challenge.nonce, challenge.selection);
-        // The administrator may have given up waiting.
-        let _ =
-            administrator.send(values.map_err(|why| Refusal::new(DenyReason::PcrMismatch, why))?);
+        let answer = Some(values.map_err(|why| Refusal::new(DenyReason::PcrMismatch, why))?);
+        self.state.commit(vec![Change::Quote(name, Some(QuoteRequest { challenge, answer }))])?;
         Ok(Response::Done)
     }
 }

@@ -7,6 +7,7 @@ use authkey_cluster::wire::{
     AdminRequest, ClientRole, EnforcerRequest, NodeRequest, Refusal, Request, Response,
     WATCH_TIMEOUT,
 };
+use authkey_proto::shared::KeyRequest;
 use authkey_proto::{Denial, DenyReason, NodeName};
 use authkey_trust::boot::PcrValues;
 use tokio::sync::{oneshot, watch};
@@ -16,7 +17,6 @@ use super::Api;
 use super::access::{AdminHandler, NodeHandler};
 use super::connection::Connection;
 use crate::error::{Error, Result};
-use crate::state::AuditHeads;
 
 /// A job's renewal notifies no watcher, because all jobs are renewed at once. An enforcer learns of
 /// renewals by asking this often.
@@ -30,6 +30,8 @@ pub enum Reply {
         max_wait: Duration,
         retry: Request,
     },
+    /// Handle the request after this pause.
+    Later(Duration, Request),
     /// Wait for a node's quote, and call `finish` with its values if they come.
     AwaitQuote {
         quoted: oneshot::Receiver<PcrValues>,
@@ -55,7 +57,14 @@ impl Api {
     }
 
     fn route(&self, connection: &mut Connection, request: Request) -> Result<Reply> {
+        self.availability.check().map_err(Error::Unavailable)?;
+        if let Some(pause) = self.recovery_pause(connection, &request) {
+            return Ok(Reply::Later(pause, request));
+        }
         match request {
+            Request::Recover(receipt, snapshot) => {
+                self.recover(connection, &receipt, snapshot.as_deref()).map(Reply::Now)
+            }
             Request::Enrol(join) => self.begin_enrolment(connection, *join).map(Reply::Now),
             Request::Activate(answer) => self.finish_enrolment(connection, &answer).map(Reply::Now),
             Request::Scheduler(request) => {
@@ -66,15 +75,32 @@ impl Api {
                 let name = self.require_role(&connection.client, ClientRole::Admin)?;
                 route_admin(AdminHandler { api: self, name, from: connection.from }, request)
             }
-            Request::Node(request) => route_node(self.require_node(connection)?, request),
+            Request::Node(request) => {
+                route_node(self.require_node(connection, may_change(&request))?, request)
+            }
             Request::Enforcer(request) => {
-                Ok(route_enforcer(self.require_node(connection)?, request))
+                Ok(route_enforcer(self.require_node(connection, false)?, request))
             }
         }
     }
 
     fn audit_heads(&self, node: &NodeName) -> Result<Response> {
-        Ok(Response::Heads(AuditHeads::load(&*self.state().store, node)?.into_vec()))
+        Ok(Response::Heads(self.state().store.audit_heads(node)?.into_vec()))
+    }
+}
+
+fn may_change(request: &NodeRequest) -> bool {
+    use NodeRequest::*;
+    match request {
+        Watch(_) | Certify | Grant(..) | CheckJob(_) | Heads | Keys(_, KeyRequest::Next(_)) => {
+            false
+        }
+        Report(report) => !report.used.is_empty() || !report.finished.is_empty(),
+        Attest(_)
+        | Keys(..)
+        | RegisterUserJob { .. }
+        | ReleaseUserJob { .. }
+        | ReportKeyUse(..) => true,
     }
 }
 
@@ -85,15 +111,16 @@ fn route_node(mut handler: NodeHandler<'_>, request: NodeRequest) -> Result<Repl
             drop(handler.state);
             handler.api.audit_heads(handler.node.name())?
         }
-        _ if handler.state.enforcers.contains(handler.node.name()) => {
+        _ if handler.state.records.enforcers.contains(handler.node.name()) => {
             let why = "an enforcer runs no jobs; stop the agent there, or unbind its ports";
             return Err(Refusal::new(DenyReason::NotPermitted, why).into());
         }
-        NodeRequest::Watch => {
-            let changed = handler.state.watchers.subscribe(handler.node.name());
+        NodeRequest::Watch(known) if handler.wants_receipt(known) => Response::ReceiptWanted,
+        NodeRequest::Watch(known) => {
+            let changed = handler.subscribe();
             let wait =
                 Reply::AwaitChange { changed, max_wait: WATCH_TIMEOUT, retry: request.into() };
-            return Ok(handler.snapshot_if_changed().map_or(wait, Reply::Now));
+            return Ok(handler.snapshot_if_changed(known).map_or(wait, Reply::Now));
         }
         NodeRequest::Certify => handler.sign_certificate()?,
         NodeRequest::Grant(job, evidence) => handler.sign_or_refuse_grant(job, evidence)?,
@@ -115,14 +142,15 @@ fn route_enforcer(mut handler: NodeHandler<'_>, request: EnforcerRequest) -> Rep
     match request {
         EnforcerRequest::ReportError(error) => Reply::Now(handler.set_enforcer_error(error)),
         EnforcerRequest::Fetch => Reply::Now(handler.whole_filter_policy()),
-        EnforcerRequest::Watch => match handler.filter_policy_if_changed() {
-            Some(response) => Reply::Now(response),
-            None => Reply::AwaitChange {
-                changed: handler.state.watchers.subscribe(handler.node.name()),
-                max_wait: WATCH_TIMEOUT.min(handler.api.lease() / ENFORCER_POLLS_PER_LEASE),
-                retry: request.into(),
-            },
-        },
+        EnforcerRequest::Watch(known) if handler.wants_receipt(known) => {
+            Reply::Now(Response::ReceiptWanted)
+        }
+        EnforcerRequest::Watch(known) => {
+            let changed = handler.subscribe();
+            let max_wait = WATCH_TIMEOUT.min(handler.api.lease() / ENFORCER_POLLS_PER_LEASE);
+            let wait = Reply::AwaitChange { changed, max_wait, retry: request.into() };
+            handler.filter_policy_if_changed(known).map_or(wait, Reply::Now)
+        }
     }
 }
 
@@ -135,13 +163,16 @@ fn route_admin(admin: AdminHandler<'_>, request: AdminRequest) -> Result<Reply> 
         AdminRequest::Jobs => Response::Jobs(api.list_jobs()),
         AdminRequest::Heads(node) => api.audit_heads(&node)?,
         AdminRequest::Admit(admissions) => admin.admit_nodes(admissions)?,
+        AdminRequest::Reinstate(admission) => admin.reinstate_node(admission)?,
         AdminRequest::Approve { nodes, pin } => admin.approve_nodes(&nodes.parse()?, pin)?,
         AdminRequest::Tokens { nodes, pin, lifetime } => {
             admin.make_tokens(&nodes.parse()?, pin, lifetime)?
         }
         AdminRequest::Revoke(nodes) => admin.revoke_nodes(&nodes.parse()?)?,
         AdminRequest::Forget(nodes) => admin.forget_nodes(&nodes.parse()?)?,
-        AdminRequest::Boot => Response::Boot(api.state().boot_states.values().cloned().collect()),
+        AdminRequest::Boot => {
+            Response::Boot(api.state().records.boot_states.values().cloned().collect())
+        }
         AdminRequest::RecordBoot { name, node, selection } => {
             let quoted = admin.request_quote(&node, selection)?;
             let finish = move |api: &Api, values| {
@@ -152,10 +183,12 @@ fn route_admin(admin: AdminHandler<'_>, request: AdminRequest) -> Result<Reply> 
         }
         AdminRequest::RemoveBoot(name) => admin.remove_boot_state(&name)?,
         AdminRequest::RevokeKeys(uid) => admin.revoke_keys(uid)?,
+        AdminRequest::RevokeJob(job, lifetime) => admin.revoke_job(job, lifetime)?,
+        AdminRequest::ReinstateJob(job) => admin.reinstate_job(job)?,
         AdminRequest::Roots => Response::Roots(api.state().keyring.roots.clone()),
         AdminRequest::Rotate { now } => admin.rotate_key(now)?,
         AdminRequest::Identities => {
-            Response::Identities(api.state().identities.values().cloned().collect())
+            Response::Identities(api.state().records.identities.values().cloned().collect())
         }
         AdminRequest::AddIdentity(identity) => admin.add_identity(identity)?,
         AdminRequest::RemoveIdentity(name) => admin.remove_identity(&name)?,

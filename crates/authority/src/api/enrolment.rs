@@ -13,8 +13,10 @@ use authkey_trust::enrol::{self, EnrolError, PendingEnrolment};
 use super::Api;
 use super::connection::Connection;
 use crate::error::Result;
-use crate::state::nodes::{Node, reachable};
-use crate::state::pending_nodes::PendingNode;
+use crate::model::Node;
+use crate::state::nodes::reachable;
+use crate::store::PendingNode;
+use crate::trail;
 
 impl Api {
     pub(super) fn begin_enrolment(
@@ -41,15 +43,19 @@ impl Api {
         let uncertified = self.manufacturers.check(&request, self.clock.wall()).err();
 
         let mut state = self.state();
+        // Anyone can get this far, and must not keep other instances from writing for nothing.
+        if token.is_some() || state.records.nodes.with_tpm(ek) == Some(&name) {
+            state.begin()?;
+        }
         let now = self.clock.now();
-        let mut node = state.nodes.get_or_default(&name);
-        if node.ek == Some(ek) && node.revoked {
+        let mut node = state.records.nodes.get_or_default(&name);
+        if (node.ek == Some(ek) && node.revoked) || node.revoked_ek == Some(ek) {
             return Err(NodeRevoked.into());
         }
         if node.ek != Some(ek) {
             let Some(token) = token else {
-                let from = connection.from.ip();
-                let pending = PendingNode { name, ek, certified: uncertified.is_none(), from };
+                let (from, certified) = (connection.from.ip(), uncertified.is_none());
+                let pending = PendingNode { name, ek, certified, from, is_contested: false };
                 let refusal = explain_pending(&pending, &node, uncertified);
                 state.pending_nodes.add(pending, now);
                 return Err(refusal.into());
@@ -67,17 +73,19 @@ impl Api {
             }
             node.admit(ek);
         }
-        if node.addresses.is_empty() && !state.enforcers.contains(&name) {
+        if node.addresses.is_empty() && !state.records.enforcers.contains(&name) {
             node.addresses = self.fabric_addresses(addresses);
         }
         node.enrolment = Some(enrolment.clone());
         let addresses = node.addresses.clone();
         let changes = [(name, node)].into();
-        let checked = state.nodes.check(&changes, |name| state.enforcers.contains(name));
+        let checked =
+            state.records.nodes.check(&changes, |name| state.records.enforcers.contains(name));
         checked.map_err(|why| Refusal::new(WrongAddress, why))?;
-        let record = self.record(Event::Enrol).detailed(format!("TPM {ek}"));
+        let record = self.record(Event::Enrol).detailed(format!("{}{ek}", trail::TPM));
         self.audit_or_refuse(connection.describe(record))?;
-        state.set_nodes(changes)?;
+        let changes = self.admission_changes(&state, changes);
+        state.commit(changes)?;
         Ok(Response::Enrolled(enrolment, addresses))
     }
 
@@ -96,7 +104,12 @@ impl Api {
 /// The refusal for a TPM that has no token and is not the node's, with what would admit it.
 fn explain_pending(pending: &PendingNode, node: &Node, uncertified: Option<EnrolError>) -> Refusal {
     let PendingNode { name, ek, .. } = pending;
-    let admit = format!("`authkey node admit {name} --ek {ek}`");
+    let option = if node.revoked { " --reinstate" } else { "" };
+    let admit = format!("`authkey node admit {name} --ek {ek}{option}`");
+    if node.revoked {
+        let why = format!("{name} was revoked; to reinstate it with this TPM, run {admit}");
+        return Refusal::new(NotAdmitted, why);
+    }
     if node.is_admitted() {
         let why = format!("{name} has another TPM; if that was replaced, run {admit}");
         return Refusal::new(WrongTpm, why);

@@ -4,31 +4,26 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use authkey_cluster::wire::{Evidence, QuoteChallenge, Refusal, Response};
 use authkey_io::host;
 use authkey_proto::DenyReason::{GrantExpired, NoGrant, PcrMismatch};
 use authkey_proto::{Identity, JobId};
+use authkey_trust::Grace;
 use authkey_trust::boot::{BootPolicy, Quote};
 use authkey_trust::enrol::Enrolment;
 
 use super::access::NodeHandler;
 use crate::error::Result;
 use crate::keyring::CERTIFICATE_LEASES;
-use crate::state::jobs::JobRecord;
-use crate::state::nodes::AttestedAgent;
-use crate::store::Batch;
-
-/// A grant's times are rounded down to this.
-const GRANT_RESOLUTION: Duration = Duration::from_millis(1);
+use crate::model::{Change, JobRecord};
 
 impl NodeHandler<'_> {
     pub fn sign_certificate(self) -> Result<Response> {
         let Self { api, state, node, now, .. } = self;
         let keyring = state.keyring.clone();
         let tag = state.certificate_tag(node.name());
-        let mut addresses = state.nodes.get_or_default(node.name()).addresses;
+        let mut addresses = state.records.nodes.get_or_default(node.name()).addresses;
         drop(state);
         addresses.extend([IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)]);
         let lifetime = api.lease() * CERTIFICATE_LEASES;
@@ -40,14 +35,15 @@ impl NodeHandler<'_> {
     pub fn sign_or_refuse_grant(mut self, name: JobId, evidence: Evidence) -> Result<Response> {
         let job = self.refuse_unless_job_runs_here(&name)?;
         let Self { api, state, connection, node, agent_key, now } = self;
-        let lifetime = job.until.duration_since(now).map_err(|_| GrantExpired)?;
+        let grace = Grace { length: api.grace(), since: job.since };
+        if job.until + grace.length <= now {
+            return Err(GrantExpired.into());
+        }
         let keyring = state.keyring.clone();
-        let allowed = state.boot_states.values();
+        let allowed = state.records.boot_states.values();
         let policy: BootPolicy =
             allowed.map(|boot| (boot.name.to_string(), boot.state.clone())).collect();
-        let agent = AttestedAgent(agent_key);
-        let is_attested =
-            policy.selection().is_some() && state.store.get(node.name().as_str())? == Some(agent);
+        let is_attested = state.records.attested_agents.get(node.name()) == Some(&agent_key);
         drop(state);
 
         let identity = Identity { job: name, uid: job.uid, node: node.name().clone() };
@@ -58,13 +54,16 @@ impl NodeHandler<'_> {
                 (Evidence::Grant(held), _)
                     if is_attested
                         && held.is_for(&identity, node.node_key())
-                        && held.check_live(now).is_ok()
-                        && held.issued() + GRANT_RESOLUTION > job.since
+                        && grace.check(&held, now).is_ok()
+                        && held.is_issued_since(job.since)
                         && held.is_signed_by(&keyring.roots) => {}
                 (Evidence::Quote(quote), Some(challenge)) if challenge.selection == selection => {
                     refuse_unless_boot_is_allowed(&policy, &node, &quote, challenge)?;
                     if !is_attested {
-                        api.state().store.commit(Batch::default().put(node.name(), &agent))?;
+                        // If this can't be stored, the node only has to give a quote again.
+                        let _ = api
+                            .state()
+                            .commit(vec![Change::AttestedAgent(node.name().clone(), agent_key)]);
                     }
                 }
                 _ => {
@@ -74,18 +73,20 @@ impl NodeHandler<'_> {
                 }
             }
         }
-        let grant = keyring.signer.sign_grant(&node, identity.job, identity.uid, now, lifetime)?;
+        // A job in its grace gets a grant that has expired already. Another instance's clock may be a
+        // little ahead, but no grant may seem older than its run.
+        let issued = now.min(job.until).max(job.since);
+        let lifetime = job.until.duration_since(issued).unwrap_or_default();
+        let grant =
+            keyring.signer.sign_grant(&node, identity.job, identity.uid, issued, lifetime)?;
         api.grants_signed.fetch_add(1, Ordering::Relaxed);
         Ok(Response::Grant(grant))
     }
 
     fn refuse_unless_job_runs_here(&mut self, name: &JobId) -> Result<JobRecord, Refusal> {
-        let job = self.state.jobs.all.get(name).ok_or(NoGrant)?;
+        let job = self.state.records.jobs.all.get(name).ok_or(NoGrant)?;
         self.connection.subject = Some((Some(name.clone()), job.record.uid));
         job.check_runs_on(self.node.name())?;
-        if job.record.is_user_job {
-            self.state.users.check(job.record.uid, self.node.name())?;
-        }
         Ok(job.record.clone())
     }
 }

@@ -10,64 +10,80 @@ use authkey_trust::mtls::ClientIdentity;
 use super::Api;
 use super::access::AdminHandler;
 use crate::error::{Result, ensure};
+use crate::model::{Change, Revocation};
+use crate::state::State;
+use crate::trail;
 
 const MAX_IDENTITIES: usize = 256;
+/// With `admin-` in front, this much of a host's name fits in a label.
+const MAX_HOST_CHARS: usize = 42;
 
 impl Api {
-    /// Keeps the identity `admin` in the state folder, so that whoever can read that folder can
-    /// administer the authority.
-    pub(super) fn provide_local_admin(&self) -> Result<()> {
-        let mut state = self.state();
+    /// Keeps an administrator's identity in the state folder, so that whoever can read that folder
+    /// can administer the authority.
+    pub(super) fn provide_local_admin(&self) -> Result<ClientIdentity> {
         let path = self.config.authority.admin_identity();
+        let mut state = self.state();
         let roots = state.keyring.roots.clone();
         let existing = pem::read_identity(&path).ok();
         let identity = match existing
-            .filter(|old| state.identities.contains_key(&old.fingerprint()))
+            .filter(|old| state.records.identities.contains_key(&old.fingerprint()))
         {
-            Some(old) if *old.roots() == roots => return Ok(()),
+            Some(old) if *old.roots() == roots => return Ok(old),
             Some(old) => old.with_roots(roots),
             None => {
                 let new = ClientIdentity::generate(roots)?;
-                let name = "admin".parse().expect("a plain word is a label");
-                let info = IdentityInfo { name, role: ClientRole::Admin, key: new.fingerprint() };
-                state.set_identity(&info.name.clone(), Some(info))?;
+                let name = local_admin_name(&state);
+                let info = IdentityInfo {
+                    name: name.clone(),
+                    role: ClientRole::Admin,
+                    key: new.fingerprint(),
+                };
+                state.commit(vec![Change::Identity(name, Some(info))])?;
                 self.audit_best_effort(
                     self.record(Event::Admin).detailed(format!("made {path:?}")),
                 );
                 new
             }
         };
-        Ok(file::replace(&path, identity.to_pem()?.as_bytes())?)
+        file::replace(&path, identity.to_pem()?.as_bytes())?;
+        Ok(identity)
     }
+}
+
+/// Instances that share a database each have their own.
+fn local_admin_name(state: &State) -> Label {
+    let host: String = state.instances.name.as_str().chars().take(MAX_HOST_CHARS).collect();
+    let name = if state.store.is_shared() { format!("admin-{host}") } else { "admin".into() };
+    name.parse().expect("a node's name has a label's characters")
 }
 
 impl AdminHandler<'_> {
     pub fn add_identity(&self, new: IdentityInfo) -> Result<Response> {
-        let mut state = self.api.state();
-        let name = new.name.clone();
+        let mut state = self.api.state_for_change()?;
+        let (name, identities) = (&new.name, &state.records.identities);
         ensure!(
-            state.identities.values().all(|old| old.name != name && old.key != new.key),
+            identities.values().all(|old| old.name != *name && old.key != new.key),
             "there is an identity {name}; remove it, or name another"
         );
-        ensure!(
-            state.identities.len() < MAX_IDENTITIES,
-            "there are too many identities; remove some"
-        );
+        ensure!(identities.len() < MAX_IDENTITIES, "there are too many identities; remove some");
         let action = format!("added identity {name} as {:?}, key {}", new.role, new.key);
         self.api.audit_or_refuse(self.record(Event::Admin, action))?;
-        state.set_identity(&name, Some(new))?;
+        state.commit(vec![Change::Identity(name.clone(), Some(new))])?;
         Ok(Response::Done)
     }
 
     pub fn remove_identity(&self, name: &Label) -> Result<Response> {
-        let mut state = self.api.state();
+        let mut state = self.api.state_for_change()?;
         ensure!(
-            state.identities.values().any(|identity| identity.name == *name),
+            state.records.identities.values().any(|identity| identity.name == *name),
             "there is no identity {name}; see `authkey authority identity list`"
         );
-        state.set_identity(name, None)?;
+        let mut changes = vec![Change::Identity(name.clone(), None)];
+        changes.extend(state.remember([Revocation::Identity(name.clone())]));
+        let record = self.record(Event::Admin, format!("{}{name}", trail::REMOVED_IDENTITY));
+        self.api.revoke(&mut state, changes, [record])?;
         drop(state);
-        self.api.audit_best_effort(self.record(Event::Admin, format!("removed identity {name}")));
         self.api.provide_local_admin()?;
         Ok(Response::Done)
     }

@@ -1,17 +1,17 @@
 //! How a job starts, is renewed and ends, and what a node asks and reports of its jobs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use authkey_audit::{Event, Record};
-use authkey_cluster::wire::{JobAttempt, NodeReport, Response};
+use authkey_cluster::wire::{JobAttempt, NodeReport, NodeUpdate, Response, Revision};
 use authkey_proto::{Clock, DenyReason, JobId, NodeName};
 
 use super::Api;
 use super::access::NodeHandler;
 use crate::error::Result;
-use crate::state::jobs::{Allocation, Job, JobChange, JobChanges, JobRecord};
-use crate::state::{AuditHeads, State};
-use crate::store::Batch;
+use crate::model::{Allocation, JobChange, JobRecord};
+use crate::state::State;
+use crate::state::jobs::{Job, JobChanges};
 
 /// A statement by the scheduler or a user that one component of a job has these nodes.
 pub struct Placement<'a> {
@@ -20,8 +20,16 @@ pub struct Placement<'a> {
     pub is_user_job: bool,
     pub attempt: JobAttempt,
     pub nodes: &'a BTreeSet<NodeName>,
-    /// Whether this begins a new run if the job has ended, even with the same `attempt`.
-    pub is_start: bool,
+    /// Whether this begins a new run, even with the same `attempt`.
+    pub is_new_run: bool,
+}
+
+impl Placement<'_> {
+    pub fn continues(&self, old: &JobRecord) -> bool {
+        let is_requeued =
+            old.runs.get(&self.attempt.id).is_some_and(|run| *run != self.attempt.run);
+        old.uid == self.uid && !is_requeued && !self.is_new_run
+    }
 }
 
 impl Api {
@@ -33,64 +41,56 @@ impl Api {
         changes: &mut JobChanges,
         placement: Placement<'_>,
     ) -> Result<()> {
-        let Placement { uid, attempt, nodes, is_start, .. } = placement;
+        let Placement { attempt, nodes, .. } = placement;
         let now = self.clock.now();
-        let job = state.jobs.all.get(&placement.job);
-        let is_same_run = |old: &JobRecord| {
-            let is_requeued = old.runs.get(&attempt.id).is_some_and(|run| *run != attempt.run);
-            old.uid == uid && !is_requeued && !(is_start && old.ended.is_some())
-        };
+        let job = state.records.jobs.all.get(&placement.job);
         let pending = changes.get(&placement.job).cloned();
         let mut change = match pending.or_else(|| job.map(|job| JobChange::new(&job.record))) {
-            Some(change) if is_same_run(&change.record) => change,
-            _ => self.start_run(state, &placement)?,
+            Some(change) if placement.continues(&change.record) => change,
+            _ => {
+                let Placement { job: ref name, uid, is_user_job, .. } = placement;
+                let record =
+                    Record { job: Some(name.clone()), uid, ..self.record(Event::JobStart) };
+                self.audit_or_refuse(record.detailed(format!("{} nodes", nodes.len())))?;
+                self.start_run(state, name, JobRecord::new(uid, is_user_job, now))
+            }
         };
         change.record.runs.insert(attempt.id, attempt.run);
         for node in nodes {
-            change.allocation(job, node).components.entry(attempt.id).or_insert(true);
+            let allocation = match job {
+                Some(job) => job.allocation_in(&mut change, node),
+                None => change.allocations.entry(node.clone()).or_default(),
+            };
+            allocation.components.entry(attempt.id).or_insert(true);
         }
         if let Some(job) = job {
             let departed = job.allocations.keys().filter(|node| !nodes.contains(node));
-            change.release(job, attempt.id, departed, now);
+            job.release(&mut change, attempt.id, departed, now);
         }
-        // This also revives a job that ended only because its renewal came late.
         if change.keeps_a_node() {
-            change.record.until = now + self.lease();
-            change.record.ended = None;
-            change.record.is_end_audited = false;
+            change.record.renew(now + self.lease());
         }
         changes.insert(placement.job, change);
         Ok(())
     }
 
-    fn start_run(&self, state: &State, placement: &Placement<'_>) -> Result<JobChange> {
-        let Placement { job: ref name, uid, is_user_job, nodes, .. } = *placement;
-        let record = Record { job: Some(name.clone()), uid, ..self.record(Event::JobStart) };
-        self.audit_or_refuse(record.detailed(format!("{} nodes", nodes.len())))?;
-        let now = self.clock.now();
-        let mut change = JobChange::new(&JobRecord {
-            uid,
-            is_user_job,
-            runs: BTreeMap::new(),
-            since: now,
-            until: now,
-            ended: None,
-            used: false,
-            is_end_audited: false,
-        });
-        if let Some(last_run) = state.jobs.all.get(name) {
+    /// The change that makes `record` the job's present run, with no node yet.
+    pub(super) fn start_run(&self, state: &State, name: &JobId, record: JobRecord) -> JobChange {
+        let started_at = state.next_stamp().revision.serial;
+        let mut change = JobChange::new(&JobRecord { started_at, ..record });
+        if let Some(last_run) = state.records.jobs.all.get(name) {
             if !last_run.record.is_end_audited {
                 self.audit_job_end(name, last_run);
             }
             // The last run's grants may still be live, so its nodes stay on record as removed.
             for (node, old) in &last_run.allocations {
-                let revoked = old.revoked && state.nodes.enrolment(node).is_none();
+                let revoked = old.revoked && state.records.nodes.enrolment(node).is_none();
                 change
                     .allocations
                     .insert(node.clone(), Allocation { revoked, ..Default::default() });
             }
         }
-        Ok(change)
+        change
     }
 
     pub(super) fn audit_job_end(&self, name: &JobId, job: &Job) {
@@ -106,19 +106,22 @@ impl Api {
 
 impl NodeHandler<'_> {
     /// Gives nothing if this connection has been sent the same snapshot already.
-    pub fn snapshot_if_changed(&mut self) -> Option<Response> {
+    pub fn snapshot_if_changed(&mut self, known: Revision) -> Option<Response> {
         let snapshot = self.state.node_snapshot(self.node.name(), self.now);
-        let sent = &mut self.connection.exchange.sent_snapshot;
-        if sent.as_ref() == Some(&snapshot) {
+        if self.is_receipt_current(known)
+            && self.connection.exchange.sent_snapshot.as_ref() == Some(&snapshot)
+        {
             return None;
         }
-        *sent = Some(snapshot.clone());
-        self.state.watchers.revision.serial += 1;
-        Some(Response::NodeSnapshot(Some((self.state.watchers.revision, snapshot)), self.now))
+        self.connection.exchange.sent_snapshot = Some(snapshot.clone());
+        let receipt = self.issue_receipt(Some(&snapshot));
+        let update =
+            NodeUpdate { snapshot, receipt, lease: self.api.lease(), grace: self.api.grace() };
+        Some(Response::NodeUpdate(update.into(), self.now))
     }
 
     pub fn check_job(self, number: u32) -> Result<Response, DenyReason> {
-        let (name, job) = self.state.jobs.with_number(number).ok_or(DenyReason::NoGrant)?;
+        let (name, job) = self.state.records.jobs.with_number(number).ok_or(DenyReason::NoGrant)?;
         self.connection.subject = Some((Some(name.clone()), job.record.uid));
         job.check_runs_on(self.node.name())?;
         Ok(Response::Done)
@@ -128,24 +131,25 @@ impl NodeHandler<'_> {
     pub fn apply_report(mut self, report: NodeReport) -> Result<Response> {
         let node = self.node.name();
         let mut changes = JobChanges::new();
-        for (name, job) in self.state.jobs.on_node(node) {
+        for (name, job) in self.state.records.jobs.on_node(node) {
             let mut change = JobChange::new(&job.record);
             change.record.used |= report.used.contains(name);
             for attempt in job.attempts_on(node).intersection(&report.finished) {
-                change.release(job, attempt.id, [node], self.now);
+                job.release(&mut change, attempt.id, [node], self.now);
             }
             changes.insert(name.clone(), change);
         }
-        let mut batch = Batch::default();
+        let changes = self.state.records.jobs.changes(changes);
+        self.state.commit(changes)?;
+        self.state.store.unlock();
         if let Some(head) = report.head.filter(|head| head.is_well_formed()) {
-            let mut heads = AuditHeads::load(&*self.state.store, node)?;
+            let mut heads = self.state.store.audit_heads(node)?;
             if let Some(discontinuity) = heads.add(head, self.now) {
                 let record = self.api.record(Event::AuditGap).detailed(discontinuity);
                 self.api.audit_best_effort(self.connection.describe(record));
             }
-            batch.put(node, &heads);
+            self.state.store.set_audit_heads(node, &heads)?;
         }
-        self.state.set_jobs(changes, batch)?;
         Ok(Response::Done)
     }
 }

@@ -1,51 +1,72 @@
-//! How an administrator admits, revokes and forgets nodes.
+//! How an administrator admits, revokes, reinstates and forgets nodes.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use authkey_audit::Event;
 use authkey_cluster::NodeList;
-use authkey_cluster::wire::{Admission, JoinToken, Response};
+use authkey_cluster::wire::{Admission, Bindings, JoinToken, Response};
 use authkey_io::host;
-use authkey_proto::Clock;
+use authkey_proto::{Clock, NodeName};
 
+use super::Api;
 use super::access::AdminHandler;
 use crate::error::{Result, ensure};
+use crate::model::{Change, Node, Revocation, StoredToken};
 use crate::state::State;
-use crate::state::nodes::{Node, NodeChanges, StoredToken, reachable};
+use crate::state::nodes::{NodeChanges, reachable};
+use crate::trail;
 
 const MIN_TOKEN_LIFETIME: Duration = Duration::from_secs(1);
 const MAX_TOKEN_LIFETIME: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 impl AdminHandler<'_> {
+    /// A list may be applied again and again, so it never lifts a revocation.
     pub fn admit_nodes(&self, admissions: Vec<Admission>) -> Result<Response> {
-        let mut state = self.api.state();
+        let mut state = self.api.state_for_change()?;
         let mut changes = NodeChanges::new();
-        for Admission { name, ek, addresses } in admissions {
-            let mut node = state.nodes.get_or_default(&name);
-            if let Some(ek) = ek {
-                node.admit(ek);
+        let mut left_revoked = Vec::new();
+        for admission in admissions {
+            let name = admission.name.clone();
+            let node = state.records.nodes.get_or_default(&name);
+            // A revoked node's address can still be changed, to free it for another node.
+            if admission.ek.is_some() && node.bars(admission.ek) {
+                left_revoked.push(name);
+                continue;
             }
-            if !addresses.is_empty() {
-                node.addresses = reachable(addresses);
-            }
-            ensure!(changes.insert(name.clone(), node).is_none(), "{name} is listed twice");
+            ensure!(
+                changes.insert(name.clone(), admitted(node, admission)).is_none(),
+                "{name} is listed twice"
+            );
         }
-        self.audit_and_set_nodes(&mut state, changes, "admitted")?;
+        self.audit_and_set_nodes(&mut state, changes, Event::Admin, "admitted")?;
+        Ok(Response::LeftRevoked(left_revoked))
+    }
+
+    pub fn reinstate_node(&self, mut admission: Admission) -> Result<Response> {
+        let mut state = self.api.state_for_change()?;
+        let name = admission.name.clone();
+        let mut node = state.records.nodes.get_or_default(&name);
+        ensure!(node.bars(admission.ek), "{name} is not revoked; leave out --reinstate");
+        admission.ek = admission.ek.or(node.ek);
+        // A node that never had a TPM needs no admission.
+        node.revoked &= admission.ek.is_some();
+        let changes = [(name, admitted(node, admission))].into();
+        self.audit_and_set_nodes(&mut state, changes, Event::Reinstate, "reinstated")?;
         Ok(Response::Done)
     }
 
     /// Admits the one TPM that has asked for each name.
     pub fn approve_nodes(&self, nodes: &NodeList, pin: bool) -> Result<Response> {
-        let mut state = self.api.state();
-        let now = self.api.clock.now();
+        let mut state = self.api.state_for_change()?;
+        state.read_reports()?;
         let mut pending_by_name = BTreeMap::<_, Vec<_>>::new();
-        for pending in state.pending_nodes.recent(now) {
-            pending_by_name.entry(&pending.name).or_default().push(pending);
+        for pending in state.pending(self.api.clock.now()) {
+            pending_by_name.entry(pending.name.clone()).or_default().push(pending);
         }
         let mut changes = NodeChanges::new();
         for name in nodes.names() {
-            let mut node = state.nodes.get_or_default(name);
+            let mut node = unrevoked(&state, name)?;
             let Some(pending) = pending_by_name.get(name) else {
                 ensure!(
                     node.is_admitted(),
@@ -60,7 +81,7 @@ impl AdminHandler<'_> {
             ensure!(count == 1, "{count} TPMs have applied as {name}; {show_and_admit}");
             ensure!(!node.is_admitted(), "{name} has another TPM; to replace that, run {admit}");
             ensure!(
-                !state.pending_nodes.is_contested(pending[0], now),
+                !pending[0].is_contested,
                 "more TPMs have applied than are listed, perhaps as {name}; {show_and_admit}"
             );
             ensure!(
@@ -71,7 +92,7 @@ impl AdminHandler<'_> {
             node.admit(pending[0].ek);
             changes.insert(name.clone(), node);
         }
-        self.audit_and_set_nodes(&mut state, changes, "approved")?;
+        self.audit_and_set_nodes(&mut state, changes, Event::Admin, "approved")?;
         Ok(Response::Done)
     }
 
@@ -80,72 +101,129 @@ impl AdminHandler<'_> {
             (MIN_TOKEN_LIFETIME..=MAX_TOKEN_LIFETIME).contains(&lifetime),
             "a token lasts from a second to 30 days; name such a time"
         );
-        let mut state = self.api.state();
+        let mut state = self.api.state_for_change()?;
         let mut changes = NodeChanges::new();
         let mut tokens = Vec::new();
         for name in nodes.names() {
             let secret = JoinToken(host::random()?.into());
             let token = Some(StoredToken::new(&secret, pin, self.api.clock.now() + lifetime));
-            changes.insert(name.clone(), Node { token, ..state.nodes.get_or_default(name) });
+            changes.insert(name.clone(), Node { token, ..unrevoked(&state, name)? });
             tokens.push((name.clone(), secret));
         }
-        self.audit_and_set_nodes(&mut state, changes, "made a token")?;
+        self.audit_and_set_nodes(&mut state, changes, Event::Admin, trail::MADE_TOKEN)?;
         Ok(Response::Tokens(tokens))
     }
 
     pub fn revoke_nodes(&self, nodes: &NodeList) -> Result<Response> {
-        let mut state = self.api.state();
-        let mut changes = NodeChanges::new();
+        let mut state = self.api.state_for_change()?;
+        let mut revoked = NodeChanges::new();
         for name in nodes.names() {
             ensure!(
-                state.nodes.all.contains_key(name),
+                state.records.nodes.all.contains_key(name),
                 "there is no node {name}, so nothing was revoked; see `authkey node list`"
             );
-            let old = state.nodes.get_or_default(name);
-            changes
-                .insert(name.clone(), Node { revoked: true, token: None, enrolment: None, ..old });
+            let mut node = state.records.nodes.get_or_default(name);
+            node.revoke();
+            revoked.insert(name.clone(), node);
         }
-        state.set_nodes(changes)?;
-        for name in nodes.names() {
-            self.api.audit_best_effort(self.record_about(name, Event::NodeRevoke, "revoked"));
-        }
+        let mut changes = state.records.node_changes(revoked);
+        changes.extend(state.remember(nodes.names().iter().cloned().map(Revocation::Node)));
+        let record = |name| self.record_about(name, Event::NodeRevoke, "revoked");
+        self.api.revoke(&mut state, changes, nodes.names().iter().map(record))?;
         Ok(Response::Done)
     }
 
+    /// Forgetting an enforcer also removes its bindings.
     pub fn forget_nodes(&self, nodes: &NodeList) -> Result<Response> {
-        let mut state = self.api.state();
-        for name in nodes.names() {
+        let mut state = self.api.state_for_change()?;
+        let (names, records) = (nodes.names(), &state.records);
+        for name in names {
             ensure!(
-                state.nodes.all.get(name).is_some_and(|node| node.revoked),
+                records.nodes.all.get(name).is_some_and(|node| node.revoked),
                 "{name} is not a revoked node, so nothing was forgotten; revoke it first"
             );
-            for enforcer in state.enforcers.of_host(name) {
+            for enforcer in records.enforcers.of_host(name) {
                 ensure!(
-                    nodes.names().contains(enforcer),
+                    names.contains(enforcer),
                     "a port of {enforcer} is bound to {name}, so nothing was forgotten; run \
                      `authkey enforcer unbind` first"
                 );
             }
         }
-        for name in nodes.names() {
+        for name in names {
             self.api.audit_or_refuse(self.record_about(name, Event::Admin, "forgot the node"))?;
         }
-        state.forget_nodes(nodes.names())?;
+        let enforcers = names.iter().filter(|name| records.enforcers.contains(name));
+        let mut changes = vec![
+            Change::Bindings(enforcers.map(|name| (name.clone(), Bindings::new())).collect()),
+            Change::Nodes(names.iter().map(|name| (name.clone(), None)).collect()),
+        ];
+        changes.extend(self.api.void_receipts(&state, names));
+        state.commit(changes)?;
         Ok(Response::Done)
     }
 
     fn audit_and_set_nodes(
         &self,
         state: &mut State,
-        changes: NodeChanges,
+        nodes: NodeChanges,
+        event: Event,
         action: &str,
     ) -> Result<()> {
-        state.nodes.check(&changes, |name| state.enforcers.contains(name))?;
-        for (name, node) in &changes {
+        state.records.nodes.check(&nodes, |name| state.records.enforcers.contains(name))?;
+        for (name, node) in &nodes {
             let tpm = node.ek.map_or("none yet".into(), |ek| ek.to_string());
-            let action = format!("{action}; TPM {tpm}; addresses {:?}", node.addresses);
-            self.api.audit_or_refuse(self.record_about(name, Event::Admin, action))?;
+            let action = format!("{action}; {}{tpm}; addresses {:?}", trail::TPM, node.addresses);
+            self.api.audit_or_refuse(self.record_about(name, event, action))?;
         }
-        state.set_nodes(changes)
+        let changes = self.api.admission_changes(state, nodes);
+        state.commit(changes)
     }
+}
+
+impl Api {
+    /// The changes that store `nodes`, with what a later restore must know of their new TPMs.
+    pub(super) fn admission_changes(&self, state: &State, nodes: NodeChanges) -> Vec<Change> {
+        let old = |name: &NodeName| state.records.nodes.all.get(name);
+        let mut changes = Vec::new();
+        let renewed = nodes.iter().filter(|(name, node)| {
+            let identity = |node: &Node| (node.ek, node.revoked, node.enrolment.clone());
+            old(name).map(identity) != Some(identity(node))
+        });
+        changes.extend(self.void_receipts(state, renewed.clone().map(|(name, _)| name)));
+
+        // Until a node has enrolled again, a restore may as well leave it revoked.
+        let is_enrolled =
+            |name: &NodeName| nodes.get(name).is_some_and(|node| node.enrolment.is_some());
+        let is_lifted =
+            |old: &Revocation| matches!(old, Revocation::Node(name) if is_enrolled(name));
+        let replaced = renewed
+            .filter(|(name, node)| {
+                old(name).is_some_and(|old| old.ek.is_some() && old.ek != node.ek)
+            })
+            .filter_map(|(name, node)| Some(Revocation::OtherTpms(name.clone(), node.ek?)));
+        changes.extend(state.edit_recent(replaced, is_lifted));
+        changes.extend(state.records.node_changes(nodes));
+        changes
+    }
+}
+
+fn admitted(mut node: Node, Admission { ek, addresses, .. }: Admission) -> Node {
+    if let Some(ek) = ek {
+        node.admit(ek);
+    }
+    if !addresses.is_empty() {
+        node.addresses = reachable(addresses);
+    }
+    node
+}
+
+fn unrevoked(state: &State, name: &NodeName) -> Result<Node> {
+    let node = state.records.nodes.get_or_default(name);
+    ensure!(
+        !node.revoked,
+        "{name} is revoked, so nothing was changed; leave it out, or lift that with \
+         `authkey node admit {name} --reinstate`"
+    );
+    Ok(node)
 }

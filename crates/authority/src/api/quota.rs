@@ -1,4 +1,4 @@
-//! One user's share of the policy, whose own limits all users have in common.
+//! The limits on one user's keys and revocations. What one user has takes nothing from another.
 
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
@@ -7,6 +7,7 @@ use authkey_policy::Usage;
 use authkey_proto::RateLimiter;
 use authkey_proto::shared::KeyError;
 
+const MAX_USERS: usize = 1 << 17;
 const MAX_KEYS: usize = 32;
 const MAX_REVOKED: usize = 128;
 /// Entries that deny a member may take as many again.
@@ -15,6 +16,11 @@ pub const MAX_ACL_ENTRIES: usize = 256;
 /// reserved for taking rights away, so that giving never leaves a user unable to revoke.
 const MAX_BURST: u32 = 256;
 const CHANGE_INTERVAL: Duration = Duration::from_millis(250);
+
+/// A node that may speak for every user could otherwise make up users without end.
+pub fn check_room_for_user(users: usize) -> Result<(), KeyError> {
+    if users < MAX_USERS { Ok(()) } else { Err(KeyError::Full) }
+}
 
 /// Checks that a change from `before` to `after` takes no more than a user may have.
 pub fn check(before: Usage, after: Usage, adds_rights: bool) -> Result<(), KeyError> {

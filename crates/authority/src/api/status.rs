@@ -2,28 +2,75 @@
 
 use std::sync::atomic::Ordering;
 
-use authkey_cluster::wire::{EnforcerInfo, JobInfo, NodeInfo, NodeState, Overview};
+use authkey_cluster::wire::{ClientRole, EnforcerInfo, JobInfo, NodeInfo, NodeState, Overview};
+use authkey_proto::text::one_line;
 use authkey_proto::{Clock, NodeName, since_epoch};
 use authkey_telemetry::Metrics;
 
-use super::Api;
+use super::{Api, Locked};
 use crate::state::State;
 
+const MAX_ERROR_CHARS: usize = 512;
+
+/// A client's account of its own failure, as it may be stored and shown.
+pub(super) fn bounded_line(error: &str) -> String {
+    one_line(error.chars().take(MAX_ERROR_CHARS).collect::<String>())
+}
+
 impl Api {
+    /// If the other instances' reports can't be read, the last ones serve.
+    fn state_with_reports(&self) -> Locked<'_> {
+        let mut state = self.state();
+        if self.availability.check().is_ok() {
+            let _ = state.read_reports();
+        }
+        state
+    }
+
+    fn scheduler_failure(&self, state: &State) -> Option<String> {
+        let (status, mut identities) =
+            (&state.records.scheduler, state.records.identities.values());
+        // After an outage of its own, the authority gives the scheduler time to come back.
+        let is_overdue = status.heard.is_some_and(|(heard, due)| {
+            heard.max(state.writable_since) + due.duration_since(heard).unwrap_or_default()
+                < self.clock.now()
+        });
+        let overdue = "the scheduler's list of jobs is overdue; see `systemctl status authkey-slurm`, \
+                       and check that squeue answers";
+        let failure = status.failure.clone().or(is_overdue.then(|| overdue.into()));
+        failure.filter(|_| identities.any(|identity| identity.role == ClientRole::Scheduler))
+    }
+
     pub(super) fn overview(&self) -> Overview {
-        let state = self.state();
+        let state = self.state_with_reports();
         let to_wall = |time| self.clock.to_wall(time);
-        let enrolled = state.nodes.all.iter().filter(|(_, node)| node.enrolment.is_some());
+        let enrolled = state.records.nodes.all.iter().filter(|(_, node)| node.enrolment.is_some());
+        let own_name = state.store.is_shared().then_some(&state.instances.name);
         Overview {
             key: state.keyring.signer.root().fingerprint(),
             key_in_tpm: state.keyring.is_in_tpm(),
             rotation: state.keyring.rotation().map(|(signs, ends)| (to_wall(signs), to_wall(ends))),
             lease: self.lease(),
+            grace: self.grace(),
+            instances: own_name.into_iter().chain(state.instances.others.keys()).cloned().collect(),
             enrolled: enrolled.clone().count() as u64,
-            online: enrolled.filter(|(name, _)| state.watchers.is_watching(name)).count() as u64,
-            pending_nodes: state.pending_nodes.recent(self.clock.now()).count() as u64,
-            jobs: state.jobs.running().count() as u64,
-            reconciled: state.reconciled.map(to_wall),
+            online: enrolled.filter(|(name, _)| state.is_online(name)).count() as u64,
+            pending_nodes: state.pending(self.clock.now()).len() as u64,
+            jobs: state.records.jobs.running().count() as u64,
+            lapsed_jobs: state
+                .records
+                .jobs
+                .running()
+                .filter(|(_, job)| job.record.until <= self.clock.now())
+                .count() as u64,
+            reconciled: state.records.scheduler.heard.map(|(heard, _)| to_wall(heard)),
+            scheduler_failure: self.scheduler_failure(&state),
+            database_failure: self
+                .availability
+                .check()
+                .err()
+                .or(state.write_failure.clone())
+                .or(state.reserve_failure.clone()),
             audit_failure: self.trail.health().failing,
         }
     }
@@ -31,18 +78,30 @@ impl Api {
     pub fn metrics(&self) -> String {
         let overview = self.overview();
         let reconciled = overview.reconciled.map_or(0, |time| since_epoch(time).as_secs());
-        let state = self.state();
-        let names = state.enforcers.bindings.keys();
+        let state = self.state_with_reports();
+        let names = state.records.enforcers.bindings.keys();
         let enforcers = names.len() as u64;
         let online =
-            names.filter(|name| node_state(&state, name) == NodeState::Online).count() as u64;
-        let failing = state.enforcers.last_errors.len() as u64;
+            names.clone().filter(|name| node_state(&state, name) == NodeState::Online).count()
+                as u64;
+        let failing = names.filter_map(|name| state.enforcer_error(name)).count() as u64;
         drop(state);
         Metrics::new(&self.trail)
             .gauge("nodes_enrolled", "Nodes that are enrolled", overview.enrolled)
             .gauge("nodes_online", "Nodes whose agents are connected", overview.online)
             .gauge("nodes_pending", "TPMs that wait to be admitted", overview.pending_nodes)
             .gauge("jobs", "Jobs that run", overview.jobs)
+            .gauge("jobs_lapsed", "Those of them that are in their grace", overview.lapsed_jobs)
+            .flag(
+                "database_up",
+                "Whether changes can be stored",
+                overview.database_failure.is_none(),
+            )
+            .flag(
+                "scheduler_up",
+                "Whether the scheduler's jobs are renewed",
+                overview.scheduler_failure.is_none(),
+            )
             .gauge("enforcers", "Enforcers that have a bound port", enforcers)
             .gauge("enforcers_online", "Those of them that are connected", online)
             .gauge("enforcers_troubled", "Those of them that can't enforce their policy", failing)
@@ -57,15 +116,15 @@ impl Api {
     }
 
     pub(super) fn list_nodes(&self) -> Vec<NodeInfo> {
-        let state = self.state();
-        let known = state.nodes.all.iter().map(|(name, node)| NodeInfo {
+        let state = self.state_with_reports();
+        let known = state.records.nodes.all.iter().map(|(name, node)| NodeInfo {
             name: name.clone(),
             state: node_state(&state, name),
             ek: node.ek,
             addresses: node.addresses.clone(),
         });
-        let pending = state.pending_nodes.recent(self.clock.now()).map(|node| NodeInfo {
-            name: node.name.clone(),
+        let pending = state.pending(self.clock.now()).into_iter().map(|node| NodeInfo {
+            name: node.name,
             state: if node.certified { NodeState::Pending } else { NodeState::Uncertified },
             ek: Some(node.ek),
             addresses: vec![node.from],
@@ -76,23 +135,24 @@ impl Api {
     }
 
     pub(super) fn list_jobs(&self) -> Vec<JobInfo> {
-        let state = self.state();
-        let jobs = state.jobs.running().map(|(name, job)| JobInfo {
+        let state = self.state_with_reports();
+        let jobs = state.records.jobs.running().map(|(name, job)| JobInfo {
             job: name.clone(),
             uid: job.record.uid,
             nodes: job.nodes().cloned().collect(),
             until: self.clock.to_wall(job.record.until),
+            is_revoked: state.records.shared_keys.is_revoked(job.record.uid, name),
             used: job.record.used,
         });
         jobs.collect()
     }
 
     pub(super) fn list_enforcers(&self) -> Vec<EnforcerInfo> {
-        let state = self.state();
-        let enforcers = state.enforcers.bindings.iter().map(|(name, ports)| EnforcerInfo {
+        let state = self.state_with_reports();
+        let enforcers = state.records.enforcers.bindings.iter().map(|(name, ports)| EnforcerInfo {
             name: name.clone(),
             state: node_state(&state, name),
-            last_error: state.enforcers.last_errors.get(name).cloned(),
+            last_error: state.enforcer_error(name).cloned(),
             ports: ports.clone(),
         });
         enforcers.collect()
@@ -100,10 +160,10 @@ impl Api {
 }
 
 fn node_state(state: &State, name: &NodeName) -> NodeState {
-    match state.nodes.all.get(name).filter(|node| !node.revoked) {
+    match state.records.nodes.all.get(name).filter(|node| !node.revoked) {
         None => NodeState::Revoked,
         Some(node) if node.enrolment.is_none() => NodeState::Admitted,
-        Some(_) if state.watchers.is_watching(name) => NodeState::Online,
+        Some(_) if state.is_online(name) => NodeState::Online,
         Some(_) => NodeState::Offline,
     }
 }

@@ -11,13 +11,8 @@ use authkey_proto::NodeName;
 use super::multi_map::MultiMap;
 use super::nodes::Nodes;
 use crate::error::{Error, Result, ensure};
-use crate::store::{Store, Stored};
 
 const MAX_PORTS_OF_HOST: usize = 256;
-
-impl Stored for Bindings {
-    const TABLE: &str = "bindings";
-}
 
 /// All the ports of each enforcer that changes. A node with no port stops being an enforcer.
 pub type BindingChanges = BTreeMap<NodeName, Bindings>;
@@ -28,8 +23,6 @@ type PortId = (NodeName, Interface);
 #[derive(Default)]
 pub struct Enforcers {
     pub bindings: BTreeMap<NodeName, Bindings>,
-    /// Why enforcers cannot apply their policies, by their own account.
-    pub last_errors: HashMap<NodeName, String>,
     ports_by_host: MultiMap<NodeName, PortId>,
     ports_by_address: MultiMap<HostAddress, PortId>,
 }
@@ -56,12 +49,6 @@ fn host_addresses(binding: &Binding) -> impl Iterator<Item = HostAddress> {
 }
 
 impl Enforcers {
-    pub fn load(store: &dyn Store) -> Result<Self> {
-        let mut enforcers = Self::default();
-        enforcers.apply(store.all()?);
-        Ok(enforcers)
-    }
-
     pub fn contains(&self, name: &NodeName) -> bool {
         self.bindings.contains_key(name)
     }
@@ -154,9 +141,7 @@ impl Enforcers {
                 }
                 self.ports_by_host.insert(new.host.clone(), port);
             }
-            if ports.is_empty() {
-                self.last_errors.remove(&name);
-            } else {
+            if !ports.is_empty() {
                 self.bindings.insert(name, ports);
             }
         }

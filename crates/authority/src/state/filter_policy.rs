@@ -3,25 +3,34 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use authkey_cluster::wire::{FilterPolicy, PeerAccess, PortPolicy};
 use authkey_proto::shared::SharedKey;
 use authkey_proto::{Identity, JobId, NodeName};
 
-use super::State;
 use super::jobs::Job;
+use super::{Records, State};
 
 impl State {
-    pub fn filter_policy(&self, enforcer: &NodeName, now: SystemTime) -> FilterPolicy {
+    pub fn filter_policy(
+        &self,
+        enforcer: &NodeName,
+        grace: Duration,
+        now: SystemTime,
+    ) -> FilterPolicy {
         let mut ports = BTreeMap::new();
-        for (interface, binding) in self.enforcers.bindings.get(enforcer).into_iter().flatten() {
-            let peer_access = self.peer_access(&binding.host, now);
+        for (interface, binding) in
+            self.records.enforcers.bindings.get(enforcer).into_iter().flatten()
+        {
+            let peer_access = self.records.peer_access(&binding.host, grace, now);
             ports.insert(interface.clone(), PortPolicy { binding: binding.clone(), peer_access });
         }
         FilterPolicy { roots: self.keyring.roots.clone(), ports }
     }
+}
 
+impl Records {
     /// The addresses of a job's hosts, in order.
     pub fn job_addresses(&mut self, name: &JobId) -> Arc<[IpAddr]> {
         if let Some(cached) = self.job_address_cache.get(name) {
@@ -29,7 +38,7 @@ impl State {
         }
         let mut addresses = BTreeSet::new();
         if let Some(job) = self.jobs.all.get(name) {
-            for host in job.nodes().filter(|host| self.may_host(host, job)) {
+            for host in job.nodes().filter(|host| self.nodes.enrolment(host).is_some()) {
                 addresses
                     .extend(self.enforcers.addresses_of(host, &self.nodes.all[host].addresses));
             }
@@ -38,16 +47,23 @@ impl State {
     }
 
     /// The jobs whose hosts `host` may reach: its own, and those that use a shared key with them.
-    fn peer_access(&self, host: &NodeName, now: SystemTime) -> BTreeMap<JobId, PeerAccess> {
+    fn peer_access(
+        &self,
+        host: &NodeName,
+        grace: Duration,
+        now: SystemTime,
+    ) -> BTreeMap<JobId, PeerAccess> {
         let mut access = BTreeMap::new();
         let mut key_expiries = BTreeMap::new();
         for (name, job) in self.jobs.on_node(host) {
-            let runs_here = job.check_runs_on(host).is_ok() && self.may_host(host, job);
-            if !runs_here || !self.is_live(name, job, now) {
+            let runs_here = job.check_runs_on(host).is_ok() && self.nodes.enrolment(host).is_some();
+            // A job that is finishing has no work left for a grace to save.
+            let until = job.record.until
+                + if job.record.finishing.is_some() { Duration::ZERO } else { grace };
+            if !runs_here || !self.has_rights(name, job) || until <= now {
                 continue;
             }
-            let own = PeerAccess { uid: job.record.uid, until: job.record.until, key_id: None };
-            access.insert(name.clone(), own);
+            access.insert(name.clone(), PeerAccess { uid: job.record.uid, until, key_id: None });
             for key in self.key_uses.keys_of(name) {
                 if let Some(PeerAccess { until, .. }) = self.key_access(name, key, host, now) {
                     let latest = key_expiries.entry(key).or_insert(until);
@@ -68,15 +84,8 @@ impl State {
         access
     }
 
-    /// A host must be enrolled, and a user job goes on only where the configuration still allows it.
-    fn may_host(&self, host: &NodeName, job: &Job) -> bool {
-        self.nodes.enrolment(host).is_some()
-            && (!job.record.is_user_job || self.users.check(job.record.uid, host).is_ok())
-    }
-
-    fn is_live(&self, name: &JobId, job: &Job, now: SystemTime) -> bool {
-        let is_revoked = self.policy.is_revoked(job.record.uid, name, now);
-        job.is_running() && now < job.record.until && !is_revoked
+    fn has_rights(&self, name: &JobId, job: &Job) -> bool {
+        job.is_running() && !self.shared_keys.is_revoked(job.record.uid, name)
     }
 
     /// A job's right to `key`, if it has used the key and still may. A key's members are jobs and
@@ -89,11 +98,15 @@ impl State {
         now: SystemTime,
     ) -> Option<PeerAccess> {
         let job = self.jobs.all.get(name)?;
-        if !self.is_live(name, job, now) || !self.key_uses.is_reported(name, job, key) {
+        if !self.has_rights(name, job)
+            || job.record.until <= now
+            || !self.key_uses.is_reported(name, job, key)
+        {
             return None;
         }
         let who = Identity { job: name.clone(), uid: job.record.uid, node: node.clone() };
-        let until = self.policy.listed_until(key, &who, now).ok()?.min(job.record.until);
+        let until =
+            self.shared_keys.all.get(key)?.listed_until(&who, now).ok()?.min(job.record.until);
         Some(PeerAccess { uid: who.uid, until, key_id: Some(key.id()) })
     }
 }

@@ -3,27 +3,12 @@
 //! A use counts only while a node that reported it is still in the job.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::SystemTime;
 
 use authkey_proto::shared::SharedKey;
 use authkey_proto::{JobId, NodeName};
-use serde::{Deserialize, Serialize};
 
-use super::jobs::{AllocationName, Job, Jobs};
+use super::jobs::Job;
 use super::multi_map::MultiMap;
-use crate::error::Result;
-use crate::store::{Store, Stored};
-
-/// The keys that one run of a job has used on one node.
-#[derive(Serialize, Deserialize)]
-pub struct KeyUseRecord {
-    pub since: SystemTime,
-    pub keys: Vec<SharedKey>,
-}
-
-impl Stored for KeyUseRecord {
-    const TABLE: &str = "key uses";
-}
 
 #[derive(Default)]
 pub struct KeyUses {
@@ -33,19 +18,6 @@ pub struct KeyUses {
 }
 
 impl KeyUses {
-    pub fn load(store: &dyn Store, jobs: &Jobs) -> Result<Self> {
-        let records: Vec<(AllocationName, KeyUseRecord)> = store.all()?;
-        let mut uses = Self::default();
-        for (AllocationName(name, node), record) in records {
-            if jobs.all.get(&name).is_some_and(|job| job.record.since == record.since) {
-                for key in record.keys {
-                    uses.add(&name, &node, key);
-                }
-            }
-        }
-        Ok(uses)
-    }
-
     /// Whether a node that is still in `job` has reported that it uses `key`.
     pub fn is_reported(&self, name: &JobId, job: &Job, key: &SharedKey) -> bool {
         let reporters = self.reporters.get(name).and_then(|keys| keys.get(key));
@@ -56,25 +28,38 @@ impl KeyUses {
         self.reporters.get(name).into_iter().flat_map(BTreeMap::keys)
     }
 
-    pub(super) fn keys_reported_by(&self, name: &JobId, node: &NodeName) -> Vec<SharedKey> {
+    pub fn keys_reported_by(&self, name: &JobId, node: &NodeName) -> Vec<SharedKey> {
         let uses = self.reporters.get(name).into_iter().flatten();
         uses.filter(|(_, nodes)| nodes.contains(node)).map(|(key, _)| *key).collect()
     }
 
-    pub(super) fn add(&mut self, name: &JobId, node: &NodeName, key: SharedKey) {
-        let keys = self.reporters.entry(name.clone()).or_default();
-        keys.entry(key).or_default().insert(node.clone());
-        self.jobs_by_key.insert(key, name.clone());
+    /// Makes `keys` those that `node` has reported, and gives whether one is new to the job.
+    pub(super) fn set(
+        &mut self,
+        name: &JobId,
+        job: &Job,
+        node: &NodeName,
+        keys: &[SharedKey],
+    ) -> bool {
+        let has_new_key = keys.iter().any(|key| !self.is_reported(name, job, key));
+        let uses = self.reporters.entry(name.clone()).or_default();
+        uses.retain(|key, nodes| {
+            nodes.remove(node);
+            if nodes.is_empty() {
+                self.jobs_by_key.remove(key, name);
+            }
+            !nodes.is_empty()
+        });
+        for key in keys {
+            uses.entry(*key).or_default().insert(node.clone());
+            self.jobs_by_key.insert(*key, name.clone());
+        }
+        has_new_key
     }
 
-    /// Forgets that a job has used the keys for which `is_over` holds.
-    pub(super) fn forget(&mut self, name: &JobId, is_over: impl Fn(&SharedKey) -> bool) {
-        for (key, nodes) in self.reporters.remove(name).unwrap_or_default() {
-            if is_over(&key) {
-                self.jobs_by_key.remove(&key, name);
-            } else {
-                self.reporters.entry(name.clone()).or_default().insert(key, nodes);
-            }
+    pub(super) fn forget(&mut self, name: &JobId) {
+        for key in self.reporters.remove(name).unwrap_or_default().keys() {
+            self.jobs_by_key.remove(key, name);
         }
     }
 }

@@ -15,6 +15,10 @@ impl<K: Ord, V: Ord> MultiMap<K, V> {
         self.0.get(key).into_iter().flatten()
     }
 
+    pub fn keys(&self) -> impl ExactSizeIterator<Item = &K> {
+        self.0.keys()
+    }
+
     pub fn insert(&mut self, key: K, value: V) {
         self.0.entry(key).or_default().insert(value);
     }

@@ -2,24 +2,18 @@
 //! nothing is stored.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use authkey_proto::{NodeName, PeerTable, PendingPeer};
 use authkey_trust::Fingerprint;
 
+use super::multi_map::MultiMap;
+use crate::store::PendingNode;
+
 const MAX_PENDING: usize = 16_384;
 /// This keeps one host from pushing out the others.
 const MAX_PER_ADDRESS: usize = 8;
 const PENDING_TIMEOUT: Duration = Duration::from_secs(60 * 60);
-
-pub struct PendingNode {
-    pub name: NodeName,
-    pub ek: Fingerprint,
-    /// Whether a trusted manufacturer vouches for the TPM.
-    pub certified: bool,
-    pub from: IpAddr,
-}
 
 pub struct PendingNodes {
     waiting: PeerTable<(NodeName, Fingerprint), PendingNode, SystemTime>,
@@ -55,19 +49,24 @@ impl PendingNodes {
         }
     }
 
-    /// Whether another TPM, which is no longer listed, may have asked for the same name.
-    pub fn is_contested(&self, node: &PendingNode, now: SystemTime) -> bool {
-        let is_rival = |(name, ek): &(NodeName, Fingerprint)| *name == node.name && *ek != node.ek;
-        self.overflow_until.is_some_and(|until| now < until)
-            || self.evicted.iter().any(|(key, expires)| is_rival(key) && now < *expires)
-    }
-
     pub fn remove(&mut self, name: &NodeName, ek: Fingerprint) {
         self.waiting.remove(&(name.clone(), ek));
     }
 
-    pub fn recent(&self, now: SystemTime) -> impl Iterator<Item = &PendingNode> {
-        self.waiting.iter().filter(move |entry| now < entry.expires).map(|entry| &entry.value)
+    pub fn list(&self, now: SystemTime) -> Vec<PendingNode> {
+        let mut evicted = MultiMap::default();
+        for ((name, ek), _) in self.evicted.iter().filter(|(_, expires)| now < **expires) {
+            evicted.insert(name, *ek);
+        }
+        let has_overflowed = self.overflow_until.is_some_and(|until| now < until);
+        let mut nodes = Vec::new();
+        for PendingPeer { value: node, .. } in
+            self.waiting.iter().filter(|entry| now < entry.expires)
+        {
+            let is_contested = has_overflowed || evicted.get(&&node.name).any(|ek| *ek != node.ek);
+            nodes.push(PendingNode { is_contested, ..node.clone() });
+        }
+        nodes
     }
 }
 
@@ -82,6 +81,7 @@ mod tests {
             ek,
             certified: true,
             from: [192, 0, 2, host].into(),
+            is_contested: false,
         }
     }
 
@@ -92,9 +92,10 @@ mod tests {
         for number in 0..100 {
             pending.add(node(&format!("n{number}"), "0", number.min(1)), now);
         }
-        let names: Vec<_> = pending.recent(now).map(|node| node.name.as_str()).collect();
+        let listed = pending.list(now);
+        let names: Vec<_> = listed.iter().map(|node| node.name.as_str()).collect();
         assert_eq!((names.len(), names[0], names[1]), (1 + MAX_PER_ADDRESS, "n0", "n92"));
-        assert_eq!(pending.recent(now + PENDING_TIMEOUT).count(), 0);
+        assert_eq!(pending.list(now + PENDING_TIMEOUT).len(), 0);
     }
 
     #[test]
@@ -105,8 +106,12 @@ mod tests {
         for number in 0..MAX_PER_ADDRESS {
             pending.add(node(&format!("n{number}"), "1", 1), now);
         }
-        assert!(pending.is_contested(&node("real", "1", 1), now));
-        assert!(!pending.is_contested(&node("real", "0", 1), now));
-        assert!(!pending.is_contested(&node("real", "1", 1), now + PENDING_TIMEOUT));
+        let mut is_contested = |ek_digit, now| {
+            pending.add(node("real", ek_digit, 2), now);
+            pending.list(now).last().unwrap().is_contested
+        };
+        assert!(is_contested("1", now));
+        assert!(!is_contested("0", now));
+        assert!(!is_contested("1", now + PENDING_TIMEOUT));
     }
 }

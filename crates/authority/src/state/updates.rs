@@ -1,218 +1,180 @@
-//! Changes to the state. Each one commits to the store, then updates memory, and then notifies the
-//! agents and enforcers that it concerns.
+//! Applies changes to memory, and notifies the agents and enforcers that they concern.
 
-use std::collections::BTreeSet;
-use std::time::SystemTime;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Instant;
 
-use authkey_cluster::wire::{Bindings, IdentityInfo};
-use authkey_policy::Policy;
-use authkey_proto::shared::{Member, SharedKey};
-use authkey_proto::{DenyReason, Identity, JobId, Label, NodeName};
-use authkey_trust::enrol::Enrolment;
+use authkey_cluster::wire::Bindings;
+use authkey_io::lock;
+use authkey_proto::shared::Member;
+use authkey_proto::{Clock, DenyReason, JobId, NodeName};
 
+use super::State;
 use super::enforcers::BindingChanges;
-use super::jobs::{Allocation, AllocationName, JobChange, JobChanges, JobRecord};
-use super::key_uses::KeyUseRecord;
-use super::nodes::{AttestedAgent, Node, NodeChanges};
-use super::{AuditHeads, SINGLETON, State, StoredPolicy};
 use crate::error::Result;
 use crate::keyring::Keyring;
-use crate::store::Batch;
+use crate::model::{Change, JobChange, JobRecord, Node, Revoker, Stamp};
 
 impl State {
-    pub fn set_keyring(&mut self, keyring: Keyring) -> Result<()> {
-        self.store.commit(Batch::default().put(SINGLETON, &keyring.keys))?;
-        self.keyring = keyring.into();
-        self.watchers.notify_all();
-        Ok(())
-    }
-
-    pub fn set_policy(&mut self, policy: Policy) -> Result<()> {
-        self.store.commit(Batch::default().put(SINGLETON, &StoredPolicy(policy.to_bytes()?)))?;
-        let affected = policy.affected_members(&self.policy);
-        self.policy = policy;
+    pub(super) fn apply(&mut self, changes: Vec<Change>, stamp: Stamp) -> Result<()> {
+        self.is_incomplete = true;
+        let mut affected = BTreeSet::new();
+        for change in changes {
+            self.apply_one(change, &mut affected)?;
+        }
         self.notify_members(&affected);
+        self.stamp = stamp;
+        self.is_incomplete = false;
         Ok(())
     }
 
-    /// Replaces the identity called `name` with `new`, or removes it.
-    pub fn set_identity(&mut self, name: &Label, new: Option<IdentityInfo>) -> Result<()> {
-        let mut batch = Batch::default();
-        for old in self.identities.values().filter(|old| old.name == *name) {
-            batch.remove::<IdentityInfo>(old.key);
-        }
-        if let Some(new) = &new {
-            batch.put(new.key, new);
-        }
-        self.store.commit(&batch)?;
-        self.identities.retain(|_, old| old.name != *name);
-        self.identities.extend(new.map(|new| (new.key, new)));
-        Ok(())
-    }
-
-    /// A node that loses its enrolment, or changes its TPM, also loses its jobs for good.
-    pub fn set_nodes(&mut self, changes: NodeChanges) -> Result<()> {
-        let mut batch = Batch::default();
-        let mut job_changes = JobChanges::new();
-        for (name, node) in &changes {
-            batch.put(name, node);
-            let new_ek = node.enrolment.as_ref().map(Enrolment::ek);
-            if self.nodes.enrolment(name).is_some_and(|old| new_ek != Some(old.ek())) {
-                for (job_name, job) in self.jobs.on_node(name) {
-                    let change = job_changes.entry(job_name.clone());
-                    let change = change.or_insert_with(|| JobChange::new(&job.record));
-                    change.allocation(Some(job), name).revoked = true;
+    /// Adds to `affected` the members whose nodes must be told.
+    fn apply_one(&mut self, change: Change, affected: &mut BTreeSet<Member>) -> Result<()> {
+        let records = &mut self.records;
+        match change {
+            Change::SigningKeys(keys) => {
+                self.keyring = Keyring::load(*keys, self.clock.now())?.into();
+                *lock(&self.tls_config) = self.keyring.tls_config.clone();
+                self.watchers.notify_all();
+            }
+            Change::Nodes(changes) => self.apply_nodes(changes),
+            Change::AttestedAgent(node, key) => set(&mut records.attested_agents, node, Some(key)),
+            Change::Quote(node, request) => {
+                self.watchers.notify(&node);
+                if let Some(request) = &request {
+                    self.watchers.deliver_quote(&node, request);
+                }
+                set(&mut records.quotes, node, request);
+            }
+            Change::BootState(name, boot) => {
+                records.boot_states.remove(&name);
+                records.boot_states.extend(boot.map(|boot| (name, boot)));
+            }
+            Change::Identity(name, new) => {
+                records.identities.retain(|_, old| old.name != name);
+                records.identities.extend(new.map(|new| (new.key, new)));
+            }
+            Change::Bindings(changes) => self.apply_bindings(changes),
+            Change::Job(name, Some(change)) => self.apply_job(name, change, affected),
+            Change::Job(name, None) => {
+                records.jobs.remove(&name);
+                records.key_uses.forget(&name);
+                records.job_address_cache.remove(&name);
+            }
+            Change::KeyUses(name, node, uses) => {
+                if let Some(job) = records.jobs.all.get(&name)
+                    && job.record.since == uses.since
+                    && records.key_uses.set(&name, job, &node, &uses.keys)
+                {
+                    affected.extend(records.shared_keys.related_members(job.record.uid, &name));
                 }
             }
+            Change::SharedKey(key, entry) => affected.extend(records.shared_keys.set(key, entry)),
+            Change::JobRevocation(name, revoker, until) => {
+                let owner = match revoker {
+                    Revoker::Owner(uid) => Some(uid),
+                    Revoker::Admin => records.jobs.all.get(&name).map(|job| job.record.uid),
+                };
+                affected.extend(
+                    owner
+                        .into_iter()
+                        .flat_map(|uid| records.shared_keys.related_members(uid, &name)),
+                );
+                records.shared_keys.set_revocation(name, revoker, until);
+            }
+            Change::RecentRevocations(recent) => {
+                records.recent_revocations = recent.into();
+                self.watchers.notify_all();
+            }
+            Change::Scheduler(status) => records.scheduler = status,
+            Change::Recovery(recovery) => {
+                records.recovery = Some(recovery);
+                records.recovered.clear();
+                self.recovered_enrolments.clear();
+                self.watchers.notify_all();
+            }
+            Change::Recovered(node) => {
+                records.recovered.insert(node);
+                self.last_recovered = Some(Instant::now());
+            }
         }
-        self.set_jobs(job_changes, batch)?;
+        Ok(())
+    }
+
+    fn apply_nodes(&mut self, changes: BTreeMap<NodeName, Option<Node>>) {
         for (name, node) in &changes {
-            if let Some(ek) = node.ek {
+            if let Some(ek) = node.as_ref().and_then(|node| node.ek) {
                 self.pending_nodes.remove(name, ek);
+            }
+            if node.is_none() {
+                self.records.attested_agents.remove(name);
+                self.records.quotes.remove(name);
             }
             self.watchers.notify(name);
             self.invalidate_addresses(name);
         }
-        self.nodes.apply(changes);
-        Ok(())
+        self.records.nodes.apply(changes);
     }
 
-    /// Forgetting an enforcer also removes its bindings.
-    pub fn forget_nodes(&mut self, names: &BTreeSet<NodeName>) -> Result<()> {
-        let mut batch = Batch::default();
-        let mut unbound = BindingChanges::new();
-        for name in names {
-            batch.remove::<Node>(name).remove::<AuditHeads>(name).remove::<AttestedAgent>(name);
-            if self.enforcers.contains(name) {
-                unbound.insert(name.clone(), Bindings::new());
-            }
-        }
-        self.set_bindings(unbound, batch)?;
-        for name in names {
-            self.nodes.remove(name);
-        }
-        Ok(())
-    }
-
-    /// Commits `changes` together with `batch`.
-    pub fn set_bindings(&mut self, changes: BindingChanges, mut batch: Batch) -> Result<()> {
+    fn apply_bindings(&mut self, changes: BindingChanges) {
         let mut readdressed = BTreeSet::new();
         for (name, ports) in &changes {
-            if ports.is_empty() {
-                batch.remove::<Bindings>(name);
-            } else {
-                batch.put(name, ports);
-            }
-            let old = self.enforcers.bindings.get(name).into_iter().flat_map(Bindings::values);
+            let old =
+                self.records.enforcers.bindings.get(name).into_iter().flat_map(Bindings::values);
             for binding in old.chain(ports.values()) {
-                let claimants = binding.addresses.iter().filter_map(|ip| self.nodes.owner_of(*ip));
+                let claimants =
+                    binding.addresses.iter().filter_map(|ip| self.records.nodes.owner_of(*ip));
                 readdressed.extend(claimants.chain([&binding.host]).cloned());
             }
-        }
-        self.store.commit(&batch)?;
-        for name in changes.keys() {
+            if ports.is_empty() {
+                self.enforcer_errors.remove(name);
+            }
             self.watchers.notify(name);
         }
-        self.enforcers.apply(changes);
+        self.records.enforcers.apply(changes);
         for host in &readdressed {
             self.invalidate_addresses(host);
         }
-        Ok(())
     }
 
-    /// Commits `changes` together with `batch`.
-    pub fn set_jobs(&mut self, mut changes: JobChanges, mut batch: Batch) -> Result<()> {
-        for (name, change) in &mut changes {
-            let old = self.jobs.all.get(name);
-            if old.is_none_or(|old| old.record != change.record) {
-                batch.put(name, &change.record);
-            }
-            if let Some(old) = old {
-                change.allocations.retain(|node, new| old.allocations.get(node) != Some(new));
-            }
-            for (node, allocation) in &change.allocations {
-                batch.put(AllocationName::format(name, node), allocation);
-            }
+    fn apply_job(&mut self, name: JobId, change: JobChange, affected: &mut BTreeSet<Member>) {
+        let records = &mut self.records;
+        let old = records.jobs.all.get(&name).map(|job| &job.record);
+        if old.is_some_and(|old| old.since != change.record.since) {
+            records.key_uses.forget(&name);
         }
-        self.store.commit(&batch)?;
-
-        let mut urgent = Vec::new();
-        for (name, change) in changes {
-            let old = self.jobs.all.get(&name).map(|job| &job.record);
-            if old.is_some_and(|old| old.since != change.record.since) {
-                self.key_uses.forget(&name, |_| true);
-            }
-            let lifecycle = |job: &JobRecord| (job.since, job.ended.is_some(), job.runs.clone());
-            let mut allocations = change.allocations.values();
-            if old.map(lifecycle) != Some(lifecycle(&change.record))
-                || allocations.any(|allocation| allocation.check() != Err(DenyReason::NotInGrant))
-            {
-                self.job_address_cache.remove(&name);
-                urgent.push(name.clone());
-            } else if !change.allocations.is_empty() {
-                // Nodes have only left the job. When a large job ends, telling every node of each
-                // departure at once would take a number of messages that grows as its size squared.
-                self.job_address_cache.remove(&name);
-                self.watchers.postponed.insert(name.clone());
-            }
-            self.jobs.apply(name, change);
+        let lifecycle =
+            |job: &JobRecord| (job.since, job.ended.is_some(), job.is_lapsed, job.runs.clone());
+        let mut allocations = change.allocations.values();
+        if old.map(lifecycle) != Some(lifecycle(&change.record))
+            || allocations.any(|allocation| allocation.check() != Err(DenyReason::NotInGrant))
+        {
+            records.job_address_cache.remove(&name);
+            affected.extend(records.shared_keys.related_members(change.record.uid, &name));
+        } else if !change.allocations.is_empty() {
+            // Nodes have only left the job. When a large job ends, telling every node of each
+            // departure at once would take a number of messages that grows as its size squared.
+            records.job_address_cache.remove(&name);
+            self.watchers.postponed.insert(name.clone());
         }
-        for name in &urgent {
-            self.notify_job(name);
-        }
-        Ok(())
+        records.jobs.apply(name, change);
     }
 
-    pub fn forget_jobs(&mut self, names: &[JobId]) -> Result<()> {
-        let mut batch = Batch::default();
-        for (name, job) in names.iter().filter_map(|name| self.jobs.all.get_key_value(name)) {
-            batch.remove::<JobRecord>(name);
-            for node in job.allocations.keys() {
-                let allocation = AllocationName::format(name, node);
-                batch.remove::<Allocation>(&allocation).remove::<KeyUseRecord>(allocation);
+    /// Notifies the nodes of the postponed jobs, and those of any job that they may share a key with.
+    pub fn notify_postponed(&mut self) {
+        let mut affected = BTreeSet::new();
+        for name in std::mem::take(&mut self.watchers.postponed) {
+            if let Some(job) = self.records.jobs.all.get(&name) {
+                affected.extend(self.records.shared_keys.related_members(job.record.uid, &name));
             }
         }
-        self.store.commit(&batch)?;
-        for name in names {
-            self.jobs.remove(name);
-            self.key_uses.forget(name, |_| true);
-            self.job_address_cache.remove(name);
-        }
-        Ok(())
-    }
-
-    /// Records that the run of `who` that began at `since` uses `key`. It must have the right to.
-    pub fn add_key_use(
-        &mut self,
-        who: &Identity,
-        since: SystemTime,
-        key: SharedKey,
-        now: SystemTime,
-    ) -> Result<()> {
-        // Dropping the ended keys makes the policy's limit on live keys a limit on uses too.
-        self.key_uses.forget(&who.job, |key| !self.policy.is_live(key, now));
-        let mut keys = self.key_uses.keys_reported_by(&who.job, &who.node);
-        if !keys.contains(&key) {
-            keys.push(key);
-            let name = AllocationName::format(&who.job, &who.node);
-            self.store.commit(Batch::default().put(name, &KeyUseRecord { since, keys }))?;
-            self.key_uses.add(&who.job, &who.node, key);
-        }
-        Ok(())
-    }
-
-    /// Notifies the nodes of a job, and those of any job that it may share a key with.
-    pub fn notify_job(&self, name: &JobId) {
-        if let Some(job) = self.jobs.all.get(name) {
-            self.notify_members(&self.policy.related_members(job.record.uid, name));
-        }
+        self.notify_members(&affected);
     }
 
     /// Notifies the nodes of the jobs that `members` cover, and the enforcers of those nodes.
     fn notify_members(&self, members: &BTreeSet<Member>) {
-        for (_, job) in self.jobs.of_members(members) {
+        for (_, job) in self.records.jobs.of_members(members) {
             for node in job.allocations.keys() {
-                for watcher in self.enforcers.of_host(node).chain([node]) {
+                for watcher in self.records.enforcers.of_host(node).chain([node]) {
                     self.watchers.notify(watcher);
                 }
             }
@@ -221,9 +183,14 @@ impl State {
 
     /// Makes the enforcers of `host`'s jobs look at its addresses again, by the next sweep.
     fn invalidate_addresses(&mut self, host: &NodeName) {
-        for (name, _) in self.jobs.on_node(host) {
-            self.job_address_cache.remove(name);
+        for (name, _) in self.records.jobs.on_node(host) {
+            self.records.job_address_cache.remove(name);
             self.watchers.postponed.insert(name.clone());
         }
     }
+}
+
+fn set<T>(map: &mut HashMap<NodeName, T>, node: NodeName, value: Option<T>) {
+    map.remove(&node);
+    map.extend(value.map(|value| (node, value)));
 }

@@ -3,17 +3,17 @@
 use std::fs;
 use std::time::Duration;
 
-use authkey_authority::{backup, restore};
+use authkey_authority::backup;
 use authkey_authority_client::ask;
 use authkey_cluster::wire::{AdminRequest, Response};
 use authkey_proto::DenyReason::JobEnded;
 
-use crate::cluster::{ALICE, LEASE, TestCluster, eventually, refusal};
+use crate::cluster::{ALICE, GRACE, LEASE, TestCluster, eventually, refusal};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 #[test]
-fn a_job_lasts_one_lease_of_uptime_through_a_step_and_a_restart() {
+fn a_job_lasts_a_lease_and_a_grace_of_uptime_through_a_step_and_a_restart() {
     for is_forward in [true, false] {
         let mut cluster = TestCluster::running();
         cluster.enrol("n1");
@@ -29,7 +29,7 @@ fn a_job_lasts_one_lease_of_uptime_through_a_step_and_a_restart() {
             ask!(cluster.admin(), AdminRequest::Jobs, Response::Jobs(jobs) => jobs).unwrap();
         assert_eq!(shown[0].until, wall + LEASE);
 
-        cluster.advance(LEASE / 2);
+        cluster.advance(LEASE / 2 + GRACE);
         eventually(|| cluster.overview().jobs == 0);
         assert_eq!(refusal(cluster.node("n1").grant(&job)), JobEnded);
     }
@@ -61,11 +61,10 @@ fn a_backup_brings_its_clock_to_a_new_host() {
     let (cluster, mut other) = (TestCluster::running(), TestCluster::stopped());
     cluster.enrol("n1");
     cluster.scheduler().start(7, ALICE, "n1").unwrap();
-    backup(&cluster.config.authority.state, &cluster.path("backup")).unwrap();
-    restore(&other.config.authority.state, &cluster.path("backup"), false).unwrap();
+    backup(&cluster.config, &cluster.path("backup")).unwrap();
     let wall = cluster.now() + DAY;
     other.step_to(wall);
-    other.start().unwrap();
+    other.restore(&cluster.path("backup"));
     let shown = ask!(other.admin(), AdminRequest::Jobs, Response::Jobs(jobs) => jobs).unwrap();
     assert_eq!(shown[0].until, wall + LEASE);
 }

@@ -1,22 +1,25 @@
 //! An authority in a temporary folder, whose clock moves only when told.
 
 use std::fmt::Debug;
-use std::net::{IpAddr, Ipv4Addr};
-use std::path::PathBuf;
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
-use authkey_authority::{AuthorityService, Error};
+use authkey_authority::{AuthorityService, Error, Restored, backup, restore};
 use authkey_authority_client::{CallError, ask};
 use authkey_cluster::config::{Config, ConfigDuration};
 use authkey_cluster::wire::{AdminRequest, ClientRole, JoinToken, NodeState, Overview, Response};
+use authkey_io::file::{self, Access};
 use authkey_proto::{Clock, DenyReason};
-use authkey_simulator::{IdentityClient, SimulatedNode, SimulatedTpm};
+use authkey_simulator::{IdentityClient, Postgres, SimulatedNode, SimulatedTpm};
 use authkey_trust::Roots;
 use tempfile::TempDir;
 
 pub const LEASE: Duration = Duration::from_secs(600);
+pub const GRACE: Duration = Duration::from_secs(24 * 60 * 60);
 pub const ALICE: u32 = 1000;
 pub const BOB: u32 = 1001;
 /// When every test begins, in seconds since 1970. The fixtures were written then too.
@@ -41,6 +44,7 @@ impl Clock for TestClock {
 pub struct TestCluster {
     service: Option<AuthorityService>,
     pub config: Config,
+    pub postgres: Option<Postgres>,
     clock: Arc<TestClock>,
     scratch: TempDir,
 }
@@ -48,7 +52,28 @@ pub struct TestCluster {
 impl TestCluster {
     /// One that has never run. Alice may use n1 and n2 outside the scheduler's jobs.
     pub fn stopped() -> Self {
+        let mut cluster = Self::without_database();
+        if crate::USES_POSTGRESQL {
+            cluster.use_postgresql(&[]);
+        }
+        cluster
+    }
+
+    pub fn use_postgresql(&mut self, settings: &[&str]) {
+        let settings = [&["fsync=off", "shared_buffers=8MB"], settings].concat();
+        let postgres =
+            Postgres::start(&self.path("pg"), Path::new(env!("CARGO_TARGET_TMPDIR")), &settings)
+                .unwrap();
+        self.config.authority.database = Some(postgres.url());
+        self.postgres = Some(postgres);
+    }
+
+    /// Until it is given another, it uses SQLite.
+    pub fn without_database() -> Self {
         let (scratch, mut config) = (TempDir::new().unwrap(), Config::default());
+        config.agent.name = Some("first".parse().unwrap());
+        config.cluster.root = scratch.path().join("root.pem");
+        config.slurm.identity = scratch.path().join("scheduler.pem");
         config.authority.listen = Some((Ipv4Addr::LOCALHOST, 0).into());
         config.authority.lease = ConfigDuration(LEASE);
         config.authority.state = scratch.path().join("state");
@@ -59,7 +84,7 @@ impl TestCluster {
             wall: Mutex::new(SystemTime::UNIX_EPOCH + EPOCH),
             uptime: Mutex::default(),
         });
-        Self { service: None, config, clock, scratch }
+        Self { service: None, config, postgres: None, clock, scratch }
     }
 
     pub fn running() -> Self {
@@ -79,6 +104,61 @@ impl TestCluster {
 
     pub fn stop(&mut self) {
         self.service = None;
+    }
+
+    /// Another instance with the same database and clock, which has yet to start.
+    #[allow(dead_code, reason = "only PostgreSQL has several")]
+    pub fn second_instance(&self) -> Self {
+        let mut other = Self { clock: self.clock.clone(), ..Self::without_database() };
+        other.config.agent.name = Some("second".parse().unwrap());
+        other.config.authority.database = self.config.authority.database.clone();
+        let key = fs::read(self.config.authority.state.join("database.key")).unwrap();
+        other.put_in_state_folder("database.key", &key);
+        other
+    }
+
+    #[allow(dead_code, reason = "only PostgreSQL has several instances")]
+    pub fn with_own_clock(self) -> Self {
+        Self { clock: Self::without_database().clock, ..self }
+    }
+
+    pub fn put_in_state_folder(&self, name: &str, contents: &[u8]) {
+        file::create_folder(&self.config.authority.state, Access::PrivateOrRoot).unwrap();
+        file::replace(&self.config.authority.state.join(name), contents).unwrap();
+    }
+
+    /// Stops it, and destroys its state folder and its database.
+    pub fn lose_database(&mut self) {
+        self.stop();
+        fs::remove_dir_all(&self.config.authority.state).unwrap();
+        if let Some(postgres) = &self.postgres {
+            postgres.sql("authkey", "DROP SCHEMA public CASCADE; CREATE SCHEMA public").unwrap();
+        }
+    }
+
+    pub fn lose_trail(&mut self) {
+        self.stop();
+        fs::remove_dir_all(&self.config.authority.audit).unwrap();
+    }
+
+    /// Makes a backup, after which a moment passes.
+    pub fn backup(&self) -> PathBuf {
+        let path = self.path("backup");
+        backup(&self.config, &path).unwrap();
+        self.advance(Duration::from_secs(1));
+        path
+    }
+
+    /// Stops it, restores the backup at `path` over whatever is there, and starts it.
+    pub fn restore(&mut self, path: &Path) -> Restored {
+        self.stop();
+        let restored = retry_while_locked(|| restore(&self.config, path, true)).unwrap();
+        self.start().unwrap();
+        restored
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.service.as_ref().unwrap().address()
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -101,12 +181,13 @@ impl TestCluster {
     }
 
     pub fn admin(&self) -> IdentityClient {
-        let address = self.service.as_ref().unwrap().address();
-        IdentityClient::open(address, &self.config.authority.admin_identity()).unwrap()
+        IdentityClient::open(self.address(), &self.config.authority.admin_identity()).unwrap()
     }
 
     /// A new identity of the scheduler's.
     pub fn scheduler(&self) -> IdentityClient {
+        // One that is there may be of no use, since the authority has another port after each start.
+        let _ = self.admin().call(AdminRequest::RemoveIdentity("slurm".parse().unwrap()));
         self.admin().add_identity("slurm", ClientRole::Scheduler).unwrap()
     }
 

@@ -6,14 +6,14 @@ use authkey_audit::Event;
 use authkey_authority_client::{CallError, ask};
 use authkey_cluster::wire::{
     AdminRequest, Binding, ClientRole, EnforcerInfo, EnforcerRequest, JobAttempt, JobComponent,
-    NodeRequest, NodeState, Response, SchedulerRequest,
+    JobState, NodeRequest, NodeState, Response, Revision,
 };
 use authkey_proto::DenyReason::{NodeRevoked, NotPermitted};
 use authkey_proto::JobId;
 use authkey_proto::shared::{KeyRequest, KeyResponse, Member, SharedKey};
 use authkey_simulator::{IdentityClient, SimulatedNode, SimulatedTpm};
 
-use crate::cluster::{ALICE, BOB, LEASE, TestCluster, address, refusal};
+use crate::cluster::{ALICE, BOB, GRACE, LEASE, TestCluster, address, refusal};
 use crate::contents::manage;
 use crate::rights::{records, register_user_job};
 
@@ -39,7 +39,7 @@ pub fn enrol_enforcer(cluster: &TestCluster, name: &str, host: &str) -> Simulate
 pub fn peer_access(enforcer: &SimulatedNode) -> Vec<String> {
     let request = EnforcerRequest::Fetch;
     let (policy, addresses) =
-        ask!(enforcer, request, Response::FilterPolicy(a, b, _) => (a, b)).unwrap();
+        ask!(enforcer, request, Response::FilterPolicy(a, b, ..) => (a, b)).unwrap();
     let jobs = policy.ports.values().flat_map(|port| port.peer_access.keys());
     let line = |job: &JobId| {
         let hosts = addresses[job].iter().map(|ip| ip.to_string().replace("192.0.2.", " "));
@@ -58,20 +58,18 @@ pub fn enforcers(cluster: &TestCluster) -> Vec<EnforcerInfo> {
         .unwrap()
 }
 
-/// Tells of these jobs, each with its nodes or as finishing, and ends the rest.
+/// Tells of these jobs, each with its nodes or as finishing, and that there are no others.
 fn reconcile(scheduler: &IdentityClient, jobs: &[(u32, u32, Option<&str>)]) {
     let component = |&(job, id, nodes): &(u32, u32, Option<&str>)| JobComponent {
-        job,
         attempt: JobAttempt { id, run: 0 },
-        uid: ALICE,
-        nodes: nodes.map(Into::into),
+        state: nodes.map_or(JobState::Finishing, |nodes| JobState::Running(nodes.into())),
+        ..IdentityClient::running(job, ALICE, "")
     };
-    let mut connection = scheduler.connect().unwrap();
-    connection.call(SchedulerRequest::BeginReconcile).unwrap();
-    connection.call(SchedulerRequest::Reconcile(jobs.iter().map(component).collect())).unwrap();
+    let others = (1..10).filter(|number| jobs.iter().all(|(_, id, _)| id != number));
+    scheduler.reconcile(jobs.iter().map(component).collect(), others.collect()).unwrap();
 }
 
-fn create_key(node: &SimulatedNode) -> SharedKey {
+pub fn create_key(node: &SimulatedNode) -> SharedKey {
     let KeyResponse::Created(key) = manage(node, KeyRequest::Create(2 * LEASE)) else { panic!() };
     key
 }
@@ -92,6 +90,8 @@ fn a_host_reaches_the_hosts_of_its_live_jobs() {
     scheduler.start(9, BOB, "n[1,4]").unwrap();
     assert_eq!(peer_access(&d1), ["7: 1 2", "9: 1 4"]);
     cluster.advance(LEASE / 2);
+    assert_eq!(peer_access(&d1), ["7: 1 2", "9: 1 4"]);
+    cluster.advance(GRACE);
     assert_eq!(peer_access(&d1), ["9: 1 4"]);
     cluster.admin().call(AdminRequest::Revoke("n1".into())).unwrap();
     assert!(peer_access(&d1).is_empty());
@@ -104,15 +104,14 @@ fn a_watcher_gets_each_change_and_each_jobs_addresses_once() {
     let (d1, scheduler) = (enrol_enforcer(&cluster, "d1", "n1"), cluster.scheduler());
     let mut connection = d1.connect().unwrap();
     let mut watch = || {
-        let received =
-            ask!(connection, EnforcerRequest::Watch, Response::FilterPolicy(a, b, _) => (a, b));
+        let received = ask!(connection, EnforcerRequest::Watch(Revision::default()), Response::FilterPolicy(a, b, ..) => (a, b));
         received.map(|(policy, addresses)| {
             let ends = policy.ports.values().flat_map(|port| port.peer_access.values());
             (ends.map(|entry| entry.until).collect::<Vec<_>>(), addresses.len())
         })
     };
     assert_eq!(watch().unwrap(), (vec![], 0));
-    let end = cluster.now() + LEASE;
+    let end = cluster.now() + LEASE + GRACE;
     scheduler.start(7, ALICE, "n[1-2]").unwrap();
     assert_eq!(watch().unwrap(), (vec![end], 1));
     let job = scheduler.start(8, ALICE, "n[1-2]").unwrap();
@@ -153,6 +152,14 @@ fn a_shared_key_opens_paths_once_both_jobs_use_it() {
     cluster.advance(brief);
     assert_eq!(both(), ["1: 1", "2: 2"]);
     manage(&n1, KeyRequest::Allow(key, Member::Uid(BOB), None));
+    assert_eq!(both(), ["1: 1, 2: 2"; 2]);
+
+    // Paths between jobs get no grace.
+    cluster.advance(LEASE - brief);
+    assert_eq!(both(), ["1: 1", "2: 2"]);
+    let running = [(1, ALICE, "n1"), (2, BOB, "n2")]
+        .map(|(job, uid, on)| IdentityClient::running(job, uid, on));
+    scheduler.reconcile(running.into(), Vec::new()).unwrap();
     assert_eq!(both(), ["1: 1, 2: 2"; 2]);
     manage(&n1, KeyRequest::Revoke(key, Some(Member::Job(theirs))));
     assert_eq!(both(), ["1: 1", "2: 2"]);
@@ -226,7 +233,7 @@ fn a_host_that_stalls_its_epilog_keeps_the_job_for_ten_minutes_only() {
 }
 
 #[test]
-fn a_users_own_job_loses_the_hosts_that_the_user_has_lost() {
+fn a_users_own_job_keeps_its_paths_through_an_edit_of_the_configuration() {
     let mut cluster = TestCluster::running();
     let [n1, _n2] = ["n1", "n2"].map(|name| cluster.enrol(name));
     let [d1, d2] = [enrol_enforcer(&cluster, "d1", "n1"), enrol_enforcer(&cluster, "d2", "n2")];
@@ -236,7 +243,7 @@ fn a_users_own_job_loses_the_hosts_that_the_user_has_lost() {
     cluster.config.users.insert(ALICE.to_string(), "n1".to_owned().try_into().unwrap());
     cluster.start().unwrap();
     let [d1, d2] = ["d1", "d2"].map(|name| cluster.node(name));
-    assert_eq!((peer_access(&d1), peer_access(&d2)), (vec!["u1000.own: 1".into()], vec![]));
+    assert_eq!([peer_access(&d1), peer_access(&d2)], [["u1000.own: 1 2"]; 2]);
 }
 
 #[test]

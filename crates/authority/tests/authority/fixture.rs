@@ -4,24 +4,25 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use authkey_authority::{Error, backup, restore};
+use authkey_authority::{backup, move_to_postgresql};
 use authkey_cluster::wire::{AdminRequest, NodeState};
-use authkey_io::file::{self, Access};
 use authkey_proto::DenyReason::NotPermitted;
 use authkey_simulator::IdentityClient;
 use authkey_trust::Root;
 use authkey_trust::mtls::ClientIdentity;
 use rusqlite::Connection;
 
-use crate::cluster::{ALICE, TestCluster, refusal, retry_while_locked};
+use crate::cluster::{ALICE, TestCluster, refusal};
 use crate::contents::Contents;
+
+pub const VERSIONS: [u32; 2] = [2, 3];
 
 fn fixture(version: u32) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/fixtures/version-{version}.sql"))
 }
 
 /// Makes the database of that version's fixture.
-fn load(version: u32, path: &Path) -> (Connection, Contents) {
+pub fn load(version: u32, path: &Path) -> (Connection, Contents) {
     let sql = fs::read_to_string(fixture(version)).expect("every version has a fixture");
     let note = |name| sql.lines().find_map(|line| line.strip_prefix(name)).unwrap();
     let first_root = Root::from_der(&hex::decode(note("-- first root: ")).unwrap()).unwrap();
@@ -31,13 +32,31 @@ fn load(version: u32, path: &Path) -> (Connection, Contents) {
     (database, Contents { first_root, token })
 }
 
-fn column(database: &Connection, query: &str) -> Vec<String> {
+pub fn column(database: &Connection, query: &str) -> Vec<String> {
     let mut query = database.prepare(query).unwrap();
     query.query_map([], |row| row.get(0)).unwrap().map(Result::unwrap).collect()
 }
 
-fn version(database: &Connection) -> u32 {
+pub fn version(database: &Connection) -> u32 {
     database.pragma_query_value(None, "user_version", |row| row.get(0)).unwrap()
+}
+
+fn tables(database: &Connection) -> Vec<String> {
+    column(database, "SELECT name FROM sqlite_schema WHERE type = 'table' ORDER BY rowid")
+}
+
+fn rows(database: &Connection, table: &str) -> Vec<String> {
+    let columns = column(
+        database,
+        &format!("SELECT 'quote(' || name || ')' FROM pragma_table_info('{table}')"),
+    );
+    column(
+        database,
+        &format!(
+            "SELECT 'INSERT INTO {table} VALUES (' || {} || ');' FROM {table}",
+            columns.join(" || ', ' || ")
+        ),
+    )
 }
 
 fn dump(database: &Connection, contents: &Contents) -> String {
@@ -50,37 +69,50 @@ fn dump(database: &Connection, contents: &Contents) -> String {
     for query in [
         "SELECT format('PRAGMA application_id = %d;', application_id) FROM pragma_application_id",
         "SELECT format('PRAGMA user_version = %d;', user_version) FROM pragma_user_version",
-        "SELECT sql || ';' FROM sqlite_schema",
-        "SELECT format('INSERT INTO records VALUES (%Q, %Q, %s);', shelf, name, quote(record))
-         FROM records",
+        "SELECT sql || ';' FROM sqlite_schema WHERE sql IS NOT NULL",
     ] {
         lines.extend(column(database, query));
     }
+    lines.extend(tables(database).iter().flat_map(|table| rows(database, table)));
     lines.join("\n") + "\nCOMMIT;\n"
 }
 
-/// Where a stopped cluster's database is to be.
-fn database_of(cluster: &TestCluster) -> PathBuf {
-    file::create_folder(&cluster.config.authority.state, Access::PrivateOrRoot).unwrap();
+/// Where a stopped cluster's SQLite database is to be.
+pub fn database_of(cluster: &TestCluster) -> PathBuf {
+    cluster.put_in_state_folder("authority.db", b"");
     cluster.config.authority.state.join("authority.db")
 }
 
-#[test]
-fn the_stored_version_opens_whole() {
-    let mut cluster = TestCluster::stopped();
-    let (database, contents) = load(2, &database_of(&cluster));
+/// Starts the authority on the SQLite database in its state folder, which it may have to move first.
+fn start_on_file(cluster: &mut TestCluster) {
+    if crate::USES_POSTGRESQL {
+        assert!(cluster.start().unwrap_err().to_string().contains("authkey authority move"));
+        assert!(move_to_postgresql(&cluster.config).unwrap().join("authority.db").exists());
+    }
     cluster.start().unwrap();
-    contents.check(&cluster);
-    assert_eq!(version(&database), 2);
 }
 
 #[test]
-fn a_stored_backup_restores_whole() {
-    let mut cluster = TestCluster::stopped();
-    let (_, contents) = load(2, &cluster.path("backup"));
-    restore(&cluster.config.authority.state, &cluster.path("backup"), false).unwrap();
-    cluster.start().unwrap();
-    contents.check(&cluster);
+fn every_stored_version_opens_whole() {
+    for stored in VERSIONS {
+        let mut cluster = TestCluster::stopped();
+        let (_, contents) = load(stored, &database_of(&cluster));
+        start_on_file(&mut cluster);
+        // The second start reads what the first has written.
+        cluster.start().unwrap();
+        contents.check(&cluster);
+    }
+}
+
+#[test]
+fn every_stored_backup_restores_whole() {
+    for stored in VERSIONS {
+        let mut cluster = TestCluster::stopped();
+        let (database, contents) = load(stored, &cluster.path("backup"));
+        cluster.restore(&cluster.path("backup"));
+        contents.check(&cluster);
+        assert_eq!(version(&database), stored, "the backup is left as it was");
+    }
 }
 
 #[test]
@@ -88,7 +120,8 @@ fn a_stored_identity_keeps_its_role() {
     let mut cluster = TestCluster::stopped();
     let database = Connection::open(database_of(&cluster)).unwrap();
     database.execute_batch(include_str!("../fixtures/scheduler.sql")).unwrap();
-    cluster.start().unwrap();
+    drop(database);
+    start_on_file(&mut cluster);
     let identity = ClientIdentity::from_pem(include_bytes!("../fixtures/scheduler.pem")).unwrap();
     let scheduler = IdentityClient::of(cluster.admin().address, &identity);
     scheduler.start(7, ALICE, "n2").unwrap();
@@ -97,56 +130,40 @@ fn a_stored_identity_keeps_its_role() {
 }
 
 #[test]
-fn another_version_is_refused_and_left_alone() {
-    let mut cluster = TestCluster::stopped();
-    let (path, elsewhere) = (database_of(&cluster), cluster.path("elsewhere"));
-    let (database, _) = load(2, &path);
-    let rows = || column(&database, "SELECT shelf || name || hex(record) FROM records");
-    let before = rows();
-    for other in [1, 1000] {
-        database.pragma_update(None, "user_version", other).unwrap();
-        for error in [cluster.start().unwrap_err(), restore(&elsewhere, &path, false).unwrap_err()]
-        {
-            assert!(matches!(error, Error::Version(_, found) if found == other), "{error}");
-            assert!(error.to_string().contains("use the release that wrote it"), "{error}");
-        }
-        assert_eq!((version(&database), &rows()), (other, &before));
-    }
-
-    database.pragma_update(None, "user_version", 2).unwrap();
-    retry_while_locked(|| restore(&elsewhere, &path, false)).unwrap();
-    cluster.start().unwrap();
-}
-
-#[test]
-fn a_damaged_record_stops_the_start() {
-    // The other tables are read only when they are needed.
-    for table in
-        ["key", "node", "job", "seat", "ledger", "identity", "boot state", "bindings", "key uses"]
-    {
-        let mut cluster = TestCluster::stopped();
-        let (database, _) = load(2, &database_of(&cluster));
-        let cut =
-            "UPDATE records SET record = substr(record, 1, length(record) - 1) WHERE shelf = ?";
-        assert_ne!(database.execute(cut, [table]).unwrap(), 0);
-        assert!(matches!(cluster.start(), Err(Error::Damaged(_))), "{table}");
-    }
-}
-
-#[test]
 fn todays_version_has_a_fixture_with_every_kind_of_record() {
-    let cluster = TestCluster::running();
+    let mut cluster = TestCluster::running();
     let contents = Contents::create(&cluster);
-    backup(&cluster.config.authority.state, &cluster.path("today")).unwrap();
+    // This adds the records that the authority of version 2 did not have.
+    let scheduler = cluster.scheduler();
+    scheduler
+        .reconcile(vec![IdentityClient::running(7, crate::cluster::BOB, "n[1-3]")], Vec::new())
+        .unwrap();
+    cluster
+        .admin()
+        .call(AdminRequest::RevokeJob("9".parse().unwrap(), crate::cluster::LEASE))
+        .unwrap();
+    let (n1, older) = (cluster.node("n1").update().unwrap(), cluster.path("older"));
+    backup(&cluster.config, &older).unwrap();
+    cluster.admin().call(AdminRequest::Revoke("n3".into())).unwrap();
+    let n2 = cluster.node("n2").update().unwrap();
+    cluster.lose_database();
+    cluster.restore(&older);
+    for (name, last) in [("n1", n1), ("n2", n2)] {
+        cluster.node(name).reconnect(&last).unwrap();
+    }
+
+    backup(&cluster.config, &cluster.path("today")).unwrap();
     let today = Connection::open(cluster.path("today")).unwrap();
     let path = fixture(version(&today));
     if env::var_os("AUTHKEY_WRITE_FIXTURE").is_some() && !path.exists() {
         fs::write(&path, dump(&today, &contents)).unwrap();
     }
     let (stored, _) = load(version(&today), &cluster.path("stored"));
-    // A backup also carries the clock's file, which has a format of its own.
-    let tables = "SELECT DISTINCT shelf FROM records WHERE shelf != 'clock' ORDER BY 1";
-    for query in ["SELECT sql FROM sqlite_schema", tables] {
-        assert_eq!(column(&today, query), column(&stored, query));
+    let schema = "SELECT sql FROM sqlite_schema WHERE sql IS NOT NULL";
+    assert_eq!(column(&today, schema), column(&stored, schema));
+    for database in [&today, &stored] {
+        let mut empty = tables(database);
+        empty.retain(|table| rows(database, table).is_empty());
+        assert_eq!(empty, ["quote_requests", "changes", "instances"]);
     }
 }

@@ -12,7 +12,7 @@ use authkey_proto::{Identity, JobId};
 use authkey_simulator::{IdentityClient, SimulatedNode, SimulatedTpm};
 use authkey_trust::mtls::ClientIdentity;
 
-use crate::cluster::{ALICE, BOB, LEASE, TestCluster, refusal};
+use crate::cluster::{ALICE, BOB, GRACE, LEASE, TestCluster, refusal};
 
 pub fn register_user_job(
     node: &SimulatedNode,
@@ -55,14 +55,17 @@ fn a_users_own_job_has_only_the_nodes_allowed_to_them() {
 }
 
 #[test]
-fn a_running_job_of_a_users_own_loses_a_node_that_is_no_longer_allowed() {
+fn a_node_that_is_no_longer_allowed_keeps_a_users_running_job_and_gets_no_other() {
     let mut cluster = TestCluster::running();
     let [n1, _] = ["n1", "n2"].map(|name| cluster.enrol(name));
     let job = register_user_job(&n1, ALICE, "j", "n2").unwrap();
     cluster.config.users.insert(ALICE.to_string(), "n1".to_owned().try_into().unwrap());
     cluster.start().unwrap();
-    cluster.node("n1").grant(&job).unwrap();
-    assert_eq!(refusal(cluster.node("n2").grant(&job)), NotPermitted);
+    let [n1, n2] = ["n1", "n2"].map(|name| cluster.node(name));
+    cluster.advance(LEASE / 2);
+    register_user_job(&n1, ALICE, "j", "n2").unwrap();
+    assert_eq!(n2.grant(&job).unwrap().expires(), cluster.now() + LEASE);
+    assert_eq!(refusal(register_user_job(&n1, ALICE, "another", "n2")), NotPermitted);
 }
 
 #[test]
@@ -73,7 +76,10 @@ fn an_unknown_user_stops_only_the_rule_for_everyone() {
         cluster.config.users.insert(name.into(), "n1".to_owned().try_into().unwrap());
         cluster.start().unwrap();
         register_user_job(&cluster.node("n1"), ALICE, "j", "n1").unwrap();
-        assert_eq!(register_user_job(&cluster.node("n1"), BOB, "j", "n1").is_ok(), is_for_everyone);
+        assert_eq!(
+            register_user_job(&cluster.node("n1"), BOB, &is_for_everyone.to_string(), "n1").is_ok(),
+            is_for_everyone
+        );
     }
 }
 
@@ -121,6 +127,8 @@ fn no_grant_outlasts_its_jobs_lease() {
     cluster.advance(LEASE / 2);
     assert_eq!(n1.grant(&job).unwrap().expires(), began + LEASE);
     cluster.advance(LEASE);
+    assert_eq!(n1.grant(&job).unwrap().expires(), began + LEASE);
+    cluster.advance(GRACE);
     // Which it is depends on whether a sweep has come between.
     assert!([GrantExpired, JobEnded].contains(&refusal(n1.grant(&job))));
 }

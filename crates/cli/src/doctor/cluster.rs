@@ -125,6 +125,13 @@ pub fn authority(admin: &Admin, config: &Config) -> Vec<Finding> {
             return vec![Finding::from_error("authority", error, fix)];
         }
     };
+    for why in admin.instance_failures(config) {
+        findings.push(Finding::from_error(
+            "instance",
+            why,
+            "read `journalctl -u authkey-authority` there",
+        ));
+    }
     let fix = "read `journalctl -u authkey-enforcer` there";
     for why in admin.enforcers().iter().flatten().filter_map(status::enforcer_problem) {
         findings.push(Finding::from_error("enforcer", why, fix));
@@ -142,18 +149,20 @@ fn check_overview(state: &Overview, has_scheduler: bool) -> Vec<Finding> {
         Finding::warning("authority", nodes, "see which with `authkey node list`")
     }];
     findings.extend(state.audit_failure.as_ref().map(|why| audit_problem("authority", why)));
+    let failure =
+        |why| Finding::from_error("database", why, "read `journalctl -u authkey-authority`");
+    findings.extend(state.database_failure.as_ref().map(failure));
     let fix = "on slurmctld's host, run `systemctl enable --now authkey-slurm`, and read \
                `journalctl -u authkey-slurm`";
-    if let Some(listed) = state.reconciled {
-        let detail = format!("Slurm last listed its jobs at {}", time(listed));
-        // Slurm is asked at least eight times in a grant's lifetime.
-        findings.push(if listed.elapsed().unwrap_or_default() < state.lease / 4 {
-            Finding::ok("scheduler", detail)
-        } else {
-            Finding::problem("scheduler", detail + ", so grants are running out", fix)
-        });
+    if let Some(why) = &state.scheduler_failure {
+        findings.push(Finding::from_error("scheduler", why, fix));
+    } else if let Some(listed) = state.reconciled {
+        findings.push(Finding::ok(
+            "scheduler",
+            format!("Slurm last listed its jobs at {}", time(listed)),
+        ));
     } else if has_scheduler {
-        let detail = "Slurm has not listed its jobs since the authority started";
+        let detail = "Slurm has never listed its jobs";
         findings.push(Finding::warning("scheduler", detail, fix));
     }
     findings
@@ -235,6 +244,11 @@ mod tests {
                 key_in_tpm: false,
                 rotation: None,
                 lease: Duration::from_secs(3600),
+                grace: Duration::ZERO,
+                instances: Vec::new(),
+                lapsed_jobs: 0,
+                scheduler_failure: None,
+                database_failure: None,
                 enrolled: 2,
                 online: 2,
                 pending_nodes: 0,
@@ -252,8 +266,11 @@ mod tests {
             [("audit", Level::Problem)]
         );
         assert_eq!(check_after(|state| state.reconciled = None), [("scheduler", Level::Warning)]);
-        let stale =
-            |state: &mut Overview| state.reconciled = Some(SystemTime::now() - state.lease / 2);
+        assert_eq!(
+            check_after(|state| state.database_failure = Some("full".into())),
+            [("database", Level::Problem)]
+        );
+        let stale = |state: &mut Overview| state.scheduler_failure = Some("overdue".into());
         assert_eq!(check_after(stale), [("scheduler", Level::Problem)]);
     }
 }

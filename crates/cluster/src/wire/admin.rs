@@ -23,8 +23,10 @@ pub enum AdminRequest {
     Nodes,
     Jobs,
     Heads(NodeName),
-    /// Pins and admits TPMs, or changes nodes' addresses.
+    /// Pins and admits TPMs, or changes nodes' addresses. Gives `LeftRevoked`.
     Admit(Vec<Admission>),
+    /// Lifts a node's revocation, and makes the admission.
+    Reinstate(Admission),
     /// Admits the one TPM that has applied under each name.
     Approve {
         nodes: String,
@@ -59,6 +61,10 @@ pub enum AdminRequest {
     AddIdentity(IdentityInfo),
     RemoveIdentity(Label),
     RevokeKeys(u32),
+    /// Revokes any user's job for at least this long, and then until it ends. Gives `Keys`.
+    RevokeJob(JobId, Duration),
+    /// Lifts a job's revocation, whoever made it.
+    ReinstateJob(JobId),
     Enforcers,
     /// Sets which hosts are behind ports of enforcers, replacing earlier bindings.
     Bind(Vec<(NodeName, Interface, Binding)>),
@@ -117,7 +123,7 @@ pub enum ClientRole {
     Scheduler,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct IdentityInfo {
     pub name: Label,
     pub role: ClientRole,
@@ -138,13 +144,14 @@ pub struct JobInfo {
     pub job: JobId,
     pub uid: u32,
     pub nodes: Vec<NodeName>,
-    /// When the job ends unless it is renewed.
+    /// When the job's grants expire unless it is renewed.
     pub until: SystemTime,
+    pub is_revoked: bool,
     /// Whether the job has used the provider.
     pub used: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BootState {
     pub name: Label,
     /// The node that it was recorded from.
@@ -161,12 +168,21 @@ pub struct Overview {
     pub rotation: Option<(SystemTime, SystemTime)>,
     /// How long a grant lasts.
     pub lease: Duration,
+    pub grace: Duration,
+    /// The instances that share the database and are alive. With SQLite there are none.
+    pub instances: Vec<NodeName>,
     pub enrolled: u64,
     /// How many enrolled nodes are connected.
     pub online: u64,
     pub pending_nodes: u64,
     pub jobs: u64,
+    /// How many jobs have not been renewed in time, and are in their grace.
+    pub lapsed_jobs: u64,
     /// When the scheduler last listed its jobs.
     pub reconciled: Option<SystemTime>,
+    /// Why the scheduler's jobs are not being renewed.
+    pub scheduler_failure: Option<String>,
+    /// Why changes can't be stored.
+    pub database_failure: Option<String>,
     pub audit_failure: Option<String>,
 }

@@ -9,14 +9,14 @@ use authkey_proto::{JobId, NodeName};
 use authkey_trust::Roots;
 use serde::{Deserialize, Serialize};
 
-use super::NodeState;
+use super::{NodeState, Revision};
 
 /// What an enforcer asks. It is enrolled as a node is, and reports its trail's head as one does.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum EnforcerRequest {
-    /// Gives `FilterPolicy` at once on a new connection, and then at each change. Meanwhile it
-    /// gives an empty `NodeSnapshot` now and then.
-    Watch,
+    /// Names the latest revision that the enforcer has. Gives `FilterPolicy` at once on a new
+    /// connection, and then at each change. It may also give `Unchanged` or `ReceiptWanted`.
+    Watch(Revision),
     /// Gives `FilterPolicy` at once and whole. The caller doesn't count as online.
     Fetch,
     /// Reports what keeps the enforcer from applying its policy, if anything. Gives `Done`.

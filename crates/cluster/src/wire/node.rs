@@ -1,7 +1,7 @@
 //! Between a node's agent and the authority.
 
 use std::collections::BTreeSet;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use authkey_audit::ChainHead;
 use authkey_policy::{JobPolicy, Requester};
@@ -15,8 +15,9 @@ use serde::{Deserialize, Serialize};
 /// for users whom the administrator allows that node.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum NodeRequest {
-    /// Gives `NodeSnapshot` at once on a new connection, and after that when it changes.
-    Watch,
+    /// Names the latest revision that the node has. Gives `NodeUpdate` at once on a new connection,
+    /// and after that when the snapshot changes. It may also give `Unchanged` or `ReceiptWanted`.
+    Watch(Revision),
     /// Gives `Certificate`.
     Certify,
     /// Gives `Grant`, or `QuoteChallenge` if the site has a boot policy and the evidence won't do.
@@ -76,13 +77,32 @@ pub struct JobAttempt {
     pub run: u32,
 }
 
-/// Orders the snapshots from one start of the authority.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// Orders the states of an authority's database.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Revision {
-    /// Random for each start.
-    pub start: u64,
-    /// Greater in later snapshots.
+    /// Grows each time that the database goes back to an earlier state.
+    pub generation: u64,
+    /// Grows with each change.
     pub serial: u64,
+}
+
+/// The authority's proof to itself of what it has told a node.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Receipt {
+    pub revision: Revision,
+    /// Only the authority reads this.
+    pub contents: Vec<u8>,
+    pub mac: Vec<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NodeUpdate {
+    pub snapshot: NodeSnapshot,
+    pub receipt: Receipt,
+    /// How long a grant lasts.
+    pub lease: Duration,
+    /// How much longer it serves within its own job.
+    pub grace: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,11 +1,11 @@
 //! The authority, the enforcer or the kernel fails.
 
 use std::fs;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use authkey_audit::Event;
 
-use crate::site::{LONG, Site, eventually_eq};
+use crate::site::{GRACE, LONG, Site, eventually_eq};
 
 #[test]
 fn a_restart_without_the_authority_disturbs_no_job() {
@@ -30,8 +30,10 @@ fn a_restart_without_the_authority_disturbs_no_job() {
 }
 
 #[test]
-fn without_the_authority_paths_end_with_their_grant() {
-    let mut site = Site::guarded(Duration::from_secs(5));
+fn without_the_authority_paths_end_with_their_grace() {
+    let lease = Duration::from_secs(2);
+    let mut site = Site::guarded(lease);
+    let began = SystemTime::now();
     site.run(7, "n[1,3]");
     site.opens("p1>3");
     site.authority = None;
@@ -40,6 +42,7 @@ fn without_the_authority_paths_end_with_their_grant() {
     let (opened, closed) = (&site.records(Event::PathOpen)[0], &site.records(Event::PathClose)[0]);
     assert_eq!(closed.expires, opened.expires);
     assert!(Some(&closed.time) >= opened.expires.as_ref());
+    assert!(began.elapsed().unwrap() > lease + GRACE / 2);
     assert_eq!(site.kernel.open(), "");
 }
 

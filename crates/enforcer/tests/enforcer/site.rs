@@ -14,10 +14,7 @@ use authkey_audit::{Event, Record};
 use authkey_authority::AuthorityService;
 use authkey_authority_client::{Error as ClientError, ask, enrolment};
 use authkey_cluster::config::{Config, ConfigDuration};
-use authkey_cluster::wire::{
-    AdminRequest, Admission, Binding, ClientRole, JobAttempt, JobComponent, Response,
-    SchedulerRequest,
-};
+use authkey_cluster::wire::{AdminRequest, Admission, Binding, ClientRole, Response};
 use authkey_enforcer::{Enforcer, Error};
 use authkey_io::file_lock::FileLock;
 use authkey_proto::Clock;
@@ -28,6 +25,7 @@ use tempfile::TempDir;
 use crate::kernel::Kernel;
 
 pub const UID: u32 = 1000;
+pub const GRACE: Duration = Duration::from_secs(3);
 pub const LONG: Duration = Duration::from_secs(600);
 
 /// The authority's clock, which can be set apart from the enforcer's.
@@ -64,6 +62,7 @@ impl Site {
         let tpm = Swtpm::start(&copy_tpm(&path("tpm"))).unwrap();
         config.authority.listen = Some((Ipv4Addr::LOCALHOST, 0).into());
         config.authority.lease = ConfigDuration(lease);
+        config.authority.grace = ConfigDuration(GRACE);
         config.authority.state = path("authority");
         config.authority.audit = path("authority's audit");
         config.authority.manufacturers = path("none");
@@ -159,13 +158,9 @@ impl Site {
 
     /// Renews these jobs, and ends the rest.
     pub fn keep(&self, jobs: &[(u32, &str)]) {
-        let part = |(job, nodes): &(u32, &str)| {
-            let (attempt, nodes) = (JobAttempt { id: *job, run: 0 }, Some((*nodes).into()));
-            JobComponent { job: *job, attempt, uid: UID, nodes }
-        };
-        let mut connection = self.scheduler.connect().unwrap();
-        connection.call(SchedulerRequest::BeginReconcile).unwrap();
-        connection.call(SchedulerRequest::Reconcile(jobs.iter().map(part).collect())).unwrap();
+        let running = jobs.iter().map(|(job, nodes)| IdentityClient::running(*job, UID, nodes));
+        let others = (1..100).filter(|number| jobs.iter().all(|(job, _)| job != number));
+        self.scheduler.reconcile(running.collect(), others.collect()).unwrap();
     }
 
     #[track_caller]

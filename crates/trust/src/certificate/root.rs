@@ -69,6 +69,10 @@ impl Roots {
         self.0.iter()
     }
 
+    pub fn contains(&self, others: &Self) -> bool {
+        others.iter().all(|other| self.iter().any(|root| root.der() == other.der()))
+    }
+
     pub fn from_pem(text: &[u8]) -> Result<Self, FormatError> {
         let ders = CertificateDer::pem_slice_iter(text).map(|der| der.map(|der| der.to_vec()));
         ders.collect::<Result<Vec<_>, _>>().map_err(|_| Self::MALFORMED)?.try_into()

@@ -26,9 +26,9 @@ use rustls::time_provider::TimeProvider;
 use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
 
 pub use self::session::Session;
-use self::verify::JobChain;
 pub use self::verify::PeerCheck;
-use crate::{Error, Grant, JobCredential, Roots, tls};
+use self::verify::{Admitted, JobChain};
+use crate::{Error, Grace, Grant, JobCredential, Roots, tls};
 
 #[derive(Debug)]
 struct TlsClock(Arc<dyn Clock>);
@@ -44,6 +44,7 @@ impl TimeProvider for TlsClock {
 pub struct TlsEndpoint {
     credential: JobCredential,
     roots: Roots,
+    grace: Grace,
     clock: Arc<dyn Clock>,
     client: Arc<ClientConfig>,
     server: Arc<ServerConfig>,
@@ -54,15 +55,16 @@ impl TlsEndpoint {
     pub fn new(
         credential: JobCredential,
         roots: impl Into<Roots>,
+        grace: Grace,
         clock: Arc<dyn Clock>,
     ) -> Result<Self, Error> {
         let roots = roots.into();
         let ours = &credential.certified;
         let time = Arc::new(TlsClock(clock.clone()));
-        let check = || JobChain(roots.clone());
+        let check = || JobChain { roots: roots.clone(), grace: grace.length };
         let client = tls::client(flight::PROTOCOL, Some(ours.clone()), check(), time.clone())?;
         let server = tls::server(flight::PROTOCOL, ours.clone(), check(), time)?;
-        Ok(Self { credential, roots, clock, client: client.into(), server: server.into() })
+        Ok(Self { credential, roots, grace, clock, client: client.into(), server: server.into() })
     }
 
     pub fn credential(&self) -> &JobCredential {
@@ -85,6 +87,17 @@ impl TlsEndpoint {
         flight::read(&mut tls, first)?;
         let second = flight::write(&mut tls, None)?;
         Ok((Answering { tls, peer }, second))
+    }
+
+    fn admit(
+        &self,
+        tls: &Connection,
+        grant: &[u8],
+        ip: IpAddr,
+        check_peer: impl PeerCheck,
+    ) -> Result<Admitted, DenyReason> {
+        let us = (self.credential.identity(), self.grace);
+        verify::admit(&self.roots, us, self.clock.now(), tls, grant, ip, check_peer)
     }
 }
 
@@ -123,8 +136,7 @@ impl Answering {
         check_peer: impl PeerCheck,
     ) -> Result<(Session, Vec<u8>), DenyReason> {
         let theirs = flight::read_finished(&mut self.tls, third)?;
-        let now = endpoint.clock.now();
-        let peer = verify::admit(&endpoint.roots, now, &self.tls, &theirs, self.peer, check_peer)?;
+        let peer = endpoint.admit(&self.tls, &theirs, self.peer, check_peer)?;
         let fourth = flight::write(&mut self.tls, Some(&grant))?;
         Ok((Session::export(&self.tls, endpoint.credential.identity(), grant, peer)?, fourth))
     }
@@ -147,8 +159,7 @@ impl Called {
         check_peer: impl PeerCheck,
     ) -> Result<Session, DenyReason> {
         let theirs = flight::read_finished(&mut self.tls, fourth)?;
-        let now = endpoint.clock.now();
-        let peer = verify::admit(&endpoint.roots, now, &self.tls, &theirs, self.peer, check_peer)?;
+        let peer = endpoint.admit(&self.tls, &theirs, self.peer, check_peer)?;
         Session::export(&self.tls, endpoint.credential.identity(), self.grant, peer)
     }
 }

@@ -1,5 +1,7 @@
 //! The result of a handshake.
 
+use std::time::SystemTime;
+
 use authkey_proto::{DenyReason, Identity, Mac, Secret, SessionId, Statement};
 use rustls::Connection;
 use zeroize::Zeroizing;
@@ -12,7 +14,7 @@ const SECRET_LABEL: &[u8] = b"EXPORTER-authkey-v1-proof-secret";
 
 /// Two agents' shared secrets. Either may use it as caller or as listener.
 ///
-/// It holds no clock: its user checks that the grants are still live.
+/// It holds no clock: its user checks that it [is still live](Self::is_live).
 #[derive(Debug)]
 pub struct Session {
     id: SessionId,
@@ -55,9 +57,17 @@ impl Session {
         &self.peer.grant
     }
 
-    /// The grant that we showed, with which the session ends at the peer.
-    pub fn our_grant(&self) -> &Grant {
-        &self.our_grant
+    /// Whether the peer's grant still counts.
+    pub fn is_live(&self, now: SystemTime) -> bool {
+        self.peer.grace.check(&self.peer.grant, now).is_ok()
+    }
+
+    /// Whether a new connection should use it. It ends at each side with the other's grant, and the
+    /// last quarter of a grant's lifetime is left for applications that are slow to finish connecting.
+    pub fn has_time_left(&self, now: SystemTime) -> bool {
+        let lasts =
+            |grant: &Grant| self.peer.grace.check(grant, now + grant.lifetime() / 4).is_ok();
+        lasts(&self.peer.grant) && lasts(&self.our_grant)
     }
 
     /// Proves a statement of ours.

@@ -28,11 +28,11 @@ fn now() -> SystemTime {
 }
 
 #[derive(Debug)]
-struct Stopped;
+struct Stopped(SystemTime);
 
 impl Clock for Stopped {
     fn now(&self) -> SystemTime {
-        now()
+        self.0
     }
 }
 
@@ -52,6 +52,8 @@ struct Peer {
     grant: Grant,
     root: Root,
     ip: IpAddr,
+    grace: Grace,
+    now: SystemTime,
 }
 
 impl Peer {
@@ -73,6 +75,8 @@ impl Peer {
             key,
             enrolment,
             ip,
+            grace: Grace::NONE,
+            now: now(),
         }
     }
 
@@ -99,7 +103,13 @@ impl Peer {
     }
 
     fn endpoint(&self) -> TlsEndpoint {
-        TlsEndpoint::new(self.credential.clone(), self.root.clone(), Arc::new(Stopped)).unwrap()
+        TlsEndpoint::new(
+            self.credential.clone(),
+            self.root.clone(),
+            self.grace,
+            Arc::new(Stopped(self.now)),
+        )
+        .unwrap()
     }
 }
 
@@ -109,6 +119,41 @@ fn authority_and_two_nodes() -> (SigningAuthority, Peer, Peer) {
     let (a, b) = (Peer::new(&authority, "a", 1), Peer::new(&authority, "b", 2));
     handshake(&a, &b).unwrap();
     (authority, a, b)
+}
+
+#[test]
+fn a_grace_serves_only_the_present_run_of_our_own_job() {
+    let outcome = |elapsed: Duration, change: fn(&SigningAuthority, &mut Peer)| {
+        let (authority, mut a, mut b) = authority_and_two_nodes();
+        for peer in [&mut a, &mut b] {
+            peer.now += elapsed;
+            peer.grace = Grace { length: 60 * MINUTE, since: now() };
+        }
+        // The caller's agent has been restarted, and so has a new key for the job.
+        let node = a.credential.node().clone();
+        a.credential =
+            JobCredential::new(node, &mut a.key, "j".parse().unwrap(), 1000, a.now).unwrap();
+        change(&authority, &mut a);
+        let sessions = handshake(&a, &b).map_err(|(_, reason)| reason)?;
+        assert!(sessions.0.is_live(a.now) && !sessions.0.is_live(now() + 61 * MINUTE));
+        Ok(())
+    };
+    assert_eq!(outcome(60 * MINUTE, |_, _| ()), Ok(()));
+    assert_eq!(outcome(61 * MINUTE, |_, _| ()), Err(GrantExpired));
+    assert_eq!(outcome(62 * MINUTE, |_, _| ()), Err(HandshakeFailed));
+    let of_an_earlier_run = |authority: &SigningAuthority, peer: &mut Peer| {
+        peer.get_grant(authority, "j", 1000, now() - MOMENT)
+    };
+    assert_eq!(outcome(MINUTE / 2, of_an_earlier_run), Ok(()));
+    assert_eq!(outcome(30 * MINUTE, of_an_earlier_run), Err(GrantExpired));
+
+    // Another job gets as far as the check of its key only while its certificate is in date.
+    let of_another_job = |authority: &SigningAuthority, peer: &mut Peer| {
+        peer.sign_job(&peer.credential.node().clone(), "k", 1000);
+        peer.get_grant(authority, "k", 1000, peer.now);
+    };
+    assert_eq!(outcome(MINUTE / 2, of_another_job), Err(OtherJob));
+    assert_eq!(outcome(30 * MINUTE, of_another_job), Err(HandshakeFailed));
 }
 
 type Outcome = Result<(Session, Session), (Role, DenyReason)>;

@@ -19,16 +19,24 @@ pub(super) const SUCCESSOR: &str = "successor";
 #[derive(Debug)]
 pub(super) struct Succession(pub(super) Roots);
 
-impl ChainCheck for Succession {
-    fn check(&self, chain: Chain<'_>, _: KeyUsage, _: UnixTime) -> Result<(), CertificateError> {
-        let (server, successors) = chain;
+impl Succession {
+    /// The keys that are trusted after the certificates of `successors`.
+    pub(super) fn latest_keys(&self, successors: &[impl AsRef<[u8]>]) -> Vec<PublicKey> {
         let mut trusted: Vec<_> = self.0.iter().map(|root| root.key.clone()).collect();
         for der in successors.iter().take(MAX_ROTATIONS) {
             // A key that has named its successor is not trusted for the rest of the chain.
-            if let Some(successor) = certified_key(der, SUCCESSOR, &trusted) {
+            if let Some(successor) = certified_key(der.as_ref(), SUCCESSOR, &trusted) {
                 trusted = vec![successor];
             }
         }
+        trusted
+    }
+}
+
+impl ChainCheck for Succession {
+    fn check(&self, chain: Chain<'_>, _: KeyUsage, _: UnixTime) -> Result<(), CertificateError> {
+        let (server, successors) = chain;
+        let trusted = self.latest_keys(successors);
         certified_key(server, AUTHORITY, &trusted).map(drop).ok_or(CertificateError::UnknownIssuer)
     }
 }

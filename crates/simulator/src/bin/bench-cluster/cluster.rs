@@ -7,7 +7,7 @@ use std::time::{Instant, SystemTime};
 use anyhow::{Context, Result, bail, ensure};
 use authkey_authority_client::ask;
 use authkey_cluster::wire::{
-    AdminRequest, ClientRole, NodeRequest, NodeSnapshot, Request, Response,
+    AdminRequest, ClientRole, NodeRequest, NodeSnapshot, Request, Response, Revision,
 };
 use authkey_io::frame;
 use authkey_proto::{Identity, JobId};
@@ -16,7 +16,7 @@ use authkey_simulator::{IdentityClient, SimulatedNode, SimulatedTpm, TlsStream};
 use crate::in_parallel;
 
 /// How many nodes connect at once. All have one address, for which the authority admits 64.
-const MAX_PARALLEL: usize = 32;
+pub const MAX_PARALLEL: usize = 32;
 /// The unit of times in `/proc`, on every architecture that Debian has.
 const TICK_MS: f64 = 10.0;
 pub const UID: u32 = 1000;
@@ -55,21 +55,25 @@ impl Cluster {
         Ok(self.scheduler.start(self.last_job, UID, &first(count))?)
     }
 
-    /// Times jobs on all nodes, from the scheduler's request until each node has its grant.
-    pub fn time_grants(&mut self, rounds: u32) -> Result<()> {
-        let count = self.nodes.len();
-        let mut connections = in_parallel(MAX_PARALLEL, self.nodes.iter(), |node| {
+    /// Connects every node, and has it wait for a change.
+    pub fn watch(&self) -> Result<Vec<TlsStream>> {
+        in_parallel(MAX_PARALLEL, self.nodes.iter(), |node| {
             let mut connection = node.stream()?;
             send_watch(&mut connection)?;
             receive_snapshot(&mut connection).map(|_| connection)
-        })?;
+        })
+    }
+
+    /// Times jobs on the nodes of `connections`, from the scheduler's request until each node has its
+    /// grant. Gives the last job.
+    pub fn time_grants(&mut self, connections: &mut [TlsStream], rounds: u32) -> Result<JobId> {
+        let count = connections.len();
         for _ in 0..rounds {
-            connections.iter_mut().try_for_each(send_watch)?;
             let (began, spent) = (Instant::now(), self.processor_ms()?);
             let job = self.start(count)?;
             let grants = in_parallel(
                 MAX_PARALLEL,
-                self.nodes.iter().zip(&mut connections),
+                self.nodes.iter().zip(&mut *connections),
                 |(node, connection)| {
                     let snapshot = receive_snapshot(connection)?;
                     ensure!(
@@ -88,10 +92,7 @@ impl Cluster {
                 ensure!(grant.is_for(&whose, &node.key) && grant.is_signed_by(&node.roots));
             }
         }
-        let status = fs::read_to_string(format!("/proc/{}/status", self.authority_pid))?;
-        let peak = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next());
-        println!("memory_mib {}", peak.context("no peak of memory")?.parse::<f64>()? / 1024.0);
-        Ok(())
+        Ok(self.last_job.to_string().parse()?)
     }
 
     /// The authority's user and system time so far.
@@ -100,6 +101,13 @@ impl Cluster {
         let fields = stat.rsplit_once(')').context("no name in stat")?.1.split_whitespace();
         Ok(fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? * TICK_MS)
     }
+}
+
+pub fn print_peak_memory(pid: u32) -> Result<()> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let peak = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next());
+    println!("memory_mib {}", peak.context("no peak of memory")?.parse::<f64>()? / 1024.0);
+    Ok(())
 }
 
 /// The address of the node with this index, in the range for benchmarks. Nothing is sent to it.
@@ -112,14 +120,18 @@ fn first(count: usize) -> String {
 }
 
 fn send_watch(connection: &mut TlsStream) -> Result<()> {
-    Ok(frame::write(connection, &Request::from(NodeRequest::Watch))?)
+    Ok(frame::write(connection, &Request::from(NodeRequest::Watch(Revision::default())))?)
 }
 
-fn receive_snapshot(connection: &mut TlsStream) -> Result<NodeSnapshot> {
+/// Gives the next snapshot, and asks for the one after it.
+pub fn receive_snapshot(connection: &mut TlsStream) -> Result<NodeSnapshot> {
     loop {
         match frame::read(&mut *connection, frame::MAX_LEN)? {
-            Response::NodeSnapshot(Some((_, snapshot)), _) => return Ok(snapshot),
-            Response::NodeSnapshot(None, _) => send_watch(connection)?,
+            Response::NodeUpdate(update, _) => {
+                return send_watch(connection).map(|()| update.snapshot);
+            }
+            Response::Unchanged(_) => send_watch(connection)?,
+            Response::Keepalive => {}
             other => bail!("the authority answered {other:?}"),
         }
     }

@@ -8,7 +8,7 @@ use authkey_io::host::SystemClock;
 use authkey_proto::{JobId, rpc};
 use authkey_simulator::SimulatedNode;
 use authkey_trust::handshake::TlsEndpoint;
-use authkey_trust::{Grant, JobCredential};
+use authkey_trust::{Grace, Grant, JobCredential};
 
 use crate::cluster::{Cluster, UID, address};
 
@@ -41,5 +41,8 @@ pub fn measure(cluster: &mut Cluster) -> Result<()> {
 fn endpoint_and_grant(node: &SimulatedNode, job: &JobId) -> Result<(TlsEndpoint, Grant)> {
     let (certificate, now) = (node.certificate()?, SystemTime::now());
     let credential = JobCredential::new(certificate, &mut &node.tpm, job.clone(), UID, now)?;
-    Ok((TlsEndpoint::new(credential, node.roots.clone(), Arc::new(SystemClock))?, node.grant(job)?))
+    Ok((
+        TlsEndpoint::new(credential, node.roots.clone(), Grace::NONE, Arc::new(SystemClock))?,
+        node.grant(job)?,
+    ))
 }

@@ -3,6 +3,7 @@
 mod authorizations;
 mod cluster;
 mod handshakes;
+mod instances;
 mod paths;
 
 use std::env;
@@ -13,27 +14,35 @@ use std::thread;
 use anyhow::{Result, bail};
 use authkey_io::lock;
 use authkey_simulator::IdentityClient;
-use rustix::process::{Resource, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, print_peak_memory};
 
 const USAGE: &str = "usage: bench-cluster grants ADDRESS ADMIN_IDENTITY PID NODES ROUNDS
+       bench-cluster instances AUTHKEY FOLDER NODES JOB_NODES ROUNDS
        bench-cluster paths ADDRESS ADMIN_IDENTITY PID METRICS HOST_PID PEER_PID JOBS ROUNDS
        bench-cluster authorize THREADS CONNECTIONS
        bench-cluster greet";
 
 fn main() -> Result<()> {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
     let args: Vec<_> = env::args().skip(1).collect();
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["grants", address, identity, pid, nodes, rounds] => {
-            let mut limit = getrlimit(Resource::Nofile);
-            limit.current = limit.maximum;
-            setrlimit(Resource::Nofile, limit)?;
             let admin = IdentityClient::open(address.parse()?, Path::new(identity))?;
             let mut cluster = Cluster::enrol(&admin, pid.parse()?, nodes.parse()?)?;
-            cluster.time_grants(rounds.parse()?)?;
+            cluster.time_grants(&mut cluster.watch()?, rounds.parse()?)?;
+            print_peak_memory(pid.parse()?)?;
             handshakes::measure(&mut cluster)
         }
+        ["instances", authkey, folder, nodes, job_nodes, rounds] => instances::measure(
+            authkey.as_ref(),
+            folder.as_ref(),
+            nodes.parse()?,
+            job_nodes.parse()?,
+            rounds.parse()?,
+        ),
         ["paths", address, identity, pid, metrics, host, peer, jobs, rounds] => {
             let admin = IdentityClient::open(address.parse()?, Path::new(identity))?;
             let (host, peer) = (host.parse()?, peer.parse()?);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use authkey_cluster::wire::{
-    AdminRequest, Binding, ClientRole, JobAttempt, JobComponent, SchedulerRequest,
+    AdminRequest, Binding, ClientRole, JobComponent, JobListing, SchedulerRequest,
 };
 use authkey_simulator::IdentityClient;
 use rustix::thread::move_into_link_name_space;
@@ -67,7 +67,8 @@ pub fn measure(
         wait(|| Ok(paths(bed.metrics)? == (jobs + 1) * OTHER_HOSTS))?;
         scheduler.call(SchedulerRequest::BeginReconcile)?;
         let began = Instant::now();
-        scheduler.call(SchedulerRequest::Reconcile(running.clone()))?;
+        let listing = JobListing { components: running.clone(), forgotten: vec![jobs + round] };
+        scheduler.call(SchedulerRequest::Reconcile(listing, Duration::from_secs(30)))?;
         wait(|| Ok(!probe.passes()?))?;
         println!("close_ms {}", began.elapsed().as_secs_f64() * 1e3);
     }
@@ -79,7 +80,7 @@ pub fn measure(
 fn component(job: u32, group: u32) -> JobComponent {
     let first = 2 + group * OTHER_HOSTS;
     let nodes = format!("s[00001,{first:05}-{:05}]", first + OTHER_HOSTS - 1);
-    JobComponent { job, attempt: JobAttempt { id: job, run: 0 }, uid: UID, nodes: Some(nodes) }
+    IdentityClient::running(job, UID, &nodes)
 }
 
 struct Probe {

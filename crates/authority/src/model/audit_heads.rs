@@ -3,11 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use authkey_audit::ChainHead;
-use authkey_proto::NodeName;
 use serde::{Deserialize, Serialize};
-
-use crate::error::Result;
-use crate::store::{Store, Stored};
 
 const HOUR: Duration = Duration::from_secs(60 * 60);
 /// One head an hour is kept for `MAX_HOURS`, and then one a day for `MAX_DAYS`.
@@ -16,18 +12,10 @@ const MAX_DAYS: u32 = 90;
 
 /// The oldest head comes first. Only the newest is ever replaced, so a node cannot push out what it
 /// has reported by reporting more.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct AuditHeads(Vec<(SystemTime, ChainHead)>);
 
-impl Stored for AuditHeads {
-    const TABLE: &str = "audit heads";
-}
-
 impl AuditHeads {
-    pub fn load(store: &dyn Store, node: &NodeName) -> Result<Self> {
-        Ok(store.get(node.as_str())?.unwrap_or_default())
-    }
-
     pub fn into_vec(self) -> Vec<ChainHead> {
         self.0.into_iter().map(|(_, head)| head).collect()
     }

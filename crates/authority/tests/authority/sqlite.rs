@@ -8,5 +8,10 @@ mod enforcers;
 mod enrolment;
 mod fixture;
 mod keys;
+mod outages;
+mod restore;
+mod revocations;
 mod rights;
-mod state;
+mod sqlite_file;
+
+const USES_POSTGRESQL: bool = false;

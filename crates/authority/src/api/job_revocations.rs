@@ -1,0 +1,49 @@
+//! How an administrator revokes any user's job, and lifts a job's revocation.
+
+use std::time::Duration;
+
+use authkey_audit::Event;
+use authkey_cluster::wire::Response;
+use authkey_proto::shared::{KeyError, KeyResponse, MAX_LIFETIME, Member};
+use authkey_proto::{Clock, JobId};
+
+use super::access::AdminHandler;
+use crate::error::{Result, ensure};
+use crate::model::{Change, Revocation, Revoker};
+
+impl AdminHandler<'_> {
+    pub fn revoke_job(&self, name: JobId, lifetime: Duration) -> Result<Response> {
+        ensure!(lifetime <= MAX_LIFETIME, "{}", KeyError::Lifetime);
+        let mut state = self.api.state_for_change()?;
+        let now = self.api.clock.now();
+        let is_running = state.records.jobs.all.get(&name).is_some_and(|job| job.is_running());
+        let record =
+            self.record(Event::JobRevoke, "revoked").with_member(&Member::Job(name.clone()));
+        let revocation = Revocation::Job(name, Revoker::Admin, now + lifetime);
+        let mut changes = state.records.revocation_changes(&revocation, now);
+        changes.extend(state.remember([revocation]));
+        self.api.revoke(
+            &mut state,
+            changes,
+            [record.until(self.api.clock.to_wall(now + lifetime))],
+        )?;
+        Ok(Response::Keys(Ok(if is_running { KeyResponse::Done } else { KeyResponse::NotRunning })))
+    }
+
+    pub fn reinstate_job(&self, name: JobId) -> Result<Response> {
+        let mut state = self.api.state_for_change()?;
+        let revokers = state.records.shared_keys.revoked_jobs.get(&name).into_iter().flatten();
+        let mut changes: Vec<_> = revokers
+            .map(|(revoker, _)| Change::JobRevocation(name.clone(), *revoker, None))
+            .collect();
+        ensure!(!changes.is_empty(), "job {name} is not revoked; see `authkey authority jobs`");
+        changes.extend(
+            state.edit_recent([], |old| matches!(old, Revocation::Job(job, ..) if *job == name)),
+        );
+        self.api.audit_or_refuse(
+            self.record(Event::Reinstate, "reinstated").with_member(&Member::Job(name)),
+        )?;
+        state.commit(changes)?;
+        Ok(Response::Done)
+    }
+}

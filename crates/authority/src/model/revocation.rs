@@ -1,0 +1,59 @@
+//! A right that was taken away, in a form that can be applied again after a restore.
+
+use std::fmt;
+use std::time::SystemTime;
+
+use authkey_cluster::wire::Revision;
+use authkey_net::Interface;
+use authkey_proto::shared::Member;
+use authkey_proto::{JobId, Label, NodeName};
+use authkey_trust::Fingerprint;
+use serde::{Deserialize, Serialize};
+
+use super::job::Revoker;
+
+/// Every node is sent this many of the administrators' latest revocations, so that it can hand them
+/// back.
+pub const MAX_RECENT: usize = 64;
+
+/// Revocations that have not been lifted, each with the revision before it. The oldest comes first.
+pub type RecentRevocations = Vec<(Revision, Revocation)>;
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Revocation {
+    Node(NodeName),
+    /// The node was given this TPM, which spent its token and displaced any other TPM.
+    OtherTpms(NodeName, Fingerprint),
+    /// The node's token was replaced.
+    Token(NodeName),
+    Identity(Label),
+    BootState(Label),
+    /// An enforcer's port was unbound.
+    Port(NodeName, Interface),
+    /// The shared key with this id was ended, or was denied to one member.
+    Key(String, Option<Member>),
+    Job(JobId, Revoker, SystemTime),
+}
+
+impl Revocation {
+    /// Whether it is of a kind that only administrators make.
+    pub fn is_administrators(&self) -> bool {
+        !matches!(self, Self::Key(..) | Self::Token(_) | Self::Job(_, Revoker::Owner(_), _))
+    }
+}
+
+impl fmt::Display for Revocation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Node(name) => write!(f, "the revocation of node {name}"),
+            Self::OtherTpms(name, ek) => write!(f, "the admission of TPM {ek} alone as {name}"),
+            Self::Token(name) => write!(f, "the end of the token of {name}"),
+            Self::Identity(name) => write!(f, "the removal of identity {name}"),
+            Self::BootState(name) => write!(f, "the removal of boot state {name}"),
+            Self::Port(enforcer, port) => write!(f, "the unbinding of {port} of {enforcer}"),
+            Self::Key(id, None) => write!(f, "the revocation of {id}"),
+            Self::Key(id, Some(member)) => write!(f, "the revocation of {id} for {member}"),
+            Self::Job(name, ..) => write!(f, "the revocation of job {name}"),
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! The same tests as in `sqlite.rs` with the database in PostgreSQL, and those of several instances.
+
+mod bad_input;
+mod clock;
+mod cluster;
+mod contents;
+mod enforcers;
+mod enrolment;
+mod fixture;
+mod instances;
+mod keys;
+mod outages;
+mod restore;
+mod revocations;
+mod rights;
+
+const USES_POSTGRESQL: bool = true;

@@ -1,0 +1,65 @@
+//! The service that keeps telling the authority which jobs run.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use authkey_authority_client::{Backoff, ask};
+use authkey_cluster::config::Config;
+use authkey_cluster::pem;
+use authkey_cluster::wire::{Response, SchedulerRequest};
+use tracing::{debug, error, info};
+
+use crate::admin::{self, ConfigArg};
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const RETRY_BACKOFF: Duration = Duration::from_secs(1);
+/// Slurm is asked at least this often in each grant's lifetime.
+const LISTINGS_PER_LEASE: u32 = 8;
+
+pub fn start(config_arg: ConfigArg) -> Result<()> {
+    let mut config = config_arg.load()?;
+    pem::read_identity(&config.slurm.identity)?;
+    let mut last_failure = None;
+    let mut backoff = Backoff::new(RETRY_BACKOFF, RETRY_BACKOFF);
+    // The thread is never joined, so that stopping the service doesn't wait for squeue.
+    thread::Builder::new().spawn(move || {
+        for round in 0.. {
+            // The hooks read the file each time too.
+            config = config_arg.load().unwrap_or(config);
+            let outcome = reconcile(&config, round);
+            let failure = outcome.as_ref().err().map(ToString::to_string);
+            match &failure {
+                _ if failure == last_failure => {}
+                Some(why) => error!("no grant is being renewed: {why}"),
+                None => info!("grants are being renewed again"),
+            }
+            last_failure = failure;
+            thread::sleep(outcome.unwrap_or_else(|_| backoff.next_delay()));
+        }
+    })?;
+    Ok(())
+}
+
+/// Sends the authority what Slurm says of its jobs, and gives the time until the next round.
+fn reconcile(config: &Config, round: usize) -> Result<Duration> {
+    let connect = || admin::connect(config, &config.slurm.identity, REQUEST_TIMEOUT);
+    let mut connection = connect()?;
+    let (lease, followed) = ask!(connection, SchedulerRequest::BeginReconcile, Response::Followed(lease, numbers) => (lease, numbers))?;
+    let listing = match authkey_scheduler::gather(
+        &*authkey_scheduler::configured(config),
+        &followed,
+        round,
+    ) {
+        Ok(listing) => listing,
+        Err(why) => {
+            // The authority has closed a connection that waited for a hung squeue.
+            connect()?.call(SchedulerRequest::ReportFailure(why.to_string()))?;
+            return Err(why.into());
+        }
+    };
+    debug!("the scheduler lists {} jobs and components", listing.components.len());
+    let interval = config.slurm.interval.0.min(lease / LISTINGS_PER_LEASE);
+    ask!(connection, SchedulerRequest::Reconcile(listing, interval), Response::Done => ())?;
+    Ok(interval)
+}
