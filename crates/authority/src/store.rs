@@ -310,7 +310,10 @@ impl Store {
     }
 
     /// Gives the latest time that another instance has published, with its age, if another is alive.
-    pub fn read_reports(&mut self, instances: &mut Instances) -> Result<Option<(SystemTime, Duration)>> {
+    pub fn read_reports(
+        &mut self,
+        instances: &mut Instances,
+    ) -> Result<Option<(SystemTime, Duration)>> {
         instances.read(&mut *self.database)
     }
 

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Grants are renewed for as long as Slurm lists a job, through a change of its time limit and a rotation
-# of the authority's key. They end when it is no longer listed.
+# of the authority's key. They end when Slurm says that the job has.
 source "$CHECKOUT/tests/cluster/lib/authkey.sh"
 source "$CHECKOUT/tests/cluster/lib/settings.sh"
 
@@ -36,13 +36,8 @@ prints '' records n1 ".event == \"cut\" and (.job | IN(\"$extended\", \"$unlimit
 
 echo 'a lost epilog'
 on n1 sh -c 'cd /usr/lib/authkey/slurm && mv epilog epilog.real && ln -s /bin/true epilog'
-trap 'on n1 mv /usr/lib/authkey/slurm/epilog{.real,}; on head systemctl start authkey-slurm; reconfigure head ""' EXIT
+trap 'on n1 mv /usr/lib/authkey/slurm/epilog{.real,}; reconfigure head ""' EXIT
 on n1 authkey jobs | grep "^$extended "
 as alice head scancel "$extended"
 eventually audited n1 ".event == \"job_end\" and .job == \"$extended\""
 reaches b2 b1
-
-echo "no service reports Slurm's jobs"
-on head systemctl stop authkey-slurm
-eventually --within 15 prints '' on n1 authkey jobs
-is_cut_off b1 b2

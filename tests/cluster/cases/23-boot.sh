@@ -11,7 +11,7 @@ reaches one two
 
 tpm_extend n2 4
 after=$(start_job alice -w n1,n2)
-fails_with 'measured boot' step alice "$after" n2 "$PROGRAMS/peer"
+eventually fails_with 'measured boot' in_job_cgroup alice "$after" n2 "$PROGRAMS/peer"
 audited head ".reason == \"pcr_mismatch\" and .job == \"$after\" and .peer_node == \"n2\" and (.detail | test(\"PCR 4\"))"
 audited n2 ".reason == \"pcr_mismatch\" and .job == \"$after\""
 fails_with 'PCR 4' on n2 authkey status

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# A revoked node is cut off by the others, whatever its own agent does, and can be admitted again.
+# A revoked node is cut off by the others, whatever its own agent does, and can be reinstated.
 source "$CHECKOUT/tests/cluster/lib/authkey.sh"
 
 job=$(start_job alice -w n1,n2,n3)
@@ -23,7 +23,11 @@ trap - EXIT
 eventually fails_with 'revoked' on n3 authkey enroll
 audited head '.event == "deny" and .reason == "node_revoked" and .peer_node == "n3"'
 
-on head authkey node admit n3 --ek "$ek"
+echo "n3 $ek" >nodes.txt
+on head authkey node admit --file "$PWD/nodes.txt" 2>&1 | grep 'n3 was not admitted'
+fails_with 'revoked' on n3 authkey enroll
+on head authkey node admit n3 --reinstate
+audited head '.event == "reinstate" and .peer_node == "n3"'
 on n3 authkey enroll
 await_online n3
 as bob head "${SRUN[@]}" -w n1,n3 "$PROGRAMS/openmpi4/alltoall"

@@ -63,9 +63,6 @@ eventually prints "${admitted[*]}" named admitted
 prints "${revoked[*]}" named revoked
 eventually prints 'n1 n2 n3 n4' named online
 fails_with 'was revoked' step bob "${jobs[0]}" n2 "$PROGRAMS/peer"
-# A job whose hook met a dead authority gets its grant when the service next reports Slurm's jobs,
-# which it also does as it starts.
-on head systemctl restart authkey-slurm
 for started in "${jobs[@]:1}"; do await_grant "$started" n1 n2; done
 exchange bob "${jobs[1]}"
 was_protected "${jobs[1]}" n1 n2

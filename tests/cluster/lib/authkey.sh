@@ -27,4 +27,10 @@ await_online() {
     done
 }
 
+# is_in_grace HOST: its status says that jobs have not been renewed.
+is_in_grace() { fails_with 'jobs have not been renewed' on "$1" authkey status; }
+
+# node_state NAME
+node_state() { on head authkey node list --json | jq -r "[.[] | select(.name == \"$1\") | .state] | join(\" \")"; }
+
 source "$CHECKOUT/tests/cluster/lib/jobs.sh"

@@ -2,7 +2,7 @@
 # The cluster's names and addresses, and helpers that check a condition or wait for it.
 
 NODES=(n1 n2 n3)
-declare -A ADDRESS=([head]=192.0.2.10 [n1]=192.0.2.1 [n2]=192.0.2.2 [n3]=192.0.2.3
+declare -A ADDRESS=([head]=192.0.2.10 [head2]=192.0.2.9 [db]=192.0.2.8 [n1]=192.0.2.1 [n2]=192.0.2.2 [n3]=192.0.2.3
     [n4]=192.0.2.4 [n5]=192.0.2.5 [n6]=192.0.2.6
     [dpu1]=192.0.2.11 [dpu2]=192.0.2.12 [dpu3]=192.0.2.13 [storage]=192.0.2.20)
 declare -A USERS=([alice]=20001 [bob]=20002)

@@ -109,5 +109,9 @@ stops_between() {
 # closes_promptly NAME MARK: the stream stops within 2 s. Its last probe may have left a little before the mark.
 closes_promptly() { stops_between "$1" -500 2000 "$2"; }
 
-# outlives NAME LEASE MARK: the stream goes on for between half a lease and a whole one, within a second.
-outlives() { stops_between "$1" $(($2 * 500 - 1000)) $(($2 * 1000 + 1000)) "$3"; }
+# outlives NAME LEASE MARK [GRACE]: the stream goes on for GRACE and between half a lease and a whole one,
+# within a second.
+outlives() {
+    local grace=$((${4:-0} * 1000))
+    stops_between "$1" $((grace + $2 * 500 - 1000)) $((grace + $2 * 1000 + 1000)) "$3"
+}

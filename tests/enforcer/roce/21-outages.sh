@@ -4,7 +4,7 @@ source "$CHECKOUT/tests/enforcer/lib/guests.sh"
 
 readonly lease=10
 stop_service head TERM
-at head sed -i "s/^#lease/lease = \"${lease}s\"/" "$CONFIG"
+at head sed -i "s/^#lease/lease = \"${lease}s\"\ngrace = \"0s\"/" "$CONFIG"
 start_service head authority serve
 for_each_dpu await_enforcer
 eventually is_online n1

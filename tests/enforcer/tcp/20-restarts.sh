@@ -4,7 +4,7 @@ source "$CHECKOUT/tests/enforcer/lib/cluster.sh"
 source "$CHECKOUT/tests/cluster/lib/settings.sh"
 
 readonly lease=8
-reconfigure head "[authority]"$'\n'"lease = \"${lease}s\""
+reconfigure head "[authority]"$'\n'"lease = \"${lease}s\""$'\n'"grace = \"0s\""
 trap 'reconfigure head ""; for_each_dpu switch_on' EXIT
 switch_off dpu3
 

@@ -1,10 +1,10 @@
 # shellcheck shell=bash
-# Without its enforcers or the authority a job goes on, and its path ends with its grant.
+# Without its enforcers or the authority a job goes on, and its path ends with its grace.
 source "$CHECKOUT/tests/enforcer/lib/cluster.sh"
 source "$CHECKOUT/tests/cluster/lib/settings.sh"
 
-readonly lease=8
-reconfigure head "[authority]"$'\n'"lease = \"${lease}s\""
+readonly lease=4 grace=5
+reconfigure head "[authority]"$'\n'"lease = \"${lease}s\""$'\n'"grace = \"${grace}s\""
 trap 'on head systemctl start authkey-authority; reconfigure head ""; for_each_dpu switch_on' EXIT
 mark=$PROBES/mark
 
@@ -19,7 +19,7 @@ flows member
 touch "$mark"
 crash dpu1 authkey-enforcer
 reaches two one
-outlives member "$lease" "$mark"
+outlives member "$lease" "$mark" "$grace"
 is_closed n3 n1
 switch_on dpu1
 eventually is_open n2 n1
@@ -30,7 +30,7 @@ exceeds 0 metric dpu1 authkey_paths
 touch "$mark"
 crash head authkey-authority
 reaches one two
-outlives member "$lease" "$mark"
+outlives member "$lease" "$mark" "$grace"
 prints 0 metric dpu1 authkey_authority_up
 eventually prints 0 metric dpu1 authkey_paths
 none_came_late

@@ -11,8 +11,8 @@ use authkey_authority_client::Client;
 use authkey_cluster::wire::{JoinToken, NodeUpdate, Refusal};
 use authkey_io::lock;
 use authkey_proto::{DenyReason, JobId};
-use authkey_trust::Fingerprint;
 use authkey_trust::mtls::ClientCredential;
+use authkey_trust::{Fingerprint, Grace};
 use tracing::error;
 
 use super::cache::CachedState;
@@ -147,7 +147,12 @@ impl State {
             if let (Some((_, held)), Some(grant)) =
                 (&job.service, self.cache.grant(&assignment.job))
             {
-                let grace = self.cache.grace(assignment);
+                // A refusal of the node's boot state is no outage.
+                let is_refused = job
+                    .grant_refusal
+                    .as_ref()
+                    .is_some_and(|why| why.reason == DenyReason::PcrMismatch);
+                let grace = if is_refused { Grace::NONE } else { self.cache.grace(assignment) };
                 has_new_grace |= mem::replace(&mut *lock(held), (grant.clone(), grace)).1 != grace;
             }
             self.jobs.insert(assignment.job.clone(), job);

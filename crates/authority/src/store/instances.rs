@@ -81,7 +81,10 @@ impl Instances {
 
     /// Reads the reports that have changed, and gives the latest time that another instance has
     /// published, with its age.
-    pub(super) fn read(&mut self, database: &mut dyn Database) -> Result<Option<(SystemTime, Duration)>> {
+    pub(super) fn read(
+        &mut self,
+        database: &mut dyn Database,
+    ) -> Result<Option<(SystemTime, Duration)>> {
         let all = sql!(
             "SELECT name, report_version, heard,
                  (extract(epoch FROM clock_timestamp()) * 1e9)::bigint - heard_by_database_clock
