@@ -43,6 +43,11 @@ impl PolicyCache {
         }
     }
 
+    /// Begins a new epoch, because a right has been shortened by something other than the policy.
+    pub(crate) fn end_epoch(&self) {
+        self.advance_epoch(lock(&self.current));
+    }
+
     /// Empties the cache, because the policy can no longer be read.
     pub fn invalidate(&self) {
         let mut current = lock(&self.current);

@@ -98,9 +98,9 @@ impl Client {
         let mut response = connection.call(request());
         if let Some(recover) = recover_request(&response, last_received) {
             match connection.call(recover) {
-                Err(error) if error.is_outage() || response.is_ok() => return Err(error),
                 // The node was revoked or forgotten on purpose, so the first refusal stands.
-                Err(_) => {}
+                Err(CallError::Failed(_)) if response.is_err() => {}
+                Err(error) => return Err(error),
                 // Only a new connection is taken for the node's, now that it is enrolled again.
                 Ok(_) if response.is_err() => {
                     let why = "it was restored from a backup, and has just recovered this node";

@@ -10,7 +10,7 @@ use authkey_io::file::{self, FileError};
 use authkey_io::host::{self, SystemClock};
 
 use crate::error::{Error, Result, ensure};
-use crate::merge::merge;
+use crate::merge::{add_revocations, merge};
 use crate::model::{Contents, Recovery, Stamp};
 use crate::setup;
 use crate::store::{CLOCK_FILE, Store};
@@ -55,18 +55,18 @@ pub fn restore(config: &Config, from: &Path, replace: bool) -> Result<Restored> 
         if store.has_authority()? && !replace {
             return Err(exists(store.name()));
         }
-        if let Ok(Some(replaced)) = store.load_whole() {
+        // Without `database.key` the tables can still be read, though not whose they are.
+        let is_readable = !matches!(store.load(), Err(Error::File(_)));
+        store.substitute_keys = (!is_readable).then(|| backup.signing_keys.clone());
+        if let Some(replaced) = store.load_whole()? {
             let copy = Store::sqlite_path(set_aside.insert(make_folder(folder, "replaced")?));
             write_file(replaced, &copy, None, || Ok(()))?;
         }
         // Other instances may be running, so what is kept is read under the lock.
         store.lock()?;
-        let replaced = match store.load_whole() {
-            Err(error @ Error::Postgres(_)) => return Err(error),
-            outcome => outcome.ok().flatten(),
-        };
         let contents;
-        (contents, is_merged) = restored_contents(config, backup, replaced)?;
+        (contents, is_merged) =
+            restored_contents(config, backup, store.load_whole()?, is_readable)?;
         store.replace(contents)?;
     } else {
         if path.exists() && !replace {
@@ -76,7 +76,7 @@ pub fn restore(config: &Config, from: &Path, replace: bool) -> Result<Restored> 
         // interrupted. It may be too damaged for that.
         let replaced = Store::file(&path).and_then(read_whole).ok();
         let contents;
-        (contents, is_merged) = restored_contents(config, backup, replaced)?;
+        (contents, is_merged) = restored_contents(config, backup, replaced, true)?;
         write_file(contents, &path, None, || {
             set_aside = link_aside(&path, "replaced")?;
             Ok(())
@@ -134,6 +134,7 @@ fn restored_contents(
     config: &Config,
     mut backup: Contents,
     replaced: Option<Contents>,
+    has_own_keys: bool,
 ) -> Result<(Contents, bool)> {
     // An existing clock is kept, because it has run on since the backup.
     let clock_path = config.authority.state.join(CLOCK_FILE);
@@ -143,7 +144,8 @@ fn restored_contents(
     let lost =
         replaced.as_ref().map(|replaced| replaced.stamp.revision).max(setup::last_revision(config));
     let (mut contents, is_merged) = match replaced {
-        Some(replaced) => merge(backup, replaced)?,
+        Some(replaced) if has_own_keys => merge(backup, replaced)?,
+        Some(replaced) => (add_revocations(backup, replaced, false), true),
         None => (backup, false),
     };
     let kept = contents.stamp;
@@ -157,6 +159,7 @@ fn restored_contents(
         began: None,
     });
     contents.recovered.clear();
+    contents.recovered_revocations.clear();
     Ok((contents, is_merged))
 }
 

@@ -40,8 +40,8 @@ fn undo_additions(mut later: Contents, backup: Contents) -> Contents {
     later
 }
 
-/// The two have gone separate ways, so only what `other` says in so many words is kept.
-fn add_revocations(mut backup: Contents, other: Contents, has_newer_key: bool) -> Contents {
+/// The two may have gone separate ways, so only what `other` says in so many words is kept.
+pub fn add_revocations(mut backup: Contents, other: Contents, has_newer_key: bool) -> Contents {
     if has_newer_key && !backup.signing_keys.succeed(&other.signing_keys).unwrap_or_default() {
         backup.signing_keys = other.signing_keys;
     }

@@ -13,7 +13,7 @@ mod multi_map;
 pub mod nodes;
 mod pending_nodes;
 mod presence;
-mod revocations;
+pub mod revocations;
 mod shared_keys;
 mod snapshot;
 mod transactions;
@@ -37,7 +37,7 @@ pub use self::availability::Availability;
 use crate::error::{Error, Result};
 use crate::keyring::Keyring;
 use crate::model::{
-    Change, Contents, QuoteRequest, RecentRevocations, Recovery, SchedulerStatus, Stamp,
+    Change, Contents, QuoteRequest, RecentRevocations, Recovery, Revocation, SchedulerStatus, Stamp,
 };
 use crate::store::{Instances, Store};
 
@@ -66,8 +66,8 @@ pub struct State {
     pub last_recovered: Option<Instant>,
     /// The nodes that have handed back an enrolment to this instance since the last restore.
     pub recovered_enrolments: BTreeSet<NodeName>,
-    /// The stamp that the database had when it was last read whole.
-    pub loaded: Stamp,
+    /// Two earlier stamps, the older first, each with the time at which it was the latest.
+    earlier_stamps: [(SystemTime, Stamp); 2],
     /// Revocations that are in force, although they could not be stored yet.
     unstored: Vec<Change>,
     /// Whether memory may lack part of a change, and must be read again.
@@ -91,6 +91,7 @@ pub struct Records {
     pub scheduler: SchedulerStatus,
     pub recovery: Option<Recovery>,
     pub recovered: BTreeSet<NodeName>,
+    pub recovered_revocations: BTreeSet<Revocation>,
     /// All the enforcers of a job ask for its hosts' addresses, so those are worked out once.
     job_address_cache: HashMap<JobId, Arc<[IpAddr]>>,
 }
@@ -112,7 +113,7 @@ impl State {
             availability: Availability::new(store.is_shared()).into(),
             store,
             stamp: Stamp { revision: last_known, ..contents.stamp },
-            loaded: contents.stamp,
+            earlier_stamps: [(clock.now(), contents.stamp); 2],
             tls_config: Mutex::new(keyring.tls_config.clone()).into(),
             keyring: keyring.into(),
             records: Records::default(),
@@ -131,7 +132,7 @@ impl State {
             clock,
         };
         state.join_instances(contents.stamp)?;
-        state.take_contents(contents)?;
+        state.take_contents(contents, false)?;
         state.store.unlock();
         Ok(state)
     }

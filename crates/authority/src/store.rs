@@ -14,7 +14,6 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use authkey_cluster::wire::Revision;
 use authkey_io::Waker;
 use authkey_proto::{NodeName, rpc};
 use serde::Serialize;
@@ -28,6 +27,7 @@ use self::postgres::Postgres;
 use self::postgres_settings::Settings;
 use self::sqlite::Sqlite;
 use crate::error::{Error, Result};
+use crate::keyring::StoredKeys;
 use crate::model::{AuditHeads, Change, Contents, Stamp};
 
 /// The steady clock's file, in the state folder.
@@ -47,6 +47,8 @@ pub struct Store {
     encryption: Option<Encryption>,
     /// The clock's file, which dates a database of version 2.
     clock_path: Option<PathBuf>,
+    /// These are read in place of signing keys that can't be decrypted.
+    pub substitute_keys: Option<StoredKeys>,
     is_locked: bool,
 }
 
@@ -56,6 +58,8 @@ pub enum News {
     Changes(Vec<Change>, Stamp),
     /// It must be read whole.
     Reload,
+    /// It has lost changes, and has had as many others since.
+    Diverged,
 }
 
 impl Store {
@@ -77,7 +81,13 @@ impl Store {
 
     fn of_sqlite(database: Sqlite, path: &Path) -> Self {
         let clock_path = Some(path.with_file_name(CLOCK_FILE));
-        Self { database: Box::new(database), encryption: None, clock_path, is_locked: false }
+        Self {
+            database: Box::new(database),
+            encryption: None,
+            clock_path,
+            substitute_keys: None,
+            is_locked: false,
+        }
     }
 
     /// `folder` has its secrets, and `waker` is woken when it may have news.
@@ -87,6 +97,7 @@ impl Store {
             database,
             encryption: Some(Encryption::new(folder)),
             clock_path: None,
+            substitute_keys: None,
             is_locked: false,
         })
     }
@@ -181,7 +192,10 @@ impl Store {
         let query = sql!("SELECT signing_keys, clock FROM cluster");
         let mut row = self.database.query(&query)?.pop().ok_or(MALFORMED)?;
         let Some(keys) = row.optional(Row::bytes)? else { return Ok(None) };
-        let keys = self.decode("signing_keys", keys)?;
+        let keys = match self.substitute_keys.clone() {
+            Some(keys) => keys,
+            None => self.decode("signing_keys", keys)?,
+        };
         let mut contents = Contents::new(read::stamp(&mut *self.database)?, keys);
         contents.clock = row.optional(Row::bytes)?;
         read::tables(&mut *self.database, &mut contents)?;
@@ -214,12 +228,9 @@ impl Store {
             if store.is_shared() {
                 let (serial, encrypted) =
                     (stamp.revision.serial, store.encode("changes", &changes)?);
-                statements.push(sql!(
-                    "INSERT INTO changes VALUES ($1, $2, $3)",
-                    serial,
-                    stamp.time,
-                    encrypted
-                ));
+                let insert =
+                    "INSERT INTO changes VALUES ($1, $2, (SELECT changed FROM cluster), $3)";
+                statements.insert(0, sql!(insert, serial, stamp.time, encrypted));
                 if serial.is_multiple_of(CHANGES_PER_CLEANUP) {
                     statements.push(sql!(
                         "DELETE FROM changes WHERE changed < $1",
@@ -269,25 +280,30 @@ impl Store {
         Ok(statements)
     }
 
-    pub fn news_since(&mut self, known: Revision) -> Result<News> {
+    pub fn news_since(&mut self, known: Stamp) -> Result<News> {
         let stamp = read::stamp(&mut *self.database)?;
-        let Revision { generation, serial } = stamp.revision;
-        if generation != known.generation || serial < known.serial {
+        let (first, last) = (known.revision.serial, stamp.revision.serial);
+        if stamp.revision.generation != known.revision.generation || last < first {
             return Ok(News::Reload);
         }
         let mut changes = Vec::new();
-        if serial > known.serial {
-            let query =
-                "SELECT changes FROM changes WHERE serial > $1 AND serial <= $2 ORDER BY serial";
-            let rows = self.database.query(&sql!(query, known.serial, serial))?;
-            if rows.len() as u64 != serial - known.serial {
+        let mut first_changed = (first == last).then_some(stamp.time);
+        if first < last {
+            let query = "SELECT previously_changed, changes FROM changes WHERE serial > $1 AND serial <= $2 ORDER BY serial";
+            let rows = self.database.query(&sql!(query, first, last))?;
+            if rows.len() as u64 != last - first {
                 return Ok(News::Reload);
             }
             for mut row in rows {
+                first_changed.get_or_insert(row.time()?);
                 changes.extend(self.decode::<Vec<Change>>("changes", row.bytes()?)?);
             }
         }
-        Ok(News::Changes(changes, stamp))
+        Ok(if first_changed == Some(known.time) {
+            News::Changes(changes, stamp)
+        } else {
+            News::Diverged
+        })
     }
 
     pub fn audit_heads(&mut self, node: &NodeName) -> Result<AuditHeads> {

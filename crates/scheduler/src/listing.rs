@@ -1,6 +1,7 @@
 //! Gathers the evidence by which the authority renews and ends jobs.
 
 use std::collections::HashSet;
+use std::time::{Duration, Instant};
 
 use authkey_cluster::wire::{JobListing, JobState};
 
@@ -8,6 +9,8 @@ use crate::interface::{Error, Scheduler};
 
 /// The most jobs that are looked up one by one in a round, which bounds the load on the scheduler.
 const MAX_LOOKUPS: usize = 64;
+/// No further job is looked up after this long, so that the others are still renewed in time.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Lists the protected jobs that run, and those in `followed`. A followed job that the scheduler's
 /// list lacks is looked up by itself. If there are many, `round` chooses which.
@@ -20,13 +23,19 @@ pub fn gather(
     let mut listed: HashSet<_> = listing.components.iter().map(|job| job.attempt.id).collect();
     let missing: Vec<_> = followed.iter().filter(|number| !listed.contains(number)).collect();
     let first = round.wrapping_mul(MAX_LOOKUPS) % missing.len().max(1);
+    let began = Instant::now();
     for &&number in missing.iter().cycle().skip(first).take(missing.len().min(MAX_LOOKUPS)) {
-        match scheduler.look_up(number)? {
-            Some(mut found) => {
+        match scheduler.look_up(number) {
+            Ok(Some(mut found)) => {
                 found.retain(|component| listed.insert(component.attempt.id));
                 listing.components.extend(found);
             }
-            None => listing.forgotten.push(number),
+            Ok(None) => listing.forgotten.push(number),
+            // Users choose some of these numbers, so none may keep the other jobs from being renewed.
+            Err(_) => {}
+        }
+        if began.elapsed() > LOOKUP_TIMEOUT {
+            break;
         }
     }
     let followed: HashSet<_> = followed.iter().collect();
@@ -44,7 +53,8 @@ mod tests {
     use super::*;
     use crate::JobStep;
 
-    /// It lists jobs 1 to 3, hides job 4 from its list, says nothing of job 5, and has no others.
+    /// It lists jobs 1 to 3, hides job 4 from its list, says nothing of job 5, fails on job 0, and has
+    /// no others.
     #[derive(Debug)]
     struct Queue;
 
@@ -63,6 +73,7 @@ mod tests {
 
         fn look_up(&self, number: u32) -> Result<Option<Vec<JobComponent>>, Error> {
             Ok(match number {
+                0 => return Err(Error("invalid".into())),
                 4 => Some(vec![running(4, true)]),
                 5 => Some(Vec::new()),
                 _ => None,
@@ -89,7 +100,7 @@ mod tests {
             (Vec::from_iter(listing.components.iter().map(|job| job.job)), listing.forgotten)
         };
         assert_eq!(numbers(&[]), (vec![1], vec![]));
-        assert_eq!(numbers(&[1, 2, 3, 4, 5, 6]), (vec![1, 2, 3, 4], vec![6]));
+        assert_eq!(numbers(&[0, 1, 2, 3, 4, 5, 6]), (vec![1, 2, 3, 4], vec![6]));
     }
 
     #[test]

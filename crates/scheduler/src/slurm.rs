@@ -38,6 +38,10 @@ impl Scheduler for SlurmScheduler {
     }
 
     fn look_up(&self, number: u32) -> Result<Option<Vec<JobComponent>>, Error> {
+        // squeue refuses to ask about these, and no job has such a number.
+        if number == 0 || i32::try_from(number).is_err() {
+            return Ok(None);
+        }
         match squeue::list_jobs(&self.config, Some(number)) {
             Err(Error(why)) if why.contains(NO_SUCH_JOB) => Ok(None),
             outcome => outcome.map(Some),

@@ -58,7 +58,7 @@ impl SimulatedTpm {
         enrol::ek_fingerprint(&self.ek_public()).expect("it is a P-256 key")
     }
 
-    pub(crate) fn request(&self) -> enrol::Request {
+    pub fn request(&self) -> enrol::Request {
         let node_public = public_area(SIGNING, self.node.public_key().as_ref());
         let certified = [sized(&name(&node_public)), sized(&[])].concat();
         let (attestation, signature) = self.attest(ATTEST_CERTIFY, &[], &certified);
@@ -73,7 +73,7 @@ impl SimulatedTpm {
     }
 
     /// `TPM2_ActivateCredential`, without its check of the challenge's integrity.
-    pub(crate) fn activate(&self, challenge: &Challenge) -> Option<enrol::Response> {
+    pub fn activate(&self, challenge: &Challenge) -> Option<enrol::Response> {
         let (x, rest) = split_sized(&challenge.encrypted_seed)?;
         let theirs = UnparsedPublicKey::new(&ECDH_P256, [&[4], x, split_sized(rest)?.0].concat());
         let (mut seed, mut key) = ([0; 32], [0; 16]);

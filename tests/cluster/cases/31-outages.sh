@@ -54,13 +54,13 @@ is_cut_off guest host
 as bob head scancel "$other"
 eventually audited n2 ".event == \"job_end\" and .job == \"$other\""
 on head systemctl start authkey-authority
-eventually on n1 authkey status
+eventually on n1 authkey status >/dev/null
 
 echo 'an authority that hangs'
 on head systemctl kill -s STOP authkey-authority
 carries_on
 on head systemctl kill -s CONT authkey-authority
-eventually on n1 authkey status
+eventually on n1 authkey status >/dev/null
 prints '' records n1 ".event == \"cut\" and .job == \"$job\" and .peer_job == \"$job\""
 prints '' on head sinfo -h -t drain,down -o %N
 

@@ -27,7 +27,7 @@ waits_for() {
     sleep 2
     prints '' find . -name 'started.*'
     kill -0 "$interactive"
-    as bob head srun -p plain -w n2 true
+    as alice head srun -p plain -w n2 true
 
     "$@"
     wait "$interactive"

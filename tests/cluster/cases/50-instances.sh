@@ -53,7 +53,7 @@ revoke_nodes() {
 revoke_jobs() {
     local victim
     while is_streaming; do
-        victim=$(as bob head sbatch --parsable -o /dev/null -w n3 --wrap 'exec sleep 600')
+        victim=$(cd / && as bob head sbatch --parsable -o /dev/null -w n3 --wrap 'exec sleep 600')
         eventually --within 120 on n3 sh -c "authkey jobs | grep -q '^$victim n3 running'"
         eventually --within 120 on head authkey revoke --job "$victim" 2>/dev/null
         eventually --within 120 on n3 sh -c "authkey jobs | grep -q '^$victim n3 revoked'"

@@ -153,7 +153,11 @@ impl State {
                     .as_ref()
                     .is_some_and(|why| why.reason == DenyReason::PcrMismatch);
                 let grace = if is_refused { Grace::NONE } else { self.cache.grace(assignment) };
-                has_new_grace |= mem::replace(&mut *lock(held), (grant.clone(), grace)).1 != grace;
+                let (_, old) = mem::replace(&mut *lock(held), (grant.clone(), grace));
+                has_new_grace |= old != grace;
+                if grace.length < old.length {
+                    job.shared.policy_cache.end_epoch();
+                }
             }
             self.jobs.insert(assignment.job.clone(), job);
         }

@@ -260,9 +260,9 @@ fn a_restore_from_before_the_node_enrolled_cuts_nothing() {
     eventually(|| cluster.status().offline_reason.is_none());
     assert!(matches!(renew(&stream), Response::Lease(after) if after.epoch == before.epoch));
 
-    cluster
-        .admin
-        .call(AdminRequest::RevokeJob(cluster.job.clone(), Duration::from_secs(60)))
-        .unwrap();
+    // The administrator's identity was lost with the state folder, and the authority made another.
+    let (address, settings) = (cluster.config.authority.listen.unwrap(), &cluster.config.authority);
+    let admin = IdentityClient::open(address, &settings.admin_identity()).unwrap();
+    admin.call(AdminRequest::RevokeJob(cluster.job.clone(), Duration::from_secs(60))).unwrap();
     eventually(|| renew(&stream) == DenyReason::JobRevoked.into());
 }

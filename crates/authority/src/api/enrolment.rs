@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use authkey_audit::Event;
+use authkey_audit::{Event, Record};
 use authkey_cluster::wire::{JoinRequest, Refusal, Response};
 use authkey_proto::Clock;
 use authkey_proto::DenyReason::{
@@ -44,7 +44,13 @@ impl Api {
 
         let mut state = self.state();
         // Anyone can get this far, and must not keep other instances from writing for nothing.
-        if token.is_some() || state.records.nodes.with_tpm(ek) == Some(&name) {
+        let known = state.records.nodes.get_or_default(&name);
+        let has_token = known
+            .token
+            .zip(token.as_ref())
+            .is_some_and(|(stored, token)| stored.matches(token, self.clock.now()));
+        let may_enrol = has_token || known.ek == Some(ek);
+        if may_enrol {
             state.begin()?;
         }
         let now = self.clock.now();
@@ -83,7 +89,9 @@ impl Api {
             state.records.nodes.check(&changes, |name| state.records.enforcers.contains(name));
         checked.map_err(|why| Refusal::new(WrongAddress, why))?;
         let record = self.record(Event::Enrol).detailed(format!("{}{ek}", trail::TPM));
-        self.audit_or_refuse(connection.describe(record))?;
+        // The client's certificate may claim another name, and a restore believes this record.
+        let peer_node = Some(enrolment.name().to_string());
+        self.audit_or_refuse(Record { peer_node, ..connection.describe(record) })?;
         let changes = self.admission_changes(&state, changes);
         state.commit(changes)?;
         Ok(Response::Enrolled(enrolment, addresses))

@@ -159,6 +159,11 @@ impl AdminHandler<'_> {
             Change::Nodes(names.iter().map(|name| (name.clone(), None)).collect()),
         ];
         changes.extend(self.api.void_receipts(&state, names));
+        // A later node of that name must not bring this TPM back with a restore.
+        let tpms = names
+            .iter()
+            .filter_map(|name| Some(Revocation::Tpm(name.clone(), records.nodes.all[name].ek?)));
+        changes.extend(state.remember(tpms));
         state.commit(changes)?;
         Ok(Response::Done)
     }
@@ -192,16 +197,18 @@ impl Api {
         });
         changes.extend(self.void_receipts(state, renewed.clone().map(|(name, _)| name)));
 
-        // Until a node has enrolled again, a restore may as well leave it revoked.
-        let is_enrolled =
-            |name: &NodeName| nodes.get(name).is_some_and(|node| node.enrolment.is_some());
-        let is_lifted =
-            |old: &Revocation| matches!(old, Revocation::Node(name) if is_enrolled(name));
-        let replaced = renewed
-            .filter(|(name, node)| {
-                old(name).is_some_and(|old| old.ek.is_some() && old.ek != node.ek)
-            })
-            .filter_map(|(name, node)| Some(Revocation::OtherTpms(name.clone(), node.ek?)));
+        let is_lifted = |old: &Revocation| match old {
+            // Until a node has enrolled again, a restore may as well leave it revoked.
+            Revocation::Node(name) => nodes.get(name).is_some_and(|node| node.enrolment.is_some()),
+            Revocation::Tpm(name, ek) => {
+                nodes.get(name).is_some_and(|node| node.is_admitted() && node.ek == Some(*ek))
+            }
+            _ => false,
+        };
+        let replaced = renewed.filter_map(|(name, node)| {
+            let old_ek = old(name)?.ek.filter(|ek| node.ek != Some(*ek))?;
+            Some(Revocation::Tpm(name.clone(), old_ek))
+        });
         changes.extend(state.edit_recent(replaced, is_lifted));
         changes.extend(state.records.node_changes(nodes));
         changes

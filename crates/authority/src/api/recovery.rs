@@ -5,6 +5,7 @@
 
 mod snapshot;
 
+use std::mem;
 use std::time::{Duration, Instant};
 
 use authkey_audit::{Event, Record};
@@ -20,7 +21,7 @@ use super::access::NodeHandler;
 use super::connection::{Client, Connection};
 use super::receipts::ReceiptContents;
 use crate::error::{Result, ensure};
-use crate::model::{Change, Recovery, Revocation};
+use crate::model::{Change, RecentRevocations, Recovery, Revocation};
 use crate::state::State;
 use crate::trail;
 
@@ -143,46 +144,51 @@ impl Api {
         if let Some(recovery) =
             state.records.recovery.clone().filter(|recovery| recovery.began.is_none())
         {
-            let recent = state.records.recent_revocations.clone();
-            for (_, revocation) in recent.iter().filter(|(before, _)| kept.revision <= *before) {
-                self.keep_revocation(&mut state, revocation, "the replaced database")?;
-            }
-            state.commit_revocation(vec![Change::Recovery(Recovery {
-                began: Some(self.clock.now()),
-                ..recovery
-            })])?;
+            let began = Some(self.clock.now());
+            state.commit_revocation(vec![Change::Recovery(Recovery { began, ..recovery })])?;
         }
-        for revocation in &in_trail {
-            self.keep_revocation(&mut state, revocation, "the audit trail")?;
-        }
+        let mut recent = state.records.recent_revocations.to_vec();
+        recent.retain(|(before, _)| before.generation < generation);
+        self.keep_revocations(&mut state, lost(&recent, kept.revision), "the replaced database")?;
+        self.keep_revocations(&mut state, &in_trail, "the audit trail")?;
         *lock(&self.recovery) =
             Progress { generation: Some(generation), waiting_since: Some(Instant::now()) };
         Ok(())
     }
 
-    fn keep_revocation(
+    /// Applies those of `revocations` that this recovery has not had yet.
+    fn keep_revocations<'a>(
         &self,
         state: &mut State,
-        revocation: &Revocation,
+        revocations: impl IntoIterator<Item = &'a Revocation>,
         source: &str,
     ) -> Result<()> {
-        state.begin()?;
-        let mut changes = state.records.revocation_changes(revocation, self.clock.now());
-        if changes.is_empty() {
-            return Ok(());
+        let mut seen = Vec::new();
+        for revocation in revocations {
+            state.begin()?;
+            if state.records.recovered_revocations.contains(&revocation.normalized()) {
+                continue;
+            }
+            seen.push(revocation.normalized());
+            let mut changes = state.records.revocation_changes(revocation, self.clock.now());
+            if changes.is_empty() {
+                continue;
+            }
+            // It must outlast the next restore too.
+            let is_recent =
+                state.records.recent_revocations.iter().any(|(_, known)| known == revocation);
+            changes.extend(state.remember(
+                (!is_recent && revocation.goes_in_receipts()).then(|| revocation.clone()),
+            ));
+            changes.push(Change::RecoveredRevocations(mem::take(&mut seen)));
+            state.commit_revocation(changes)?;
+            self.audit_best_effort(
+                self.record(Event::Restore).detailed(format!("kept {revocation}, from {source}")),
+            );
         }
-        // An administrator's revocation must outlast the next restore too.
-        let is_recent =
-            state.records.recent_revocations.iter().any(|(_, known)| known == revocation);
-        changes.extend(
-            state.remember(
-                (!is_recent && revocation.is_administrators()).then(|| revocation.clone()),
-            ),
-        );
-        state.commit_revocation(changes)?;
-        self.audit_best_effort(
-            self.record(Event::Restore).detailed(format!("kept {revocation}, from {source}")),
-        );
+        if !seen.is_empty() {
+            state.commit_revocation(vec![Change::RecoveredRevocations(seen)])?;
+        }
         Ok(())
     }
 
@@ -215,7 +221,7 @@ impl Api {
                 "this node has a later policy than the authority, under another signing key; restore the \
                  authority's latest backup, or stop this agent and remove its file `memory`"
             );
-            let kept = state.loaded;
+            let kept = state.settled_stamp();
             state.begin_recovery(kept, receipt.revision, Vec::new())?;
             drop(state);
             self.recover_own_knowledge()?;
@@ -229,13 +235,13 @@ impl Api {
             if !is_enrolled(&state) {
                 return self.recover_enrolment(&mut state, contents);
             }
-            for (_, revocation) in contents.revocations.iter().filter(|(before, _)| kept <= *before)
-            {
-                self.keep_revocation(&mut state, revocation, &format!("node {name}"))?;
-            }
-            state.begin()?;
+            let source = format!("node {name}");
+            self.keep_revocations(&mut state, lost(&contents.revocations, kept), &source)?;
             if let Some(snapshot) = snapshot.filter(|snapshot| contents.came_with(snapshot)) {
-                let changes = self.changes_from_snapshot(&state, name, snapshot, kept);
+                let revoked_jobs = snapshot::job_revocations(&state, snapshot);
+                self.keep_revocations(&mut state, &revoked_jobs, &source)?;
+                state.begin()?;
+                let changes = self.changes_from_snapshot(&state, name, snapshot);
                 state.commit_revocation(changes)?;
             }
         }
@@ -251,7 +257,8 @@ impl Api {
     ) -> Result<Response> {
         let (name, ek) = (enrolment.name().clone(), enrolment.ek());
         let mut node = state.records.nodes.get_or_default(&name);
-        if node.bars(Some(ek)) {
+        let mut seen = state.records.recovered_revocations.iter();
+        if node.bars(Some(ek)) || seen.any(|revocation| revocation.bars(&name, ek)) {
             return Err(DenyReason::NodeRevoked.into());
         }
         node.admit(ek);
@@ -272,6 +279,11 @@ impl Api {
         state.last_recovered = Some(Instant::now());
         Ok(Response::Done)
     }
+}
+
+/// Those of `recent` that were made after the revision that the database has `kept`.
+fn lost(recent: &RecentRevocations, kept: Revision) -> impl Iterator<Item = &Revocation> {
+    recent.iter().filter(move |(before, _)| kept <= *before).map(|(_, revocation)| revocation)
 }
 
 impl NodeHandler<'_> {

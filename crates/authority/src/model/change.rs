@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::job::{JobChange, KeyUseRecord, Revoker};
 use super::node::Node;
-use super::revocation::RecentRevocations;
+use super::revocation::{RecentRevocations, Revocation};
 use crate::keyring::StoredKeys;
 
 /// Instances tell each other of changes in this encoding, so it is part of the database's format.
@@ -41,6 +41,8 @@ pub enum Change {
     Recovery(Recovery),
     /// This node has done so, or has been changed since, so that its receipts no longer count.
     Recovered(NodeName),
+    /// The recovery has had these. It applies each only once, so that a lifted one stays lifted.
+    RecoveredRevocations(Vec<Revocation>),
 }
 
 /// An administrator's request for a node's boot state. The two may be connected to different

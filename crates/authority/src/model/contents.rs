@@ -13,7 +13,7 @@ use super::audit_heads::AuditHeads;
 use super::change::{Change, QuoteRequest, Recovery, SchedulerStatus, Stamp};
 use super::job::{JobChange, KeyUseRecord, Revoker};
 use super::node::Node;
-use super::revocation::RecentRevocations;
+use super::revocation::{RecentRevocations, Revocation};
 use crate::keyring::StoredKeys;
 
 pub struct Contents {
@@ -33,6 +33,7 @@ pub struct Contents {
     pub scheduler: SchedulerStatus,
     pub recovery: Option<Recovery>,
     pub recovered: BTreeSet<NodeName>,
+    pub recovered_revocations: Vec<Revocation>,
     /// A running authority keeps none of these in memory, and so does not load them.
     pub audit_heads: BTreeMap<NodeName, AuditHeads>,
     /// A backup has the file of its host's steady clock.
@@ -58,6 +59,7 @@ impl Contents {
             scheduler: SchedulerStatus::default(),
             recovery: None,
             recovered: BTreeSet::new(),
+            recovered_revocations: Vec::new(),
             audit_heads: BTreeMap::new(),
             clock: None,
         }
@@ -112,6 +114,7 @@ impl Contents {
         }
         changes.extend(self.recovery.map(Change::Recovery));
         changes.extend(self.recovered.into_iter().map(Change::Recovered));
+        changes.push(Change::RecoveredRevocations(self.recovered_revocations));
         changes
     }
 }

@@ -1,7 +1,7 @@
 //! A right that was taken away, in a form that can be applied again after a restore.
 
 use std::fmt;
-use std::time::SystemTime;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use authkey_cluster::wire::Revision;
 use authkey_net::Interface;
@@ -22,7 +22,9 @@ pub type RecentRevocations = Vec<(Revision, Revocation)>;
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Revocation {
     Node(NodeName),
-    /// The node was given this TPM, which spent its token and displaced any other TPM.
+    /// This TPM is no longer the node's.
+    Tpm(NodeName, Fingerprint),
+    /// The node was last given this TPM, which spent its token and displaced any other TPM.
     OtherTpms(NodeName, Fingerprint),
     /// The node's token was replaced.
     Token(NodeName),
@@ -36,9 +38,32 @@ pub enum Revocation {
 }
 
 impl Revocation {
-    /// Whether it is of a kind that only administrators make.
-    pub fn is_administrators(&self) -> bool {
-        !matches!(self, Self::Key(..) | Self::Token(_) | Self::Job(_, Revoker::Owner(_), _))
+    /// Whether every node is told of it. Only administrators make those, and they hold in any order.
+    pub fn goes_in_receipts(&self) -> bool {
+        !matches!(
+            self,
+            Self::OtherTpms(..)
+                | Self::Token(_)
+                | Self::Key(..)
+                | Self::Job(_, Revoker::Owner(_), _)
+        )
+    }
+
+    /// The same in a form that doesn't depend on its source, which may know another time.
+    pub fn normalized(&self) -> Self {
+        match self {
+            Self::Job(name, revoker, _) => Self::Job(name.clone(), *revoker, UNIX_EPOCH),
+            other => other.clone(),
+        }
+    }
+
+    /// Whether it keeps the node `name` from having the TPM `ek`.
+    pub fn bars(&self, name: &NodeName, ek: Fingerprint) -> bool {
+        match self {
+            Self::Tpm(node, removed) => node == name && *removed == ek,
+            Self::OtherTpms(node, last) => node == name && *last != ek,
+            _ => false,
+        }
     }
 }
 
@@ -46,7 +71,8 @@ impl fmt::Display for Revocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Node(name) => write!(f, "the revocation of node {name}"),
-            Self::OtherTpms(name, ek) => write!(f, "the admission of TPM {ek} alone as {name}"),
+            Self::Tpm(name, ek) => write!(f, "the removal of TPM {ek} from {name}"),
+            Self::OtherTpms(name, ek) => write!(f, "the replacement of the TPM of {name} by {ek}"),
             Self::Token(name) => write!(f, "the end of the token of {name}"),
             Self::Identity(name) => write!(f, "the removal of identity {name}"),
             Self::BootState(name) => write!(f, "the removal of boot state {name}"),

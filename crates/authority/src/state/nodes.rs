@@ -46,10 +46,6 @@ impl Nodes {
         self.owners.get(&UniqueId::Ip(address))
     }
 
-    pub fn with_tpm(&self, ek: Fingerprint) -> Option<&NodeName> {
-        self.owners.get(&UniqueId::Tpm(ek))
-    }
-
     /// Checks the limits, and that after `changes` no two nodes would share a TPM or an address.
     pub fn check(
         &self,

@@ -2,8 +2,9 @@
 
 use std::time::SystemTime;
 
-use authkey_policy::AclEntry;
+use authkey_policy::{AclEntry, KeyEntry};
 use authkey_proto::NodeName;
+use authkey_proto::shared::Member;
 use authkey_trust::enrol::Enrolment;
 
 use super::jobs::JobChanges;
@@ -37,15 +38,15 @@ impl Records {
         let change = match revocation {
             // An unknown node is recorded too, so that it can't hand back its enrolment.
             Revocation::Node(name) => return self.edit_node(name, Node::revoke),
-            Revocation::OtherTpms(name, ek) => {
-                let is_other = |node: &Node| !node.revoked && node.ek != Some(*ek);
-                let Some(old) = self.nodes.all.get(name).filter(|node| is_other(node)) else {
-                    return Vec::new();
-                };
-                let ek = Some(*ek).filter(|ek| self.nodes.with_tpm(*ek).is_none());
-                let revoked_ek = old.ek.or(old.revoked_ek).filter(|old| Some(*old) != ek);
-                let new = Node { ek, revoked_ek, token: None, enrolment: None, ..old.clone() };
-                return self.node_changes([(name.clone(), new)].into());
+            Revocation::Tpm(name, _) | Revocation::OtherTpms(name, _) => {
+                return self.edit_node(name, |node| {
+                    let is_barred = |ek| revocation.bars(name, ek);
+                    let is_other = matches!(revocation, Revocation::OtherTpms(..));
+                    if !node.revoked && node.ek.map_or(is_other, is_barred) {
+                        node.revoked_ek = node.ek.take().or(node.revoked_ek);
+                        (node.token, node.enrolment) = (None, None);
+                    }
+                });
             }
             Revocation::Token(name) => return self.edit_node(name, |node| node.token = None),
             Revocation::Identity(name) => {
@@ -62,11 +63,8 @@ impl Records {
             }
             Revocation::Key(id, member) => self.shared_keys.with_id(id).and_then(|(key, old)| {
                 let mut entry = old.clone();
-                match member {
-                    Some(member) => drop(entry.acl.insert(member.clone(), AclEntry::Denied)),
-                    None => entry.revoke(now),
-                }
-                (old.is_live(now) && entry != *old).then_some(Change::SharedKey(*key, Some(entry)))
+                revoke_key(&mut entry, member.as_ref(), now);
+                (entry != *old).then_some(Change::SharedKey(*key, Some(entry)))
             }),
             Revocation::Job(name, revoker, until) => {
                 let old = self
@@ -86,6 +84,15 @@ impl Records {
         let mut new = old.clone();
         edit(&mut new);
         if new == old { Vec::new() } else { self.node_changes([(name.clone(), new)].into()) }
+    }
+}
+
+/// Denies the key to `member`, or without one ends it.
+pub fn revoke_key(entry: &mut KeyEntry, member: Option<&Member>, now: SystemTime) {
+    match member {
+        _ if !entry.is_live(now) => {}
+        Some(member) => drop(entry.acl.insert(member.clone(), AclEntry::Denied)),
+        None => entry.revoke(now),
     }
 }
 

@@ -3,11 +3,11 @@
 //! A change is decided between [`State::begin`] and [`State::commit`], while no other instance writes.
 
 use std::mem;
-use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use authkey_cluster::wire::Revision;
 use authkey_proto::Clock;
+use rusqlite::ErrorCode;
 use tracing::{error, info};
 
 use super::{Records, State, load_contents};
@@ -15,9 +15,12 @@ use crate::error::{Error, Result};
 use crate::model::{Change, Contents, MAX_RECENT, Recovery, Stamp};
 use crate::store::News;
 
+const SETTLE_INTERVAL: Duration = Duration::from_secs(60);
+
 impl State {
     /// Applies the changes that other instances have made.
     pub fn catch_up(&mut self) -> Result<()> {
+        self.age_stamps();
         if !self.store.is_shared() && !self.is_incomplete {
             return Ok(());
         }
@@ -70,7 +73,11 @@ impl State {
                 outcome = self.write(&changes, stamp);
             }
         }
-        if outcome.is_err() && !self.store.is_shared() {
+        // A change that breaks a constraint could never be stored, and would hold up every later one.
+        let is_disks_fault = |error: &rusqlite::Error| {
+            error.sqlite_error_code() != Some(ErrorCode::ConstraintViolation)
+        };
+        if matches!(&outcome, Err(Error::Sqlite(error)) if is_disks_fault(error)) {
             self.unstored.extend(changes.iter().cloned());
             outcome = Ok(());
         }
@@ -144,19 +151,39 @@ impl State {
     }
 
     fn read_news(&mut self) -> Result<()> {
-        if !self.is_incomplete
-            && let News::Changes(changes, stamp) = self.store.news_since(self.stamp.revision)?
-        {
+        let news =
+            if self.is_incomplete { News::Reload } else { self.store.news_since(self.stamp)? };
+        if let News::Changes(changes, stamp) = news {
             return self.apply(changes, stamp);
         }
         let contents = load_contents(&mut self.store)?;
-        self.take_contents(contents)
+        self.take_contents(contents, matches!(news, News::Diverged))
+    }
+
+    /// A stamp from a minute or two ago, or else the one that the database had when it was read. A
+    /// database that has silently lost changes is taken to have kept those up to this one.
+    pub fn settled_stamp(&self) -> Stamp {
+        self.earlier_stamps[0].1
+    }
+
+    fn age_stamps(&mut self) {
+        let now = self.clock.now();
+        let [_, (taken, newer)] = self.earlier_stamps;
+        if taken + SETTLE_INTERVAL <= now {
+            self.earlier_stamps = [(taken, newer), (now, self.stamp)];
+        }
     }
 
     /// Replaces what memory holds. If the database has gone back, this begins a recovery.
-    pub(super) fn take_contents(&mut self, mut contents: Contents) -> Result<()> {
+    pub(super) fn take_contents(
+        &mut self,
+        mut contents: Contents,
+        has_diverged: bool,
+    ) -> Result<()> {
         let known = self.stamp.revision;
-        if contents.stamp.revision < known && !self.store.is_locked() {
+        let has_gone_back =
+            |now: Revision| now < known || (has_diverged && now.generation == known.generation);
+        if has_gone_back(contents.stamp.revision) && !self.store.is_locked() {
             // Another instance may be the first to notice.
             self.store.lock()?;
             contents = load_contents(&mut self.store)?;
@@ -164,16 +191,20 @@ impl State {
         let stamp = contents.stamp;
         let old = mem::replace(&mut self.records, Records::default());
         self.apply(contents.into_changes(), stamp)?;
-        self.loaded = stamp;
+        let settled = self.settled_stamp();
+        self.earlier_stamps = [(self.clock.now(), stamp); 2];
         self.watchers.notify_all();
-        if known <= stamp.revision {
+        if !has_gone_back(stamp.revision) {
             return Ok(());
         }
-        let mut recent = Arc::unwrap_or_clone(old.recent_revocations);
-        recent.retain(|(before, _)| stamp.revision <= *before);
-        recent.splice(..0, self.records.recent_revocations.iter().cloned());
+        let kept = if has_diverged { settled } else { stamp };
+        let mut recent = self.records.recent_revocations.to_vec();
+        let lost = old.recent_revocations.iter().filter(|entry| {
+            kept.revision <= entry.0 && !self.records.recent_revocations.contains(entry)
+        });
+        recent.extend(lost.cloned());
         recent.drain(..recent.len().saturating_sub(MAX_RECENT));
-        self.begin_recovery(stamp, known, vec![Change::RecentRevocations(recent)]).inspect_err(
+        self.begin_recovery(kept, known, vec![Change::RecentRevocations(recent)]).inspect_err(
             |_| {
                 self.stamp.revision = known;
                 self.is_incomplete = true;

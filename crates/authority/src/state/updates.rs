@@ -89,9 +89,11 @@ impl State {
             Change::Recovery(recovery) => {
                 records.recovery = Some(recovery);
                 records.recovered.clear();
+                records.recovered_revocations.clear();
                 self.recovered_enrolments.clear();
                 self.watchers.notify_all();
             }
+            Change::RecoveredRevocations(all) => records.recovered_revocations.extend(all),
             Change::Recovered(node) => {
                 records.recovered.insert(node);
                 self.last_recovered = Some(Instant::now());

@@ -183,5 +183,8 @@ fn recovery(database: &mut dyn Database, contents: &mut Contents) -> Result<()> 
     for mut row in database.query(&sql!("SELECT * FROM recovered_nodes"))? {
         contents.recovered.insert(row.parse()?);
     }
+    for mut row in database.query(&sql!("SELECT * FROM recovered_revocations"))? {
+        contents.recovered_revocations.push(row.json()?);
+    }
     Ok(())
 }

@@ -163,11 +163,14 @@ CREATE TABLE recovery (
 );
 
 CREATE TABLE recovered_nodes (node TEXT PRIMARY KEY);
+CREATE TABLE recovered_revocations (revocation TEXT PRIMARY KEY);
 
 -- The last minute's changes, encrypted, from which other instances update their memory.
 CREATE TABLE changes (
     serial BIGINT PRIMARY KEY,
     changed BIGINT NOT NULL,
+    -- The time of the change before it, which shows whether that is the one that an instance knows.
+    previously_changed BIGINT NOT NULL,
     changes BYTEA NOT NULL
 );
 

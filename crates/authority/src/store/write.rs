@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::model::{AuditHeads, Change, JobChange, Node, Recovery, Revoker, Stamp};
 
 /// These empty every table but `cluster`, in an order that the foreign keys allow.
-pub const CLEAR: [&str; 16] = [
+pub const CLEAR: [&str; 17] = [
     "DELETE FROM jobs",
     "DELETE FROM shared_keys",
     "DELETE FROM job_revocations",
@@ -29,6 +29,7 @@ pub const CLEAR: [&str; 16] = [
     "DELETE FROM recent_revocations",
     "DELETE FROM recovery",
     "DELETE FROM recovered_nodes",
+    "DELETE FROM recovered_revocations",
     "DELETE FROM changes",
 ];
 
@@ -129,7 +130,11 @@ pub fn change(out: &mut Vec<Statement>, change: &Change) -> Result<()> {
             out.push(sql!(insert, heard, due, status.failure.as_ref().map(text)));
         }
         Change::Recovery(Recovery { cause, kept, began }) => {
-            out.extend([sql!("DELETE FROM recovery"), sql!("DELETE FROM recovered_nodes")]);
+            out.extend([
+                sql!("DELETE FROM recovery"),
+                sql!("DELETE FROM recovered_nodes"),
+                sql!("DELETE FROM recovered_revocations"),
+            ]);
             out.push(sql!(
                 "INSERT INTO recovery VALUES (1, $1, $2, $3, $4, $5, $6)",
                 text(cause),
@@ -139,6 +144,10 @@ pub fn change(out: &mut Vec<Statement>, change: &Change) -> Result<()> {
                 kept.wall,
                 *began
             ));
+        }
+        Change::RecoveredRevocations(all) => {
+            let insert = "INSERT INTO recovered_revocations VALUES ($1) ON CONFLICT DO NOTHING";
+            out.extend(all.iter().map(|revocation| sql!(insert, json(revocation))));
         }
         Change::Recovered(node) => {
             out.push(sql!(

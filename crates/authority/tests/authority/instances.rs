@@ -182,6 +182,32 @@ fn running_instances_notice_that_the_database_has_gone_back() {
 }
 
 #[test]
+fn a_lost_change_is_noticed_although_another_has_taken_its_serial() {
+    let cluster = TestCluster::running();
+    cluster.enrol("n1");
+    cluster.advance(Duration::from_secs(1));
+    cluster.admin().call(AdminRequest::Revoke("n1".into())).unwrap();
+    sql(
+        &cluster,
+        "UPDATE nodes SET is_revoked = false; DELETE FROM recent_revocations; UPDATE cluster SET changed = changed + 1",
+    );
+    eventually(|| sql(&cluster, "SELECT name FROM nodes WHERE is_revoked") == "n1\n");
+}
+
+#[test]
+fn a_restore_replaces_a_lost_database_key_and_keeps_the_revocations() {
+    let mut cluster = TestCluster::running();
+    let _nodes = ["n1", "n2"].map(|name| cluster.enrol(name));
+    let file = cluster.backup();
+    cluster.admin().call(AdminRequest::Revoke("n1".into())).unwrap();
+    cluster.lose_trail();
+    fs::remove_dir_all(&cluster.config.authority.state).unwrap();
+    assert!(cluster.restore(&file).set_aside.is_some());
+    assert_eq!(refusal(cluster.node("n1").certificate()), NodeRevoked);
+    cluster.node("n2").certificate().unwrap();
+}
+
+#[test]
 fn an_instance_with_a_wrong_clock_takes_the_time_of_the_others() {
     let first = TestCluster::running();
     first.enrol("n1");

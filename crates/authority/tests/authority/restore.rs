@@ -6,8 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 use authkey_audit::Event;
 use authkey_authority::{Error, backup, create, restore};
 use authkey_cluster::wire::{
-    AdminRequest, Admission, ClientRole, JoinToken, NodeRequest, NodeState, NodeUpdate, Request,
-    Response,
+    AdminRequest, Admission, ClientRole, JoinRequest, JoinToken, NodeRequest, NodeState,
+    NodeUpdate, Request, Response,
 };
 use authkey_policy::Policy;
 use authkey_proto::DenyReason::{
@@ -353,4 +353,77 @@ fn a_host_that_has_had_an_authority_starts_no_new_one_unless_told() {
     );
     cluster.start().unwrap();
     assert_eq!(cluster.overview().key, new);
+}
+
+#[test]
+fn an_old_receipt_brings_back_no_key_or_tpm_that_the_trail_shows_to_be_gone() {
+    for has_trail in [true, false] {
+        let mut cluster = TestCluster::running();
+        let (n1, admin, scheduler) = (cluster.enrol("n1"), cluster.admin(), cluster.scheduler());
+        let file = cluster.backup();
+        scheduler.start(7, ALICE, "n1").unwrap();
+        let key = create_key(&n1);
+        manage(&n1, KeyRequest::Allow(key, Member::Uid(ALICE), None));
+        let old = [n1.update().unwrap(), cluster.enrol("n2").update().unwrap()];
+
+        manage(&n1, KeyRequest::Revoke(key, None));
+        admin.call(AdminRequest::Revoke("n2".into())).unwrap();
+        let ek = Some(SimulatedTpm::new("spare").ek());
+        admin
+            .call(AdminRequest::Reinstate(Admission {
+                name: "n2".parse().unwrap(),
+                ek,
+                addresses: Vec::new(),
+            }))
+            .unwrap();
+        cluster.apply("n2", SimulatedTpm::new("spare"), None).unwrap();
+        cluster.lose_database();
+        if !has_trail {
+            cluster.lose_trail();
+        }
+        cluster.restore(&file);
+
+        assert_eq!(cluster.node("n2").hand_back(&old[1]).is_err(), has_trail);
+        let update = cluster.node("n1").reconnect(&old[0]).unwrap();
+        assert_eq!(
+            denial(&cluster, &update, "7", Key::Shared(key)),
+            has_trail.then_some(KeyRevoked)
+        );
+    }
+}
+
+#[test]
+fn a_late_receipt_does_not_repeat_a_revocation_that_has_been_lifted() {
+    let mut cluster = TestCluster::running();
+    let history = LostHistory::after_backup(&cluster);
+    cluster.lose_database();
+    cluster.restore(&cluster.path("backup"));
+    let n3 = Admission { name: "n3".parse().unwrap(), ek: None, addresses: Vec::new() };
+    cluster.admin().call(AdminRequest::Reinstate(n3)).unwrap();
+    cluster.admin().call(AdminRequest::ReinstateJob("8".parse().unwrap())).unwrap();
+    let deputy = cluster.admin().add_identity("deputy", ClientRole::Admin).unwrap();
+
+    history.hand_back(&cluster);
+    assert_eq!(cluster.state_of("n3"), Some(NodeState::Admitted));
+    assert_eq!(denial(&cluster, &cluster.node("n1").update().unwrap(), "8", Key::Default), None);
+    deputy.call(AdminRequest::Nodes).unwrap();
+}
+
+#[test]
+fn an_enrolment_is_audited_under_its_own_name_whatever_the_client_claims() {
+    let cluster = TestCluster::running();
+    let (tpm, token) = (SimulatedTpm::new("n1"), cluster.token("n1", true));
+    let mut connection = cluster.node("n2").connect().unwrap();
+    let join = JoinRequest {
+        name: "n1".parse().unwrap(),
+        addresses: Vec::new(),
+        token: Some(token),
+        request: tpm.request(),
+    };
+    let Ok(Response::Challenge(challenge)) = connection.call(Request::Enrol(join.into())) else {
+        panic!("no challenge")
+    };
+    connection.call(Request::Activate(tpm.activate(&challenge).unwrap())).unwrap();
+    let enrolled = records(&cluster).into_iter().find(|record| record.event == Event::Enrol);
+    assert_eq!(enrolled.unwrap().peer_node.as_deref(), Some("n1"));
 }

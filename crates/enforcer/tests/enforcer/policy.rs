@@ -109,7 +109,7 @@ fn a_fast_clock_does_not_shorten_a_path() {
 }
 
 #[test]
-fn a_revoked_enforcer_closes_every_path_and_enrols_again_when_admitted() {
+fn a_revoked_enforcer_closes_every_path_and_enrols_again_when_reinstated() {
     let site = Site::guarded(LONG);
     site.run(7, "n[1-2]");
     site.opens("p1>2 p2>1");
@@ -117,7 +117,7 @@ fn a_revoked_enforcer_closes_every_path_and_enrols_again_when_admitted() {
     site.opens("");
     assert_eq!(site.kernel.bound(), "p1 p2");
     eventually_eq(|| site.records(Event::PathClose).len(), 2);
-    site.admit();
+    site.admin.call(AdminRequest::Reinstate(site.admission())).unwrap();
     site.opens("p1>2 p2>1");
     assert_eq!(site.records(Event::Enrol).len(), 2);
 }

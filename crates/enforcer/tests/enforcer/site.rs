@@ -110,10 +110,13 @@ impl Site {
         site
     }
 
-    pub fn admit(&self) {
+    pub fn admission(&self) -> Admission {
         let ek = Some(enrolment::endorsement_key(&self.config).unwrap());
-        let admission = Admission { name: "d".parse().unwrap(), ek, addresses: Vec::new() };
-        self.admin.call(AdminRequest::Admit(vec![admission])).unwrap();
+        Admission { name: "d".parse().unwrap(), ek, addresses: Vec::new() }
+    }
+
+    pub fn admit(&self) {
+        self.admin.call(AdminRequest::Admit(vec![self.admission()])).unwrap();
     }
 
     pub fn bind(&self, port: &str, host: u8) {
