@@ -6,7 +6,7 @@ use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::process::Command;
 
-use authkey_audit::{AuditSink, Event, TrailHealth, TrailSettings};
+use authkey_audit::{AuditFile, AuditSink, Event, Reader, TrailHealth, TrailSettings};
 use authkey_telemetry::Metrics;
 use tempfile::TempDir;
 
@@ -89,5 +89,50 @@ fn a_trail_opens_without_room_even_for_its_folder() {
         intact(&folder, &[trail.head().unwrap()]);
         let records = records(&folder);
         assert_eq!((total(&records, Event::AuditGap), total(&records, Event::Allow)), (2000, 1));
+    });
+}
+
+#[test]
+fn a_plain_file_later_gets_the_denials_and_a_gap_for_the_rest() {
+    on_small_disk(|disk| {
+        let path = disk.join("job.jsonl");
+        let file = AuditFile::open(&path).unwrap();
+        file.write(allow(0)).unwrap();
+        assert_eq!(file.deadline(), None);
+        fill(disk);
+        // The file's last page has room for a few more.
+        let lost = (1..50).filter(|pid| file.write(allow(*pid)).is_err()).count() as u64;
+        assert!(lost > 0);
+        // These are more than the burst of denials, and from more users than are counted apart.
+        for uid in 0..300 {
+            let _ = file.write(denial(uid));
+        }
+        file.write(record(Event::Cut, 1)).unwrap_err();
+        file.flush().unwrap_err();
+
+        fs::remove_file(disk.join("filler")).unwrap();
+        eventually(|| file.flush_due().is_ok() && file.deadline().is_none());
+        let records = records(&path);
+        let totals = [Event::Allow, Event::AuditGap, Event::Deny, Event::Cut];
+        assert_eq!(totals.map(|event| total(&records, event)), [50 - lost, lost, 300, 1]);
+    });
+}
+
+#[test]
+fn half_a_line_does_not_spoil_another_writers_record() {
+    on_small_disk(|disk| {
+        let path = disk.join("job.jsonl");
+        let [first, second] = [(); 2].map(|()| AuditFile::open(&path).unwrap());
+        first.write(allow(0)).unwrap();
+        fill(disk);
+        let refused = (1..).find(|pid| first.write(allow(*pid)).is_err()).unwrap();
+        assert!(!fs::read(&path).unwrap().ends_with(b"\n"));
+
+        fs::remove_file(disk.join("filler")).unwrap();
+        second.write(allow(1000)).unwrap();
+        first.write(allow(1001)).unwrap();
+        let mut reader = Reader::open(&path, false).unwrap();
+        assert_eq!(pids(&drain(&mut reader)), Vec::from_iter((0..refused).chain([1000, 1001])));
+        assert_eq!(reader.take_skipped(), 0);
     });
 }
