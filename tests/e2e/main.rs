@@ -8,6 +8,7 @@ mod doctor;
 mod examples;
 mod features;
 mod forgery;
+mod full_disk;
 mod header;
 mod hosts;
 mod intruders;

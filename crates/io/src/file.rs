@@ -83,6 +83,11 @@ impl FileError {
     pub fn is(&self, kind: io::ErrorKind) -> bool {
         matches!(&self.fault, Fault::Io(error) if error.kind() == kind)
     }
+
+    /// Whether the disk is full, or the user's quota on it is.
+    pub fn is_disk_full(&self) -> bool {
+        self.is(io::ErrorKind::StorageFull) || self.is(io::ErrorKind::QuotaExceeded)
+    }
 }
 
 impl From<FileError> for io::Error {
@@ -173,7 +178,7 @@ pub fn publish(draft: NamedTempFile, path: &Path, may_replace: bool) -> io::Resu
 }
 
 /// A folder that can't be read, or whose file system can't sync it, is as durable as it can be.
-fn sync_folder_of(path: &Path) -> io::Result<()> {
+pub(crate) fn sync_folder_of(path: &Path) -> io::Result<()> {
     use io::ErrorKind::{InvalidInput, PermissionDenied};
     match File::open(folder_of(path)).and_then(|folder| folder.sync_all()) {
         Err(why) if matches!(why.kind(), PermissionDenied | InvalidInput) => Ok(()),
@@ -202,7 +207,7 @@ fn write_whole(path: &Path, bytes: &[u8], owner: Option<u32>, may_replace: bool)
 /// Nobody can clear such a folder of drafts, so each host reuses one name. Where a lock holds only
 /// within a host, two hosts still don't mix their bytes.
 pub fn replace_shared(path: &Path, contents: &[u8]) -> Result<(), FileError> {
-    let draft = path.with_extension(format!("{}.new", host::node_name()));
+    let draft = shared_draft(path);
     let mut file =
         open(&draft, OpenOptions::new().write(true).create(true).truncate(true), Access::Any)?;
     let mut write = || {
@@ -212,6 +217,11 @@ pub fn replace_shared(path: &Path, contents: &[u8]) -> Result<(), FileError> {
         sync_folder_of(path)
     };
     write().map_err(FileError::at(&draft))
+}
+
+/// The name under which this host writes the next contents of a file that hosts share.
+pub(crate) fn shared_draft(path: &Path) -> PathBuf {
+    path.with_extension(format!("{}.new", host::node_name()))
 }
 
 pub(crate) fn set_owner(file: &File, path: &Path, owner: Option<u32>) -> io::Result<()> {

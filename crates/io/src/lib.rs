@@ -5,6 +5,7 @@ mod client;
 mod delegation_stream;
 pub mod file;
 pub mod file_lock;
+pub mod file_spare;
 pub mod frame;
 pub mod host;
 pub mod key_file;

@@ -62,7 +62,8 @@ impl EmbeddedAgent {
         let authority = home.authority()?;
         let clock = home.clock().clone();
 
-        let mut local_tpm = LocalTpm::open(home, identity.node.clone(), &tpm)?;
+        let mut local_tpm = LocalTpm::open(home, identity.node.clone(), &tpm)
+            .map_err(|error| home.explain(error))?;
         let now = clock.now();
         let signed = local_tpm.enrol().and_then(|enrolled| {
             let certificate = authority.certify(
@@ -78,7 +79,7 @@ impl EmbeddedAgent {
         for _ in 0..local_tpm.signatures() {
             audit.write(record(Event::TpmSign, &identity)).map_err(Error::Audit)?;
         }
-        let (credential, enrolled) = signed?;
+        let (credential, enrolled) = signed.map_err(|error| home.explain(error))?;
         let tpm = local_tpm.tpm().clone();
         drop(local_tpm);
 

@@ -13,6 +13,10 @@ use authkey_trust::enrol::EnrolError;
 pub enum Error {
     #[error("cannot use {0:?}: {1}; mend that, or set AUTHKEY_HOME to another folder")]
     Io(PathBuf, #[source] io::Error),
+    #[error(
+        "the disk of {0:?} is full: {1}; make room on it, or set AUTHKEY_HOME to another folder"
+    )]
+    DiskFull(PathBuf, #[source] io::Error),
     #[error("{0:?} belongs to another user (uid {1}); set AUTHKEY_HOME to a folder of your own")]
     Foreign(PathBuf, u32),
     #[error(
@@ -62,7 +66,7 @@ pub enum Error {
 
 impl Error {
     pub(super) fn at(path: &Path) -> impl Fn(io::Error) -> Self {
-        |error| Self::Io(path.into(), error)
+        |error| FileError::at(path)(error).into()
     }
 }
 
@@ -76,8 +80,11 @@ impl From<CredentialError<authkey_tpm::Error>> for Error {
 }
 
 impl From<FileError> for Error {
-    fn from(FileError { path, fault }: FileError) -> Self {
+    fn from(error: FileError) -> Self {
+        let is_disk_full = error.is_disk_full();
+        let FileError { path, fault } = error;
         match fault {
+            Fault::Io(error) if is_disk_full => Self::DiskFull(path, error),
             Fault::Io(error) => Self::Io(path, error),
             Fault::Foreign(uid) => Self::Foreign(path, uid),
             Fault::Exposed(mode) => Self::Exposed(path, mode),

@@ -8,7 +8,7 @@ use authkey_policy::RunId;
 use authkey_proto::Clock;
 use authkey_trust::Grant;
 
-use super::store::LOCK_TIMEOUT;
+use super::store::{LOCK_TIMEOUT, Urgency};
 use super::{Error, PolicyStore};
 use crate::{GrantSource, PolicyCache};
 
@@ -29,7 +29,7 @@ pub(super) fn start(
     let first = grants.current(clock.now());
     let run = RunId::from_ne_bytes(host::random().map_err(Error::System)?);
     let renew = move |store: &PolicyStore, grant: &Grant, now, lock_timeout| {
-        store.update(lock_timeout, now, |policy| {
+        store.update(Urgency::Routine(lock_timeout), now, |policy| {
             Ok(policy.renew_run(grant.identity(), run, grant.expires(), now)?)
         })
     };
@@ -53,7 +53,7 @@ pub(super) fn start(
             }
         }
         // If this fails, peers give `grant_expired` as their reason in place of `job_ended`.
-        let _ = store.update(LOCK_TIMEOUT, clock.now(), |policy| {
+        let _ = store.update(Urgency::Routine(LOCK_TIMEOUT), clock.now(), |policy| {
             policy.end_run(first.identity(), run);
             Ok(())
         });

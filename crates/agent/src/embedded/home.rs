@@ -1,12 +1,12 @@
 //! The state folder, which several hosts may share.
 
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use authkey_cluster::SteadyClock;
-use authkey_io::file::{self, Access};
+use authkey_io::file::{self, Access, FileError};
 use authkey_io::file_lock::{self, FileLock};
 use authkey_io::host::{self, SystemClock};
 use authkey_proto::{CLOCK_JITTER, Clock, FormatError, NodeName};
@@ -16,6 +16,8 @@ use super::{Error, ledger};
 
 /// This is more than the format of any stored secret allows.
 const MAX_SECRET_LEN: usize = 4096;
+/// This is more than a software TPM needs to be made and to save its state.
+const PROBE_LEN: usize = 64 << 10;
 
 /// A state folder that only its user can change.
 #[derive(Clone, Debug)]
@@ -54,6 +56,24 @@ impl Home {
 
     pub(super) fn node_folder(&self, name: &NodeName) -> Result<PathBuf, Error> {
         private_folder(private_folder(self.path.join("nodes"))?.join(name.as_str()))
+    }
+
+    /// Gives the true cause of `error` if that is a full disk. swtpm can't tell us so, because its
+    /// log is on the same disk.
+    pub(super) fn explain(&self, error: Error) -> Error {
+        use authkey_tpm::Error::{Command, Swtpm, SwtpmIo};
+        if !matches!(error, Error::Tpm(Swtpm { .. } | SwtpmIo { .. } | Command { .. })) {
+            return error;
+        }
+        let probe = || {
+            let mut draft = file::draft(&self.path.join("probe"), Some(host::uid()))?;
+            draft.write_all(&host::random::<PROBE_LEN>()?)?;
+            draft.as_file().sync_all()
+        };
+        match probe().map_err(FileError::at(&self.path)) {
+            Err(cause) if cause.is_disk_full() => cause.into(),
+            _ => error,
+        }
     }
 
     /// The clock by which the folder's grants, keys and runs are dated.

@@ -2,18 +2,15 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
 use authkey_audit::{AuditFile, Origin, Record};
 use authkey_io::host;
 use authkey_proto::Clock;
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, SharedKey};
 
-use super::store::LOCK_TIMEOUT;
+use super::store::{LOCK_TIMEOUT, Urgency};
 use super::{Error, PolicyStore};
-
-/// This is a little less than the 30 s for which a process waits for its agent's answer.
-const REVOCATION_LOCK_TIMEOUT: Duration = Duration::from_secs(25);
 
 /// The embedded authority, as one job or one command deals with it.
 #[derive(Debug)]
@@ -42,10 +39,11 @@ impl KeyManager {
             KeyRequest::Create(_) | KeyRequest::Allow(..) => false,
             KeyRequest::Revoke(..) | KeyRequest::RevokeJob(..) => true,
         };
-        let lock_timeout = if is_revocation { REVOCATION_LOCK_TIMEOUT } else { LOCK_TIMEOUT };
+        let urgency =
+            if is_revocation { Urgency::Revocation } else { Urgency::Routine(LOCK_TIMEOUT) };
         let new_key = SharedKey::new(host::random().map_err(Error::System)?);
         let asked = Instant::now();
-        let change = self.store.update(lock_timeout, now, |policy| {
+        let change = self.store.update(urgency, now, |policy| {
             // The wait for the lock must not use up a short revocation.
             let now = if is_revocation { now + asked.elapsed() } else { now };
             let mut change = policy.apply(&self.origin, request, new_key, now, clock)?;

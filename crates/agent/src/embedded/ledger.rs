@@ -14,7 +14,15 @@ pub(super) fn path(folder: &Path) -> PathBuf {
 }
 
 pub(super) fn read(folder: &Path) -> Result<Policy, Error> {
-    decode(folder, read_bytes(folder)?.as_deref())
+    decode_or_reread(folder, read_bytes(folder)?.as_deref())
+}
+
+/// On a full disk a replaced ledger is soon written over, which a slow reader sees as damage.
+pub(super) fn decode_or_reread(folder: &Path, bytes: Option<&[u8]>) -> Result<Policy, Error> {
+    decode(folder, bytes).or_else(|damage| match read_bytes(folder)? {
+        Some(bytes) => decode(folder, Some(&bytes)),
+        None => Err(damage),
+    })
 }
 
 /// The file is opened by name each time, because that makes NFS ask its server again.
@@ -38,4 +46,25 @@ pub(super) fn read_bytes(folder: &Path) -> Result<Option<Vec<u8>>, Error> {
 pub(super) fn decode(folder: &Path, bytes: Option<&[u8]>) -> Result<Policy, Error> {
     let Some(bytes) = bytes else { return Ok(Policy::default()) };
     Policy::from_bytes(bytes).map_err(|error| Error::DamagedLedger(path(folder), error))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, SystemTime};
+
+    use super::*;
+
+    #[test]
+    fn damaged_bytes_are_believed_unless_a_second_read_finds_a_whole_ledger() {
+        let folder = tempfile::tempdir().unwrap();
+        let read = || decode_or_reread(folder.path(), Some(b"a mixture"));
+        assert!(matches!(read(), Err(Error::DamagedLedger(..))));
+        file::replace(&path(folder.path()), b"damaged").unwrap();
+        assert!(matches!(read(), Err(Error::DamagedLedger(..))));
+
+        let (mut policy, minute) = (Policy::default(), Duration::from_secs(60));
+        policy.revoke_job(1, "j".parse().unwrap(), minute, SystemTime::now()).unwrap();
+        file::replace(&path(folder.path()), &policy.to_bytes().unwrap()).unwrap();
+        assert_eq!(read().unwrap(), policy);
+    }
 }

@@ -134,7 +134,7 @@ impl Reader {
     fn update_cache(&mut self, bytes: Option<Vec<u8>>) -> Result<(), Error> {
         let previous = self.policy.clone();
         if bytes != self.bytes {
-            self.policy = ledger::decode(self.home.path(), bytes.as_deref())?.into();
+            self.policy = ledger::decode_or_reread(self.home.path(), bytes.as_deref())?.into();
             self.bytes = bytes;
             self.home.clock().catch_up(&self.home.shared_clock_path());
         }

@@ -3,13 +3,23 @@
 use std::io;
 use std::time::{Duration, SystemTime};
 
-use authkey_io::file;
+use authkey_io::{file, file_spare};
 use authkey_policy::Policy;
 
 use super::{Error, Home, home, ledger};
 
 /// How long a routine change waits for the ledger's lock.
 pub(super) const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
+/// This is a little less than the 30 s for which a process waits for its agent's answer.
+const REVOCATION_LOCK_TIMEOUT: Duration = Duration::from_secs(25);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Urgency {
+    /// It waits so long for the lock, and fails unless the disk has room to revoke what it adds.
+    Routine(Duration),
+    /// It outwaits routine changes, and uses the room that they have kept.
+    Revocation,
+}
 
 /// The ledger of one state folder, which is empty until its first change.
 #[derive(Clone, Debug)]
@@ -29,18 +39,29 @@ impl PolicyStore {
     /// Stores what `change` makes of the policy, unless it fails. No other writer runs meanwhile.
     pub(super) fn update<T>(
         &self,
-        lock_timeout: Duration,
+        urgency: Urgency,
         now: SystemTime,
         change: impl FnOnce(&mut Policy) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let path = ledger::path(self.home.path());
+        let lock_timeout = match urgency {
+            Urgency::Routine(timeout) => timeout,
+            Urgency::Revocation => REVOCATION_LOCK_TIMEOUT,
+        };
         let _lock = home::lock(&path.with_extension("lock"), lock_timeout)?;
         let mut policy = self.read_or_create()?;
         policy.prune(now);
         let outcome = change(&mut policy)?;
         // The time is published first, so that whoever sees the change also finds its time.
         self.home.clock().publish(&self.home.shared_clock_path());
-        file::replace_shared(&path, &encode(&policy)?)?;
+        let bytes = encode(&policy)?;
+        match urgency {
+            Urgency::Routine(_) => {
+                file_spare::reserve(&path, bytes.len())?;
+                file::replace_shared(&path, &bytes)?;
+            }
+            Urgency::Revocation => file_spare::replace(&path, &bytes)?,
+        }
         Ok(outcome)
     }
 
