@@ -256,16 +256,16 @@ unsafe extern "C" fn straddr(
     buffer: *mut c_char,
     len: *mut usize,
 ) -> *const c_char {
-    let mut text = ptr::null();
+    let mut value = ptr::null();
     // SAFETY: these are the arguments of `fi_av_straddr`, which the lower vector takes unchanged.
     guard(|| unsafe {
         argument::check_buffer(buffer, len)?;
         let ops = fid::patched(vector)?.tables.ops;
         let straddr = table::entry(ops, |ops| &ops.straddr).ok_or(Errno::NOSYS)?;
-        text = straddr(vector, address, buffer, len);
+        value = straddr(vector, address, buffer, len);
         Ok(())
     });
-    text
+    value
 }
 
 entry_points! {

@@ -356,18 +356,18 @@ unsafe extern "C" fn strerror<S: CqOps>(
     buffer: *mut c_char,
     len: usize,
 ) -> *const c_char {
-    let mut text = c"unknown error".as_ptr();
+    let mut value = c"unknown error".as_ptr();
     // SAFETY: these are the arguments of `fi_cq_strerror`, which the lower queue takes unchanged.
     guard(|| unsafe {
         let (state, lower) = fid::resolve::<Handle<sys::fid_cq>, S>(queue)?;
         if state.can_explain_errors()
             && let Some(strerror) = table::entry(lower.tables.ops, |ops| &ops.strerror)
         {
-            text = strerror(queue, errno, data, buffer, len);
+            value = strerror(queue, errno, data, buffer, len);
         } else if !buffer.is_null() {
-            libc::snprintf(buffer, len, c"%s".as_ptr(), text);
+            libc::snprintf(buffer, len, c"%s".as_ptr(), value);
         }
         Ok(())
     });
-    text
+    value
 }

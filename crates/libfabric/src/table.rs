@@ -8,6 +8,7 @@ use std::{ptr, slice};
 use authkey_io::lock;
 use libfabric_sys as sys;
 
+use crate::entry::guard;
 use crate::error::Errno;
 
 /// A table of functions.
@@ -79,7 +80,7 @@ pub unsafe fn copy<T: Table>(table: *const T) -> T {
 /// A table in which each entry fails with `FI_EOPBADSTATE`. Only those that return a status may be used.
 pub fn refusing<T: Table>() -> T {
     extern "C" fn refuse() -> isize {
-        -Errno::BADSTATE.0 as isize
+        guard::<()>(|| Err(Errno::BADSTATE))
     }
     let mut table = T::default();
     let words = (&raw mut table).cast::<usize>();

@@ -8,6 +8,11 @@ unsafe extern "C" {
     static mut environ: *mut *const c_char;
 }
 
+/// The list that was made here. libc forgets it at `setenv` and at exit, and a leak checker would
+/// then report it.
+#[used]
+static OUR_LIST: AtomicPtr<*const c_char> = AtomicPtr::new(ptr::null_mut());
+
 /// Makes rxm's later endpoints send every message either whole or as a large one.
 ///
 /// rxm would send the sizes between in segments. If such a message is truncated, its other segments
@@ -35,6 +40,8 @@ pub fn turn_off_segments() {
             next = next.add(1);
         }
         variables.push(ptr::null());
-        list.store(variables.leak().as_mut_ptr(), Ordering::Release);
+        let variables = variables.leak().as_mut_ptr();
+        OUR_LIST.store(variables, Ordering::Relaxed);
+        list.store(variables, Ordering::Release);
     }
 }
