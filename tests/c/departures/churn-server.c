@@ -34,7 +34,7 @@ static bool serve_inbox(struct inbox *inbox)
             late_until_ms = now_ms() + scaled(random_below(&state, 60));
     }
     if (!inbox->is_posted && now_ms() >= late_until_ms) {
-        size_t size = random_below(&state, 50) ? MAX_SIZE : 1 + random_size(&state) / 2;
+        size_t size = random_below(&state, 8) ? MAX_SIZE : 1 + random_size(&state) / 2;
         MUST(inbox_post, inbox, &node, TAG_DATA, size);
     }
     return has_ended;
