@@ -66,8 +66,8 @@ impl Home {
             return error;
         }
         let probe = || {
-            let mut draft = file::draft(&self.path.join("probe"), Some(host::uid()))?;
-            draft.write_all(&host::random::<PROBE_LEN>()?)?;
+            let draft = file::draft(&self.path.join("probe"), Some(host::uid()))?;
+            draft.as_file().write_all(&host::random::<PROBE_LEN>()?)?;
             draft.as_file().sync_all()
         };
         match probe().map_err(FileError::at(&self.path)) {
