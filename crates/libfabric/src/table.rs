@@ -80,7 +80,7 @@ pub unsafe fn copy<T: Table>(table: *const T) -> T {
 /// A table in which each entry fails with `FI_EOPBADSTATE`. Only those that return a status may be used.
 pub fn refusing<T: Table>() -> T {
     extern "C" fn refuse() -> isize {
-        guard::<()>(|| Err(Errno::BADSTATE))
+        guard(|| Err::<(), _>(Errno::BADSTATE))
     }
     let mut table = T::default();
     let words = (&raw mut table).cast::<usize>();
