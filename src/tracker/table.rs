@@ -14,6 +14,8 @@ use crate::log;
 
 /// The error of an operation whose connection has ended.
 const ENDED: Errno = Errno::CONNRESET;
+/// rxm is trusted to have been able to allocate room for an unexpected message of this size.
+const MAX_SURELY_ALLOCATED: u64 = 1 << 20;
 
 /// What the core made of one of rxm's calls, if it was given that.
 type Outcome = Option<Result<usize>>;
@@ -47,6 +49,8 @@ pub struct Table {
     ended: BTreeSet<Id>,
     /// Whether anything has changed for one of those since they were last [settled](Self::settle).
     is_unsettled: bool,
+    /// The truncated messages that rxm has just been given as offers, and that a receive has claimed.
+    truncated: Vec<RxBuffer>,
     /// The endpoint of each operation, by its context.
     owners: HashMap<Id, Id>,
     /// rxm's own connections that have been direct and have ended, and the endpoints that it has closed.
@@ -172,6 +176,13 @@ impl Table {
         let mut closing = Vec::new();
         if !mem::take(&mut self.is_unsettled) {
             return closing;
+        }
+        for buffer in mem::take(&mut self.truncated) {
+            // For a receive of no bytes, rxm waits for a read that it never starts (`rxm_rndv_xfer`).
+            if let Some(operation @ Operation::Delivered) = self.operation(buffer.context()) {
+                *operation = Operation::Reading { buffer, parts: 1 };
+                self.unread.push(Completion::read(buffer.context()));
+            }
         }
         let ended = self.ended.iter().filter_map(|endpoint| self.tracked.get(endpoint));
         let in_use: HashSet<_> = ended
@@ -378,7 +389,8 @@ impl Table {
             }
             (Some(&mut Operation::Posted { buffer, is_header_only }), _) => {
                 self.forget(context);
-                let entry = self.received(endpoint, entry, &buffer.packet(read), is_header_only);
+                let entry =
+                    self.received(endpoint, entry, (buffer, &buffer.packet(read)), is_header_only);
                 self.ready.push_back(entry);
             }
             (Some(Operation::Reading { buffer, parts }), _) => {
@@ -408,7 +420,7 @@ impl Table {
         &mut self,
         endpoint: Id,
         mut entry: Completion,
-        packet: &Packet<'_>,
+        (buffer, packet): (RxBuffer, &Packet<'_>),
         is_header_only: bool,
     ) -> Completion {
         let context = entry.context;
@@ -424,8 +436,18 @@ impl Table {
             // rxm has begun to receive this message, and cleans up only if it can finish.
             let has_begun = packet.has_header()
                 && matches!(packet.header().kind(), Some(Kind::Small | Kind::Large));
-            if !is_header_only || !has_begun || errno == Errno::TRUNC {
+            if !is_header_only || !has_begun {
                 return entry;
+            }
+            if errno == Errno::TRUNC {
+                // Without a receive, rxm makes room by the header's size. A peer can't falsify that
+                // of a tagged message, so only a receive can have been too short for one.
+                if entry.is_tagged() && packet.header().size <= MAX_SURELY_ALLOCATED {
+                    self.truncated.push(buffer);
+                    self.is_unsettled = true;
+                    self.has_made_work = true;
+                }
+                packet.fail(errno);
             }
             packet.turn_into_offer();
             entry = Completion::received(context);

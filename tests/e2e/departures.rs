@@ -155,6 +155,28 @@ fn an_endpoint_reaches_itself_after_a_truncation() {
     });
 }
 
+/// On tcp 1.17, rxm would lose a place in its queue of 64 receives to each of these.
+#[test]
+fn small_messages_can_be_truncated_without_end() {
+    between_jobs(|service| {
+        let [mut server, mut client] = ["server", "client"].map(|job| service.start(job));
+        let rounds = if core() == "tcp" { 70 } else { 1 };
+        for room in [0, 50].repeat(rounds) {
+            deliver(&mut client, &mut server, 1, 0);
+            client.ask("await").is("ok");
+            // The receive is posted before the server sees the message.
+            server.ask("pause").is("ok");
+            client.ask(&format!("post {} 100 1", server.address)).is("ok");
+            client.ask("await").is("ok");
+            assert_eq!(&server.ask(&format!("claim {room} 1")).is("failed")["errno"], FI_ETRUNC);
+            // This gets through once the client's side knows what became of the connection.
+            let read = format!("read {} {} 1", server.address, server.region);
+            eventually("the server is reached", || client.ask(&read).word == "ok");
+        }
+        server.finish();
+    });
+}
+
 #[test]
 fn what_waits_for_a_departed_peers_reply_fails() {
     between_jobs(|service| {

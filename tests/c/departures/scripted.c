@@ -81,8 +81,8 @@ static void answer(ssize_t result)
 
 static struct request *next_request(void)
 {
-    EXPECT(started < MAX_REQUESTS);
-    return &requests[started];
+    EXPECT(started - awaited < MAX_REQUESTS);
+    return &requests[started % MAX_REQUESTS];
 }
 
 static void do_post(void)
@@ -154,8 +154,8 @@ static void do_read(void)
 static void do_await(void)
 {
     EXPECT(awaited < started);
-    await(&requests[awaited]);
-    answer(requests[awaited++].error);
+    await(&requests[awaited % MAX_REQUESTS]);
+    answer(requests[awaited++ % MAX_REQUESTS].error);
 }
 
 static void do_peek(void)

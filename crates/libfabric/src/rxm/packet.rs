@@ -180,14 +180,16 @@ impl Packet<'_> {
         }
     }
 
-    /// Makes the receive that has claimed this offer end with `errno`.
+    /// Makes the receive that has claimed this offer end with `errno`, unless it has failed already.
     ///
     /// When rxm fails a receive itself, it leaks the buffer, the receive and its memory regions
     /// (`rxm_handle_comp_error`). It frees them all after a truncation. So the message is given a
     /// size that no buffer has, and the application's `fi_cq_readerr` turns that back into `errno`.
     pub fn fail(&self, errno: Errno) {
-        // SAFETY: the buffer is valid.
-        unsafe { (*self.0).header.size = FAILED_SIZE + u64::from(errno.0.unsigned_abs()) };
+        if Errno::of_failed_receive(self.header().size as usize).is_none() {
+            // SAFETY: the buffer is valid.
+            unsafe { (*self.0).header.size = FAILED_SIZE + u64::from(errno.0.unsigned_abs()) };
+        }
     }
 }
 
