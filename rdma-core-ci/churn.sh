@@ -6,9 +6,11 @@
 churn() {
     local address=${1^^}
     # After a crash, Debian's libpsm_infinipath would leave a backtrace file and exit with 1.
+    # Each client fills rxm's pools, which takes seconds under emulation unless the buffers are small.
     on "$1" env AUTHKEY_TEST_CORE=verbs "AUTHKEY_TEST_ADDR=${!address}" AUTHKEY_TEST_TPM=/dev/tpmrm0 \
         "AUTHKEY_TEST_STACKS=$2" "CHURN_DEPARTURES=${CHURN_DEPARTURES:-500}" "TEST_SEED=${TEST_SEED:-1}" \
-        IPATH_NO_BACKTRACE=1 "$STRESS" --nocapture --exact churn::a_server_outlives_its_clients |
+        IPATH_NO_BACKTRACE=1 FI_OFI_RXM_BUFFER_SIZE=1024 \
+        "$STRESS" --nocapture --exact churn::a_server_outlives_its_clients |
         tee "$SCRATCH/$1.log"
     grep -q 'test result: ok. 1 passed' "$SCRATCH/$1.log"
 }

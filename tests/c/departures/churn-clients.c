@@ -169,14 +169,17 @@ void run_clients(struct options *options, struct target server, uint64_t seed)
     struct progress *all = mmap(NULL, CLIENTS * sizeof(*all), PROT_READ | PROT_WRITE,
                                 MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     struct child children[CLIENTS] = {0};
+    const char *core = getenv("FI_AUTHKEY_CORE");
     struct fi_info *offers;
     unsigned wanted = 0, made = 0;
 
     EXPECT(all != MAP_FAILED && options->port);
     first_port = parse_number(options->port);
     options->port = NULL;
-    /* This loads the providers once for all the clients. It starts none of their threads. */
-    must("fi_getinfo", options_getinfo(options, options_hints(options, FI_TAGGED), &offers));
+    /* This loads the providers once for all the clients. It starts none of their threads. But verbs
+     * would open its device, on which the kernel lets no child post (`ib_safe_file_access`). */
+    if (!core || strcmp(core, "verbs") != 0)
+        must("fi_getinfo", options_getinfo(options, options_hints(options, FI_TAGGED), &offers));
     puts("ready addr=0.0.0.0:0 rkey=0 base=0");
     for (char *line; (line = next_line(-1));) {
         wanted += parse_number(line);
