@@ -43,5 +43,5 @@ read -r _ ek < <(on n3 authkey enroll --show)
 touch "$mark"
 on head authkey node revoke n3
 closes_promptly node "$mark"
-on head authkey node admit n3 --ek "$ek"
+on head authkey node admit n3 --ek "$ek" --reinstate
 on n3 authkey enroll
