@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Two instances of the authority, on head and head2, with PostgreSQL on db.
 
+# shellcheck disable=SC2034 # the cases use it
 INSTANCES=(head head2)
 
 # A site's own PostgreSQL, with TLS and passwords. Its tables are on a small disk of their own.

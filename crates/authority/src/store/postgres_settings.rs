@@ -47,7 +47,7 @@ impl Settings {
         if let Some(bytes) =
             file::read_optional(&password_path, Access::PrivateOrRoot, MAX_FILE_LEN)?
         {
-            config.password(text::decode(&bytes).text.trim_end_matches(['\r', '\n']));
+            config.password(text::decode(&bytes).text.trim());
         }
         config.application_name("authkey").target_session_attrs(TargetSessionAttrs::ReadWrite);
         if config.get_ssl_mode() == SslMode::Prefer {

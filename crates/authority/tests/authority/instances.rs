@@ -290,6 +290,6 @@ fn another_host_is_reached_only_over_tls_and_with_a_password_from_a_private_file
     assert!(failure(&mut cluster, "host=db").contains("password"));
     let in_setting = failure(&mut cluster, "host=db password=secret");
     assert!(in_setting.contains("database.password") && !in_setting.contains("secret"));
-    cluster.put_in_state_folder("database.password", b"secret\r\n");
+    cluster.put_in_state_folder("database.password", b"secret \r\n \r\n");
     assert_eq!(failure(&mut cluster, "host=db"), "");
 }
