@@ -17,6 +17,7 @@ mod nodes;
 mod quota;
 mod receipts;
 mod recovery;
+mod recovery_progress;
 mod rotation;
 mod scheduler;
 mod shared_keys;
@@ -45,6 +46,7 @@ use tracing::error;
 
 pub use self::connection::Connection;
 pub use self::dispatch::Reply;
+use self::recovery_progress::Progress;
 pub use self::sweep::Sweeper;
 use crate::error::{Error, Result};
 use crate::model::Change;
@@ -61,7 +63,7 @@ pub struct Api {
     pub availability: Arc<Availability>,
     state: Mutex<State>,
     tls_config: Arc<Mutex<Arc<ServerConfig>>>,
-    recovery: Mutex<recovery::Progress>,
+    recovery: Mutex<Progress>,
     manufacturers: EkPolicy,
     key_change_rates: Mutex<quota::ChangeRates>,
     trail: AuditTrail,
@@ -112,7 +114,7 @@ impl Api {
             key_change_rates: Mutex::default(),
             availability: state.availability.clone(),
             tls_config: state.tls_config.clone(),
-            recovery: recovery::Progress::new(last_known).into(),
+            recovery: Progress::new(last_known).into(),
             state: state.into(),
             grants_signed: AtomicU64::default(),
             request_latency: LatencyHistogram::default(),

@@ -20,6 +20,7 @@ use super::Api;
 use super::access::NodeHandler;
 use super::connection::{Client, Connection};
 use super::receipts::ReceiptContents;
+use super::recovery_progress::Progress;
 use crate::error::{Result, ensure};
 use crate::model::{Change, RecentRevocations, Recovery, Revocation};
 use crate::state::State;
@@ -31,20 +32,6 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 /// Receipts count for this long after a restore. An ended key is remembered for as long, so none can
 /// be brought back that has been revoked since.
 const RECEIPT_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
-
-/// How far this instance has got.
-pub struct Progress {
-    /// The last generation to which this host has added what it knows.
-    generation: Option<u64>,
-    /// When it did so, for as long as other requests wait.
-    waiting_since: Option<Instant>,
-}
-
-impl Progress {
-    pub fn new(last_known: Option<Revision>) -> Self {
-        Self { generation: last_known.map(|revision| revision.generation), waiting_since: None }
-    }
-}
 
 impl Api {
     /// The recovery for which receipts still count, if any.

@@ -10,7 +10,7 @@ use authkey_proto::Clock;
 use rusqlite::ErrorCode;
 use tracing::{error, info};
 
-use super::{Records, State, load_contents};
+use super::{State, load_contents};
 use crate::error::{Error, Result};
 use crate::model::{Change, Contents, MAX_RECENT, Recovery, Stamp};
 use crate::store::News;
@@ -189,7 +189,7 @@ impl State {
             contents = load_contents(&mut self.store)?;
         }
         let stamp = contents.stamp;
-        let old = mem::replace(&mut self.records, Records::default());
+        let old = mem::take(&mut self.records);
         self.apply(contents.into_changes(), stamp)?;
         let settled = self.settled_stamp();
         self.earlier_stamps = [(self.clock.now(), stamp); 2];
