@@ -25,10 +25,13 @@ as bob head env AUTHKEY_HOME="$SHARED/home/bob/private" authkey key create
 on head authkey revoke --job "$revoked"
 is_cut_off b2 b1
 
+revoked_by_job() { on head authkey authority jobs --json | jq -c 'sort_by(.job | tonumber) | map({(.job): .revoked}) | add'; }
+
 is_as_before() {
     prints revoked node_state stolen
     await_online "${NODES[@]}"
-    on head authkey authority jobs --json | jq -e "map({(.job): .revoked}) | add == {\"$job\": false, \"$revoked\": true}"
+    # The watcher may have yet to see that an earlier case's job has ended.
+    eventually --within 60 prints "{\"$job\":false,\"$revoked\":true}" revoked_by_job
     start_peer "new$((++round))" n2 step alice "$job" n2
     reaches "new$round" one
     reaches two one

@@ -8,7 +8,7 @@
 source "$CHECKOUT/tests/cluster/lib/authkey.sh"
 source "$CHECKOUT/tests/cluster/lib/instances.sh"
 
-job=$(start_job alice -w n1,n2) began=$(date -u +%FT%T) streams=()
+job=$(start_job alice -w n1,n2) streams=()
 start_peer one n1 step alice "$job" n1
 start_peer two n2 step alice "$job" n2
 reaches one two
@@ -16,6 +16,9 @@ trap 'touch "$SHARED/stop-streams"; stop_instances' EXIT
 start_instances
 sees() { on "$1" authkey status --json | jq -r '.authority | "\(.instances | sort) \(.nodes_online)"'; }
 for host in "${INSTANCES[@]}"; do eventually prints '["head","head2"] 3' sees "$host"; done
+
+# An earlier case's restore is noted by each instance that joins.
+began=$(date -u +%FT%T.%6N)
 
 echo 'each instance serves alone'
 for host in "${INSTANCES[@]}"; do

@@ -3,7 +3,7 @@
 source "$CHECKOUT/tests/enforcer/lib/cluster.sh"
 source "$CHECKOUT/tests/cluster/lib/settings.sh"
 
-readonly lease=4 grace=5
+lease=4 grace=5
 reconfigure head "[authority]"$'\n'"lease = \"${lease}s\""$'\n'"grace = \"${grace}s\""
 trap 'on head systemctl start authkey-authority; reconfigure head ""; for_each_dpu switch_on' EXIT
 mark=$PROBES/mark
