@@ -8,12 +8,15 @@ use std::io::{self, Seek};
 use std::mem;
 use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::Mutex;
 use std::time::Duration;
 
+use authkey_io::lock;
 use libfabric::Result;
 use libfabric::address::canonical;
+use libfabric::ep::Ep;
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::net::{Shutdown, getpeername, getsockname, shutdown, sockopt};
+use rustix::net::{Shutdown, connect_unspec, getpeername, getsockname, shutdown, sockopt};
 
 /// How far from an earlier socket's descriptor the next one's is looked for first.
 const NEARBY_DESCRIPTORS: RawFd = 32;
@@ -63,6 +66,13 @@ impl Socket {
         found.or_else(|| Self::all().find(matches)).inspect(|socket| *near = socket.fd)
     }
 
+    /// The one that carries the connection of `endpoint`, if that is still up.
+    pub fn of_endpoint(endpoint: &Ep) -> Option<Self> {
+        static LAST_FOUND: Mutex<RawFd> = Mutex::new(0);
+        let addresses = (endpoint.name().ok()?, endpoint.peer_name().ok()?);
+        Self::find(&mut lock(&LAST_FOUND), |socket| (socket.local, socket.peer) == addresses)
+    }
+
     pub fn is_connected(self) -> bool {
         Self::with_number(self.fd) == Some(self)
     }
@@ -85,6 +95,15 @@ impl Socket {
     pub fn shut_down(self) {
         // This fails only if the connection is down already.
         let _ = shutdown(borrow(self.fd), Shutdown::Both);
+    }
+
+    /// Hangs up, and discards what the socket has received. The caller must know that nobody has
+    /// closed it since it was found.
+    pub fn reset(self) {
+        // This fails only for a descriptor that is no socket.
+        let _ = connect_unspec(borrow(self.fd));
+        // The core reads a socket only once that polls as readable, which a reset alone doesn't do.
+        self.shut_down();
     }
 
     /// Makes the socket's close free its addresses at once, without a word from the peer. The caller

@@ -54,10 +54,11 @@ pub struct Quirks {
     /// Whether a node's ranks must all use one interface. Two IP networks seldom reach each other,
     /// whereas a node's RDMA adapters usually do.
     pub needs_one_interface: bool,
-    /// Whether `fi_shutdown` from another thread is safe only in an `FI_THREAD_SAFE` domain. The old
-    /// tcp flushes into its completion queues, which it locks only there (`tcpx_ep_disable`). It
-    /// serves a peer only while the application reads those, so a cut loses nothing by waiting.
-    pub shutdown_needs_thread_safety: bool,
+    /// Whether `fi_shutdown` is unsafe while the core takes the connection to be up. The old tcp frees
+    /// a read twice if part of its data has arrived (`tcpx_ep_flush_all_queues`). It also flushes into
+    /// its completion queues, which it locks only in an `FI_THREAD_SAFE` domain. So its socket is reset,
+    /// and the core finds that out in one of the application's calls.
+    pub has_unsafe_shutdown: bool,
     /// Whether a read is lost if it is posted after the core has found its connection down. The old
     /// tcp fails such a read only when the endpoint closes (`tcpx_rma_readmsg`).
     pub loses_late_reads: bool,
@@ -92,7 +93,7 @@ impl Quirks {
             keeps_silent_sockets: false,
             shares_ports: false,
             needs_one_interface: false,
-            shutdown_needs_thread_safety: false,
+            has_unsafe_shutdown: false,
             loses_late_reads: false,
             acknowledges_writes: false,
             serves_while_stopped: true,
@@ -121,7 +122,7 @@ impl Quirks {
                 ..vendor
             },
             b"tcp" => Self {
-                shutdown_needs_thread_safety: version < NEW_TCP,
+                has_unsafe_shutdown: version < NEW_TCP,
                 loses_late_reads: version < NEW_TCP,
                 rxm_query_stack: c"authkey;ofi_rxm;^tcp",
                 receives_per_connection: Some(4),

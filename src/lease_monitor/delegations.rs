@@ -2,10 +2,9 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::Mutex;
 use std::time::Instant;
 
-use authkey_io::{DelegationStream, lock};
+use authkey_io::DelegationStream;
 use authkey_proto::rpc::{Delegation, DelegationId, Transport};
 use authkey_proto::{DenyReason, Key};
 use authkey_verbs::QueuePair;
@@ -96,12 +95,8 @@ pub fn transport_of(endpoint: &Ep, right: &Right, quirks: &Quirks) -> Option<Tra
     if settings::JOB.get().is_some_and(|job| job == peer.job.as_str()) {
         return None;
     }
-    Some(socket_of(endpoint).map_or(Transport::Unknown, Transport::Socket))
-}
-
-fn socket_of(endpoint: &Ep) -> Option<RawFd> {
-    static LAST_FOUND: Mutex<RawFd> = Mutex::new(0);
-    let addresses = (endpoint.name().ok()?, endpoint.peer_name().ok()?);
-    let is_endpoints = |socket: &Socket| (socket.local, socket.peer) == addresses;
-    Socket::find(&mut lock(&LAST_FOUND), is_endpoints).map(|socket| socket.fd)
+    Some(
+        Socket::of_endpoint(endpoint)
+            .map_or(Transport::Unknown, |socket| Transport::Socket(socket.fd)),
+    )
 }

@@ -1,5 +1,6 @@
 //! One endpoint's connection: where it is made with proof, and where it is cut.
 
+use std::any::Any;
 use std::mem;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
@@ -8,14 +9,15 @@ use authkey_io::lock;
 use authkey_proto::{Authorized, DenyReason, Key, Proved};
 use libfabric::ep::{Ep, EpHandle};
 use libfabric::pep::ConnRequest;
-use libfabric::{Errno, Result, sys};
+use libfabric::{Errno, Result};
 
 use super::mailbox::{Mailbox, Message};
-use crate::cq_hook::{CompletionHook, Hooks};
+use crate::cq_hook::{CompletionHook, CqHook, Hooks};
 use crate::domain::Domain;
 use crate::ep_hook::{CutScope, EpHook, Peer};
 use crate::lease_monitor::{Right, Subscriber, Subscription};
 use crate::log;
+use crate::sockets::Socket;
 use crate::tracker::Tracker;
 
 /// It is empty once the endpoint has closed.
@@ -30,6 +32,8 @@ struct State {
     tracker: Option<Arc<Tracker>>,
     peer: Option<Arc<Peer>>,
     subscription: Option<Subscription>,
+    /// The core's socket, where its shutdown is unsafe. Once the peer has reset it, it can't be found.
+    socket: Option<Socket>,
     /// Whether the connection is known to be down.
     is_down: bool,
     domain: Arc<Domain>,
@@ -44,6 +48,7 @@ impl Connection {
             tracker: None,
             peer: None,
             subscription: None,
+            socket: None,
             is_down: false,
             domain: domain.clone(),
         }))))
@@ -98,6 +103,9 @@ impl Connection {
             let (hook, _) = state.reports_to.clone().ok_or(Errno::NOEQ)?;
             let peer = Arc::new(peer);
             state.peer = Some(peer.clone());
+            if state.has_unsafe_shutdown() {
+                state.socket = Socket::of_endpoint(&*state.endpoint.get()?);
+            }
             hook.connected(peer.clone());
             if let Some(tracker) = &state.tracker {
                 let is_other_job = matches!(hook.key, Key::Shared(_)) && !peer.is_of_own_job();
@@ -127,6 +135,14 @@ impl Connection {
     /// Under rxm, ends the connection and leaves its endpoint to the tracker.
     pub(super) fn hand_to_tracker(&self) {
         let Some(state) = &mut *lock(&self.0) else { return };
+        if let Some(socket) = state.socket
+            && !state.is_down
+        {
+            socket.reset();
+            if let Some(hook) = state.cq_hooks.first() {
+                notice_reset(&**hook);
+            }
+        }
         state.hand_to_tracker();
         // One that may still be up stays monitored.
         if state.is_down {
@@ -237,15 +253,21 @@ impl State {
         }
     }
 
-    fn can_shut_down_from_any_thread(&self) -> bool {
-        !self.domain.fabric.core.provider.quirks.shutdown_needs_thread_safety
-            || self.domain.info.view().threading() == sys::FI_THREAD_SAFE
+    fn has_unsafe_shutdown(&self) -> bool {
+        self.domain.fabric.core.provider.quirks.has_unsafe_shutdown
     }
 
     fn announce_end(&self) {
         if let (Some((_, mailbox)), Some(peer)) = (&self.reports_to, &self.peer) {
             mailbox.post(Message::Ended(self.endpoint.id(), peer.clone()));
         }
+    }
+}
+
+/// Has the core fail the operations of a socket that was reset, if `hook` is a completion queue's.
+fn notice_reset(hook: &dyn CompletionHook) {
+    if let Some(queue) = (hook as &dyn Any).downcast_ref::<CqHook>() {
+        queue.progress_core();
     }
 }
 
@@ -268,12 +290,22 @@ impl ConnectionCutter {
     }
 
     fn shut_down(&self, state: &State) -> Result<()> {
-        if state.can_shut_down_from_any_thread() {
+        if !state.has_unsafe_shutdown() {
             return state.shut_down();
         }
+        if let Some(socket) = state.socket {
+            socket.reset();
+        }
         for hook in &state.cq_hooks {
-            let connection = self.connection.clone();
-            hook.defer(Box::new(move || _ = connection.with_state(|state| state.shut_down())));
+            let (connection, own_hook) = (self.connection.clone(), Arc::downgrade(hook));
+            hook.defer(Box::new(move || {
+                let _ = connection.with_state(|state| {
+                    if let (Some(_), Some(hook)) = (state.socket, own_hook.upgrade()) {
+                        notice_reset(&*hook);
+                    }
+                    state.shut_down()
+                });
+            }));
         }
         Ok(())
     }
@@ -295,7 +327,7 @@ impl Subscriber for ConnectionCutter {
     /// goodbye can still write until we shut down our end too.
     fn release(&mut self) {
         let Some(state) = &*lock(&self.connection.0) else { return };
-        if state.can_shut_down_from_any_thread() {
+        if !state.has_unsafe_shutdown() {
             let _ = state.shut_down();
         }
     }

@@ -177,6 +177,34 @@ fn small_messages_can_be_truncated_without_end() {
     });
 }
 
+/// tcp 1.17 would free the read twice, and then give its place to two later receives at once.
+#[test]
+fn a_cut_in_the_middle_of_a_read_harms_no_later_peer_on_tcp() {
+    between_jobs(|service| {
+        let [mut server, mut client] = ["server", "client"].map(|job| service.start(job));
+        // This is more than a new socket holds.
+        offer(&mut client, &mut server, 4 * LARGE, 1);
+        client.ask("pause").is("ok");
+        server.ask("expect 1").is("ok");
+        for _ in 0..3 {
+            client.ask("step").is("ok");
+        }
+        server.ask("step").is("ok");
+        let key = service.key.as_ref().unwrap();
+        run(&mut service.site.authkey(&["key", "revoke", key, "--job", "client"])).succeeded();
+        eventually("the server cuts", || server.stderr().contains("was cut"));
+        server.ask("await").is("failed");
+
+        let mut others = [(); 3].map(|()| service.start("other"));
+        for tag in 2..200 {
+            let other = &mut others[tag as usize % 3];
+            deliver(other, &mut server, 100, tag);
+            other.ask("await").is("ok");
+        }
+        server.finish();
+    });
+}
+
 #[test]
 fn what_waits_for_a_departed_peers_reply_fails() {
     between_jobs(|service| {

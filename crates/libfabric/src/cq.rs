@@ -117,6 +117,15 @@ impl Cq {
         unsafe { call!(self.tables.ops, signal(self.as_ptr())) }.map(drop)
     }
 
+    /// Lets the provider do its work once, and reaches no hook. Its `fi_cq_read` would, because that
+    /// calls `fi_cq_readfrom` through the queue's table (`ofi_cq_read`).
+    pub fn progress_unhooked(&self) {
+        let (no_buffer, no_sources) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the queue is open, and a read of no entries needs no buffers.
+        let _ =
+            unsafe { call!(self.tables.ops, readfrom(self.as_ptr(), no_buffer, 0, no_sources)) };
+    }
+
     pub(crate) fn has_data_entries(&self) -> bool {
         self.extra.attr.format == sys::FI_CQ_FORMAT_DATA
     }

@@ -200,6 +200,27 @@ static void do_claim(void)
     free(data);
 }
 
+/* Starts a receive, and makes no call until the next command. */
+static void do_expect(void)
+{
+    static uint8_t data[MAX_SIZE];
+    uint64_t tag = number();
+    struct request *request = next_request();
+    ssize_t result = fi_trecv(node.ep, data, sizeof(data), NULL, FI_ADDR_UNSPEC, tag, 0, request);
+
+    started += posted(request, result) == 0;
+    is_paused = true;
+    answer(result);
+}
+
+/* Reads the queue once, and makes no call until the next command. */
+static void do_step(void)
+{
+    node_progress(&node);
+    is_paused = true;
+    answer(0);
+}
+
 static void do_know(void)
 {
     peer();
@@ -269,7 +290,7 @@ static const struct {
     {"peek", do_peek},     {"claim", do_claim}, {"know", do_know},
     {"reopen", do_reopen}, {"pause", do_pause}, {"sleepy-post", do_sleepy_post},
     {"limit", do_limit},   {"kill", do_kill},   {"read", do_read},
-    {"post-halves", do_post_halves},
+    {"post-halves", do_post_halves}, {"expect", do_expect}, {"step", do_step},
 };
 
 static void run(char *line)
