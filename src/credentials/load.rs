@@ -20,7 +20,7 @@ pub enum Backend {
     /// The agent does, whenever `tpm` is among the methods.
     Agent { main: AgentClient, renewals: Box<AgentClient> },
     /// This process does. The secret only disguises the names of keys.
-    File { file: AuditFile, origin: Origin, key_id_secret: Secret },
+    File { file: Box<AuditFile>, origin: Origin, key_id_secret: Secret },
 }
 
 /// The methods that the environment lists and the site permits.
@@ -108,7 +108,7 @@ fn audit_file(secret: Option<&Secret>) -> Result<Backend> {
         Some(secret) => secret.clone(),
         None => Secret::new(host::random()?),
     };
-    Ok(Backend::File { file, origin, key_id_secret })
+    Ok(Backend::File { file: Box::new(file), origin, key_id_secret })
 }
 
 fn agent_socket() -> PathBuf {
