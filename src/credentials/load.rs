@@ -108,7 +108,7 @@ fn audit_file(secret: Option<&Secret>) -> Result<Backend> {
         Some(secret) => secret.clone(),
         None => Secret::new(host::random()?),
     };
-    Ok(Backend::File { file: file.into(), origin, key_id_secret })
+    Ok(Backend::File { file: Box::new(file), origin, key_id_secret })
 }
 
 fn agent_socket() -> PathBuf {
