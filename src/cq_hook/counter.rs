@@ -27,6 +27,10 @@ impl Hooked for sys::fid_cntr {
     fn report_error(_: &Hook<Self>, lower: &Counter) {
         let _ = lower.add(Count::Errors, 1);
     }
+
+    fn progress_unhooked(lower: &Counter) {
+        lower.read(Count::Successes);
+    }
 }
 
 impl Hook<sys::fid_cntr> {

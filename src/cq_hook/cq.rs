@@ -29,15 +29,13 @@ impl Hooked for sys::fid_cq {
     fn report_error(hook: &Hook<Self>, _: &Cq) {
         hook.change(|pending| pending.has_error = true);
     }
+
+    fn progress_unhooked(lower: &Cq) {
+        lower.progress_unhooked();
+    }
 }
 
 impl Hook<sys::fid_cq> {
-    /// Lets the core do its work once, without the deferred work. The caller is in one of the
-    /// application's calls.
-    pub fn progress_core(&self) {
-        let _ = self.with_lower(Cq::progress_unhooked);
-    }
-
     pub fn export(self: Arc<Self>) -> Result<Exported<sys::fid_cq>> {
         cq::export(self.lower.clone(), self)
     }

@@ -34,6 +34,9 @@ pub trait CompletionHook: Any + Member {
     /// Lets the lower provider do its work once. The caller is in one of the application's calls.
     fn progress(&self);
 
+    /// Does the same for the objects of all keys, and runs no deferred work.
+    fn progress_core(&self);
+
     /// What an endpoint in `domain` must be bound to in this object's place, if anything.
     fn for_key(&self, domain: &Arc<KeyDomain>) -> Result<Option<Arc<dyn AsFid>>>;
 
@@ -60,6 +63,9 @@ pub trait Hooked: Waitable {
     fn install_table(lower: &Object<Self>, layer: Layer, pending: &Pending);
 
     fn report_error(hook: &Hook<Self>, lower: &Object<Self>);
+
+    /// Lets the provider of `lower` do its work once, by a call that reaches no hook.
+    fn progress_unhooked(lower: &Object<Self>);
 }
 
 pub struct Hook<T: Hooked> {
@@ -230,6 +236,13 @@ impl<T: Hooked> CompletionHook for Hook<T> {
 
     fn progress(&self) {
         let _ = self.with_lower(T::progress);
+    }
+
+    fn progress_core(&self) {
+        let _ = self.with_lower(|lower| match &self.mux {
+            Some(mux) => mux.members(lower).iter().for_each(T::progress_unhooked),
+            None => T::progress_unhooked(lower),
+        });
     }
 
     fn for_key(&self, domain: &Arc<KeyDomain>) -> Result<Option<Arc<dyn AsFid>>> {

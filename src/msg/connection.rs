@@ -1,6 +1,5 @@
 //! One endpoint's connection: where it is made with proof, and where it is cut.
 
-use std::any::Any;
 use std::mem;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
@@ -12,7 +11,7 @@ use libfabric::pep::ConnRequest;
 use libfabric::{Errno, Result};
 
 use super::mailbox::{Mailbox, Message};
-use crate::cq_hook::{CompletionHook, CqHook, Hooks};
+use crate::cq_hook::{CompletionHook, Hooks};
 use crate::domain::Domain;
 use crate::ep_hook::{CutScope, EpHook, Peer};
 use crate::lease_monitor::{Right, Subscriber, Subscription};
@@ -140,7 +139,7 @@ impl Connection {
         {
             socket.reset();
             if let Some(hook) = state.cq_hooks.first() {
-                notice_reset(&**hook);
+                hook.progress_core();
             }
         }
         state.hand_to_tracker();
@@ -264,13 +263,6 @@ impl State {
     }
 }
 
-/// Has the core fail the operations of a socket that was reset, if `hook` is a completion queue's.
-fn notice_reset(hook: &dyn CompletionHook) {
-    if let Some(queue) = (hook as &dyn Any).downcast_ref::<CqHook>() {
-        queue.progress_core();
-    }
-}
-
 /// Cuts one connection when the lease monitor says so.
 struct ConnectionCutter {
     connection: Arc<Connection>,
@@ -301,7 +293,7 @@ impl ConnectionCutter {
             hook.defer(Box::new(move || {
                 let _ = connection.with_state(|state| {
                     if let (Some(_), Some(hook)) = (state.socket, own_hook.upgrade()) {
-                        notice_reset(&*hook);
+                        hook.progress_core();
                     }
                     state.shut_down()
                 });

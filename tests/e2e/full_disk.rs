@@ -117,21 +117,36 @@ fn a_revocation_does_not_write_over_a_backup_made_of_links() {
     assert_eq!(fs::read(&backup).unwrap(), saved);
 }
 
-#[test]
-fn a_running_job_records_what_it_denied_meanwhile() {
-    let site = Site::new();
-    let disk = SmallDisk::under(&site);
+/// A server with its audit file on `disk`, its client, and how often that was refused on a full disk.
+fn refuse_on_a_full_disk(site: &Site, disk: &SmallDisk) -> (Job, Peer, Peer, usize) {
     let key = site.shared_key(&["server", "client"]);
     let job = site.sharing("server", &key);
     fs::write(disk.path.join("audit"), "").unwrap();
     symlink(disk.path.join("audit"), &job.audit).unwrap();
-    let mut server = job.peer(Stack::MSG);
+    let server = job.peer(Stack::MSG);
     let mut client = site.sharing("client", &key).peer(Stack::MSG);
 
     disk.fill();
     // The file's last page has room for a few more records.
     let refused = (0..60).filter(|_| client.connect(server.address, b"").word == "refused").count();
     assert!(refused > 0 && refused < 60, "{refused}");
+    (job, server, client, refused)
+}
+
+#[test]
+fn a_job_that_ends_first_says_that_its_audit_file_is_incomplete() {
+    let site = Site::new();
+    let disk = SmallDisk::under(&site);
+    let (_, server, ..) = refuse_on_a_full_disk(&site, &disk);
+    let summary = server.finish();
+    assert!(summary.contains("are incomplete"), "{summary}");
+}
+
+#[test]
+fn a_running_job_records_what_it_denied_meanwhile() {
+    let site = Site::new();
+    let disk = SmallDisk::under(&site);
+    let (job, mut server, mut client, refused) = refuse_on_a_full_disk(&site, &disk);
     disk.make_room();
     eventually("the gap is recorded", || !job.records(Event::AuditGap).is_empty());
     assert_eq!(
@@ -142,4 +157,5 @@ fn a_running_job_records_what_it_denied_meanwhile() {
     client.assert_reaches(&mut server);
     let summary = server.finish();
     assert!(summary.contains(&format!(" {refused} denied")), "{summary}");
+    assert!(!summary.contains("incomplete"), "{summary}");
 }

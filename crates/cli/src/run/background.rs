@@ -23,7 +23,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::supervisor::Supervisor;
 use crate::key_service::open_home;
-use crate::output::print_line;
+use crate::output::{print_line, say};
 use crate::{agent, service};
 
 const RETRY_BACKOFF: Duration = Duration::from_secs(1);
@@ -97,16 +97,21 @@ pub fn serve() -> Result<()> {
         let _ = print_line(serde_json::json!(answer));
     })?;
     let _ = io::stdin().read_to_end(&mut Vec::new());
-    drop(started_agent.try_recv());
+    if let Ok((agent, audit)) = started_agent.try_recv() {
+        drop(agent);
+        if let Err(error) = audit.flush() {
+            say!("warning: the job's audit file and summary are incomplete: {error}; make room");
+        }
+    }
     Ok(())
 }
 
 /// Gives the task's answer. An agent is sent to `owner`, which stops it by dropping it.
-fn start(task: Task, owner: &mpsc::Sender<EmbeddedAgent>) -> Result<String> {
+fn start(task: Task, owner: &mpsc::Sender<(EmbeddedAgent, Arc<AuditFile>)>) -> Result<String> {
     match task {
         Task::Agent { job, socket, audit, tpm, grant_lifetime, key } => {
-            let defaults =
-                Options::new(job, socket.into(), Arc::new(AuditFile::open(audit.as_ref())?));
+            let audit = Arc::new(AuditFile::open(audit.as_ref())?);
+            let defaults = Options::new(job, socket.into(), audit.clone());
             let tpm = match tpm.as_deref() {
                 None | Some("auto") => TpmChoice::Auto,
                 Some("software") => TpmChoice::Software,
@@ -117,7 +122,7 @@ fn start(task: Task, owner: &mpsc::Sender<EmbeddedAgent>) -> Result<String> {
             let agent = EmbeddedAgent::start(&open_home()?, options)?;
             let enrolled = if agent.newly_enrolled() { ", enrolled just now" } else { "" };
             let answer = format!("{}{enrolled}", agent.tpm());
-            let _ = owner.send(agent);
+            let _ = owner.send((agent, audit));
             Ok(answer)
         }
         Task::Register { socket, request } => keep_registered(socket, request),
