@@ -29,9 +29,11 @@ done
 reaches stray-n1 stray-n2
 as alice head scancel "$job"
 eventually has_left_queue "$job"
-# Whichever end is told first cuts the connection, and the other may only see it close.
+# Whichever end is told first cuts the connection, and the other may only see it close. A node whose
+# own epilog is slow first hears that its peer's node has left the job.
+is_over='.reason == "job_ended" or .reason == "not_in_grant" or .event == "close"'
 for node in n1 n2; do
-    eventually --within 2 audited "$node" ".job == \"$job\" and (.reason == \"job_ended\" or .event == \"close\")"
+    eventually --within 2 audited "$node" ".job == \"$job\" and ($is_over)"
 done
 [[ $(for node in n1 n2; do records "$node" ".job == \"$job\" and .event == \"cut\""; done) ]] || fail 'no cut'
 is_cut_off stray-n1 stray-n2
