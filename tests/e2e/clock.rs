@@ -267,6 +267,7 @@ impl<'a> Host<'a> {
             [authority]
             listen = "127.0.0.1:{port}"
             lease = "{lease}s"
+            grace = "0s"
             manufacturers = {none:?}
             state = {state:?}
             audit = {audit:?}
@@ -343,7 +344,7 @@ fn cluster_outlives_steps_of(stepped: &str, port: u16) {
         second.assert_uncut();
     }
 
-    // Without the authority the grants run out, whatever the wall clock shows.
+    // Without the authority or a grace the grants run out, whatever the wall clock shows.
     drop(authority);
     first.await_cut(DenyReason::GrantExpired);
 }
