@@ -49,7 +49,7 @@ pub use self::dispatch::Reply;
 use self::recovery_progress::Progress;
 pub use self::sweep::Sweeper;
 use crate::error::{Error, Result};
-use crate::model::Change;
+use crate::model::{Change, Revocation};
 use crate::state::{Availability, State};
 use crate::store::CLOCK_FILE;
 use crate::{manufacturers, setup};
@@ -186,6 +186,18 @@ impl Api {
             self.audit_best_effort(record);
         }
         state.check_stored()
+    }
+
+    /// The same for one revocation of an administrator's, which goes in the nodes' receipts too.
+    fn revoke_and_remember(
+        &self,
+        state: &mut State,
+        revocation: Revocation,
+        record: Record,
+    ) -> Result<()> {
+        let mut changes = state.records.revocation_changes(&revocation, self.clock.now());
+        changes.extend(state.remember([revocation]));
+        self.revoke(state, changes, [record])
     }
 
     /// Audits something that must take effect even if the disk is full, such as a revocation.

@@ -1,7 +1,7 @@
 //! What a restore keeps of the database that it replaces.
 
 use crate::error::Result;
-use crate::model::{Contents, MAX_RECENT};
+use crate::model::{Contents, add_recent};
 
 /// Gives `backup` with the revocations in `replaced`, and whether that is the same authority's.
 pub fn merge(backup: Contents, replaced: Contents) -> Result<(Contents, bool)> {
@@ -65,8 +65,6 @@ pub fn add_revocations(mut backup: Contents, other: Contents, has_newer_key: boo
     // The authority applies these when it starts.
     let lost =
         other.recent_revocations.into_iter().filter(|(before, _)| backup.stamp.revision <= *before);
-    let recent = &mut backup.recent_revocations;
-    recent.extend(lost);
-    recent.drain(..recent.len().saturating_sub(MAX_RECENT));
+    add_recent(&mut backup.recent_revocations, lost);
     backup
 }

@@ -12,4 +12,4 @@ pub use self::change::{Change, QuoteRequest, Recovery, SchedulerStatus, Stamp};
 pub use self::contents::Contents;
 pub use self::job::{Allocation, JobChange, JobRecord, KeyUseRecord, Revoker};
 pub use self::node::{Node, StoredToken};
-pub use self::revocation::{MAX_RECENT, RecentRevocations, Revocation};
+pub use self::revocation::{RecentRevocations, Revocation, add_recent};

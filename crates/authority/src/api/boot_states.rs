@@ -63,14 +63,16 @@ impl AdminHandler<'_> {
         let known = &state.records.boot_states;
         ensure!(known.contains_key(name), "there is no state {name}; see `authkey boot list`");
         let record = self.record(Event::Admin, format!("{}{name}", trail::REMOVED_BOOT_STATE));
-        let mut changes = vec![Change::BootState(name.clone(), None)];
         if known.len() == 1 {
             // Removing the last state ends the boot policy, which gives a right.
             self.api.audit_or_refuse(record)?;
-            state.commit(changes)?;
+            state.commit(vec![Change::BootState(name.clone(), None)])?;
         } else {
-            changes.extend(state.remember([Revocation::BootState(name.clone())]));
-            self.api.revoke(&mut state, changes, [record])?;
+            self.api.revoke_and_remember(
+                &mut state,
+                Revocation::BootState(name.clone()),
+                record,
+            )?;
         }
         Ok(Response::Boot(state.records.boot_states.values().cloned().collect()))
     }

@@ -97,14 +97,13 @@ impl AdminHandler<'_> {
 
     pub fn unbind_port(&self, name: NodeName, port: &Interface) -> Result<Response> {
         let mut state = self.api.state_for_change()?;
-        let mut ports = state.records.enforcers.bindings.get(&name).cloned().unwrap_or_default();
-        let Binding { host, .. } = ports.remove(port).ok_or_else(|| {
+        let ports = state.records.enforcers.bindings.get(&name);
+        let Binding { host, .. } = ports.and_then(|ports| ports.get(port)).ok_or_else(|| {
             Error::Invalid(format!("{port} of {name} is not bound; see `authkey enforcer list`"))
         })?;
-        let mut changes = vec![Change::Bindings([(name.clone(), ports)].into())];
-        changes.extend(state.remember([Revocation::Port(name.clone(), port.clone())]));
         let action = format!("{}{port} from {host}", trail::UNBOUND);
-        self.api.revoke(&mut state, changes, [self.record_about(&name, Event::Admin, action)])?;
+        let record = self.record_about(&name, Event::Admin, action);
+        self.api.revoke_and_remember(&mut state, Revocation::Port(name, port.clone()), record)?;
         Ok(Response::Done)
     }
 }

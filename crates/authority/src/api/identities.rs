@@ -79,10 +79,8 @@ impl AdminHandler<'_> {
             state.records.identities.values().any(|identity| identity.name == *name),
             "there is no identity {name}; see `authkey authority identity list`"
         );
-        let mut changes = vec![Change::Identity(name.clone(), None)];
-        changes.extend(state.remember([Revocation::Identity(name.clone())]));
         let record = self.record(Event::Admin, format!("{}{name}", trail::REMOVED_IDENTITY));
-        self.api.revoke(&mut state, changes, [record])?;
+        self.api.revoke_and_remember(&mut state, Revocation::Identity(name.clone()), record)?;
         drop(state);
         self.api.provide_local_admin()?;
         Ok(Response::Done)

@@ -20,13 +20,8 @@ impl AdminHandler<'_> {
         let record =
             self.record(Event::JobRevoke, "revoked").with_member(&Member::Job(name.clone()));
         let revocation = Revocation::Job(name, Revoker::Admin, now + lifetime);
-        let mut changes = state.records.revocation_changes(&revocation, now);
-        changes.extend(state.remember([revocation]));
-        self.api.revoke(
-            &mut state,
-            changes,
-            [record.until(self.api.clock.to_wall(now + lifetime))],
-        )?;
+        let record = record.until(self.api.clock.to_wall(now + lifetime));
+        self.api.revoke_and_remember(&mut state, revocation, record)?;
         Ok(Response::Keys(Ok(if is_running { KeyResponse::Done } else { KeyResponse::NotRunning })))
     }
 

@@ -11,7 +11,7 @@ use super::access::NodeHandler;
 use crate::error::Result;
 use crate::model::{Allocation, JobChange, JobRecord};
 use crate::state::State;
-use crate::state::jobs::{Job, JobChanges};
+use crate::state::jobs::{Job, JobChanges, allocation_in};
 
 /// A statement by the scheduler or a user that one component of a job has these nodes.
 pub struct Placement<'a> {
@@ -57,11 +57,7 @@ impl Api {
         };
         change.record.runs.insert(attempt.id, attempt.run);
         for node in nodes {
-            let allocation = match job {
-                Some(job) => job.allocation_in(&mut change, node),
-                None => change.allocations.entry(node.clone()).or_default(),
-            };
-            allocation.components.entry(attempt.id).or_insert(true);
+            allocation_in(&mut change, job, node).components.entry(attempt.id).or_insert(true);
         }
         if let Some(job) = job {
             let departed = job.allocations.keys().filter(|node| !nodes.contains(node));

@@ -121,11 +121,9 @@ impl Api {
             Vec::new()
         });
         let time = humantime::format_rfc3339_seconds(kept.wall);
-        warn!("{cause}, and holds the changes up to {time}");
-        self.audit_best_effort(
-            self.record(Event::Restore)
-                .detailed(format!("{cause}, and holds the changes up to {time}")),
-        );
+        let news = format!("{cause}, and holds the changes up to {time}");
+        warn!("{news}");
+        self.audit_best_effort(self.record(Event::Restore).detailed(news));
 
         state.begin()?;
         if let Some(recovery) =

@@ -78,7 +78,7 @@ impl Api {
     pub fn metrics(&self) -> String {
         let overview = self.overview();
         let reconciled = overview.reconciled.map_or(0, |time| since_epoch(time).as_secs());
-        let state = self.state_with_reports();
+        let state = self.state();
         let names = state.records.enforcers.bindings.keys();
         let enforcers = names.len() as u64;
         let online =
@@ -135,7 +135,7 @@ impl Api {
     }
 
     pub(super) fn list_jobs(&self) -> Vec<JobInfo> {
-        let state = self.state_with_reports();
+        let state = self.state();
         let jobs = state.records.jobs.running().map(|(name, job)| JobInfo {
             job: name.clone(),
             uid: job.record.uid,

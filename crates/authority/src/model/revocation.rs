@@ -14,10 +14,19 @@ use super::job::Revoker;
 
 /// Every node is sent this many of the administrators' latest revocations, so that it can hand them
 /// back.
-pub const MAX_RECENT: usize = 64;
+const MAX_RECENT: usize = 64;
 
 /// Revocations that have not been lifted, each with the revision before it. The oldest comes first.
 pub type RecentRevocations = Vec<(Revision, Revocation)>;
+
+/// Adds `new` at the end of `recent`, and drops the oldest beyond the limit.
+pub fn add_recent(
+    recent: &mut RecentRevocations,
+    new: impl IntoIterator<Item = (Revision, Revocation)>,
+) {
+    recent.extend(new);
+    recent.drain(..recent.len().saturating_sub(MAX_RECENT));
+}
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Revocation {

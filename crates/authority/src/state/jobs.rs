@@ -44,16 +44,6 @@ impl Job {
         held.map(|(&id, &run)| JobAttempt { id, run }).collect()
     }
 
-    /// The allocation on `node` as it will be after `change`.
-    pub fn allocation_in<'a>(
-        &self,
-        change: &'a mut JobChange,
-        node: &NodeName,
-    ) -> &'a mut Allocation {
-        let present = || self.allocations.get(node).cloned().unwrap_or_default();
-        change.allocations.entry(node.clone()).or_insert_with(present)
-    }
-
     /// Takes the component `id` from `nodes`. A job that is left with no node has ended.
     pub fn release<'a>(
         &self,
@@ -63,13 +53,26 @@ impl Job {
         now: SystemTime,
     ) {
         for node in nodes {
-            self.allocation_in(change, node).components.entry(id).and_modify(|held| *held = false);
+            allocation_in(change, Some(self), node)
+                .components
+                .entry(id)
+                .and_modify(|held| *held = false);
         }
         if !change.keeps_a_node() && self.nodes().all(|node| change.allocations.contains_key(node))
         {
             change.record.ended.get_or_insert(now);
         }
     }
+}
+
+/// The allocation on `node` as it will be after `change` to `job`, which may be new.
+pub fn allocation_in<'a>(
+    change: &'a mut JobChange,
+    job: Option<&Job>,
+    node: &NodeName,
+) -> &'a mut Allocation {
+    let present = || job.and_then(|job| job.allocations.get(node)).cloned().unwrap_or_default();
+    change.allocations.entry(node.clone()).or_insert_with(present)
 }
 
 pub type JobChanges = BTreeMap<JobId, JobChange>;

@@ -7,10 +7,10 @@ use authkey_proto::NodeName;
 use authkey_proto::shared::Member;
 use authkey_trust::enrol::Enrolment;
 
-use super::jobs::JobChanges;
+use super::jobs::{JobChanges, allocation_in};
 use super::nodes::NodeChanges;
 use super::{Records, State};
-use crate::model::{Change, JobChange, MAX_RECENT, Node, Revocation};
+use crate::model::{Change, JobChange, Node, Revocation, add_recent};
 
 impl Records {
     /// A node that loses its enrolment, or changes its TPM, also loses its jobs for good.
@@ -22,7 +22,7 @@ impl Records {
                 for (job_name, job) in self.jobs.on_node(name) {
                     let change =
                         jobs.entry(job_name.clone()).or_insert_with(|| JobChange::new(&job.record));
-                    job.allocation_in(change, name).revoked = true;
+                    allocation_in(change, Some(job), name).revoked = true;
                 }
             }
         }
@@ -111,8 +111,7 @@ impl State {
         let old = &*self.records.recent_revocations;
         let mut recent = old.clone();
         recent.retain(|(_, revocation)| !is_lifted(revocation));
-        recent.extend(made.into_iter().map(|revocation| (self.stamp.revision, revocation)));
-        recent.drain(..recent.len().saturating_sub(MAX_RECENT));
+        add_recent(&mut recent, made.into_iter().map(|made| (self.stamp.revision, made)));
         (recent != *old).then_some(Change::RecentRevocations(recent))
     }
 }

@@ -12,7 +12,7 @@ use tracing::{error, info};
 
 use super::{State, load_contents};
 use crate::error::{Error, Result};
-use crate::model::{Change, Contents, MAX_RECENT, Recovery, Stamp};
+use crate::model::{Change, Contents, Recovery, Stamp, add_recent};
 use crate::store::News;
 
 const SETTLE_INTERVAL: Duration = Duration::from_secs(60);
@@ -31,7 +31,7 @@ impl State {
 
     /// Keeps other instances from writing, and catches up.
     pub fn begin(&mut self) -> Result<()> {
-        if !self.store.is_shared() || self.store.is_locked() {
+        if !self.store.is_shared() {
             return Ok(());
         }
         // Catching up unlocks if it has to begin a recovery.
@@ -202,8 +202,7 @@ impl State {
         let lost = old.recent_revocations.iter().filter(|entry| {
             kept.revision <= entry.0 && !self.records.recent_revocations.contains(entry)
         });
-        recent.extend(lost.cloned());
-        recent.drain(..recent.len().saturating_sub(MAX_RECENT));
+        add_recent(&mut recent, lost.cloned());
         self.begin_recovery(kept, known, vec![Change::RecentRevocations(recent)]).inspect_err(
             |_| {
                 self.stamp.revision = known;

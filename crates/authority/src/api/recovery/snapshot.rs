@@ -13,7 +13,7 @@ use crate::api::Api;
 use crate::api::user_jobs::RECOVERED_RUN;
 use crate::model::{Change, JobChange, JobRecord, Revocation, Revoker};
 use crate::state::State;
-use crate::state::jobs::JobChanges;
+use crate::state::jobs::{JobChanges, allocation_in};
 use crate::state::revocations::revoke_key;
 
 /// The revoked jobs in `snapshot`. It doesn't say who revoked them, so they count as their owners'
@@ -139,10 +139,7 @@ impl Api {
             removed.map(|(other, reason)| (other, Some(*reason))).chain([(node, None)])
         {
             let runs = change.record.runs.clone();
-            let allocation = match known {
-                Some(job) => job.allocation_in(&mut change, other),
-                None => change.allocations.entry(other.clone()).or_default(),
-            };
+            let allocation = allocation_in(&mut change, known, other);
             if reason.is_some() {
                 allocation.components.extend(runs.into_keys().map(|id| (id, false)));
                 allocation.revoked |= reason == Some(DenyReason::NodeRevoked);
