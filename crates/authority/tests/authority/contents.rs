@@ -116,6 +116,9 @@ impl Contents {
                 .unwrap();
         let mut all: Vec<_> = all.iter().map(|entry| (entry.name.as_str(), entry.role)).collect();
         all.sort_by_key(|(name, _)| *name);
+        if !crate::USES_POSTGRESQL {
+            assert_eq!(all, [("admin", ClientRole::Admin), ("slurm", ClientRole::Scheduler)]);
+        }
         // An instance that shares a database adds an administrator of its own.
         all.dedup_by_key(|(_, role)| *role);
         assert!(matches!(all[..], [(_, ClientRole::Admin), ("slurm", ClientRole::Scheduler)]));
