@@ -56,14 +56,13 @@ fn on_tcp_a_connect_that_lacks_a_thread_is_not_told_to_try_again() {
 
 #[test]
 fn on_tcp_a_caller_passes_a_firewall_that_admits_only_its_chosen_port() {
-    // The last rule keeps a knock's orderly close from ending, as a slow network would for a while.
-    const FIREWALL: &str = "PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && nft '
+    const FIREWALL: &str = "PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && nft \"
         add table filter; add chain filter in { type filter hook input priority 0; }
         add rule filter in tcp dport 5000 tcp sport != 8800-8899 reject with tcp reset
-        add rule filter in tcp dport 5000 tcp flags fin drop' && exec \"$@\"";
+        add rule filter in tcp flags & fin == fin $0\" && exec \"$@\"";
     let site = Site::new();
-    at_once(msg_stacks(), |stack| {
-        let namespace = ["unshare", "--map-root-user", "--net", "sh", "-c", FIREWALL, "sh"];
+    let call_through = |stack, fins| {
+        let namespace = ["unshare", "--map-root-user", "--net", "sh", "-c", FIREWALL, fins];
         let target = site.key("k").inside(namespace).option("--port", 5000).peer(stack);
         let pid = target.pid().to_string();
         let enter = ["nsenter", "--preserve-credentials", "--user", "--net", "--target", &pid];
@@ -76,5 +75,10 @@ fn on_tcp_a_caller_passes_a_firewall_that_admits_only_its_chosen_port() {
             let member = site.key("k").inside(enter).option("--addr", ip).option("--port", port);
             assert_eq!(call(&member, mode, target.address, stack).0, [errno], "port {port}");
         }
-    });
+    };
+    // Without FINs a knock's orderly close doesn't end, as on a slow network for a while. Both ends'
+    // must go: a listener that has closed, and hears of no close, refuses the caller's next connect.
+    for fins in ["accept", "drop"] {
+        at_once(msg_stacks(), |stack| call_through(stack, fins));
+    }
 }
