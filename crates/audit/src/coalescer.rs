@@ -132,6 +132,9 @@ fn merge(first: &mut Record, next: &Record) {
         first.uid = Coalescer::SEVERAL_USERS;
     }
     first.count = first.count.saturating_add(next.count);
+    let sum = |a: Option<u64>, b| a.into_iter().chain(b).reduce(u64::saturating_add);
+    first.sent = sum(first.sent, next.sent);
+    first.received = sum(first.received, next.received);
 }
 
 #[cfg(test)]

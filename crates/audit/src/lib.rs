@@ -1,9 +1,11 @@
 //! Audit records and where they are kept, as `docs/audit.md` describes them.
 //!
 //! A job appends [`Record`]s to a plain [`AuditFile`]. A service keeps a chained and rotated
-//! [`AuditTrail`], which [`verify`] checks. A [`Reader`] reads both.
+//! [`AuditTrail`], which [`verify`] checks. A [`Reader`] reads both, and [`Batches`] reads a trail
+//! for the authority to copy.
 
 mod audit_file;
+mod batches;
 mod chain;
 mod coalescer;
 mod files;
@@ -14,6 +16,7 @@ mod trail;
 mod verify;
 
 pub use audit_file::{AuditFile, AuditSink};
+pub use batches::{Batch, Batches, Position};
 pub use chain::{ChainHead, ascii};
 pub use coalescer::Coalescer;
 pub use reader::{Entry, Reader};

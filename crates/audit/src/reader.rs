@@ -80,6 +80,20 @@ impl Reader {
         Self { queue: [Source::Live(file)].into(), ..Self::default() }
     }
 
+    /// Leaves out the finished files that end before the record `seq`. It must not have been read yet.
+    pub(crate) fn skip_files_before(&mut self, seq: u64) {
+        let starts_in_time = |source: &Source| match source {
+            Source::Finished(path) => path
+                .file_name()
+                .and_then(|name| files::number_of(name.to_str()?))
+                .is_some_and(|first| first <= seq),
+            _ => false,
+        };
+        while self.queue.get(1).is_some_and(starts_in_time) {
+            self.queue.pop_front();
+        }
+    }
+
     /// Whether more may come after its end.
     pub fn follows(&self) -> bool {
         self.follow

@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 
 /// The version of the record format.
 pub const VERSION: u32 = 1;
+/// The most bytes that a service keeps of a record's `detail`, and of its other texts.
+const MAX_DETAIL: usize = 1024;
+const MAX_TEXT: usize = 255;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -36,7 +39,7 @@ pub enum Event {
     JobStart,
     /// A job ended on a node, or on all of them.
     JobEnd,
-    /// Traffic of a job went around the provider, or a job of several nodes never used it.
+    /// Traffic of a job went around the provider, or a user's own job of several nodes never used it.
     Unprotected,
     /// A node proved its TPM, and was enrolled.
     Enrol,
@@ -58,6 +61,14 @@ pub enum Event {
     Reinstate,
     /// The authority found that its database had gone back to an earlier state.
     Restore,
+    /// A summary of a job's connections with one node, since the last such summary.
+    Traffic,
+    /// A step chose another level than its partition's.
+    LevelChoice,
+    /// A step that is only observed moved data between nodes, in a way that authkey could protect.
+    Protectable,
+    /// The same, in a way that it could not.
+    Unprotectable,
 }
 
 /// Whose records these are.
@@ -109,6 +120,14 @@ pub struct Record {
     pub detail: Option<String>,
     /// How many events this record covers.
     pub count: u64,
+    /// When the period of a summary began. RFC 3339, in UTC.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub since: Option<String>,
+    /// How many bytes a summary's connections sent and received in that period, if that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sent: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub received: Option<u64>,
 }
 
 impl Record {
@@ -137,6 +156,9 @@ impl Record {
             step: None,
             detail: None,
             count: 1,
+            since: None,
+            sent: None,
+            received: None,
         }
     }
 
@@ -176,6 +198,31 @@ impl Record {
         Self { expires: Some(rfc3339(time)), ..self }
     }
 
+    pub fn at(self, time: SystemTime) -> Self {
+        Self { time: rfc3339(time), ..self }
+    }
+
+    /// Adds when the period that it sums up began.
+    pub fn beginning(self, time: SystemTime) -> Self {
+        Self { since: Some(rfc3339(time)), ..self }
+    }
+
+    /// Whether its peer has proved to be in another job.
+    pub fn is_between_jobs(&self) -> bool {
+        self.peer_job.is_some() && self.peer_job != self.job
+    }
+
+    /// Whether an agent sends it to the authority. A job's own connections go only as summaries.
+    pub fn is_for_cluster(&self) -> bool {
+        use Event::*;
+        match self.event {
+            Allow | Close => self.is_between_jobs(),
+            Deny | Cut | JobEnd | AuditGap | Traffic => true,
+            Unprotected | LevelChoice | Protectable | Unprotectable => true,
+            _ => false,
+        }
+    }
+
     /// Adds the cause of a denial or a cut.
     pub fn because(self, denial: Denial) -> Self {
         Self { reason: Some(denial.reason), by_peer: Some(denial.by_peer), ..self }
@@ -186,11 +233,37 @@ impl Record {
         Self { detail: Some(detail.to_string()), ..self }
     }
 
+    /// Cuts its texts to the lengths that a service keeps.
+    pub fn shorten(&mut self) {
+        let truncate = |text: &mut String, max: usize| {
+            if text.len() > max {
+                text.truncate((0..=max).rfind(|at| text.is_char_boundary(*at)).unwrap_or(0));
+            }
+        };
+        let Self { time, node, peer_node, key_id, connection, expires, step, since, .. } = self;
+        let optional = [peer_node, key_id, connection, expires, step, since].into_iter().flatten();
+        for text in optional.chain([time, node]) {
+            truncate(text, MAX_TEXT);
+        }
+        if let Some(detail) = &mut self.detail {
+            truncate(detail, MAX_DETAIL);
+        }
+    }
+
     /// The record's line, with its newline.
     pub fn to_line(&self) -> String {
         let mut line = serde_json::to_string(self).expect("a record is plain data");
         line.push('\n');
         line
+    }
+
+    /// The same without the fields that are null, which takes half the space.
+    pub fn to_short_line(&self) -> String {
+        let mut value = serde_json::to_value(self).expect("a record is plain data");
+        if let Some(fields) = value.as_object_mut() {
+            fields.retain(|_, field| !field.is_null());
+        }
+        format!("{value}\n")
     }
 
     /// Reads one line. Fields that this release doesn't know are ignored.

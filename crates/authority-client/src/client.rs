@@ -1,9 +1,12 @@
 //! What an agent and an enforcer have in common, as enrolled clients of the authority.
 
+use std::io;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use authkey_audit::{AuditSink, AuditTrail, Event, Origin, Record};
+use authkey_audit::{AuditSink, AuditTrail, Event, Origin, Record, TrailSettings};
 use authkey_cluster::SteadyClock;
 use authkey_cluster::config::Config;
 use authkey_cluster::wire::{
@@ -29,6 +32,9 @@ pub struct Client {
     /// The name that the service is enrolled under.
     pub name: NodeName,
     pub trail: AuditTrail,
+    /// The records that go to the authority, which a job's own connections can't push out. Only an agent
+    /// has this second trail.
+    pub cluster_trail: Option<AuditTrail>,
     /// The authority's time, as this host counts it between answers.
     pub clock: Arc<SteadyClock>,
     /// What the log calls the service: "node" or "enforcer".
@@ -36,7 +42,7 @@ pub struct Client {
     authority: Instances,
     origin: Origin,
     offline_reason: Mutex<Option<Refusal>>,
-    skew: Mutex<Option<i64>>,
+    has_heard_time: AtomicBool,
 }
 
 /// Takes the state folder, which one agent or enforcer has at a time.
@@ -66,13 +72,26 @@ impl Client {
             config,
             name,
             trail,
+            cluster_trail: None,
             clock,
             role,
             authority,
             origin,
             offline_reason: Some(starting).into(),
-            skew: Mutex::default(),
+            has_heard_time: false.into(),
         })
+    }
+
+    pub fn cluster_trail_folder(&self) -> PathBuf {
+        self.config.agent.audit.join("cluster")
+    }
+
+    pub fn with_cluster_trail(self) -> Result<Self, Error> {
+        let (folder, own) = (self.cluster_trail_folder(), self.config.audit.settings());
+        let settings = TrailSettings { file_size: own.file_size / 4, syslog: None, ..own };
+        let trail = AuditTrail::open(&folder, self.origin.clone(), settings)
+            .map_err(FileError::at(&folder))?;
+        Ok(Self { cluster_trail: Some(trail), ..self })
     }
 
     pub fn connect(
@@ -122,16 +141,18 @@ impl Client {
         else {
             return Err(CallError::UnexpectedResponse);
         };
-        *lock(&self.skew) = Some(match time.duration_since(SystemTime::now()) {
-            Ok(ahead) => ahead.as_millis() as i64,
-            Err(behind) => -(behind.duration().as_millis() as i64),
-        });
-        Ok((response, self.clock.follow(time, asked)))
+        let moved = self.clock.follow(time, asked);
+        self.has_heard_time.store(true, Ordering::Relaxed);
+        Ok((response, moved))
     }
 
-    /// By how many milliseconds the authority's clock was last ahead of this host's wall clock.
+    /// By how many milliseconds the authority's clock is ahead of this host's wall clock.
     pub fn skew(&self) -> Option<i64> {
-        *lock(&self.skew)
+        let skew = match self.clock.now().duration_since(SystemTime::now()) {
+            Ok(ahead) => ahead.as_millis() as i64,
+            Err(behind) => -(behind.duration().as_millis() as i64),
+        };
+        self.has_heard_time.load(Ordering::Relaxed).then_some(skew)
     }
 
     /// Why the service is not in touch with the authority, if it isn't.
@@ -164,10 +185,28 @@ impl Client {
         Record::new(SystemTime::now(), event, &self.origin)
     }
 
+    /// After an error, whatever `record` would have permitted must not happen.
+    pub fn audit(&self, record: Record) -> io::Result<()> {
+        let copy = record.is_for_cluster().then(|| record.clone());
+        let is_right = record.event == Event::Allow;
+        let outcome = self.trail.write(record);
+        if let Some(copy) = copy.filter(|_| outcome.is_ok() || !is_right) {
+            self.audit_for_cluster(copy);
+        }
+        outcome
+    }
+
+    /// Records something in the cluster's trail alone. That trail accounts for what it can't write.
+    pub fn audit_for_cluster(&self, record: Record) {
+        if let Some(trail) = &self.cluster_trail {
+            let _ = trail.write(record);
+        }
+    }
+
     /// Records something that holds even if it can't be written. The trail's health shows a
     /// failure.
     pub fn audit_best_effort(&self, record: Record) {
-        let _ = self.trail.write(record);
+        let _ = self.audit(record);
     }
 
     pub fn audit_denial(&self, record: Record, refusal: &Refusal) {

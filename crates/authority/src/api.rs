@@ -4,12 +4,15 @@
 //! for its subject does the rest. For example, `grants` signs or refuses each grant.
 
 mod access;
+mod audit_queries;
+mod audit_uploads;
 mod boot_states;
 mod connection;
 mod dispatch;
 mod enforcers;
 mod enrolment;
 mod grants;
+mod health;
 mod identities;
 mod job_revocations;
 mod jobs;
@@ -23,6 +26,7 @@ mod scheduler;
 mod shared_keys;
 mod status;
 mod sweep;
+mod tokens;
 mod user_jobs;
 
 use std::ops::{Deref, DerefMut};
@@ -48,6 +52,7 @@ pub use self::connection::Connection;
 pub use self::dispatch::Reply;
 use self::recovery_progress::Progress;
 pub use self::sweep::Sweeper;
+use crate::cluster_audit::ClusterAudit;
 use crate::error::{Error, Result};
 use crate::model::{Change, Revocation};
 use crate::state::{Availability, State};
@@ -67,6 +72,7 @@ pub struct Api {
     manufacturers: EkPolicy,
     key_change_rates: Mutex<quota::ChangeRates>,
     trail: AuditTrail,
+    cluster_audit: ClusterAudit,
     origin: Origin,
     grants_signed: AtomicU64,
     request_latency: LatencyHistogram,
@@ -109,6 +115,7 @@ impl Api {
         let last_known = setup::last_revision(&config);
         let state = State::load(store, &config, clock.clone(), last_known.unwrap_or_default())?;
         let api = Self {
+            cluster_audit: ClusterAudit::new(&config, &state, clock.wall()),
             trail: trail.map_err(FileError::at(audit_folder))?,
             manufacturers: manufacturers::load(&config.authority.manufacturers)?,
             key_change_rates: Mutex::default(),

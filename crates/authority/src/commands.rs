@@ -5,6 +5,7 @@ use std::time::SystemTime;
 use std::{fs, io};
 
 use authkey_cluster::config::Config;
+use authkey_cluster::wire::Revision;
 use authkey_io::Waker;
 use authkey_io::file::{self, FileError};
 use authkey_io::host::{self, SystemClock};
@@ -24,9 +25,9 @@ pub struct Restored {
     pub is_merged: bool,
 }
 
-/// Writes the whole database to the new SQLite file `to`. The authority may be running.
-pub fn backup(config: &Config, to: &Path) -> Result<()> {
-    ensure!(!to.exists(), "{to:?} exists; name a new file");
+/// Writes the whole database to the SQLite file `to`, and gives whether that was not so already. The
+/// authority may be running. Only a backup is ever replaced, and only with `replace`.
+pub fn backup(config: &Config, to: &Path, replace: bool) -> Result<bool> {
     let folder = &config.authority.state;
     let store = match &config.authority.database {
         Some(url) => Store::postgres(url, folder, Waker::new()?)?,
@@ -35,11 +36,26 @@ pub fn backup(config: &Config, to: &Path) -> Result<()> {
     let mut contents = read_whole(store)?;
     // The database's dates are by this clock, which may differ from the wall clock.
     contents.clock = fs::read(folder.join(CLOCK_FILE)).ok();
-    write_file(contents, to, Some(host::uid()), || Ok(()))
+    if to.exists() {
+        let is_live =
+            fs::canonicalize(to).ok() == fs::canonicalize(Store::sqlite_path(folder)).ok();
+        ensure!(!is_live, "{to:?} is the authority's own database; name another file");
+        let old = Store::file(to).and_then(read_whole);
+        ensure!(old.is_ok(), "{to:?} exists, and is no backup; name a new file");
+        if old.is_ok_and(|old| old.stamp == contents.stamp) {
+            return Ok(false);
+        }
+        ensure!(
+            replace,
+            "{to:?} exists, and holds another state; name a new file, or pass --replace"
+        );
+    }
+    write_file(contents, to, Some(host::uid()), replace, || Ok(())).map(|()| true)
 }
 
 /// Makes the backup at `from` the configured database. Replacing one is an error without `replace`.
-pub fn restore(config: &Config, from: &Path, replace: bool) -> Result<Restored> {
+/// Gives `None` if the database is that backup, restored and not served since.
+pub fn restore(config: &Config, from: &Path, replace: bool) -> Result<Option<Restored>> {
     let _lock = setup::lock_folder(config)?;
     let (folder, backup) = (&config.authority.state, read_whole(Store::file(from)?)?);
     let exists = |name| {
@@ -48,10 +64,18 @@ pub fn restore(config: &Config, from: &Path, replace: bool) -> Result<Restored> 
         ))
     };
     let path = Store::sqlite_path(folder);
+    let is_restored = |present: &Contents| {
+        present.recovery.as_ref().is_some_and(|recovery| {
+            recovery.began.is_none() && recovery.cause == restored_cause(&backup)
+        })
+    };
     let mut set_aside = None;
     let is_merged;
     if config.authority.database.is_some() {
         let mut store = setup::open(config, Waker::new()?)?;
+        if store.load().ok().flatten().is_some_and(|present| is_restored(&present)) {
+            return Ok(None);
+        }
         if store.has_authority()? && !replace {
             return Err(exists(store.name()));
         }
@@ -60,7 +84,7 @@ pub fn restore(config: &Config, from: &Path, replace: bool) -> Result<Restored> 
         store.substitute_keys = (!is_readable).then(|| backup.signing_keys.clone());
         if let Some(replaced) = store.load_whole()? {
             let copy = Store::sqlite_path(set_aside.insert(make_folder(folder, "replaced")?));
-            write_file(replaced, &copy, None, || Ok(()))?;
+            write_file(replaced, &copy, None, true, || Ok(()))?;
         }
         // Other instances may be running, so what is kept is read under the lock.
         store.lock()?;
@@ -69,34 +93,45 @@ pub fn restore(config: &Config, from: &Path, replace: bool) -> Result<Restored> 
             restored_contents(config, backup, store.load_whole()?, is_readable)?;
         store.replace(contents)?;
     } else {
-        if path.exists() && !replace {
-            return Err(exists(format!("{path:?}")));
-        }
         // Closing the old database also leaves it whole without its log, in case the restore is
         // interrupted. It may be too damaged for that.
         let replaced = Store::file(&path).and_then(read_whole).ok();
+        if replaced.as_ref().is_some_and(is_restored) {
+            return Ok(None);
+        }
+        if path.exists() && !replace {
+            return Err(exists(format!("{path:?}")));
+        }
         let contents;
         (contents, is_merged) = restored_contents(config, backup, replaced, true)?;
-        write_file(contents, &path, None, || {
+        write_file(contents, &path, None, true, || {
             set_aside = link_aside(&path, "replaced")?;
             Ok(())
         })?;
     }
-    Ok(Restored { set_aside, is_merged })
+    Ok(Some(Restored { set_aside, is_merged }))
+}
+
+fn restored_cause(backup: &Contents) -> String {
+    let Revision { generation, serial } = backup.stamp.revision;
+    format!("the database was restored from a backup of revision {generation}.{serial}")
 }
 
 /// Copies the state folder's database to the empty one that is configured, and sets the former aside.
-/// Gives the folder in which it is then.
-pub fn move_to_postgresql(config: &Config) -> Result<PathBuf> {
+/// Gives the folder in which it is then, or `None` if it has been moved already.
+pub fn move_to_postgresql(config: &Config) -> Result<Option<PathBuf>> {
     ensure!(config.authority.database.is_some(), "set `database` under [authority] first");
     let _lock = setup::lock_folder(config)?;
     let path = Store::sqlite_path(&config.authority.state);
-    ensure!(
-        path.exists(),
-        "there is no {path:?} to move; if it has been moved, start the authority"
-    );
-    let contents = read_whole(Store::file(&path)?)?;
     let mut store = setup::open(config, Waker::new()?)?;
+    if !path.exists() {
+        ensure!(
+            store.has_authority()?,
+            "there is no {path:?} to move; check `state` under [authority]"
+        );
+        return Ok(None);
+    }
+    let contents = read_whole(Store::file(&path)?)?;
     store.lock()?;
     ensure!(
         !store.has_authority()?,
@@ -107,17 +142,19 @@ pub fn move_to_postgresql(config: &Config) -> Result<PathBuf> {
     // Left in place, it would undo later revocations if the setting were ever removed.
     let kept = link_aside(&path, "moved")?.unwrap_or_default();
     fs::remove_file(&path).map_err(FileError::at(&path))?;
-    Ok(kept)
+    Ok(Some(kept))
 }
 
-/// Creates a new authority, although the host shows that there has been another.
-pub fn create(config: &Config) -> Result<()> {
+/// Creates a new authority, although the host shows that there has been another. Gives `false`
+/// if the database holds one already.
+pub fn create(config: &Config) -> Result<bool> {
     let _lock = setup::lock_folder(config)?;
     let mut store = setup::open(config, Waker::new()?)?;
     let is_new = setup::create(&mut store, config, &SystemClock)?;
-    ensure!(is_new, "{} holds an authority, so nothing was changed; start it", store.name());
-    let _ = fs::remove_file(setup::revision_path(config));
-    Ok(())
+    if is_new {
+        let _ = fs::remove_file(setup::revision_path(config));
+    }
+    Ok(is_new)
 }
 
 fn read_whole(mut store: Store) -> Result<Contents> {
@@ -136,6 +173,7 @@ fn restored_contents(
     replaced: Option<Contents>,
     has_own_keys: bool,
 ) -> Result<(Contents, bool)> {
+    let cause = restored_cause(&backup);
     // An existing clock is kept, because it has run on since the backup.
     let clock_path = config.authority.state.join(CLOCK_FILE);
     if let Some(clock) = backup.clock.take().filter(|_| !clock_path.exists()) {
@@ -153,11 +191,7 @@ fn restored_contents(
         revision: kept.next_generation(lost.unwrap_or_default(), SystemTime::now()),
         ..kept
     };
-    contents.recovery = Some(Recovery {
-        cause: "the database was restored from a backup".into(),
-        kept,
-        began: None,
-    });
+    contents.recovery = Some(Recovery { cause, kept, began: None });
     contents.recovered.clear();
     contents.recovered_revocations.clear();
     Ok((contents, is_merged))
@@ -168,6 +202,7 @@ fn write_file(
     contents: Contents,
     path: &Path,
     owner: Option<u32>,
+    may_replace: bool,
     before: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let draft = file::draft(path, owner).map_err(FileError::at(path))?;
@@ -176,7 +211,7 @@ fn write_file(
     store.replace(contents)?;
     drop(store);
     before()?;
-    Ok(file::publish(draft, path, owner.is_none()).map_err(FileError::at(path))?)
+    Ok(file::publish(draft, path, may_replace).map_err(FileError::at(path))?)
 }
 
 fn make_folder(parent: &Path, prefix: &str) -> Result<PathBuf> {

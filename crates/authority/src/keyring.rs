@@ -17,7 +17,7 @@ use tokio_rustls::rustls::ServerConfig;
 use tracing::error;
 use zeroize::Zeroizing;
 
-use crate::error::{Result, ensure};
+use crate::error::Result;
 
 /// How many leases a node's certificate lasts.
 pub const CERTIFICATE_LEASES: u32 = 2;
@@ -84,17 +84,14 @@ impl Keyring {
         self.keys.rotation.as_ref().map(|rotation| (rotation.switch, rotation.retire))
     }
 
-    /// Begins a rotation that takes a few `lease`s, or with `None` does all of it at once.
+    /// Begins a rotation that takes a few `lease`s, or with `None` does all of it at once. Only the
+    /// latter may interrupt another.
     pub fn rotate(
         &self,
         tpm: Option<&Path>,
         lease: Option<Duration>,
         now: SystemTime,
     ) -> Result<StoredKeys> {
-        ensure!(
-            self.keys.rotation.is_none() || lease.is_none(),
-            "the last rotation is still under way; `authkey status` shows when it ends"
-        );
         let (key, root) = generate_key(tpm, now)?;
         let certificate = self.signer.certify_successor(&root)?;
         let mut keys = self.keys.clone();

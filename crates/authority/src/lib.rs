@@ -6,6 +6,7 @@
 //! take turns at that. `docs/authority.md` gives the rules and the limits.
 
 mod api;
+mod cluster_audit;
 mod commands;
 mod connection_limiter;
 mod error;
@@ -18,6 +19,7 @@ mod setup;
 mod state;
 mod store;
 mod trail;
+mod user_socket;
 
 pub use crate::commands::{Restored, backup, create, move_to_postgresql, restore};
 pub use crate::error::Error;

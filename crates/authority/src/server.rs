@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use authkey_cluster::config::{Config, PORT};
 use authkey_cluster::wire::{
-    KEEPALIVE_INTERVAL, MAX_NODE_REQUEST_LEN, NodeRequest, Request, Response,
+    AdminRequest, KEEPALIVE_INTERVAL, MAX_NODE_REQUEST_LEN, NodeRequest, Request, Response,
 };
 use authkey_io::{Waker, Worker, frame};
 use authkey_proto::{Clock, RateLimiter};
@@ -26,6 +26,7 @@ use tokio_rustls::server::TlsStream;
 use crate::api::{Api, Connection, Reply, Sweeper};
 use crate::connection_limiter::{ConnectionLimiter, Permit, Principal};
 use crate::error::{Error, Result};
+use crate::user_socket;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// This is long because the client's TPM may be at work between two messages.
@@ -43,6 +44,8 @@ const MAX_ANONYMOUS_REQUESTS: u32 = 2;
 /// Signing may wait for a TPM, so it gets only half of the blocking threads. The other half stays
 /// free for other requests, such as revocations.
 const MAX_SIGNERS: usize = 4;
+/// The cluster's audit has one thread for writing, one for clients' queries, and one for this host's users.
+const AUDIT_THREADS: usize = 3;
 
 /// A running authority. It stops when dropped.
 pub struct AuthorityService {
@@ -50,6 +53,7 @@ pub struct AuthorityService {
     _runtime: Runtime,
     _exporter: Option<Exporter>,
     _sweeper: Worker,
+    _auditor: Worker,
 }
 
 impl AuthorityService {
@@ -64,7 +68,7 @@ impl AuthorityService {
             exporter = Some(started.map_err(|error| Error::Listen(address, error))?);
         }
         let runtime = Builder::new_multi_thread()
-            .max_blocking_threads(2 * MAX_SIGNERS)
+            .max_blocking_threads(2 * MAX_SIGNERS + AUDIT_THREADS)
             .enable_all()
             .build()?;
         let _context = runtime.enter();
@@ -78,16 +82,22 @@ impl AuthorityService {
         let _sweeper = Worker::spawn_with("authkey-sweep", waker, move |context| {
             Sweeper::run(swept, context)
         })?;
+        let audited = api.clone();
+        let _auditor =
+            Worker::spawn("authkey-audit", move |context| audited.keep_cluster_audit(context))?;
+        user_socket::start(&api);
         let server = Arc::new(Server {
             sends_keepalives: api.config.authority.database.is_some(),
             api,
             limiter: Mutex::default(),
-            signers: Semaphore::new(MAX_SIGNERS),
+            signers: Semaphore::new(MAX_SIGNERS).into(),
+            audit_writer: Semaphore::new(1).into(),
+            audit_reader: Semaphore::new(1).into(),
             outage: watch::Sender::new(None),
         });
         runtime.spawn(server.clone().announce_outages());
         runtime.spawn(server.accept(listener));
-        Ok(Self { address, _runtime: runtime, _exporter: exporter, _sweeper })
+        Ok(Self { address, _runtime: runtime, _exporter: exporter, _sweeper, _auditor })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -117,7 +127,9 @@ async fn blocking<T: Send + 'static>(
 struct Server {
     api: Arc<Api>,
     limiter: Mutex<ConnectionLimiter>,
-    signers: Semaphore,
+    signers: Arc<Semaphore>,
+    audit_writer: Arc<Semaphore>,
+    audit_reader: Arc<Semaphore>,
     /// Where there are other instances, a client must soon notice that this one has gone silent.
     sends_keepalives: bool,
     /// Why this instance can't serve, if it can't.
@@ -220,15 +232,28 @@ impl Server {
         mut connection: Connection,
         mut request: Request,
     ) -> io::Result<(Response, Connection)> {
-        let _signer = match request {
-            Request::Node(NodeRequest::Grant(..) | NodeRequest::Certify) => {
-                self.signers.acquire().await.ok()
+        let turns = match request {
+            Request::Node(NodeRequest::Grant(..) | NodeRequest::Certify) => Some(&self.signers),
+            Request::Node(NodeRequest::Upload(_) | NodeRequest::ReportHealth(_)) => {
+                Some(&self.audit_writer)
+            }
+            Request::Node(NodeRequest::Audit(..)) | Request::Admin(AdminRequest::Audit(_)) => {
+                Some(&self.audit_reader)
             }
             _ => None,
         };
+        let turn = Arc::new(match turns {
+            Some(turns) => turns.clone().acquire_owned().await.ok(),
+            None => None,
+        });
         let asked = Instant::now();
         loop {
-            let handle = move |api: &Api| (api.handle(&mut connection, request), connection);
+            // The work goes on if the client hangs up, so it must keep the turn.
+            let turn = turn.clone();
+            let handle = move |api: &Api| {
+                let _turn = turn;
+                (api.handle(&mut connection, request), connection)
+            };
             let reply;
             (reply, connection) = blocking(&self.api, handle).await?;
             request = match reply {

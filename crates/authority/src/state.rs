@@ -86,6 +86,8 @@ pub struct Records {
     pub key_uses: key_uses::KeyUses,
     pub enforcers: enforcers::Enforcers,
     pub boot_states: BTreeMap<Label, BootState>,
+    /// A digest of those, or 0 if there is none.
+    pub boot_policy: u64,
     pub identities: HashMap<Fingerprint, IdentityInfo>,
     pub recent_revocations: Arc<RecentRevocations>,
     pub scheduler: SchedulerStatus,

@@ -1,5 +1,6 @@
 //! The authority's database, in SQLite or in PostgreSQL. Both have the tables in `store/schema.sql`.
 
+mod audit;
 mod database;
 mod encryption;
 mod instances;
@@ -19,6 +20,7 @@ use authkey_proto::{NodeName, rpc};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::audit::{AuditStore, JobRecords, Source, StoredHealth};
 use self::database::{Database, MALFORMED, Purpose, Row, Statement, sql, text};
 use self::encryption::Encryption;
 pub use self::encryption::KEY_FILE;
@@ -69,12 +71,12 @@ impl Store {
 
     /// Opens an SQLite file that exists, and changes nothing in it.
     pub fn file(path: &Path) -> Result<Self> {
-        Ok(Self::of_sqlite(Sqlite::open(path)?, path))
+        Ok(Self::of_sqlite(Sqlite::open_checked(path)?, path))
     }
 
     /// The same, for an authority that is to run on it.
     pub fn live_file(path: &Path) -> Result<Self> {
-        let database = Sqlite::open(path)?;
+        let database = Sqlite::open_checked(path)?;
         database.use_log()?;
         Ok(Self::of_sqlite(database, path))
     }

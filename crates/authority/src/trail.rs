@@ -15,6 +15,7 @@ use crate::model::{Revocation, Revoker};
 
 pub const TPM: &str = "TPM ";
 pub const MADE_TOKEN: &str = "made a token";
+pub const CANCELLED_TOKEN: &str = "cancelled the token";
 pub const REMOVED_IDENTITY: &str = "removed identity ";
 pub const REMOVED_BOOT_STATE: &str = "removed boot state ";
 pub const UNBOUND: &str = "unbound ";
@@ -92,7 +93,7 @@ fn read_action(action: &str, node: Option<NodeName>) -> Option<Revocation> {
     if let Some(rest) = action.strip_prefix(UNBOUND) {
         return Some(Revocation::Port(node?, rest.split(' ').next()?.parse().ok()?));
     }
-    if action.starts_with(MADE_TOKEN) {
+    if action.starts_with(MADE_TOKEN) || action == CANCELLED_TOKEN {
         return node.map(Revocation::Token);
     }
     let ek = action.split("; ").find_map(|part| part.strip_prefix(TPM))?;

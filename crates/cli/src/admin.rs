@@ -9,11 +9,15 @@ use anyhow::{Result, bail, ensure};
 use authkey_authority_client::{Connection, Connector, Error, ask};
 use authkey_cluster::config::{AuthorityList, Config, PORT};
 use authkey_cluster::pem;
-use authkey_cluster::wire::{AdminRequest, EnforcerInfo, Overview, Response};
+use authkey_cluster::wire::{AdminRequest, EnforcerInfo, NodeInfo, Overview, Response};
 use authkey_io::{SITE_AGENT, site};
 
 /// This is longer than the authority waits for a node's quote.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+/// The tables that each service reads.
+pub const AGENT_TABLES: &[&str] = &["cluster", "agent", "audit"];
+pub const AUTHORITY_TABLES: &[&str] = &["authority", "users", "audit"];
+pub const ENFORCER_TABLES: &[&str] = &["cluster", "agent", "enforcer", "audit"];
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args, Clone, Default)]
@@ -24,11 +28,17 @@ pub struct ConfigArg {
 }
 
 impl ConfigArg {
-    pub fn load(&self) -> Result<Config> {
+    /// Faulty lines are left out, and are an error only in `tables`.
+    pub fn load(&self, tables: &[&str]) -> Result<Config> {
         if let Some(path) = &self.config {
             ensure!(path.exists(), "there is no {path:?}; name a file that exists");
         }
-        Ok(Config::load(self.config.as_deref().unwrap_or(site::PATH.as_ref()))?)
+        Ok(Config::load(self.config.as_deref().unwrap_or(site::PATH.as_ref()))?.checked(tables)?)
+    }
+
+    /// Fails only if the partitions' levels can't be told.
+    pub fn load_levels(&self) -> Result<Config> {
+        Ok(self.load(&[])?.with_known_levels()?)
     }
 
     pub fn is_named(&self) -> bool {
@@ -37,7 +47,7 @@ impl ConfigArg {
 
     /// Where the node's agent would listen, even if the configuration is broken.
     pub fn agent_socket(&self) -> PathBuf {
-        self.load().map_or(SITE_AGENT.into(), |config| config.agent.socket)
+        self.load(&[]).map_or(SITE_AGENT.into(), |config| config.agent.socket)
     }
 }
 
@@ -60,7 +70,7 @@ impl Admin {
     }
 
     pub fn connect(&self) -> Result<Connection> {
-        let config = self.config.load()?;
+        let config = self.config.load(&[])?;
         if let Some(identity) = &self.identity {
             return connect(&config, identity, REQUEST_TIMEOUT);
         }
@@ -97,9 +107,15 @@ impl Admin {
         tries.filter_map(Result::err).map(|error| error.to_string()).collect()
     }
 
-    /// Sends a request whose only result is that it was done.
-    pub fn change(&self, request: AdminRequest) -> Result<()> {
-        Ok(ask!(self.connect()?, request, Response::Done => ())?)
+    /// Sends a request whose only result is whether it changed anything.
+    pub fn change(&self, request: AdminRequest) -> Result<bool> {
+        Ok(
+            ask!(self.connect()?, request, done @ (Response::Done | Response::NoChange) => matches!(done, Response::Done))?,
+        )
+    }
+
+    pub fn nodes(&self) -> Result<Vec<NodeInfo>> {
+        Ok(ask!(self.connect()?, AdminRequest::Nodes, Response::Nodes(all) => all)?)
     }
 
     pub fn overview(&self) -> Result<Overview> {
@@ -113,7 +129,8 @@ impl Admin {
 
 /// Connects to the configured authority, as the holder of `identity`.
 pub fn connect(config: &Config, identity: &Path, timeout: Duration) -> Result<Connection> {
-    connect_to(config.cluster.authority.clone().ok_or(Error::NoAuthority)?, identity, timeout)
+    let instances = config.clone().checked(&["cluster"])?.cluster.authority;
+    connect_to(instances.ok_or(Error::NoAuthority)?, identity, timeout)
 }
 
 fn connect_to(instances: AuthorityList, identity: &Path, timeout: Duration) -> Result<Connection> {

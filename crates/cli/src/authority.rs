@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, ensure};
 use authkey_authority::{AuthorityService, Restored, backup, create, move_to_postgresql, restore};
 use authkey_authority_client::ask;
+use authkey_cluster::pem;
 use authkey_cluster::wire::{AdminRequest, ClientRole, IdentityInfo, JobInfo, Response};
 use authkey_io::file::{self, FileError};
 use authkey_io::host::{self, SystemClock};
@@ -15,8 +16,8 @@ use authkey_trust::mtls::ClientIdentity;
 use nix::unistd::User;
 use serde_json::json;
 
-use crate::admin::Admin;
-use crate::output::{ListFormat, print, print_line, say, time};
+use crate::admin::{AUTHORITY_TABLES, Admin};
+use crate::output::{Format, print, print_line, say, time};
 use crate::service;
 
 #[derive(clap::Subcommand)]
@@ -26,7 +27,7 @@ pub enum Command {
     /// Print the root certificate, which every node needs as /etc/authkey/authority.pem
     Root,
     /// Show the jobs that have grants
-    Jobs(ListFormat),
+    Jobs,
     /// Revoke every shared key that a user has made
     RevokeKeys { uid: u32 },
     /// Manage the identities of the scheduler and of administrators on other hosts
@@ -38,8 +39,13 @@ pub enum Command {
         #[arg(long)]
         now: bool,
     },
-    /// Copy all of the authority's state, its key included, to a new file. The authority may be running
-    Backup { file: PathBuf },
+    /// Copy all of the authority's state, its key included, to a file. The authority may be running
+    Backup {
+        file: PathBuf,
+        /// Overwrite an earlier backup there
+        #[arg(long)]
+        replace: bool,
+    },
     /// Restore the authority's state from a backup, keeping later revocations. This host's instance must be stopped
     Restore {
         file: PathBuf,
@@ -64,7 +70,7 @@ pub enum IdentityCommand {
     /// Make an identity, and write it to a new file
     Add(NewIdentity),
     /// Show the identities
-    List(ListFormat),
+    List,
     /// Remove an identity, so that the authority refuses its file
     Remove { name: Label },
 }
@@ -85,95 +91,108 @@ fn role(text: &str) -> Result<ClientRole, &'static str> {
     serde_json::from_value(text.into()).map_err(|_| "say scheduler or admin")
 }
 
-pub fn run(admin: &Admin, command: Command) -> Result<u8> {
+pub fn run(admin: &Admin, format: &Format, command: Command) -> Result<u8> {
+    let config = || admin.config.load(AUTHORITY_TABLES);
     match command {
         Command::Serve => return Ok(service::run(|| start(admin))),
         Command::Root => {
-            let roots = ask!(admin.connect()?, AdminRequest::Roots, Response::Roots(all) => all)?;
-            print(&roots.to_pem())?;
+            let pem = ask!(admin.connect()?, AdminRequest::Roots, Response::Roots(all) => all.to_pem())?;
+            if format.json { print_line(json!({"root": pem})) } else { print(&pem) }
         }
-        Command::Jobs(format) => {
+        Command::Jobs => {
             let jobs = ask!(admin.connect()?, AdminRequest::Jobs, Response::Jobs(all) => all)?;
             let rows = jobs.into_iter().map(|JobInfo { job, uid, nodes, until, is_revoked, used }| {
                 json!({"job": job, "uid": uid, "used": used, "revoked": is_revoked, "until": time(until), "nodes": nodes})
             });
-            format.print(&["job", "uid", "used", "revoked", "until", "nodes"], rows)?;
+            format.print(&["job", "uid", "used", "revoked", "until", "nodes"], rows)
         }
-        Command::RevokeKeys { uid } => {
-            admin.change(AdminRequest::RevokeKeys(uid))?;
-            say!("revoked the shared keys of uid {uid}");
-        }
-        Command::Identity(IdentityCommand::Add(new)) => add_identity(admin, new)?,
-        Command::Identity(IdentityCommand::List(format)) => list_identities(admin, &format)?,
-        Command::Identity(IdentityCommand::Remove { name }) => {
-            admin.change(AdminRequest::RemoveIdentity(name))?;
-        }
-        Command::Rotate { now } => rotate(admin, now)?,
-        Command::Backup { file } => {
-            backup(&admin.config.load()?, &file)?;
-            say!("wrote {file:?}; keep it as secret as the authority's key");
-        }
+        Command::RevokeKeys { uid } => format.report(
+            admin.change(AdminRequest::RevokeKeys(uid))?,
+            format!("revoked the shared keys of uid {uid}"),
+            format!("uid {uid} has no live key"),
+        ),
+        Command::Identity(IdentityCommand::Add(new)) => add_identity(admin, format, new),
+        Command::Identity(IdentityCommand::List) => list_identities(admin, format),
+        Command::Identity(IdentityCommand::Remove { name }) => format.report(
+            admin.change(AdminRequest::RemoveIdentity(name.clone()))?,
+            format!("removed identity {name}"),
+            format!("there is no identity {name}"),
+        ),
+        Command::Rotate { now } => rotate(admin, format, now),
+        Command::Backup { file, replace } => format.report(
+            backup(&config()?, &file, replace)?,
+            format!("wrote {file:?}; keep it as secret as the authority's key"),
+            format!("{file:?} holds the present state"),
+        ),
         Command::Restore { file, replace } => {
-            let Restored { set_aside, is_merged } = restore(&admin.config.load()?, &file, replace)?;
-            if let Some(folder) = set_aside {
-                let kept = if is_merged {
+            let restored = restore(&config()?, &file, replace)?;
+            if let Some(Restored { set_aside: Some(folder), is_merged }) = &restored {
+                let kept = if *is_merged {
                     "its revocations and running jobs are kept"
                 } else {
                     "nothing could be kept of it"
                 };
                 say!("the state that was there is in {folder:?}, and {kept}");
             }
-            say!(
+            format.report(
+                restored.is_some(),
                 "restored; start the authority. It takes later revocations from its audit trail and \
-                 its nodes, as `authkey audit --event restore` then shows"
-            );
+                 its nodes, as `authkey audit --event restore` then shows",
+                "that backup has just been restored; start the authority",
+            )
         }
         Command::Move => {
-            let config = admin.config.load()?;
+            let config = config()?;
             let folder = move_to_postgresql(&config)?;
-            say!("moved; the old database is in {folder:?}. Start the authority");
-            say!(
-                "each further instance needs a copy of {:?}",
+            let done = format!(
+                "moved; the old database is in {:?}. Start the authority. Each further instance needs a copy of {:?}",
+                folder.clone().unwrap_or_default(),
                 config.authority.state.join("database.key")
             );
+            format.report(folder.is_some(), done, "it has been moved already; start the authority")
         }
-        Command::Create { .. } => {
-            create(&admin.config.load()?)?;
-            say!(
-                "created; start the authority, give every host its new root certificate, and admit the nodes again"
-            );
-        }
+        Command::Create { .. } => format.report(
+            create(&config()?)?,
+            "created; start the authority, give every host its new root certificate, and admit the nodes again",
+            "the database holds an authority; start it",
+        ),
         Command::Heads { node } => {
             let request = AdminRequest::Heads(node);
-            print_line(ask!(admin.connect()?, request, Response::Heads(heads) => json!(heads))?)?;
+            print_line(ask!(admin.connect()?, request, Response::Heads(heads) => json!(heads))?)
         }
-    }
+    }?;
     Ok(0)
 }
 
 fn start(admin: &Admin) -> Result<AuthorityService> {
-    let service = AuthorityService::start(admin.config.load()?, Arc::new(SystemClock))?;
+    let service =
+        AuthorityService::start(admin.config.load(AUTHORITY_TABLES)?, Arc::new(SystemClock))?;
     tracing::info!("the authority listens on {}", service.address());
     Ok(service)
 }
 
-fn rotate(admin: &Admin, now: bool) -> Result<()> {
-    let request = AdminRequest::Rotate { now };
-    match ask!(admin.connect()?, request, Response::Overview(state) => state.rotation)? {
-        Some((switch, retire)) => {
-            let [switch, retire] = [switch, retire].map(time);
-            say!("the new key signs from {switch}, and the old one is trusted until {retire}");
+fn rotate(admin: &Admin, format: &Format, now: bool) -> Result<()> {
+    let response = admin.connect()?.call(AdminRequest::Rotate { now })?;
+    let changed = !matches!(response, Response::NoChange);
+    let rotation = admin.overview()?.rotation.map(|(switch, retire)| [switch, retire].map(time));
+    let state = match &rotation {
+        Some([switch, retire]) => {
+            format!("the new key signs from {switch}, and the old one is trusted until {retire}")
         }
-        None => say!(
+        None => {
             "the new key signs, and the old one is no longer trusted. After a theft, also replace \
-             every identity and every node's authority.pem, which hold the old root"
-        ),
-    }
-    say!("make a new backup, and put what `authkey authority root` prints in your node images");
-    Ok(())
+                 every identity and every node's authority.pem, which hold the old root"
+                .into()
+        }
+    };
+    format.report(
+        changed,
+        format!("{state}. Make a new backup, and put what `authkey authority root` prints in your node images"),
+        format!("a rotation is under way; {state}"),
+    )
 }
 
-fn list_identities(admin: &Admin, format: &ListFormat) -> Result<()> {
+fn list_identities(admin: &Admin, format: &Format) -> Result<()> {
     let mut all =
         ask!(admin.connect()?, AdminRequest::Identities, Response::Identities(all) => all)?;
     all.sort_by(|a, b| a.name.cmp(&b.name));
@@ -183,9 +202,30 @@ fn list_identities(admin: &Admin, format: &ListFormat) -> Result<()> {
 }
 
 /// The key is made here, and the authority learns only its fingerprint.
-fn add_identity(admin: &Admin, NewIdentity { name, file, role, owner }: NewIdentity) -> Result<()> {
+fn add_identity(
+    admin: &Admin,
+    format: &Format,
+    NewIdentity { name, file, role, owner }: NewIdentity,
+) -> Result<()> {
     let mut connection = admin.connect()?;
-    ensure!(!file.exists(), "{file:?} exists; name a new file, or remove that one");
+    let report = |changed| {
+        format.report(
+            changed,
+            format!("wrote {file:?}; keep it secret"),
+            format!("{file:?} is that identity"),
+        )
+    };
+    if file.exists() {
+        let known = ask!(connection, AdminRequest::Identities, Response::Identities(all) => all)?;
+        let is_it = |old: ClientIdentity| {
+            known.contains(&IdentityInfo { name, role, key: old.fingerprint() })
+        };
+        ensure!(
+            pem::read_identity(&file).is_ok_and(is_it),
+            "{file:?} exists, and is not that identity; name a new file, or remove that one"
+        );
+        return report(false);
+    }
     let owner = owner.as_deref().map_or(Ok(host::uid()), uid_of)?;
     let roots = ask!(connection, AdminRequest::Roots, Response::Roots(roots) => roots)?;
     let identity = ClientIdentity::generate(roots)?;
@@ -194,8 +234,7 @@ fn add_identity(admin: &Admin, NewIdentity { name, file, role, owner }: NewIdent
     let new = IdentityInfo { name, role, key: identity.fingerprint() };
     ask!(connection, AdminRequest::AddIdentity(new), Response::Done => ())?;
     file::publish(draft, &file, false).map_err(FileError::at(&file))?;
-    say!("wrote {file:?}; keep it secret");
-    Ok(())
+    report(true)
 }
 
 fn uid_of(user: &str) -> Result<u32> {

@@ -8,6 +8,7 @@ mod fabric;
 mod finding;
 mod mpi;
 mod runner;
+mod slurm;
 mod trial;
 
 use std::path::PathBuf;
@@ -99,20 +100,28 @@ fn check_all(program: Option<PathBuf>, admin: Admin, runner: &Runner) -> Vec<Fin
         findings.push(finding);
         Config::default()
     });
+    findings.extend(
+        config.faults.iter().map(|line| Finding::from_error("config", &line.fault, "mend it")),
+    );
     if let Some(finding) = cluster::enforcer(&config).filter(|_| context == Context::Shell) {
         // The probes' processes must not outlive this one.
         drop(software.wait());
-        return vec![finding];
+        findings.push(finding);
+        return findings;
     }
     findings.insert(0, context.check(&config));
+    let slurm = config.clone();
+    let slurm = runner.start("slurm", 1, move |_| slurm::check(&slurm));
     let (credentials, home) = credentials::check(context, &config, admin, runner);
     let (software, mpi) = software.wait().unwrap_or_else(|finding| (vec![finding], None));
     findings.extend(software);
     findings.extend(credentials);
+    let slurm = slurm.wait().unwrap_or_else(|finding| vec![finding]);
     // After another problem a trial would only repeat it.
     if let Some(mpi) = mpi.filter(|_| !findings.iter().any(Finding::is_problem)) {
         findings.push(trial::run(&mpi, context, home.as_ref().map(TempDir::path), runner));
     }
+    findings.extend(slurm);
     findings
 }
 
@@ -120,7 +129,7 @@ fn load_config(admin: &Admin, runner: &Runner) -> Result<Config, Finding> {
     let config = admin.config.clone();
     let loading = runner.start("config", 1, move |_| {
         site::Config::load()?;
-        config.load()
+        config.load(&[])
     });
     loading.wait()?.map_err(|error| Finding::from_error("config", error, "mend it"))
 }

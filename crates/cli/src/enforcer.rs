@@ -10,9 +10,9 @@ use authkey_net::{Interface, MacAddress, Vlan};
 use authkey_proto::NodeName;
 use serde_json::json;
 
-use crate::admin::Admin;
+use crate::admin::{Admin, ENFORCER_TABLES};
 use crate::input::read_list;
-use crate::output::{ListFormat, print, say};
+use crate::output::{Format, print, say};
 use crate::{list_file, service};
 
 #[derive(clap::Args)]
@@ -20,6 +20,8 @@ use crate::{list_file, service};
 pub struct Args {
     #[command(flatten)]
     admin: Admin,
+    #[command(flatten)]
+    format: Format,
     /// Print the rules that it would apply now, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -30,7 +32,7 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Show the cluster's enforcers, and the host behind each of their ports
-    List(ListFormat),
+    List,
     /// Set which host is behind a port of an enforcer, replacing any earlier binding
     Bind(Bind),
     /// Close a port of an enforcer
@@ -70,34 +72,46 @@ struct Bind {
     file: Option<PathBuf>,
 }
 
-pub fn run(Args { admin, dry_run, command }: Args) -> Result<u8> {
+pub fn run(Args { admin, format, dry_run, command }: Args) -> Result<u8> {
     ensure!(!dry_run || command.is_none(), "--dry-run goes with no command; leave one of them out");
     match command {
         None if dry_run => {
-            let (rules, why) = authkey_enforcer::dry_run(&admin.config.load()?)?;
+            let (rules, why) = authkey_enforcer::dry_run(&admin.config.load(ENFORCER_TABLES)?)?;
             if let Some(why) = why {
                 say!("these are the rules that it starts with, with no path: {why}");
             }
             print(&rules)?;
         }
-        None => return Ok(service::run(|| Ok(Enforcer::start(admin.config.load()?)?))),
-        Some(Command::List(format)) => list(&admin, &format)?,
-        Some(Command::Bind(args)) => bind(&admin, args)?,
+        None => {
+            return Ok(service::run(|| Ok(Enforcer::start(admin.config.load(ENFORCER_TABLES)?)?)));
+        }
+        Some(Command::List) => list(&admin, &format)?,
+        Some(Command::Bind(args)) => bind(&admin, &format, args)?,
         Some(Command::Unbind { name, port }) => {
-            admin.change(AdminRequest::Unbind(name.clone(), port.clone()))?;
-            say!("closed {port} of {name}");
+            let changed = admin.change(AdminRequest::Unbind(name.clone(), port.clone()))?;
+            format.report(
+                changed,
+                format!("closed {port} of {name}"),
+                format!("{port} of {name} is not bound"),
+            )?;
         }
         Some(Command::Remove) => {
-            authkey_enforcer::remove(&admin.config.load()?)?;
-            say!("removed the rules; the ports are unguarded");
+            let changed = authkey_enforcer::remove(&admin.config.load(ENFORCER_TABLES)?)?;
+            format.report(
+                changed,
+                "removed the rules; the ports are unguarded",
+                "there are no rules",
+            )?;
         }
-        Some(Command::Expire) => authkey_enforcer::expire(admin.config.load().ok().as_ref())?,
+        Some(Command::Expire) => {
+            authkey_enforcer::expire(admin.config.load(ENFORCER_TABLES).ok().as_ref())?
+        }
     }
     Ok(0)
 }
 
 /// JSON has an object for each enforcer, and the table a row for each port.
-fn list(admin: &Admin, format: &ListFormat) -> Result<()> {
+fn list(admin: &Admin, format: &Format) -> Result<()> {
     let mut rows = Vec::new();
     for EnforcerInfo { name, state, last_error, ports } in admin.enforcers()? {
         let ports = ports.into_iter().map(|(port, Binding { host, macs, addresses, vlans })| {
@@ -117,7 +131,11 @@ fn list(admin: &Admin, format: &ListFormat) -> Result<()> {
     format.print(&["name", "state", "port", "host", "macs", "addresses", "vlans", "trouble"], rows)
 }
 
-fn bind(admin: &Admin, Bind { name, port, host, mac, address, vlan, file }: Bind) -> Result<()> {
+fn bind(
+    admin: &Admin,
+    format: &Format,
+    Bind { name, port, host, mac, address, vlan, file }: Bind,
+) -> Result<()> {
     let mut all = Vec::new();
     if let Some(file) = file {
         all = read_list(&file, list_file::bindings)?;
@@ -134,7 +152,9 @@ fn bind(admin: &Admin, Bind { name, port, host, mac, address, vlan, file }: Bind
         [(name, port, binding)] => format!("bound {port} of {name} to {}", binding.host),
         all => format!("bound {} ports", all.len()),
     };
-    admin.change(AdminRequest::Bind(all))?;
-    say!("{message}");
-    Ok(())
+    format.report(
+        admin.change(AdminRequest::Bind(all))?,
+        message,
+        "the ports are bound in that way already",
+    )
 }

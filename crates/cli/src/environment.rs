@@ -139,6 +139,14 @@ impl Environment {
         self.set("PMIX_MCA_pmdl_ompi_include_envars", Some("OMPI_*,OPAL_*,FI_*"));
     }
 
+    /// What removes these variables again from an environment that has inherited them.
+    pub fn undone(self) -> Self {
+        let is_inherited = |(name, value): &(&str, Option<OsString>)| {
+            value.is_some() && env::var_os(name) == *value
+        };
+        Self(self.0.into_iter().filter(is_inherited).map(|(name, _)| (name, None)).collect())
+    }
+
     pub fn apply(&self, command: &mut Command) {
         for (name, value) in &self.0 {
             match value {

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 use authkey_agent::embedded::PolicyStore;
-use authkey_authority_client::ask;
 use authkey_cluster::wire::{AdminRequest, Response};
 use authkey_proto::shared::{KeyRequest, KeyResponse};
 use authkey_proto::{Clock, DenyReason, JobId};
@@ -12,13 +11,15 @@ use serde_json::{Value, json};
 
 use crate::admin::Admin;
 use crate::key_service::{Audit, KeyService, is_for_cluster, open_home_unless_in_cluster};
-use crate::output::{ListFormat, print, print_line, say};
+use crate::output::{Format, print, print_line, say};
 use crate::{agent, parse};
 
 #[derive(clap::Args)]
 pub struct Revoke {
     #[command(flatten)]
     admin: Admin,
+    #[command(flatten)]
+    format: Format,
     /// The job, which need not have started
     #[arg(long, value_name = "NAME")]
     job: JobId,
@@ -30,12 +31,17 @@ pub struct Revoke {
     lift: bool,
 }
 
-pub fn revoke(Revoke { admin, job, expires, lift }: Revoke) -> Result<()> {
+pub fn revoke(Revoke { admin, format, job, expires, lift }: Revoke) -> Result<()> {
     let (job, response) = if is_administrator(&admin)? {
-        let response = if lift {
-            admin.change(AdminRequest::ReinstateJob(job.clone())).map(|()| KeyResponse::Done)?
+        let request = if lift {
+            AdminRequest::ReinstateJob(job.clone())
         } else {
-            ask!(admin.connect()?, AdminRequest::RevokeJob(job.clone(), expires), Response::Keys(outcome) => outcome)??
+            AdminRequest::RevokeJob(job.clone(), expires)
+        };
+        let response = match admin.connect()?.call(request)? {
+            Response::NoChange => None,
+            Response::Keys(outcome) => Some(outcome?),
+            _ => Some(KeyResponse::Done),
         };
         (job, response)
     } else {
@@ -46,14 +52,21 @@ pub fn revoke(Revoke { admin, job, expires, lift }: Revoke) -> Result<()> {
         } else {
             KeyRequest::RevokeJob(job.clone(), expires)
         };
-        (job, service.ask(request)?)
+        (job, Some(service.ask(request)?))
     };
     if lift {
-        say!("lifted the revocation of job {job}");
-        return Ok(());
+        return format.report(
+            response.is_some(),
+            format!("lifted the revocation of job {job}"),
+            format!("job {job} is not revoked"),
+        );
     }
-    say!("revoked job {job}");
-    if response == KeyResponse::NotRunning {
+    format.report(
+        response.is_some(),
+        format!("revoked job {job}"),
+        format!("job {job} is revoked already"),
+    )?;
+    if response == Some(KeyResponse::NotRunning) {
         say!(
             "warning: no job {job} is on record as running, so this may stop nothing; check the \
              name with `authkey jobs`, and end a `--method key` run by hand"
@@ -70,11 +83,11 @@ fn is_administrator(admin: &Admin) -> Result<bool> {
     }
     let may_be = agent::socket_from_environment().is_none()
         && (admin.config.is_named() || is_for_cluster()?);
-    Ok(may_be && admin.has_identity(&admin.config.load()?))
+    Ok(may_be && admin.has_identity(&admin.config.load(&[])?))
 }
 
 /// Prints a line for each running job and node.
-pub fn list(format: &ListFormat) -> Result<()> {
+pub fn list(format: &Format) -> Result<()> {
     let mut runs = Vec::new();
     if let Some(socket) = agent::node_socket() {
         let status = agent::status(&socket)?;

@@ -88,7 +88,7 @@ pub fn is_for_cluster() -> Result<bool> {
     if path_var("AUTHKEY_HOME").is_some() {
         return Ok(false);
     }
-    let config = ConfigArg::default().load()?;
+    let config = ConfigArg::default().load(&["cluster"])?;
     Ok(config.cluster.authority.is_some() || config.authority.state.exists())
 }
 

@@ -9,7 +9,7 @@ use clap::ArgGroup;
 use serde_json::{Value, json};
 
 use crate::key_service::{Audit, KeyService};
-use crate::output::{ListFormat, print_line, say, time};
+use crate::output::{Format, print_line, say, time};
 use crate::parse;
 
 #[derive(clap::Subcommand)]
@@ -38,7 +38,7 @@ pub enum Command {
         expires: Option<Duration>,
     },
     /// Show your keys that have not ended, and their members
-    List(ListFormat),
+    List(Format),
     /// Revoke a key, or one of its members, and cut the connections that relied on it
     Revoke {
         /// The key, as `authkey key create` printed it
@@ -116,7 +116,7 @@ fn create(service: &KeyService, lifetime: Duration, members: Vec<Member>) -> Res
     outcome
 }
 
-fn list(service: &KeyService, format: &ListFormat) -> Result<()> {
+fn list(service: &KeyService, format: &Format) -> Result<()> {
     let mut keys: Vec<KeyListing> = Vec::new();
     while let KeyResponse::Next(Some(next)) =
         service.ask(KeyRequest::Next(keys.last().map(|last| last.key)))?

@@ -54,16 +54,16 @@ pub fn bindings(text: &str) -> Result<Vec<(NodeName, Interface, Binding)>> {
 }
 
 /// A token alone on its line, or after the name of `node`.
-pub fn token(text: &str, node: &NodeName) -> Result<JoinToken> {
+pub fn token(text: &str, node: &NodeName) -> Result<Option<JoinToken>> {
     for (number, fields) in rows(text)? {
         let token = match &fields[..] {
             [token] => token,
             [name, token] if name == node.as_str() => token,
             _ => continue,
         };
-        return token.parse().map_err(|why| anyhow!("line {number}: {why}"));
+        return token.parse().map(Some).map_err(|why| anyhow!("line {number}: {why}"));
     }
-    bail!("it has no token for {node}; make one with `authkey node token {node}`")
+    Ok(None)
 }
 
 fn parse_rows<T>(text: &str, parse: impl Fn(&[&str]) -> Result<T>) -> Result<Vec<T>> {
@@ -179,10 +179,14 @@ mod tests {
     #[test]
     fn a_node_takes_its_own_token_and_no_error_repeats_one() {
         let text = |digit: &str| format!("authkey-token-1-{}", digit.repeat(64));
-        let of = |list: &str| token(list, &"n2".parse().unwrap()).map(|token| token.reveal());
+        let of = |list: &str| {
+            token(list, &"n2".parse().unwrap())
+                .map(|token| token.map(|token| token.reveal()).unwrap_or_default())
+        };
         assert_eq!(of(&format!("n1 {}\nn2 {}\n", text("1"), text("2"))).unwrap(), text("2"));
         assert_eq!(of(&text("3")).unwrap(), text("3"));
-        for bad in [format!("n1 {}", text("7")), text("7") + "7"] {
+        assert_eq!(of(&format!("n1 {}", text("7"))).unwrap(), "");
+        for bad in [format!("n2 {}7", text("7")), text("7") + "7"] {
             assert!(!of(&bad).unwrap_err().to_string().contains("777"));
         }
     }

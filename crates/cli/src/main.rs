@@ -18,7 +18,6 @@ mod nodes;
 mod output;
 mod parse;
 mod plugin;
-mod procfs;
 mod run;
 mod service;
 mod slurm;
@@ -35,8 +34,8 @@ use authkey_io::key_file;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
-use crate::admin::{Admin, ConfigArg};
-use crate::output::{ListFormat, print, say};
+use crate::admin::{AGENT_TABLES, Admin, ConfigArg};
+use crate::output::{Format, print, say};
 
 /// Authenticated connections for MPI and other libfabric programs.
 #[derive(Parser)]
@@ -60,10 +59,10 @@ enum Command {
     #[command(subcommand)]
     Key(keys::Command),
     /// Show the jobs that are running from this AUTHKEY_HOME, or on this node: name, node and state
-    Jobs(ListFormat),
+    Jobs(Format),
     /// Deny a job's new connections, and cut those that it has
     Revoke(jobs::Revoke),
-    /// Search the audit trail, follow it, verify it, or draw a job's connections
+    /// Search this host's or the cluster's audit trail, follow it, verify it, or draw a job's connections
     Audit(Box<audit::Args>),
     /// Show the state of this host's agent and authority
     Status(status::Args),
@@ -86,7 +85,7 @@ enum Command {
     Node(AdminCommand<nodes::Command>),
     /// Set the measured boot states in which a node may join a job
     Boot(AdminCommand<boot::Command>),
-    /// Run Slurm's hooks, or the service that renews its jobs' grants
+    /// Run Slurm's hooks, or the services that renew and watch its jobs
     Slurm(slurm::Args),
     /// Print the script with which a shell completes this program's arguments
     Completions { shell: Shell },
@@ -98,6 +97,8 @@ enum Command {
 struct AdminCommand<C: Subcommand> {
     #[command(flatten)]
     admin: Admin,
+    #[command(flatten)]
+    format: Format,
     #[command(subcommand)]
     command: C,
 }
@@ -122,12 +123,20 @@ fn main() -> ExitCode {
         Command::Status(args) => status::run(&args),
         Command::Doctor(args) => doctor::run(args),
         Command::Keygen { file } => keygen(&file).map(done),
-        Command::Agent(config) => Ok(service::run(|| Ok(NodeAgent::start(config.load()?)?))),
+        Command::Agent(config) => {
+            Ok(service::run(|| Ok(NodeAgent::start(config.load(AGENT_TABLES)?)?)))
+        }
         Command::Enroll(args) => enrol::run(&args).map(done),
         Command::Enforcer(args) => enforcer::run(args),
-        Command::Authority(AdminCommand { admin, command }) => authority::run(&admin, command),
-        Command::Node(AdminCommand { admin, command }) => nodes::run(&admin, command).map(done),
-        Command::Boot(AdminCommand { admin, command }) => boot::run(&admin, command).map(done),
+        Command::Authority(AdminCommand { admin, format, command }) => {
+            authority::run(&admin, &format, command)
+        }
+        Command::Node(AdminCommand { admin, format, command }) => {
+            nodes::run(&admin, &format, command)
+        }
+        Command::Boot(AdminCommand { admin, format, command }) => {
+            boot::run(&admin, &format, command).map(done)
+        }
         Command::Slurm(args) => slurm::run(&args),
         Command::Completions { shell } => print_completions(shell).map(done),
         Command::Manual { folder } => write_manual(&folder).map(done),

@@ -6,21 +6,22 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use authkey_authority_client::ask;
-use authkey_cluster::wire::{AdminRequest, Admission, Response};
+use authkey_cluster::NodeList;
+use authkey_cluster::wire::{AdminRequest, Admission, JoinToken, NodeInfo, Response, TokenInfo};
 use authkey_proto::NodeName;
 use authkey_trust::Fingerprint;
 use clap::ArgGroup;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::admin::Admin;
 use crate::input::read_list;
-use crate::output::{ListFormat, print, say};
+use crate::output::{Format, print, say, time};
 use crate::{list_file, parse};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Show the nodes, and the TPMs that wait to be admitted
-    List(ListFormat),
+    /// Show the nodes and their health, and the TPMs that wait to be admitted; exit with 1 if a node has a problem
+    List,
     /// Admit the TPMs that have asked to enrol under these names
     Approve {
         #[command(flatten)]
@@ -47,7 +48,7 @@ pub enum Command {
         #[arg(long, conflicts_with_all = ["name", "ek", "address", "reinstate"])]
         file: Option<PathBuf>,
     },
-    /// Print a line NAME TOKEN for each node. A token admits one TPM under that name, once
+    /// Print a line NAME TOKEN for each node that has no TPM yet. A token admits one TPM under that name, once
     Token {
         #[command(flatten)]
         nodes: Nodes,
@@ -57,7 +58,15 @@ pub enum Command {
         /// How long the tokens last, at most 30d
         #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = parse::duration)]
         expires: Duration,
+        /// Include nodes that have a TPM. The token's TPM then takes its place, and the node loses its jobs
+        #[arg(long)]
+        replace: bool,
+        /// Cancel these nodes' tokens instead
+        #[arg(long, conflicts_with_all = ["pin", "expires", "replace"])]
+        cancel: bool,
     },
+    /// Show the tokens that have been neither used nor cancelled, and have not expired
+    Tokens,
     /// Remove nodes from their jobs, and refuse their TPMs from now on
     Revoke(Nodes),
     /// Forget revoked nodes, so that their names, TPMs and addresses can be used again
@@ -77,62 +86,135 @@ impl Nodes {
     }
 }
 
-pub fn run(admin: &Admin, command: Command) -> Result<()> {
-    let (request, message) = match command {
-        Command::List(format) => {
-            let nodes = ask!(admin.connect()?, AdminRequest::Nodes, Response::Nodes(all) => all)?;
-            let rows = nodes.into_iter().map(|node| {
-                let ek = node.ek.map(|ek| ek.to_string());
-                json!({"name": node.name, "state": node.state, "ek": ek, "addresses": node.addresses})
-            });
-            return format.print(&["name", "state", "ek", "addresses"], rows);
+pub fn run(admin: &Admin, format: &Format, command: Command) -> Result<u8> {
+    let change =
+        |request: fn(String) -> AdminRequest, nodes: Nodes, done: &str, unchanged: &str| {
+            let list = nodes.list();
+            format.report(admin.change(request(list.clone()))?, format!("{done} {list}"), unchanged)
+        };
+    match command {
+        Command::List => {
+            let nodes = admin.nodes()?;
+            let columns = [
+                "name",
+                "state",
+                "ek",
+                "addresses",
+                "version",
+                "last_contact",
+                "clock_skew_ms",
+                "problem",
+            ];
+            format.print(&columns, nodes.iter().map(describe))?;
+            return Ok(nodes.iter().any(|node| node.problem.is_some()).into());
         }
-        Command::Token { nodes, pin, expires } => {
-            let request = AdminRequest::Tokens { nodes: nodes.list(), pin, lifetime: expires };
-            let tokens = ask!(admin.connect()?, request, Response::Tokens(all) => all)?;
-            let lines = tokens.iter().map(|(name, token)| format!("{name} {}\n", token.reveal()));
-            return print(&lines.collect::<String>());
-        }
-        Command::Approve { nodes, pin } => (
-            AdminRequest::Approve { nodes: nodes.list(), pin },
-            format!("approved {}", nodes.list()),
+        Command::Token { nodes, cancel: true, .. } => change(
+            AdminRequest::CancelTokens,
+            nodes,
+            "cancelled the tokens of",
+            "none of them has a token",
         ),
+        Command::Token { nodes, pin, expires, replace, .. } => {
+            let asked = nodes.list().parse::<NodeList>()?.names().len();
+            let request =
+                AdminRequest::Tokens { nodes: nodes.list(), pin, replace, lifetime: expires };
+            print_tokens(
+                format,
+                &ask!(admin.connect()?, request, Response::Tokens(all) => all)?,
+                asked,
+            )
+        }
+        Command::Tokens => {
+            let all = ask!(admin.connect()?, AdminRequest::UnusedTokens, Response::UnusedTokens(all) => all)?;
+            let row = |TokenInfo { node, expires, pin, replace }| json!({"name": node, "expires": time(expires), "pin": pin, "replace": replace});
+            format.print(&["name", "expires", "pin", "replace"], all.into_iter().map(row))
+        }
+        Command::Approve { nodes, pin } => {
+            let changed = admin.change(AdminRequest::Approve { nodes: nodes.list(), pin })?;
+            format.report(
+                changed,
+                format!("approved {}", nodes.list()),
+                "they are admitted already",
+            )
+        }
         Command::Admit { file: Some(file), .. } => {
-            let all = read_list(&file, list_file::admissions)?;
-            let (count, left) = (all.len(), admit(admin, all)?);
+            let (changed, left) = admit(admin, read_list(&file, list_file::admissions)?)?;
             for name in &left {
                 say!("warning: {}", still_revoked(name));
             }
-            say!("admitted {} nodes", count - left.len());
-            return Ok(());
+            let fields = json!({"admitted": changed, "left_revoked": left});
+            format.report_with(
+                changed > 0,
+                format!("admitted {changed} nodes"),
+                "no node is new or different",
+                fields,
+            )
         }
         Command::Admit { name, ek, address, reinstate, .. } => {
             let admission =
                 Admission { name: name.context("name a node")?, ek, addresses: address };
-            if !reinstate {
-                if let Some(name) = admit(admin, vec![admission])?.first() {
+            if reinstate {
+                format.report(
+                    admin.change(AdminRequest::Reinstate(admission))?,
+                    "reinstated",
+                    "it is not revoked",
+                )
+            } else {
+                let (changed, left) = admit(admin, vec![admission])?;
+                if let Some(name) = left.first() {
                     bail!(still_revoked(name));
                 }
-                say!("admitted");
-                return Ok(());
+                format.report(changed > 0, "admitted", "it is admitted in that way already")
             }
-            (AdminRequest::Reinstate(admission), "reinstated".into())
         }
         Command::Revoke(nodes) => {
-            (AdminRequest::Revoke(nodes.list()), format!("revoked {}", nodes.list()))
+            change(AdminRequest::Revoke, nodes, "revoked", "they are revoked already")
         }
         Command::Forget(nodes) => {
-            (AdminRequest::Forget(nodes.list()), format!("forgot {}", nodes.list()))
+            change(AdminRequest::Forget, nodes, "forgot", "there is no such node")
         }
-    };
-    admin.change(request)?;
-    say!("{message}");
-    Ok(())
+    }?;
+    Ok(0)
 }
 
-/// Gives the nodes that were left revoked.
-fn admit(admin: &Admin, all: Vec<Admission>) -> Result<Vec<NodeName>> {
-    Ok(ask!(admin.connect()?, AdminRequest::Admit(all), Response::LeftRevoked(names) => names)?)
+pub fn describe(node: &NodeInfo) -> Value {
+    json!({
+        "name": node.name,
+        "state": node.state,
+        "ek": node.ek.map(|ek| ek.to_string()),
+        "addresses": node.addresses,
+        "version": node.version,
+        "last_contact": node.last_contact.map(time),
+        "clock_skew_ms": node.skew,
+        "problem": node.problem,
+    })
+}
+
+fn print_tokens(format: &Format, tokens: &[(NodeName, JoinToken)], asked: usize) -> Result<()> {
+    if !format.json {
+        print(&String::from_iter(
+            tokens.iter().map(|(name, token)| format!("{name} {}\n", token.reveal())),
+        ))?;
+    }
+    let left_out = format!(
+        "{} nodes have a TPM already, and get a token only with --replace",
+        asked - tokens.len()
+    );
+    let mut done = format!("made {} tokens", tokens.len());
+    if tokens.len() < asked {
+        done += &format!("; {left_out}");
+    }
+    let all = Value::from_iter(
+        tokens.iter().map(|(name, token)| json!({"name": name, "token": token.reveal()})),
+    );
+    format.report_with(!tokens.is_empty(), done, left_out, json!({"tokens": all}))
+}
+
+/// Gives how many nodes have changed, and those that were left revoked.
+fn admit(admin: &Admin, all: Vec<Admission>) -> Result<(u64, Vec<NodeName>)> {
+    Ok(
+        ask!(admin.connect()?, AdminRequest::Admit(all), Response::Admitted { changed, left_revoked } => (changed, left_revoked))?,
+    )
 }
 
 fn still_revoked(name: &NodeName) -> String {

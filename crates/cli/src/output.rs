@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use anyhow::{Result, bail};
 use authkey_proto::text::one_line;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// Formats a message for the user, which no log level hides. Services use `tracing` instead.
 macro_rules! say {
@@ -38,13 +38,37 @@ pub fn has_reader(written: io::Result<()>) -> Result<bool> {
 }
 
 #[derive(clap::Args)]
-pub struct ListFormat {
-    /// Print one JSON array
-    #[arg(long)]
+pub struct Format {
+    /// Print the result as JSON
+    #[arg(long, global = true)]
     pub json: bool,
 }
 
-impl ListFormat {
+impl Format {
+    /// Says what a command has done, or with `unchanged` why there was nothing to do.
+    pub fn report(&self, changed: bool, done: impl Display, unchanged: impl Display) -> Result<()> {
+        self.report_with(changed, done, unchanged, json!({}))
+    }
+
+    /// The same, with further `fields` for the JSON.
+    pub fn report_with(
+        &self,
+        changed: bool,
+        done: impl Display,
+        unchanged: impl Display,
+        mut fields: Value,
+    ) -> Result<()> {
+        let message =
+            if changed { done.to_string() } else { format!("nothing changed: {unchanged}") };
+        if !self.json {
+            print_message(message);
+            return Ok(());
+        }
+        fields["changed"] = changed.into();
+        fields["message"] = message.into();
+        print_line(fields)
+    }
+
     /// Prints objects whole, or their `columns` as a table.
     pub fn print(&self, columns: &[&str], rows: impl IntoIterator<Item = Value>) -> Result<()> {
         if self.json {

@@ -1,20 +1,20 @@
 //! `authkey slurm`. The installed hooks discard these commands' failures, so that no node is drained.
 
+mod health;
+mod job_file;
 mod job_start;
+mod monitor;
+mod task_prolog;
 mod variables;
 mod watch;
 
-use std::env;
-
 use anyhow::Result;
 use authkey_cluster::control::{self, Request};
-use authkey_io::{KeyClient, report_unprotected};
 
-use self::variables::{is_protected, slurm_var};
+use self::job_file::JobFile;
+use self::variables::slurm_var;
 use crate::admin::ConfigArg;
-use crate::environment::{Credentials, Environment, Transports};
-use crate::output::{print, print_message};
-use crate::{plugin, service};
+use crate::service;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,6 +28,8 @@ pub struct Args {
 enum Command {
     /// Keep telling the authority which jobs run, which renews their grants, and which have ended
     Watch,
+    /// Watch this node's jobs for data that goes around authkey, and act on that as their levels say
+    Monitor,
     /// PrologSlurmctld: tell the authority that a job starts, or else requeue or delay it
     PrologCtld,
     /// Prolog: have this node's agent get the job's grant, or else requeue or delay it
@@ -36,56 +38,30 @@ enum Command {
     TaskProlog,
     /// Epilog: end the job on this node
     Epilog,
+    /// HealthCheckProgram: drain this node if it can't serve jobs, and resume it when it can
+    Health {
+        /// Resume it if authkey has drained it, whatever its health
+        #[arg(long)]
+        resume: bool,
+    },
 }
 
 pub fn run(Args { config_arg, command }: &Args) -> Result<u8> {
     match command {
         Command::Watch => return Ok(service::run(|| watch::start(config_arg.clone()))),
-        Command::PrologCtld => job_start::announce(&config_arg.load()?)?,
-        Command::Prolog => job_start::prepare(&config_arg.load()?)?,
-        Command::TaskProlog => task_prolog(config_arg)?,
+        Command::Monitor => return Ok(service::run(|| monitor::start(config_arg.clone()))),
+        Command::PrologCtld => job_start::announce(&config_arg.load(&[])?)?,
+        Command::Prolog => job_start::prepare(config_arg)?,
+        Command::TaskProlog => return task_prolog::run(config_arg),
         // Whatever the configuration says now, the job may have a grant.
         Command::Epilog => {
-            let socket = config_arg.agent_socket();
+            let (number, socket) = (slurm_var("SLURM_JOB_ID")?, config_arg.agent_socket());
+            JobFile::remove(number);
             if socket.exists() {
-                control::ask(&socket, &Request::Finish(slurm_var("SLURM_JOB_ID")?))?;
+                control::ask(&socket, &Request::Finish(number))?;
             }
         }
+        Command::Health { resume } => health::run(config_arg, *resume)?,
     }
     Ok(0)
-}
-
-/// When in doubt the task is made to use the provider, which then says what is wrong.
-fn task_prolog(config_arg: &ConfigArg) -> Result<()> {
-    let config = config_arg.load().map_err(print_message).unwrap_or_default();
-    let socket = &config.agent.socket;
-    // A task of a heterogeneous job is told only one component's partition.
-    let has_grant = || {
-        env::var_os("SLURM_HET_SIZE").is_some()
-            && KeyClient::connect(socket).is_ok_and(|agent| agent.job().is_some())
-    };
-    if !is_protected(&config) && !has_grant() {
-        return Ok(());
-    }
-    let mut notices = Vec::new();
-    let transports = Transports::from_environment().unwrap_or_else(|error| {
-        notices.push(error.to_string());
-        Transports::strictest()
-    });
-    let mut environment = Environment::new(&Credentials::Agent(socket.into()), &transports);
-    let job = slurm_var("SLURM_HET_JOB_ID").or_else(|_| slurm_var("SLURM_JOB_ID"));
-    if let Ok(job) = &job {
-        environment.set_job(job);
-    }
-    // Only one task of each step prints the notices.
-    if slurm_var("SLURM_PROCID").is_ok_and(|task: u32| task == 0) {
-        notices.extend(environment.replacement_notice());
-        if let (Some(notice), Ok(job)) = (transports.allowed.notice(), &job) {
-            notices.push(format!("warning: {notice}"));
-            report_unprotected(socket, job, &notice).unwrap_or_else(print_message);
-        }
-        environment.add_notices(notices);
-    }
-    let found = plugin::folder().and_then(|folder| environment.add_plugin(&folder));
-    print(&environment.for_task_prolog()).and(job).and(found)
 }

@@ -4,13 +4,15 @@ use anyhow::{Error, Result, bail, ensure};
 use authkey_authority_client::ask;
 use authkey_cluster::config::Config;
 use authkey_cluster::control::{self, Status};
-use authkey_cluster::wire::{AdminRequest, EnforcerInfo, NodeState, Overview, Response};
+use authkey_cluster::wire::{AdminRequest, EnforcerInfo, NodeInfo, NodeState, Overview, Response};
 use serde_json::{Map, Value, json};
 
 use crate::admin::Admin;
-use crate::agent;
 use crate::output::{cell, join, print, print_line, time};
+use crate::{agent, nodes};
 
+/// The text shows this many nodes, and their problems are counted beyond that.
+const MAX_NODES_SHOWN: usize = 16;
 pub const SEE_ENFORCER: &str =
     "see `systemctl status authkey-enforcer` here, or `authkey enforcer list` at the authority";
 
@@ -34,7 +36,7 @@ enum Service {
 }
 
 pub fn run(Args { admin, json, metrics }: &Args) -> Result<u8> {
-    let config = admin.config.load()?;
+    let config = admin.config.load(&[])?;
     let socket = &config.agent.socket;
     if let Some(service) = metrics {
         let text = match service {
@@ -54,14 +56,15 @@ pub fn run(Args { admin, json, metrics }: &Args) -> Result<u8> {
         services.insert("agent".into(), agent::status(socket).map_or_else(failed, describe_agent));
     }
     if admin.has_identity(&config) {
-        let describe = |state| {
-            describe_authority(
-                state,
-                &admin.enforcers().unwrap_or_default(),
-                admin.instance_failures(&config),
-            )
+        let describe = || {
+            let (state, nodes) = (admin.overview()?, admin.nodes()?);
+            let problems = admin.instance_failures(&config);
+            Ok(describe_authority(state, nodes, &admin.enforcers().unwrap_or_default(), problems))
         };
-        services.insert("authority".into(), admin.overview().map_or_else(failed, describe));
+        services.insert("authority".into(), describe().unwrap_or_else(failed));
+    }
+    if let Some(line) = config.faults.first() {
+        services.insert("configuration".into(), failed(line.fault.clone().into()));
     }
     if services.is_empty() {
         ensure!(!is_enforcer(&config), "this is an enforcer's machine; {SEE_ENFORCER}");
@@ -97,27 +100,33 @@ fn grace_problem(jobs: u64) -> Option<String> {
 
 /// What keeps the authority from doing its work.
 fn authority_problems(state: &Overview) -> Vec<String> {
-    let Overview { database_failure, scheduler_failure, audit_failure, lapsed_jobs, .. } =
-        state.clone();
+    let Overview {
+        database_failure,
+        scheduler_failure,
+        audit_failure,
+        cluster_audit_failure,
+        lapsed_jobs,
+        ..
+    } = state.clone();
     let all = [
         database_failure,
         scheduler_failure,
         audit_problem(audit_failure),
+        cluster_audit_failure,
         grace_problem(lapsed_jobs),
     ];
     all.into_iter().flatten().collect()
 }
 
 fn describe_agent(status: Status) -> Value {
-    let offline_reason = status.offline_reason.as_ref().map(ToString::to_string);
-    let mut problems = vec![
-        status.tpm_failure,
-        offline_reason,
-        status.boot_failure,
-        audit_problem(status.audit_failure),
-        grace_problem(status.jobs.iter().filter(|job| job.is_in_grace).count() as u64),
-    ];
-    problems.dedup();
+    let mut problems = status.problems;
+    let outage = status
+        .offline_reason
+        .as_ref()
+        .map(ToString::to_string)
+        .filter(|why| !problems.contains(why));
+    problems.extend(outage);
+    problems.extend(grace_problem(status.jobs.iter().filter(|job| job.is_in_grace).count() as u64));
     let jobs = status.jobs.into_iter().map(|job| {
         let until = job.valid_until.as_ref().ok().map(|until| time(*until));
         let denied = job.valid_until.err().map(|why| why.to_string());
@@ -133,7 +142,7 @@ fn describe_agent(status: Status) -> Value {
         "certified_until": until.map(time),
         "clock_skew_ms": status.skew,
         "jobs": jobs.collect::<Vec<_>>(),
-        "problems": problems.into_iter().flatten().collect::<Vec<_>>(),
+        "problems": problems,
     })
 }
 
@@ -151,11 +160,23 @@ pub fn enforcer_problem(enforcer: &EnforcerInfo) -> Option<String> {
 
 fn describe_authority(
     state: Overview,
+    mut nodes: Vec<NodeInfo>,
     enforcers: &[EnforcerInfo],
     mut problems: Vec<String>,
 ) -> Value {
     problems.extend(authority_problems(&state));
     problems.extend(enforcers.iter().filter_map(enforcer_problem));
+    nodes.retain(|node| enforcers.iter().all(|enforcer| enforcer.name != node.name));
+    nodes.sort_by_key(|node| node.problem.is_none());
+    let mut of_nodes = nodes
+        .iter()
+        .filter_map(|node| Some(format!("node {}: {}", node.name, node.problem.as_ref()?)));
+    problems.extend(of_nodes.by_ref().take(MAX_NODES_SHOWN));
+    problems.extend(
+        Some(of_nodes.count())
+            .filter(|more| *more > 0)
+            .map(|more| format!("{more} more nodes have a problem; see `authkey node list`")),
+    );
     let (switch, retire) = state.rotation.unzip();
     json!({
         "key": state.key.to_string(),
@@ -165,6 +186,7 @@ fn describe_authority(
         "lease_seconds": state.lease.as_secs(),
         "grace_seconds": state.grace.as_secs(),
         "instances": Some(state.instances).filter(|names| !names.is_empty()),
+        "nodes": Value::from_iter(nodes.iter().map(nodes::describe)),
         "nodes_enrolled": state.enrolled,
         "nodes_online": state.online,
         "nodes_pending": state.pending_nodes,
@@ -182,7 +204,16 @@ fn print_text(services: &Map<String, Value>) -> Result<()> {
             let text = match value {
                 Value::Null => continue,
                 Value::Array(items) if items.is_empty() => "none".into(),
-                Value::Array(items) => join(items.iter().map(item_text), &format!("\n{:25}", "")),
+                Value::Array(items) => {
+                    let shown = if key == "nodes" { MAX_NODES_SHOWN } else { items.len() };
+                    let more = (items.len() > shown).then(|| {
+                        format!("and {} more; see `authkey node list`", items.len() - shown)
+                    });
+                    join(
+                        items.iter().take(shown).map(item_text).chain(more),
+                        &format!("\n{:25}", ""),
+                    )
+                }
                 _ => cell(value),
             };
             print_line(format_args!("  {:23}{text}", key.replace('_', " ")))?;
@@ -191,9 +222,22 @@ fn print_text(services: &Map<String, Value>) -> Result<()> {
     Ok(())
 }
 
-/// The only objects in a list are jobs.
+/// The objects in lists are jobs and nodes.
 fn item_text(item: &Value) -> String {
-    let Some(job) = item.as_object() else { return cell(item) };
-    let fields = ["job", "uid", "until", "denied"].into_iter().filter(|key| !job[*key].is_null());
-    join(fields.map(|key| format!("{key} {}", cell(&job[key]))), ", ")
+    const KEYS: [&str; 9] = [
+        "job",
+        "uid",
+        "until",
+        "denied",
+        "name",
+        "state",
+        "version",
+        "last_contact",
+        "clock_skew_ms",
+    ];
+    if !item.is_object() {
+        return cell(item);
+    }
+    let fields = KEYS.into_iter().filter(|key| !item[key].is_null());
+    join(fields.map(|key| format!("{} {}", key.replace('_', " "), cell(&item[key]))), ", ")
 }

@@ -295,7 +295,8 @@ fn a_graph_counts_each_connection_once() {
          n1 pid 12 (job k) -> n2 pid 20: 1 DENIED, other_job\n"
     );
     let graph: Value = run(&folder, "graph --job j --json file").out.parse().unwrap();
-    let edge = json!({ "from": 1, "to": 5, "outcome": "allow", "reason": null, "count": 2 });
+    let edge = json!({ "from": 1, "to": 5, "outcome": "allow", "reason": null, "count": 2,
+        "sent": null, "received": null, "first": null, "last": null, "detail": null });
     assert_eq!(graph["edges"][1], edge);
     assert_eq!(
         (&graph["vertices"][1]["pid"], &graph["vertices"][5]["pid"]),

@@ -2,6 +2,7 @@
 
 mod address;
 mod enforcer;
+mod levels;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -17,6 +18,7 @@ use serde::de::IgnoredAny;
 
 pub use self::address::{AuthorityAddress, AuthorityList, PORT};
 pub use self::enforcer::{BackendKind, EnforcerConfig, OffloadMode};
+pub use self::levels::{Level, Levels, PartitionConfig};
 use crate::NodeList;
 
 const DAY: u64 = 24 * 60 * 60;
@@ -35,12 +37,39 @@ pub struct Config {
     pub slurm: SlurmConfig,
     pub enforcer: EnforcerConfig,
     pub audit: AuditConfig,
+    #[serde(skip)]
+    pub faults: Vec<site::OmittedLine>,
 }
 
 impl Config {
     /// Reads the file at `path`. If there is none, the defaults apply.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        site::load_whole(path)
+        let (config, faults) = site::load_whole(path)?;
+        Ok(Self { faults, ..config })
+    }
+
+    /// Fails if one of `tables` has a fault.
+    pub fn checked(self, tables: &[&str]) -> Result<Self, ConfigError> {
+        self.without_fault(|line| tables.contains(&line.table))
+    }
+
+    /// Fails if a faulty line may have been meant to set a level, even one under the wrong heading.
+    pub fn with_known_levels(self) -> Result<Self, ConfigError> {
+        self.without_fault(|line| match line.key.as_str() {
+            "level" | "opt_in" | "opt_out" | "partitions" => true,
+            "interval" | "start_timeout" | "identity" | "squeue" => false,
+            _ => line.table == "slurm",
+        })
+    }
+
+    fn without_fault(
+        self,
+        matters: impl Fn(&site::OmittedLine) -> bool,
+    ) -> Result<Self, ConfigError> {
+        match self.faults.iter().find(|line| matters(line)) {
+            Some(line) => Err(line.fault.clone()),
+            None => Ok(self),
+        }
     }
 }
 
@@ -114,12 +143,17 @@ pub struct AuthorityConfig {
     pub lease: ConfigDuration,
     /// How much longer a grant serves within its own job.
     pub grace: ConfigDuration<0, { 30 * DAY }>,
+    /// How long the cluster's audit records are kept, and how much space they may take.
+    pub audit_retention: ConfigDuration<1, { 3650 * DAY }>,
+    pub audit_size_mib: InRange<1, { 1 << 24 }>,
     /// The PostgreSQL database that the instances share, if SQLite is not used.
     pub database: Option<String>,
     /// The networks in which nodes' addresses are enrolled. None means all.
     pub networks: Vec<IpNet>,
     /// The folder of the TPM manufacturers' certificates.
     pub manufacturers: PathBuf,
+    /// Where this host's users ask for their own audit records.
+    pub socket: PathBuf,
     pub state: PathBuf,
     pub audit: PathBuf,
     pub metrics: Option<SocketAddr>,
@@ -132,9 +166,12 @@ impl Default for AuthorityConfig {
             tpm: None,
             lease: ConfigDuration(Duration::from_secs(30 * 60)),
             grace: ConfigDuration(Duration::from_secs(DAY)),
+            audit_retention: ConfigDuration(Duration::from_secs(90 * DAY)),
+            audit_size_mib: InRange(16 << 10),
             database: None,
             networks: Vec::new(),
             manufacturers: "/etc/authkey/manufacturers".into(),
+            socket: "/run/authkey-authority/audit.sock".into(),
             state: "/var/lib/authkey-authority".into(),
             audit: "/var/log/authkey-authority".into(),
             metrics: None,
@@ -152,8 +189,14 @@ impl AuthorityConfig {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SlurmConfig {
-    /// The partitions that are protected, if not all.
+    pub level: Level,
+    /// Whether a step may choose a higher level, and whether a lower one.
+    pub opt_in: bool,
+    pub opt_out: bool,
+    /// The partitions for which those hold, if not all. The others are off.
     pub partitions: Option<Vec<String>>,
+    /// The partitions that have settings of their own.
+    pub partition: BTreeMap<String, PartitionConfig>,
     /// How often Slurm is asked which jobs run.
     pub interval: ConfigDuration,
     /// How long a job waits for its grants before it is requeued.
@@ -166,7 +209,11 @@ pub struct SlurmConfig {
 impl Default for SlurmConfig {
     fn default() -> Self {
         Self {
+            level: Level::Protect,
+            opt_in: false,
+            opt_out: false,
             partitions: None,
+            partition: BTreeMap::new(),
             interval: ConfigDuration(Duration::from_secs(30)),
             start_timeout: ConfigDuration(Duration::from_secs(20)),
             identity: "/etc/authkey/scheduler.pem".into(),
@@ -176,8 +223,42 @@ impl Default for SlurmConfig {
 }
 
 impl SlurmConfig {
-    pub fn protects(&self, partition: &str) -> bool {
-        self.partitions.as_ref().is_none_or(|listed| listed.iter().any(|name| name == partition))
+    /// A name in the wrong letter case is an error, but must not switch protection off meanwhile.
+    pub fn levels(&self, partition: &str) -> Levels {
+        let is_named = |name: &String| name.eq_ignore_ascii_case(partition);
+        let similar = || self.partition.iter().find(|(name, _)| is_named(name)).map(|(_, own)| own);
+        let own = self.partition.get(partition).or_else(similar);
+        let is_listed = self.partitions.as_ref().is_none_or(|listed| listed.iter().any(is_named));
+        let level = if is_listed || own.is_some() { self.level } else { Level::Off };
+        let own = own.copied().unwrap_or_default();
+        Levels {
+            level: own.level.unwrap_or(level),
+            opt_in: own.opt_in.unwrap_or(self.opt_in),
+            opt_out: own.opt_out.unwrap_or(self.opt_out),
+        }
+    }
+
+    /// The levels of a job that is in all of `partitions`. One whose partition is unknown has the site's.
+    pub fn strictest<'a>(&self, partitions: impl IntoIterator<Item = &'a str>) -> Levels {
+        let site = Levels { level: self.level, opt_in: self.opt_in, opt_out: self.opt_out };
+        let all = partitions.into_iter().map(|partition| self.levels(partition));
+        all.max_by_key(|levels| (levels.level, !levels.opt_out)).unwrap_or(site)
+    }
+
+    /// No partition's level is higher than this.
+    pub fn highest_level(&self) -> Level {
+        self.partition.values().filter_map(|own| own.level).fold(self.level, Level::max)
+    }
+
+    /// The error if a partition is named that is not one of `known`.
+    pub fn unknown_partition(&self, known: &[String]) -> Option<String> {
+        let mut named = self.partitions.iter().flatten().chain(self.partition.keys());
+        let unknown = named.find(|name| !known.contains(name))?;
+        Some(format!(
+            "Slurm has no partition {unknown:?}, which {} names under [slurm]; write one of {}",
+            site::PATH,
+            known.join(", ")
+        ))
     }
 }
 
@@ -207,7 +288,7 @@ impl AuditConfig {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "i64")]
-struct InRange<const MIN: u32, const MAX: u32>(u32);
+pub struct InRange<const MIN: u32, const MAX: u32>(pub u32);
 
 impl<const MIN: u32, const MAX: u32> TryFrom<i64> for InRange<MIN, MAX> {
     type Error = String;
@@ -269,7 +350,8 @@ mod tests {
         fs::write(&file, text).unwrap();
         let named =
             |error: ConfigError| error.to_string().replace(file.path().to_str().unwrap(), "F");
-        Config::load(file.path()).map_err(named)
+        let config = Config::load(file.path()).map_err(named)?;
+        config.faults.first().cloned().map_or(Ok(config), |line| Err(named(line.fault)))
     }
 
     #[test]
@@ -320,7 +402,49 @@ mod tests {
             })
             .collect();
         let config = load(&set.join("\n")).unwrap();
-        assert!(config.slurm.protects("batch") && !config.slurm.protects("other"));
-        assert!(load(example).unwrap().slurm.protects("other"));
+        let levels = ["batch", "other", "secure"].map(|name| config.slurm.levels(name).level);
+        assert_eq!(levels, [Level::Protect, Level::Off, Level::Require]);
+        assert_eq!(load(example).unwrap().slurm.levels("other").level, Level::Protect);
+    }
+
+    #[test]
+    fn a_fault_concerns_only_its_own_table() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for mistake in ["lease = 30m", "lease = '0s'", "leese = '1h'", "networks = [\n'x'"] {
+            let text = format!("[authority]\n{mistake}\n[slurm]\npartitions = ['a']\n");
+            fs::write(&file, text).unwrap();
+            let config = Config::load(file.path()).unwrap().checked(&["slurm"]).unwrap();
+            assert_eq!(config.slurm.levels("b").level, Level::Off, "{mistake}");
+            assert!(config.checked(&["authority"]).is_err(), "{mistake}");
+        }
+    }
+
+    #[test]
+    fn no_mistake_gives_a_lower_level() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let knows_levels = |text: &str| {
+            fs::write(&file, text).unwrap();
+            Config::load(file.path()).and_then(Config::with_known_levels).is_ok()
+        };
+        assert!(knows_levels("[slurm]\ninterval = 5\n[authority]\nlease = 30m"));
+        for text in [
+            "[slurm.partition.a]\nlevel = require",
+            "[slurm.partition.a]\nlevle = 'require'",
+            "[slurm.partitions.a]\nlevel = 'require'",
+            "[slurm]\nslurm.partition.a]\nlevel = 'off'",
+            "[agent]\nslurm]\nlevel = 'require'",
+            "[slurm]\npartitions = [\n'a',\nb]",
+            "[slurm]\n[slurm]\nlevel = 'require'",
+        ] {
+            assert!(!knows_levels(text), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_partition_in_the_wrong_case_is_an_error_and_stays_protected() {
+        let slurm = load("[slurm]\npartitions = ['Batch']").unwrap().slurm;
+        assert_eq!(slurm.levels("batch").level, Level::Protect);
+        assert!(slurm.unknown_partition(&["batch".into()]).unwrap().contains(r#""Batch""#));
+        assert_eq!(slurm.unknown_partition(&["Batch".into()]), None);
     }
 }

@@ -1,18 +1,19 @@
 //! What the `authkey` program asks of its node's agent, after `rpc::Request::Control`.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use authkey_audit::ChainHead;
+use authkey_audit::{ChainHead, Event};
 use authkey_io::{AgentError, frame};
 use authkey_proto::{JobId, NodeName};
 use authkey_trust::Fingerprint;
 use serde::{Deserialize, Serialize};
 
-use crate::wire::{JoinToken, Refusal};
+use crate::config::Level;
+use crate::wire::{AuditPage, AuditQuery, JoinToken, Refusal};
 
 pub const MAX_REQUEST: usize = 64 * 1024;
 /// This is longer than the agent waits for the authority.
@@ -20,7 +21,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 /// A TPM may take a minute to derive an RSA key.
 pub const ENROL_TIMEOUT: Duration = Duration::from_secs(180);
 
-/// What the program asks. The first five are for root and the agent's own user.
+/// What the program asks. Those before `Status` are for root and the agent's own user.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Gets ready for the scheduler's job of this number. Gives [`Response::Done`].
@@ -32,7 +33,15 @@ pub enum Request {
     /// Gives [`Response::Heads`], from the authority.
     Heads,
     Metrics,
+    /// Audits what the monitor has found. Gives [`Response::Done`].
+    AuditStep(Box<StepFinding>),
+    /// Gives [`Response::NodeAt`], from the authority.
+    FindNode(IpAddr),
     Status,
+    /// Audits that the asker's step has chosen this level. Gives [`Response::Done`].
+    AuditLevelChoice(Level),
+    /// Asks the authority for the asker's own records. Gives [`Response::AuditPage`].
+    Audit(AuditQuery),
     /// Starts or renews a job of the user's own. Gives [`Response::UserJobRegistered`].
     RegisterUserJob {
         name: JobId,
@@ -60,6 +69,22 @@ pub enum Response {
     UserJobRegistered(JobId, Duration),
     /// Whether any node has seen the job use the provider.
     Used(bool),
+    NodeAt(Option<NodeName>),
+    AuditPage(AuditPage),
+}
+
+/// How one step of a scheduler's job has moved data between nodes outside authkey.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StepFinding {
+    /// `Unprotected`, `Protectable` or `Unprotectable`.
+    pub event: Event,
+    pub job: JobId,
+    pub uid: u32,
+    pub step: Option<String>,
+    pub pid: u32,
+    pub peer: Option<SocketAddr>,
+    pub peer_node: Option<NodeName>,
+    pub detail: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -71,13 +96,15 @@ pub struct Status {
     pub tpm_failure: Option<String>,
     /// Why the agent is not connected to the authority.
     pub offline_reason: Option<Refusal>,
-    /// By how many milliseconds the authority's clock was last ahead of the node's.
+    /// By how many milliseconds the authority's clock is ahead of the node's.
     pub skew: Option<i64>,
     /// When the node's certificate ends, and the addresses in it.
     pub certificate: Option<(SystemTime, Vec<IpAddr>)>,
     /// Why the authority last refused the node's boot state, unless it has accepted it since.
     pub boot_failure: Option<String>,
     pub audit_failure: Option<String>,
+    /// Why the node can't serve jobs, the gravest reason first. An outage of the authority is not one.
+    pub problems: Vec<String>,
     /// The asker's jobs, or for root all.
     pub jobs: Vec<JobStatus>,
 }

@@ -5,6 +5,7 @@
 //! The ALPN name carries the version. Variants are encoded by position: add new ones at the end.
 
 mod admin;
+mod audit;
 mod enforcer;
 mod node;
 mod scheduler;
@@ -13,7 +14,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
-use authkey_audit::ChainHead;
+use authkey_audit::{ChainHead, Position};
 use authkey_proto::shared::{KeyError, KeyResponse};
 use authkey_proto::{DenyReason, JobId, NodeName};
 use authkey_trust::enrol::{self, Challenge, Enrolment};
@@ -22,15 +23,16 @@ use serde::{Deserialize, Serialize};
 
 pub use self::admin::{
     AdminRequest, Admission, BootState, ClientRole, IdentityInfo, JobInfo, JoinToken, NodeInfo,
-    Overview,
+    Overview, TokenInfo,
 };
+pub use self::audit::{AuditPage, AuditQuery, Gap, PageMark};
 pub use self::enforcer::{
     Binding, Bindings, EnforcerInfo, EnforcerRequest, FilterPolicy, JobAddresses, PeerAccess,
     PortPolicy,
 };
 pub use self::node::{
-    Evidence, JobAssignment, JobAttempt, NodeReport, NodeRequest, NodeSnapshot, NodeState,
-    NodeUpdate, QuoteChallenge, Receipt, Revision,
+    Evidence, JobAssignment, JobAttempt, NodeHealth, NodeReport, NodeRequest, NodeSnapshot,
+    NodeState, NodeUpdate, QuoteChallenge, Receipt, Revision,
 };
 pub use self::scheduler::{JobComponent, JobListing, JobState, SchedulerRequest};
 
@@ -100,8 +102,12 @@ pub enum Response {
     QuoteChallenge(QuoteChallenge),
     /// How long a grant lasts, and the job numbers whose end the authority waits to hear of.
     Followed(Duration, Vec<u32>),
-    /// The admissions were made, except those of these nodes, whose revocations stand.
-    LeftRevoked(Vec<NodeName>),
+    /// The admissions were made, except those of the nodes whose revocations stand.
+    Admitted {
+        /// How many nodes were not so already.
+        changed: u64,
+        left_revoked: Vec<NodeName>,
+    },
     /// A user's own job has this name, and must be registered again within this time.
     UserJobRegistered(JobId, Duration),
     /// Whether any node has seen the job use the provider.
@@ -121,6 +127,15 @@ pub enum Response {
     FilterPolicy(FilterPolicy, JobAddresses, Receipt, SystemTime),
     /// Enforcers that have a bound port.
     Enforcers(Vec<EnforcerInfo>),
+    /// What an administrator has asked for was so already.
+    NoChange,
+    UnusedTokens(Vec<TokenInfo>),
+    /// The last of the node's records that the authority has.
+    Stored(Option<Position>),
+    /// Whether the node's clock is wrong, and not the authority's.
+    ClockIsWrong(bool),
+    AuditPage(AuditPage),
+    NodeAt(Option<NodeName>),
 }
 
 /// A denial, with what more there is to say.

@@ -41,8 +41,9 @@ pub fn dry_run(config: &Config) -> Result<(String, Option<ClientError>), Error> 
     Ok((backend.render(&layout, &paths), None))
 }
 
-/// Takes away the rules of an enforcer that is not running, which leaves its ports unguarded.
-pub fn remove(config: &Config) -> Result<(), Error> {
+/// Takes away the rules of an enforcer that is not running, which leaves its ports unguarded. Gives
+/// whether there were any.
+pub fn remove(config: &Config) -> Result<bool, Error> {
     let _lock = lock_state(config)?;
     Ok(settings::backend(&config.enforcer)?.remove()?)
 }

@@ -29,8 +29,8 @@ pub trait Backend: Send {
         None
     }
 
-    /// Removes every rule, which leaves the ports unguarded.
-    fn remove(&mut self) -> Result<(), Error>;
+    /// Removes every rule, which leaves the ports unguarded. Gives whether there was any.
+    fn remove(&mut self) -> Result<bool, Error>;
 
     /// The commands that would put this policy into an empty kernel. None is run.
     fn render(&self, layout: &Layout, paths: &Paths) -> String;

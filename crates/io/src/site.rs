@@ -15,6 +15,8 @@ const MAX_LEN: usize = 64 * 1024;
 /// The tables that only the services read, so that a mistake in one stops no job.
 const SERVICES: [&str; 7] =
     ["cluster", "agent", "authority", "users", "slurm", "enforcer", "audit"];
+/// The most lines that are left out of the services' tables.
+const MAX_FAULTS: usize = 64;
 /// The most characters of a key that a message repeats.
 const MAX_QUOTED: usize = 40;
 
@@ -31,13 +33,22 @@ impl Default for Config {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error(
     "the site's configuration {path:?} can't be used: {fault}; ask the administrator to fix it"
 )]
 pub struct ConfigError {
     path: PathBuf,
     fault: String,
+}
+
+/// A faulty line in a service's table.
+#[derive(Clone, Debug)]
+pub struct OmittedLine<E = ConfigError> {
+    pub table: &'static str,
+    /// What it has before any `=`.
+    pub key: String,
+    pub fault: E,
 }
 
 /// A list of methods of which the site permits none.
@@ -65,11 +76,8 @@ impl Config {
     }
 
     fn parse(contents: &[u8]) -> Result<Self, String> {
-        let text = &decode(contents)?;
-        let table = DeTable::parse(text).map_err(|error| {
-            let why = format!("it is not valid TOML ({})", error.message());
-            fault_at(text, error.span().unwrap_or_default(), &why)
-        })?;
+        let (text, _) = without_faulty_lines(decode(contents)?, check_syntax)?;
+        let (text, (table, _)) = (&text, DeTable::parse_recoverable(&text));
         let mut config = Self::default();
         for (key, value) in table.get_ref() {
             config
@@ -102,14 +110,94 @@ impl Config {
     }
 }
 
-/// Reads the whole of the configuration at `path`, with the services' tables.
-pub fn load_whole<T: DeserializeOwned + Default>(path: &Path) -> Result<T, ConfigError> {
+/// Reads the whole of the configuration at `path`. It leaves out each faulty line in a service's
+/// table.
+pub fn load_whole<T: DeserializeOwned + Default>(
+    path: &Path,
+) -> Result<(T, Vec<OmittedLine>), ConfigError> {
     parse_file(path, |contents| {
         Config::parse(contents)?;
-        let text = &decode(contents)?;
-        toml::from_str(text)
-            .map_err(|error| fault_at(text, error.span().unwrap_or_default(), error.message()))
+        let mut config = T::default();
+        let (_, faults) = without_faulty_lines(decode(contents)?, |text| {
+            check_syntax(text)?;
+            config = toml::from_str(text)
+                .map_err(|error| (error.span().unwrap_or_default(), error.message().into()))?;
+            Ok(())
+        })?;
+        let error = |OmittedLine { table, key, fault }| OmittedLine {
+            table,
+            key,
+            fault: ConfigError { path: path.into(), fault },
+        };
+        Ok((config, faults.into_iter().map(error).collect()))
     })
+}
+
+/// Where a fault is, and what.
+type Located = (Range<usize>, String);
+
+fn check_syntax(text: &str) -> Result<(), Located> {
+    let Err(error) = DeTable::parse(text) else { return Ok(()) };
+    let span = error.span().unwrap_or_default();
+    // An unclosed list is noticed only in the next table, which is not at fault.
+    let mut line_ends = text.rmatch_indices('\n').map(|(at, _)| at).filter(|at| *at < span.start);
+    if let Some(end) = line_ends.find(|at| service_of_heading(&text[at + 1..]).is_some())
+        && let Err(earlier) = DeTable::parse(&text[..end])
+    {
+        return Err((earlier.span().unwrap_or_default(), not_toml(&earlier)));
+    }
+    Err((span, not_toml(&error)))
+}
+
+fn not_toml(error: &toml::de::Error) -> String {
+    format!("it is not valid TOML ({})", error.message())
+}
+
+/// Empties lines of the services' tables until `check` passes, so that a mistake in one service's
+/// settings stops nothing else. Any other fault is an error.
+fn without_faulty_lines(
+    mut text: String,
+    mut check: impl FnMut(&str) -> Result<(), Located>,
+) -> Result<(String, Vec<OmittedLine<String>>), String> {
+    let mut faults: Vec<OmittedLine<String>> = Vec::new();
+    while let Err((span, why)) = check(&text) {
+        let fault = fault_at(&text, span.clone(), &why);
+        let mut lines: Vec<_> = text.split('\n').collect();
+        let faulty = faulty_lines(&lines, line_at(&text, span.start) - 1);
+        let Some((table, range)) = faulty.filter(|_| faults.len() < MAX_FAULTS) else {
+            return Err(faults.into_iter().next().map_or(fault, |first| first.fault));
+        };
+        let key = lines[range.start].split('=').next().unwrap_or_default().trim().into();
+        faults.push(OmittedLine { table, key, fault });
+        lines[range].fill("");
+        text = lines.join("\n");
+    }
+    Ok((text, faults))
+}
+
+/// The lines to leave out for a fault that was noticed at `index`, and the service whose they are.
+fn faulty_lines(lines: &[&str], index: usize) -> Option<(&'static str, Range<usize>)> {
+    let is_heading = |line: &&str| line.trim_start().starts_with('[');
+    let is_repeated = lines[..index].iter().any(|line| line.trim() == lines[index].trim());
+    let range = if is_heading(&lines[index]) && is_repeated {
+        index..index + 1 + lines[index + 1..].iter().take_while(|line| !is_heading(line)).count()
+    } else {
+        // An unclosed list is noticed only at its table's end.
+        let is_setting =
+            |line: &&str| !line.trim().is_empty() && service_of_heading(line).is_none();
+        let last = lines[..=index].iter().rposition(is_setting)?;
+        last..last + 1
+    };
+    let table = service_of_heading(lines[..=range.start].iter().rfind(|line| is_heading(line))?)?;
+    let names_minimum =
+        lines[range.clone()].iter().any(|line| line.trim_start().starts_with("minimum"));
+    (!names_minimum).then_some((table, range))
+}
+
+/// The service whose table, or a part of it, begins with `line`.
+fn service_of_heading(line: &str) -> Option<&'static str> {
+    let name = line.trim_start().strip_prefix('[')?.trim_start_matches(['[', ' ']);
+    SERVICES.into_iter().find(|service| name.split(['.', ']', ' ']).next() == Some(service))
 }
 
 fn parse_file<T: Default>(
@@ -233,6 +321,25 @@ mod tests {
         }
         let pasted = Config::parse("minimum_method =\u{a0}'tpm'".as_bytes()).unwrap_err();
         assert!(pasted.contains("U+00A0"), "{pasted}");
+    }
+
+    #[test]
+    fn a_mistake_in_a_services_table_leaves_the_minimum_in_force() {
+        for mistake in [
+            "lease = 30m",
+            "networks = [\n  '10.0.0.0/8'",
+            "a = 1\na = 2",
+            "x = \"y",
+            "[authority]\na = 1",
+        ] {
+            for rest in ["", "[slurm]\nlevel = 'observe'\n"] {
+                let text = format!("minimum_method = 'tpm'\n[authority]\n{mistake}\n{rest}");
+                assert_eq!(Config::parse(text.as_bytes()).unwrap().minimum_method, Method::Tpm);
+            }
+        }
+        for text in ["[agent]\nminimum_method = tpm", "[agent]\n[slurm\n", "[agnet]\na = b"] {
+            assert!(Config::parse(text.as_bytes()).is_err(), "{text}");
+        }
     }
 
     #[test]

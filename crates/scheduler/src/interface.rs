@@ -23,7 +23,7 @@ pub trait Scheduler: Debug + Send + Sync {
 }
 
 /// The part of a job that a process is in.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct JobStep {
     /// The scheduler's number for the job, or for that component of it.
     pub number: u32,

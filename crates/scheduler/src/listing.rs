@@ -12,14 +12,14 @@ const MAX_LOOKUPS: usize = 64;
 /// No further job is looked up after this long, so that the others are still renewed in time.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Lists the protected jobs that run, and those in `followed`. A followed job that the scheduler's
+/// Lists the running jobs that want grants, and those in `followed`. A followed job that the scheduler's
 /// list lacks is looked up by itself. If there are many, `round` chooses which.
 pub fn gather(
     scheduler: &dyn Scheduler,
     followed: &[u32],
     round: usize,
 ) -> Result<JobListing, Error> {
-    let mut listing = JobListing { components: scheduler.list_jobs()?, forgotten: Vec::new() };
+    let mut listing = JobListing { components: scheduler.list_jobs()?, ..JobListing::default() };
     let mut listed: HashSet<_> = listing.components.iter().map(|job| job.attempt.id).collect();
     let missing: Vec<_> = followed.iter().filter(|number| !listed.contains(number)).collect();
     let first = round.wrapping_mul(MAX_LOOKUPS) % missing.len().max(1);
@@ -41,7 +41,7 @@ pub fn gather(
     let followed: HashSet<_> = followed.iter().collect();
     listing.components.retain(|component| {
         let is_running = matches!(component.state, JobState::Running(_));
-        (component.is_protected && is_running) || followed.contains(&component.attempt.id)
+        (component.wants_grants && is_running) || followed.contains(&component.attempt.id)
     });
     Ok(listing)
 }
@@ -58,12 +58,12 @@ mod tests {
     #[derive(Debug)]
     struct Queue;
 
-    fn component(id: u32, state: JobState, is_protected: bool) -> JobComponent {
-        JobComponent { job: id, attempt: JobAttempt { id, run: 0 }, uid: 1, state, is_protected }
+    fn component(id: u32, state: JobState, wants_grants: bool) -> JobComponent {
+        JobComponent { job: id, attempt: JobAttempt { id, run: 0 }, uid: 1, state, wants_grants }
     }
 
-    fn running(id: u32, is_protected: bool) -> JobComponent {
-        component(id, JobState::Running("n1".into()), is_protected)
+    fn running(id: u32, wants_grants: bool) -> JobComponent {
+        component(id, JobState::Running("n1".into()), wants_grants)
     }
 
     impl Scheduler for Queue {

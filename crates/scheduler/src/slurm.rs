@@ -2,6 +2,7 @@
 
 mod cgroups;
 mod command;
+pub mod site;
 mod squeue;
 
 use std::path::PathBuf;
@@ -11,7 +12,7 @@ use authkey_cluster::config::{Config, SlurmConfig};
 use authkey_cluster::wire::JobComponent;
 
 pub use self::cgroups::Cgroups;
-pub use self::squeue::parse_squeue;
+pub use self::squeue::{components_of_job, parse_squeue};
 use crate::interface::{Error, JobStep, Scheduler};
 
 /// The text of `ESLURM_INVALID_JOB_ID`, which is slurmctld's own answer. Slurm doesn't translate it.

@@ -80,7 +80,7 @@ impl IdentityClient {
         connection.call(SchedulerRequest::BeginReconcile)?;
         connection
             .call(SchedulerRequest::Reconcile(
-                JobListing { components, forgotten },
+                JobListing { components, forgotten, problem: None },
                 LISTING_INTERVAL,
             ))
             .map(drop)
@@ -90,6 +90,6 @@ impl IdentityClient {
     pub fn running(number: u32, uid: u32, nodes: &str) -> JobComponent {
         let attempt = JobAttempt { id: number, run: 0 };
         let state = JobState::Running(nodes.into());
-        JobComponent { job: number, attempt, uid, state, is_protected: true }
+        JobComponent { job: number, attempt, uid, state, wants_grants: true }
     }
 }

@@ -7,8 +7,10 @@ mod identity_client;
 mod node;
 mod postgres;
 mod tpm;
+mod trail;
 
 pub use crate::identity_client::IdentityClient;
 pub use crate::node::{SimulatedNode, TlsStream};
 pub use crate::postgres::Postgres;
 pub use crate::tpm::SimulatedTpm;
+pub use crate::trail::SimulatedTrail;

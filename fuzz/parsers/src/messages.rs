@@ -153,7 +153,7 @@ fn authority_requests() -> Vec<wire::Request> {
         attempt,
         uid: 1000,
         state: wire::JobState::Running("n[1-2]".into()),
-        is_protected: true,
+        wants_grants: true,
     };
     let report = wire::NodeReport { used: [job()].into(), finished: [attempt].into(), head: None };
     let admission =
@@ -170,7 +170,7 @@ fn authority_requests() -> Vec<wire::Request> {
         NodeRequest::Report(report).into(),
         wire::Request::Recover(receipt(), Some(snapshot().into())),
         SchedulerRequest::Reconcile(
-            wire::JobListing { components: vec![component], forgotten: vec![7] },
+            wire::JobListing { components: vec![component], forgotten: vec![7], problem: None },
             HOUR,
         )
         .into(),
@@ -222,8 +222,13 @@ fn snapshot() -> wire::NodeSnapshot {
 }
 
 fn authority_responses() -> Vec<wire::Response> {
-    let update =
-        wire::NodeUpdate { snapshot: snapshot(), receipt: receipt(), lease: HOUR, grace: HOUR };
+    let update = wire::NodeUpdate {
+        snapshot: snapshot(),
+        receipt: receipt(),
+        lease: HOUR,
+        grace: HOUR,
+        boot_policy: 1,
+    };
     let state = wire::BootState {
         name: "good".parse().unwrap(),
         node: node(),
@@ -263,6 +268,7 @@ fn control_responses() -> Vec<Vec<u8>> {
         certificate: Some((now(), vec![IP])),
         boot_failure: None,
         audit_failure: Some("full".into()),
+        problems: vec!["full".into()],
         jobs: vec![control::JobStatus {
             job: job(),
             uid: 1000,

@@ -168,7 +168,7 @@ fn bindings(bytes: &[u8]) -> Option<()> {
 
 fn token(bytes: &[u8]) -> Option<()> {
     let text = utf8(bytes)?;
-    let token = list_file::token(text, &node()).ok()?;
+    let token = list_file::token(text, &node()).ok()??;
     assert!(text.to_ascii_lowercase().contains(&token.reveal()));
     Some(())
 }

@@ -20,7 +20,7 @@ use tracing::error;
 
 use super::cache::CachedState;
 use super::node::Node;
-use super::{control, credential_manager};
+use super::{control, credential_manager, reporter};
 use crate::server;
 
 /// A running agent. It stops when dropped, and leaves its socket for its successor.
@@ -28,6 +28,7 @@ use crate::server;
 pub struct NodeAgent {
     node: Arc<Node>,
     credential_manager: Worker,
+    summaries: Worker,
     server: Option<Worker>,
     _exporter: Option<Exporter>,
     _lock: FileLock,
@@ -43,10 +44,25 @@ impl NodeAgent {
         let listener = bind(&node.client.config.agent.socket)?;
         node.client.audit_best_effort(node.client.record(Event::Start).detailed("agent"));
         let credential_manager = credential_manager::start(node.clone())?;
-        let mut agent =
-            Self { node: node.clone(), credential_manager, server: None, _exporter, _lock };
-        // This thread is never joined, since it may be waiting for the authority. Once the agent
-        // has stopped, it does nothing more.
+        let counted = node.clone();
+        let summaries =
+            Worker::spawn_with("authkey-summary", node.summaries.waker.clone(), move |context| {
+                counted.summaries.run(context, |record| counted.client.audit_for_cluster(record));
+            })?;
+        let mut agent = Self {
+            node: node.clone(),
+            credential_manager,
+            summaries,
+            server: None,
+            _exporter,
+            _lock,
+        };
+        // These threads are never joined, since they may be waiting for the authority. Once the agent
+        // has stopped, they do nothing more.
+        let reported = node.clone();
+        thread::Builder::new()
+            .name("authkey-report".into())
+            .spawn(move || reporter::run(&reported))?;
         thread::Builder::new()
             .name("authkey-sync".into())
             .spawn(move || sync(&node.client, &*node))?;
@@ -63,7 +79,11 @@ impl Drop for NodeAgent {
         if let Err(why) = self.node.cache_writer.flush(REQUEST_TIMEOUT) {
             error!("{why}");
         }
+        self.summaries.stop();
         self.node.client.trail.flush();
+        if let Some(trail) = &self.node.client.cluster_trail {
+            trail.flush();
+        }
     }
 }
 

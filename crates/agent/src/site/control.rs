@@ -5,12 +5,18 @@ use std::sync::mpsc;
 
 use authkey_audit::{Event, Record};
 use authkey_authority_client::{CallError, REQUEST_TIMEOUT};
-use authkey_cluster::control::{ENROL_TIMEOUT, JobStatus, MAX_REQUEST, Request, Response, Status};
+use authkey_cluster::control::{
+    ENROL_TIMEOUT, JobStatus, MAX_REQUEST, Request, Response, Status, StepFinding,
+};
 use authkey_cluster::wire::{self, NodeRequest, Refusal};
 use authkey_io::{frame, host, lock};
-use authkey_proto::DenyReason::{NoAuthority, NoGrant, NoLedger, NoTpm, NotPermitted};
+use authkey_proto::DenyReason::{
+    AuditFailed, NoAuthority, NoGrant, NoLedger, NoTpm, NotInJob, NotPermitted, WrongUser,
+};
 use authkey_proto::{Clock, Key};
+use authkey_scheduler::JobStep;
 
+use super::health;
 use super::job::Job;
 use super::job_lookup::{JobLookup, start_failure};
 use super::node::Node;
@@ -42,6 +48,30 @@ fn answer(node: &Node, client: &ClientProcess, request: Request) -> Result<Respo
                 wire::Response::Used(is_used) => Ok(Response::Used(is_used || is_used_here)),
                 _ => unexpected,
             }
+        }
+        Request::Audit(query) => match forward(NodeRequest::Audit(uid, query))? {
+            wire::Response::AuditPage(page) => Ok(Response::AuditPage(page)),
+            _ => unexpected,
+        },
+        Request::AuditLevelChoice(level) => {
+            let JobStep { number, step } =
+                node.scheduler.job_of_process(client.pid).ok_or(NotInJob)?;
+            let lookup = JobLookup { node, uid, number: Some(number), claim: None };
+            let service = lookup.find_service()?.ok_or_else(|| lookup.deny_without_job())?;
+            if service.identity.uid != uid {
+                return Err(WrongUser.into());
+            }
+            let record = node.client.record(Event::LevelChoice).detailed(level);
+            audit(
+                node,
+                Record {
+                    job: Some(service.identity.job.clone()),
+                    uid,
+                    step,
+                    pid: Some(client.pid),
+                    ..record
+                },
+            )
         }
         _ if !is_admin => {
             let why = Refusal::new(NotPermitted, "only root may ask the agent that; use sudo");
@@ -79,13 +109,31 @@ fn answer(node: &Node, client: &ClientProcess, request: Request) -> Result<Respo
             _ => unexpected,
         },
         Request::Metrics => Ok(Response::Metrics(metrics(node))),
+        Request::AuditStep(finding) => {
+            let StepFinding { event, job, uid, step, pid, peer, peer_node, detail } = *finding;
+            let peer_node = peer_node.map(|name| name.to_string());
+            let record = node.client.record(event).detailed(detail);
+            audit(
+                node,
+                Record { job: Some(job), uid, step, pid: Some(pid), peer, peer_node, ..record },
+            )
+        }
+        Request::FindNode(address) => match forward(NodeRequest::FindNode(address))? {
+            wire::Response::NodeAt(name) => Ok(Response::NodeAt(name)),
+            _ => unexpected,
+        },
     }
+}
+
+fn audit(node: &Node, record: Record) -> Result<Response, Refusal> {
+    node.client.audit(record).map(|()| Response::Done).map_err(|_| AuditFailed.into())
 }
 
 /// The status lists the jobs of `user`, or without one those of everyone.
 fn status(node: &Node, user: Option<u32>) -> Status {
     let client = &node.client;
     let audit_failure = client.trail.health().failing;
+    let problems = health::problems(node);
     let state = node.state();
     let valid_until = |job: &Job| {
         let Some((service, grant)) = &job.service else {
@@ -122,6 +170,7 @@ fn status(node: &Node, user: Option<u32>) -> Status {
         }),
         boot_failure: state.boot_failure.clone(),
         audit_failure,
+        problems,
         jobs: jobs.collect(),
     }
 }
@@ -134,6 +183,7 @@ pub(super) fn metrics(node: &Node) -> String {
     client
         .metrics()
         .flag("tpm_up", "Whether the TPM works", status.tpm_failure.is_none())
+        .flag("node_healthy", "Whether the node can serve jobs", status.problems.is_empty())
         .gauge("jobs", "Jobs on this node", status.jobs.len() as u64)
         .gauge("jobs_lapsed", "Those of them that are in their grace", lapsed as u64)
         .gauge("jobs_denied", "Those of them that can't connect", denied as u64)

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
-use authkey_audit::{Event, Record};
+use authkey_audit::{AuditSink, Event, Record};
 use authkey_authority_client::{Backoff, Client};
 use authkey_cluster::wire::{JobAssignment, Refusal};
 use authkey_io::lock;
@@ -15,6 +15,7 @@ use authkey_proto::shared::SharedKey;
 use authkey_proto::{Clock, DenyReason, Identity};
 use authkey_trust::{Grace, Grant};
 
+use super::summaries::Summaries;
 use crate::service::JobService;
 use crate::{GrantSource, PolicyCache};
 
@@ -64,7 +65,11 @@ impl GrantSource for HeldGrant {
 }
 
 impl Job {
-    pub(super) fn new(client: &Client, assignment: &JobAssignment) -> io::Result<Self> {
+    pub(super) fn new(
+        client: &Client,
+        assignment: &JobAssignment,
+        agent_started: Instant,
+    ) -> io::Result<Self> {
         let identity = Identity {
             job: assignment.job.clone(),
             uid: assignment.uid,
@@ -77,6 +82,11 @@ impl Job {
             used_keys: Mutex::default(),
         };
         shared.set_policy(client, assignment.job_policy.clone());
+        if assignment.since + agent_started.elapsed() < client.clock.now() {
+            let why =
+                "the agent started after the job, so its summaries may lack connections and bytes";
+            client.audit_for_cluster(shared.record(client, Event::AuditGap).detailed(why));
+        }
         Ok(Self {
             assignment: assignment.clone(),
             shared: shared.into(),
@@ -103,11 +113,14 @@ impl Job {
     }
 
     /// The job's processes stay connected, and learn of its end when they renew their leases.
-    pub(super) fn end(self, client: &Client) {
+    pub(super) fn end(self, client: &Client, summaries: &Summaries) {
         self.shared.set_policy(client, JobPolicy::without(&self.shared.identity, self.end_reason));
+        let record = self.shared.record(client, Event::JobEnd);
         if self.service.is_some() {
-            client.audit_best_effort(self.shared.record(client, Event::JobEnd));
+            // The trail's health shows a failure.
+            let _ = client.trail.write(record.clone());
         }
+        summaries.end_job(record);
     }
 }
 

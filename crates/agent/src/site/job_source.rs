@@ -59,6 +59,12 @@ impl AuditSink for JobSource {
         if record.event == Event::Open && !self.job.is_used.swap(true, Ordering::Relaxed) {
             node.update(|state| state.cache.unreported.used.insert(self.job.identity.job.clone()));
         }
-        node.client.trail.write(record)
+        let connection = matches!(record.event, Event::Allow | Event::Close | Event::Cut)
+            .then(|| record.clone());
+        node.client.audit(record)?;
+        if let Some(record) = connection {
+            node.summaries.note(&record);
+        }
+        Ok(())
     }
 }

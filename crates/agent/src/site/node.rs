@@ -18,6 +18,7 @@ use authkey_telemetry::LatencyHistogram;
 use super::cache::CachedState;
 use super::cache_writer::CacheWriter;
 use super::state::State;
+use super::summaries::Summaries;
 
 /// How long the authority may take over an answer that a process is waiting for.
 pub(super) const URGENT_TIMEOUT: Duration = Duration::from_millis(700);
@@ -34,6 +35,7 @@ pub(super) struct Node {
     pub(super) scheduler: Box<dyn Scheduler>,
     pub(super) cache_writer: CacheWriter<CachedState>,
     pub(super) renewer_waker: Waker,
+    pub(super) summaries: Summaries,
     pub(super) handshake_latency: LatencyHistogram,
     pub(super) tpm_latency: LatencyHistogram,
     state: Mutex<State>,
@@ -45,7 +47,7 @@ pub(super) struct Node {
 
 impl Node {
     pub(super) fn open(config: Config) -> Result<Self, Error> {
-        let client = Client::open(config, "node")?;
+        let client = Client::open(config, "node")?.with_cluster_trail()?;
         let file = CachedState::file(&client.config);
         Ok(Self {
             state: State::new(CachedState::load(&client.config)?).into(),
@@ -53,6 +55,7 @@ impl Node {
             scheduler: authkey_scheduler::configured(&client.config),
             cache_writer: CacheWriter::start(move |cache| file.store(cache))?,
             renewer_waker: Waker::new()?,
+            summaries: Summaries::new()?,
             handshake_latency: LatencyHistogram::default(),
             tpm_latency: LatencyHistogram::default(),
             refresh_times: (Instant::now(), Instant::now()).into(),
@@ -70,7 +73,7 @@ impl Node {
         let mut state = self.state();
         let outcome = change(&mut state);
         if !state.is_stopping
-            && let Some(cache) = state.commit(&self.client)
+            && let Some(cache) = state.commit(&self.client, &self.summaries)
         {
             self.cache_writer.submit(cache);
         }

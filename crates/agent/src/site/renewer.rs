@@ -49,6 +49,8 @@ pub(super) struct Renewer<'a> {
     certificate_fresh: Range<SystemTime>,
     heads: HeadReporter,
     answered_challenge: Option<QuoteChallenge>,
+    /// The boot policy against which the node was last checked.
+    checked_boot_policy: Option<u64>,
 }
 
 impl<'a> Renewer<'a> {
@@ -63,6 +65,7 @@ impl<'a> Renewer<'a> {
             certificate_fresh: UNIX_EPOCH..UNIX_EPOCH,
             heads: HeadReporter::default(),
             answered_challenge: None,
+            checked_boot_policy: None,
         }
     }
 
@@ -105,7 +108,8 @@ impl<'a> Renewer<'a> {
         }
         self.answer_quote_challenge()?;
         self.report_jobs()?;
-        self.report_key_use()
+        self.report_key_use()?;
+        self.check_boot()
     }
 
     fn call(&mut self, request: NodeRequest) -> Result<Response, CallError> {
@@ -242,6 +246,32 @@ impl<'a> Renewer<'a> {
             let quote = self.quote(challenge)?;
             self.call(NodeRequest::Attest(quote))?;
         }
+        Ok(())
+    }
+
+    /// A node that is drained gets no job, so it must find out by itself that it could join one.
+    fn check_boot(&mut self) -> Result<(), Refusal> {
+        let policy = self.node.state().cache.update.as_ref().map(|update| update.boot_policy);
+        if policy == self.checked_boot_policy || !self.has_tpm() {
+            return Ok(());
+        }
+        let mut response = if policy == Some(0) {
+            Ok(Response::Done)
+        } else {
+            self.call(NodeRequest::CheckBoot(None))
+        };
+        if let Ok(Response::QuoteChallenge(challenge)) = response {
+            let quote = self.quote(challenge)?;
+            response = self.call(NodeRequest::CheckBoot(Some(quote)));
+        }
+        self.node.state().boot_failure = match response {
+            Ok(Response::Done) => None,
+            Err(CallError::Refused(why)) if why.reason == PcrMismatch => Some(why.to_string()),
+            // The policy has changed meanwhile, and the next update says so.
+            Ok(_) => return Ok(()),
+            Err(why) => return Err(why.into()),
+        };
+        self.checked_boot_policy = policy;
         Ok(())
     }
 

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::SyncSender;
+use std::time::Instant;
 
 use authkey_authority_client::Client;
 use authkey_cluster::wire::{JoinToken, NodeUpdate, Refusal};
@@ -17,6 +18,7 @@ use tracing::error;
 
 use super::cache::CachedState;
 use super::job::Job;
+use super::summaries::Summaries;
 
 /// An administrator's request to enrol, and where to send its outcome.
 pub(super) type EnrolRequest = (Option<JoinToken>, SyncSender<Result<Vec<IpAddr>, Refusal>>);
@@ -32,6 +34,9 @@ pub(super) struct State {
     pub(super) ek: Option<Fingerprint>,
     pub(super) tpm_failure: Option<String>,
     pub(super) boot_failure: Option<String>,
+    /// The authority's verdict on the skew that was last reported.
+    pub(super) is_clock_wrong: bool,
+    started: Instant,
     pub(super) enrol_request: Option<EnrolRequest>,
     pub(super) is_stopping: bool,
 }
@@ -46,6 +51,8 @@ impl State {
             ek: None,
             tpm_failure: None,
             boot_failure: None,
+            is_clock_wrong: false,
+            started: Instant::now(),
             enrol_request: None,
             is_stopping: false,
         }
@@ -92,9 +99,13 @@ impl State {
     }
 
     /// Makes the jobs act on the cache. Gives the cache if it has changed and must be stored.
-    pub(super) fn commit(&mut self, client: &Client) -> Option<Arc<CachedState>> {
+    pub(super) fn commit(
+        &mut self,
+        client: &Client,
+        summaries: &Summaries,
+    ) -> Option<Arc<CachedState>> {
         self.remove_finished_jobs();
-        let has_new_grace = self.update_jobs(client);
+        let has_new_grace = self.update_jobs(client, summaries);
         if self.cache == *self.committed {
             return None;
         }
@@ -130,14 +141,15 @@ impl State {
     }
 
     /// Gives whether a job's grace has changed.
-    fn update_jobs(&mut self, client: &Client) -> bool {
+    fn update_jobs(&mut self, client: &Client, summaries: &Summaries) -> bool {
         let mut has_new_grace = false;
         let mut previous = mem::take(&mut self.jobs);
         for assignment in self.cache.snapshot.iter().flat_map(|snapshot| &snapshot.jobs) {
             let is_same_run =
                 previous.get(&assignment.job).is_some_and(|job| job.is_run_of(assignment));
             let known = if is_same_run { previous.remove(&assignment.job) } else { None };
-            let Some(mut job) = known.or_else(|| Job::new(client, assignment).ok()) else {
+            let Some(mut job) = known.or_else(|| Job::new(client, assignment, self.started).ok())
+            else {
                 continue;
             };
             if job.assignment.job_policy != assignment.job_policy {
@@ -162,7 +174,7 @@ impl State {
             self.jobs.insert(assignment.job.clone(), job);
         }
         for job in previous.into_values() {
-            job.end(client);
+            job.end(client, summaries);
         }
         has_new_grace
     }

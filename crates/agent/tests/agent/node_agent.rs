@@ -246,7 +246,7 @@ fn a_restore_from_before_the_node_enrolled_cuts_nothing() {
     let file = file.path().join("backup");
     let mut cluster = Cluster::with(|config| {
         let _empty = start_authority(config);
-        backup(config, &file).unwrap();
+        backup(config, &file, false).unwrap();
     });
     let stream = cluster.connect();
     let Response::Lease(before) = renew(&stream) else { panic!("no lease") };

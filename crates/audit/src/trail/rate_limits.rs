@@ -20,17 +20,25 @@ const DETAIL_PER_RECORD: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Class {
     Denials,
+    /// A job's own connections, of which an ordinary large job has more than any allowance.
     Traffic,
+    Cuts,
+    BetweenJobs,
+    Summaries,
     Changes,
     Administration,
 }
 
 impl Class {
-    fn of(event: Event) -> Self {
+    fn of(record: &Record) -> Self {
         use Event::*;
-        match event {
+        match record.event {
             Deny => Self::Denials,
-            Open | Allow | Close | Cut | Session | TpmSign => Self::Traffic,
+            Allow | Close | Cut if record.is_between_jobs() => Self::BetweenJobs,
+            Cut => Self::Cuts,
+            Open | Allow | Close | Session | TpmSign => Self::Traffic,
+            Traffic => Self::Summaries,
+            LevelChoice | Protectable | Unprotectable => Self::Changes,
             KeyCreate | KeyAllow | KeyRevoke | KeyUse | PathOpen | PathClose => Self::Changes,
             JobRevoke | Reinstate | JobStart | JobEnd | Unprotected => Self::Changes,
             // An enforcer counts these itself, by port and reason.
@@ -46,7 +54,7 @@ impl Class {
 pub struct RateLimits {
     traffic_burst: u32,
     /// These are by class, and then by user. The users who share one are under `None`.
-    coalescers: [HashMap<Option<u32>, Coalescer>; 4],
+    coalescers: [HashMap<Option<u32>, Coalescer>; Class::Administration as usize + 1],
 }
 
 impl RateLimits {
@@ -86,7 +94,7 @@ impl RateLimits {
     }
 
     fn coalescer(&mut self, record: &Record, now: Instant) -> &mut Coalescer {
-        let class = Class::of(record.event);
+        let class = Class::of(record);
         let coalescers = &mut self.coalescers[class as usize];
         let mut user = Some(record.uid);
         if coalescers.len() >= MAX_USERS && !coalescers.contains_key(&user) {
@@ -97,7 +105,8 @@ impl RateLimits {
         coalescers.entry(user).or_insert_with(|| match class {
             Class::Denials => Coalescer::default(),
             Class::Traffic => daily(self.traffic_burst),
-            Class::Changes | Class::Administration => daily(self.traffic_burst / 4),
+            Class::Summaries => daily(self.traffic_burst * 2),
+            _ => daily(self.traffic_burst / 4),
         })
     }
 }
@@ -137,6 +146,27 @@ mod tests {
         for other in [record(Event::Allow, 2), record(Event::Deny, 1), record(Event::KeyAllow, 1)] {
             assert!(rate_limits.try_charge(&other, later));
         }
+    }
+
+    #[test]
+    fn a_job_of_1024_ranks_leaves_room_for_cuts_denials_and_other_jobs() {
+        let (mut rate_limits, now) = (by_default(), Instant::now());
+        let with = |event, peer_job: &str| Record {
+            job: "1".parse().ok(),
+            peer_job: peer_job.parse().ok(),
+            ..record(event, 1)
+        };
+        let mut flood = |event| {
+            let own = with(event, "1");
+            (0..128 * 896 * 4).filter(|_| !rate_limits.try_charge(&own, now)).count()
+        };
+        assert!(flood(Event::Allow) > 0);
+        for kept in [with(Event::Cut, "1"), with(Event::Deny, "2"), with(Event::Allow, "2")] {
+            assert!(rate_limits.try_charge(&kept, now), "{kept:?}");
+        }
+        // Even the cut of that whole job leaves room for those between jobs.
+        while rate_limits.try_charge(&with(Event::Cut, "1"), now) {}
+        assert!(rate_limits.try_charge(&with(Event::Cut, "2"), now));
     }
 
     #[test]

@@ -15,9 +15,6 @@ use crate::{Event, Origin, Record};
 
 /// How often a failing disk is tried while no record comes.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
-/// The most bytes kept of a record's `detail`, and of its other texts.
-const MAX_DETAIL: usize = 1024;
-const MAX_TEXT: usize = 255;
 
 /// Whether a trail is being written.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -74,13 +71,13 @@ impl Writer {
     pub fn write(&mut self, mut record: Record, now: Instant) -> io::Result<()> {
         let count = self.counts.events.entry((record.event, record.reason)).or_default();
         *count = count.saturating_add(record.count);
-        shorten(&mut record);
+        record.shorten();
         if self.rate_limits.try_charge(&record, now) {
             return self.append(&[record]);
         }
         // While the disk fails, an event that gives a right is refused even if it would only be counted.
-        use Event::{Close, Cut, Deny, Drop, PathClose};
-        let permits = !matches!(record.event, Deny | Cut | Close | PathClose | Drop);
+        use Event::{Close, Cut, Deny, Drop, PathClose, Traffic};
+        let permits = !matches!(record.event, Deny | Cut | Close | PathClose | Drop | Traffic);
         if permits && self.health.failing.is_some() {
             self.append(&[]).inspect_err(|error| self.lose(record.count, error))?;
         }
@@ -163,19 +160,5 @@ impl Writer {
 
     fn schedule_timer(&mut self, time: Option<Instant>) {
         self.next_timer = self.next_timer.into_iter().chain(time).min();
-    }
-}
-
-fn shorten(record: &mut Record) {
-    let truncate = |text: &mut String, max: usize| {
-        text.truncate((0..=max).rfind(|at| text.is_char_boundary(*at)).unwrap_or(0));
-    };
-    let Record { time, node, peer_node, key_id, connection, expires, step, detail, .. } = record;
-    let optional = [peer_node, key_id, connection, expires, step].into_iter().flatten();
-    for text in optional.chain([time, node]).filter(|text| text.len() > MAX_TEXT) {
-        truncate(text, MAX_TEXT);
-    }
-    if let Some(detail) = detail.as_mut().filter(|detail| detail.len() > MAX_DETAIL) {
-        truncate(detail, MAX_DETAIL);
     }
 }

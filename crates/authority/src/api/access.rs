@@ -9,6 +9,7 @@ use std::time::{Instant, SystemTime};
 
 use authkey_audit::{Event, Record};
 use authkey_cluster::wire::{ClientRole, Refusal};
+use authkey_io::lock;
 use authkey_proto::{Clock, DenyReason, Label, NodeName};
 use authkey_trust::Fingerprint;
 use authkey_trust::enrol::Enrolment;
@@ -86,6 +87,7 @@ impl Api {
         match connection.client {
             Client::Node(ref proved, agent_key) if *proved == node => {
                 let now = self.clock.now();
+                lock(&self.cluster_audit.contacts).insert(node.name().clone(), self.clock.wall());
                 Ok(NodeHandler { api: self, state, connection, node, agent_key, now })
             }
             _ => Err(DenyReason::WrongTpm.into()),

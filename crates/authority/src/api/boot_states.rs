@@ -47,21 +47,53 @@ impl AdminHandler<'_> {
         let values = values.ok_or_else(|| {
             Error::Invalid(format!("{node} gave no good quote; run `authkey status` there"))
         })?;
-        state.begin()?;
-        let known = &state.records.boot_states;
-        ensure!(!known.contains_key(&name), "there is a state {name}; remove it, or name another");
-        ensure!(known.len() < MAX_BOOT_STATES, "{MAX_BOOT_STATES} states are allowed; remove some");
-        let action = format!("allowed boot state {name}, PCRs {} of {node}", values.selection());
-        self.api.audit_or_refuse(self.record(Event::Admin, action))?;
-        let added = BootState { name: name.clone(), node, state: values };
-        state.commit(vec![Change::BootState(name, Some(added.clone()))])?;
-        Ok(Response::Boot(vec![added]))
+        drop(state);
+        let added = BootState { name, node, state: values };
+        Ok(match self.import_boot_states(vec![added.clone()])? {
+            Response::Done => Response::Boot(vec![added]),
+            other => other,
+        })
+    }
+
+    pub fn import_boot_states(&self, states: Vec<BootState>) -> Result<Response> {
+        let mut state = self.api.state_for_change()?;
+        let mut all = state.records.boot_states.clone();
+        let mut added = Vec::new();
+        for new in states {
+            let name = &new.name;
+            if let Some(known) = all.get(name) {
+                ensure!(
+                    known.state == new.state,
+                    "there is another state {name}; remove it, or choose another name"
+                );
+                continue;
+            }
+            ensure!(
+                all.len() < MAX_BOOT_STATES,
+                "{MAX_BOOT_STATES} states are allowed; remove some"
+            );
+            all.insert(name.clone(), new.clone());
+            added.push(new);
+        }
+        if added.is_empty() {
+            return Ok(Response::NoChange);
+        }
+        for BootState { name, node, state } in &added {
+            let action = format!("allowed boot state {name}, PCRs {} of {node}", state.selection());
+            self.api.audit_or_refuse(self.record(Event::Admin, action))?;
+        }
+        state.commit(
+            added.into_iter().map(|new| Change::BootState(new.name.clone(), Some(new))).collect(),
+        )?;
+        Ok(Response::Done)
     }
 
     pub fn remove_boot_state(&self, name: &Label) -> Result<Response> {
         let mut state = self.api.state_for_change()?;
         let known = &state.records.boot_states;
-        ensure!(known.contains_key(name), "there is no state {name}; see `authkey boot list`");
+        if !known.contains_key(name) {
+            return state.check_stored().map(|()| Response::NoChange);
+        }
         let record = self.record(Event::Admin, format!("{}{name}", trail::REMOVED_BOOT_STATE));
         if known.len() == 1 {
             // Removing the last state ends the boot policy, which gives a right.

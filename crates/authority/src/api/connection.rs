@@ -58,6 +58,7 @@ pub struct Exchange {
     /// The revision and the revocations in the last receipt.
     pub sent_receipt: Option<(Revision, Arc<RecentRevocations>)>,
     pub sent_snapshot: Option<NodeSnapshot>,
+    pub sent_boot_policy: u64,
     pub sent_policy: Option<FilterPolicy>,
     pub sent_addresses: HashMap<JobId, Arc<[IpAddr]>>,
 }

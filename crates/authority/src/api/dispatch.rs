@@ -95,6 +95,7 @@ fn may_change(request: &NodeRequest) -> bool {
         Watch(_) | Certify | Grant(..) | CheckJob(_) | Heads | Keys(_, KeyRequest::Next(_)) => {
             false
         }
+        CheckBoot(_) | ReportHealth(_) | Upload(_) | Audit(..) | FindNode(_) => false,
         Report(report) => !report.used.is_empty() || !report.finished.is_empty(),
         Attest(_)
         | Keys(..)
@@ -134,6 +135,19 @@ fn route_node(mut handler: NodeHandler<'_>, request: NodeRequest) -> Result<Repl
             handler.release_user_job(uid, job, run_id)?
         }
         NodeRequest::ReportKeyUse(job, since, key) => handler.report_key_use(job, since, key)?,
+        NodeRequest::CheckBoot(quote) => handler.check_boot(quote)?,
+        NodeRequest::ReportHealth(health) => {
+            drop(handler.state);
+            handler.api.store_health(handler.node.name(), health)?
+        }
+        NodeRequest::Upload(batch) => {
+            drop(handler.state);
+            handler.api.store_upload(handler.node.name(), &batch)?
+        }
+        NodeRequest::Audit(uid, query) => handler.query_audit(uid, &query)?,
+        NodeRequest::FindNode(address) => {
+            Response::NodeAt(handler.state.records.nodes.owner_of(address).cloned())
+        }
     };
     Ok(Reply::Now(response))
 }
@@ -165,9 +179,13 @@ fn route_admin(admin: AdminHandler<'_>, request: AdminRequest) -> Result<Reply> 
         AdminRequest::Admit(admissions) => admin.admit_nodes(admissions)?,
         AdminRequest::Reinstate(admission) => admin.reinstate_node(admission)?,
         AdminRequest::Approve { nodes, pin } => admin.approve_nodes(&nodes.parse()?, pin)?,
-        AdminRequest::Tokens { nodes, pin, lifetime } => {
-            admin.make_tokens(&nodes.parse()?, pin, lifetime)?
+        AdminRequest::Tokens { nodes, replace, pin, lifetime } => {
+            admin.make_tokens(&nodes.parse()?, pin, replace, lifetime)?
         }
+        AdminRequest::UnusedTokens => Response::UnusedTokens(api.list_tokens()),
+        AdminRequest::CancelTokens(nodes) => admin.cancel_tokens(&nodes.parse()?)?,
+        AdminRequest::ImportBoot(states) => admin.import_boot_states(states)?,
+        AdminRequest::Audit(query) => api.query_audit(&query, None)?,
         AdminRequest::Revoke(nodes) => admin.revoke_nodes(&nodes.parse()?)?,
         AdminRequest::Forget(nodes) => admin.forget_nodes(&nodes.parse()?)?,
         AdminRequest::Boot => {

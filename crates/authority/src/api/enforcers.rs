@@ -11,7 +11,7 @@ use authkey_proto::NodeName;
 
 use super::access::{AdminHandler, NodeHandler};
 use super::status::bounded_line;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
 use crate::model::{Change, Revocation};
 use crate::state::enforcers::BindingChanges;
 use crate::trail;
@@ -87,6 +87,13 @@ impl AdminHandler<'_> {
                 |name: &_| state.records.enforcers.bindings.get(name).cloned().unwrap_or_default();
             changes.entry(name).or_insert_with_key(present).insert(port, binding);
         }
+        let bound = &state.records.enforcers.bindings;
+        actions.retain(|(name, port), _| {
+            bound.get(name).and_then(|ports| ports.get(port)) != changes[name].get(port)
+        });
+        if actions.is_empty() {
+            return Ok(Response::NoChange);
+        }
         state.records.enforcers.check(&changes, &state.records.nodes)?;
         for ((name, _), action) in &actions {
             self.api.audit_or_refuse(self.record_about(name, Event::Admin, action))?;
@@ -98,9 +105,9 @@ impl AdminHandler<'_> {
     pub fn unbind_port(&self, name: NodeName, port: &Interface) -> Result<Response> {
         let mut state = self.api.state_for_change()?;
         let ports = state.records.enforcers.bindings.get(&name);
-        let Binding { host, .. } = ports.and_then(|ports| ports.get(port)).ok_or_else(|| {
-            Error::Invalid(format!("{port} of {name} is not bound; see `authkey enforcer list`"))
-        })?;
+        let Some(Binding { host, .. }) = ports.and_then(|ports| ports.get(port)) else {
+            return state.check_stored().map(|()| Response::NoChange);
+        };
         let action = format!("{}{port} from {host}", trail::UNBOUND);
         let record = self.record_about(&name, Event::Admin, action);
         self.api.revoke_and_remember(&mut state, Revocation::Port(name, port.clone()), record)?;

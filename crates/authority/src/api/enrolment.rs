@@ -74,6 +74,12 @@ impl Api {
                     format!("{why}; make one with `authkey node token {name}`"),
                 )
             })?;
+            if node.is_admitted() && !stored.replace {
+                let why = format!(
+                    "{name} has another TPM; to replace that, run `authkey node token {name} --replace`"
+                );
+                return Err(Refusal::new(WrongTpm, why).into());
+            }
             if let Some(why) = uncertified.filter(|_| !stored.pin) {
                 return Err(Refusal::new(Unenrolled, why).into());
             }

@@ -17,6 +17,7 @@ use super::access::NodeHandler;
 use crate::error::Result;
 use crate::keyring::CERTIFICATE_LEASES;
 use crate::model::{Change, JobRecord};
+use crate::state::State;
 
 impl NodeHandler<'_> {
     pub fn sign_certificate(self) -> Result<Response> {
@@ -40,9 +41,7 @@ impl NodeHandler<'_> {
             return Err(GrantExpired.into());
         }
         let keyring = state.keyring.clone();
-        let allowed = state.records.boot_states.values();
-        let policy: BootPolicy =
-            allowed.map(|boot| (boot.name.to_string(), boot.state.clone())).collect();
+        let policy = boot_policy(&state);
         let is_attested = state.records.attested_agents.get(node.name()) == Some(&agent_key);
         drop(state);
 
@@ -83,12 +82,34 @@ impl NodeHandler<'_> {
         Ok(Response::Grant(grant))
     }
 
+    /// This gives no right. It lets an idle node learn that it could join no job, or could again.
+    pub fn check_boot(self, quote: Option<Quote>) -> Result<Response> {
+        let policy = boot_policy(&self.state);
+        drop(self.state);
+        let Some(selection) = policy.selection() else { return Ok(Response::Done) };
+        let challenge = &mut self.connection.exchange.quote_challenge;
+        if let (Some(quote), Some(answered)) =
+            (quote, challenge.take().filter(|old| old.selection == selection))
+        {
+            refuse_unless_boot_is_allowed(&policy, &self.node, &quote, answered)?;
+            return Ok(Response::Done);
+        }
+        Ok(Response::QuoteChallenge(
+            *challenge.insert(QuoteChallenge { nonce: host::random()?, selection }),
+        ))
+    }
+
     fn refuse_unless_job_runs_here(&mut self, name: &JobId) -> Result<JobRecord, Refusal> {
         let job = self.state.records.jobs.all.get(name).ok_or(NoGrant)?;
         self.connection.subject = Some((Some(name.clone()), job.record.uid));
         job.check_runs_on(self.node.name())?;
         Ok(job.record.clone())
     }
+}
+
+fn boot_policy(state: &State) -> BootPolicy {
+    let allowed = state.records.boot_states.values();
+    allowed.map(|boot| (boot.name.to_string(), boot.state.clone())).collect()
 }
 
 fn refuse_unless_boot_is_allowed(

@@ -62,6 +62,9 @@ impl AdminHandler<'_> {
     pub fn add_identity(&self, new: IdentityInfo) -> Result<Response> {
         let mut state = self.api.state_for_change()?;
         let (name, identities) = (&new.name, &state.records.identities);
+        if identities.get(&new.key) == Some(&new) {
+            return Ok(Response::NoChange);
+        }
         ensure!(
             identities.values().all(|old| old.name != *name && old.key != new.key),
             "there is an identity {name}; remove it, or name another"
@@ -75,10 +78,9 @@ impl AdminHandler<'_> {
 
     pub fn remove_identity(&self, name: &Label) -> Result<Response> {
         let mut state = self.api.state_for_change()?;
-        ensure!(
-            state.records.identities.values().any(|identity| identity.name == *name),
-            "there is no identity {name}; see `authkey authority identity list`"
-        );
+        if !state.records.identities.values().any(|identity| identity.name == *name) {
+            return state.check_stored().map(|()| Response::NoChange);
+        }
         let record = self.record(Event::Admin, format!("{}{name}", trail::REMOVED_IDENTITY));
         self.api.revoke_and_remember(&mut state, Revocation::Identity(name.clone()), record)?;
         drop(state);

@@ -16,6 +16,12 @@ impl AdminHandler<'_> {
         ensure!(lifetime <= MAX_LIFETIME, "{}", KeyError::Lifetime);
         let mut state = self.api.state_for_change()?;
         let now = self.api.clock.now();
+        let revokers = state.records.shared_keys.revoked_jobs.get(&name);
+        // A command that is repeated a moment later asks for nearly the same end.
+        let nearly = now + lifetime - lifetime / 100;
+        if revokers.and_then(|all| all.get(&Revoker::Admin)).is_some_and(|until| nearly <= *until) {
+            return state.check_stored().map(|()| Response::NoChange);
+        }
         let is_running = state.records.jobs.all.get(&name).is_some_and(|job| job.is_running());
         let record =
             self.record(Event::JobRevoke, "revoked").with_member(&Member::Job(name.clone()));
@@ -31,7 +37,9 @@ impl AdminHandler<'_> {
         let mut changes: Vec<_> = revokers
             .map(|(revoker, _)| Change::JobRevocation(name.clone(), *revoker, None))
             .collect();
-        ensure!(!changes.is_empty(), "job {name} is not revoked; see `authkey authority jobs`");
+        if changes.is_empty() {
+            return Ok(Response::NoChange);
+        }
         changes.extend(
             state.edit_recent([], |old| matches!(old, Revocation::Job(job, ..) if *job == name)),
         );

@@ -92,9 +92,10 @@ impl Api {
     pub(super) fn audit_job_end(&self, name: &JobId, job: &Job) {
         let uid = job.record.uid;
         let record = |event| Record { job: Some(name.clone()), uid, ..self.record(event) };
-        self.audit_best_effort(record(Event::JobEnd));
         let nodes = job.allocations.values().filter(|node| !node.components.is_empty()).count();
-        if nodes > 1 && !job.record.used {
+        self.audit_best_effort(record(Event::JobEnd).detailed(format!("{nodes} nodes")));
+        // The nodes judge each step of a scheduler's job by its traffic.
+        if job.record.is_user_job && nodes > 1 && !job.record.used {
             self.audit_best_effort(record(Event::Unprotected).detailed(format!("{nodes} nodes")));
         }
     }
@@ -104,15 +105,23 @@ impl NodeHandler<'_> {
     /// Gives nothing if this connection has been sent the same snapshot already.
     pub fn snapshot_if_changed(&mut self, known: Revision) -> Option<Response> {
         let snapshot = self.state.node_snapshot(self.node.name(), self.now);
+        let boot_policy = self.state.records.boot_policy;
         if self.is_receipt_current(known)
+            && self.connection.exchange.sent_boot_policy == boot_policy
             && self.connection.exchange.sent_snapshot.as_ref() == Some(&snapshot)
         {
             return None;
         }
         self.connection.exchange.sent_snapshot = Some(snapshot.clone());
+        self.connection.exchange.sent_boot_policy = boot_policy;
         let receipt = self.issue_receipt(Some(&snapshot));
-        let update =
-            NodeUpdate { snapshot, receipt, lease: self.api.lease(), grace: self.api.grace() };
+        let update = NodeUpdate {
+            snapshot,
+            receipt,
+            lease: self.api.lease(),
+            grace: self.api.grace(),
+            boot_policy,
+        };
         Some(Response::NodeUpdate(update.into(), self.now))
     }
 

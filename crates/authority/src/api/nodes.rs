@@ -1,24 +1,19 @@
 //! How an administrator admits, revokes, reinstates and forgets nodes.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use authkey_audit::Event;
 use authkey_cluster::NodeList;
-use authkey_cluster::wire::{Admission, Bindings, JoinToken, Response};
-use authkey_io::host;
+use authkey_cluster::wire::{Admission, Bindings, Response};
 use authkey_proto::{Clock, NodeName};
 
 use super::Api;
 use super::access::AdminHandler;
 use crate::error::{Result, ensure};
-use crate::model::{Change, Node, Revocation, StoredToken};
+use crate::model::{Change, Node, Revocation};
 use crate::state::State;
 use crate::state::nodes::{NodeChanges, reachable};
 use crate::trail;
-
-const MIN_TOKEN_LIFETIME: Duration = Duration::from_secs(1);
-const MAX_TOKEN_LIFETIME: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 impl AdminHandler<'_> {
     /// A list may be applied again and again, so it never lifts a revocation.
@@ -39,21 +34,28 @@ impl AdminHandler<'_> {
                 "{name} is listed twice"
             );
         }
-        self.audit_and_set_nodes(&mut state, changes, Event::Admin, "admitted")?;
-        Ok(Response::LeftRevoked(left_revoked))
+        let changed = self.audit_and_set_nodes(&mut state, changes, Event::Admin, "admitted")?;
+        Ok(Response::Admitted { changed, left_revoked })
     }
 
     pub fn reinstate_node(&self, mut admission: Admission) -> Result<Response> {
         let mut state = self.api.state_for_change()?;
         let name = admission.name.clone();
         let mut node = state.records.nodes.get_or_default(&name);
-        ensure!(node.bars(admission.ek), "{name} is not revoked; leave out --reinstate");
+        ensure!(
+            admission.ek.is_some() || state.records.nodes.all.contains_key(&name),
+            "there is no node {name}; see `authkey node list`"
+        );
+        let (event, action) = if node.bars(admission.ek) {
+            (Event::Reinstate, "reinstated")
+        } else {
+            (Event::Admin, "admitted")
+        };
         admission.ek = admission.ek.or(node.ek);
         // A node that never had a TPM needs no admission.
         node.revoked &= admission.ek.is_some();
         let changes = [(name, admitted(node, admission))].into();
-        self.audit_and_set_nodes(&mut state, changes, Event::Reinstate, "reinstated")?;
-        Ok(Response::Done)
+        self.audit_and_set_nodes(&mut state, changes, event, action).map(done_unless_none)
     }
 
     /// Admits the one TPM that has asked for each name.
@@ -92,26 +94,8 @@ impl AdminHandler<'_> {
             node.admit(pending[0].ek);
             changes.insert(name.clone(), node);
         }
-        self.audit_and_set_nodes(&mut state, changes, Event::Admin, "approved")?;
-        Ok(Response::Done)
-    }
-
-    pub fn make_tokens(&self, nodes: &NodeList, pin: bool, lifetime: Duration) -> Result<Response> {
-        ensure!(
-            (MIN_TOKEN_LIFETIME..=MAX_TOKEN_LIFETIME).contains(&lifetime),
-            "a token lasts from a second to 30 days; name such a time"
-        );
-        let mut state = self.api.state_for_change()?;
-        let mut changes = NodeChanges::new();
-        let mut tokens = Vec::new();
-        for name in nodes.names() {
-            let secret = JoinToken(host::random()?.into());
-            let token = Some(StoredToken::new(&secret, pin, self.api.clock.now() + lifetime));
-            changes.insert(name.clone(), Node { token, ..unrevoked(&state, name)? });
-            tokens.push((name.clone(), secret));
-        }
-        self.audit_and_set_nodes(&mut state, changes, Event::Admin, trail::MADE_TOKEN)?;
-        Ok(Response::Tokens(tokens))
+        self.audit_and_set_nodes(&mut state, changes, Event::Admin, "approved")
+            .map(done_unless_none)
     }
 
     pub fn revoke_nodes(&self, nodes: &NodeList) -> Result<Response> {
@@ -123,23 +107,34 @@ impl AdminHandler<'_> {
                 "there is no node {name}, so nothing was revoked; see `authkey node list`"
             );
             let mut node = state.records.nodes.get_or_default(name);
-            node.revoke();
-            revoked.insert(name.clone(), node);
+            if !node.revoked {
+                node.revoke();
+                revoked.insert(name.clone(), node);
+            }
         }
+        if revoked.is_empty() {
+            return state.check_stored().map(|()| Response::NoChange);
+        }
+        let names = Vec::from_iter(revoked.keys().cloned());
         let mut changes = state.records.node_changes(revoked);
-        changes.extend(state.remember(nodes.names().iter().cloned().map(Revocation::Node)));
+        changes.extend(state.remember(names.iter().cloned().map(Revocation::Node)));
         let record = |name| self.record_about(name, Event::NodeRevoke, "revoked");
-        self.api.revoke(&mut state, changes, nodes.names().iter().map(record))?;
+        self.api.revoke(&mut state, changes, names.iter().map(record))?;
         Ok(Response::Done)
     }
 
     /// Forgetting an enforcer also removes its bindings.
     pub fn forget_nodes(&self, nodes: &NodeList) -> Result<Response> {
         let mut state = self.api.state_for_change()?;
-        let (names, records) = (nodes.names(), &state.records);
+        let (mut names, records) = (nodes.names().clone(), &state.records);
+        names.retain(|name| records.nodes.all.contains_key(name));
+        if names.is_empty() {
+            return Ok(Response::NoChange);
+        }
+        let names = &names;
         for name in names {
             ensure!(
-                records.nodes.all.get(name).is_some_and(|node| node.revoked),
+                records.nodes.all[name].revoked,
                 "{name} is not a revoked node, so nothing was forgotten; revoke it first"
             );
             for enforcer in records.enforcers.of_host(name) {
@@ -168,13 +163,19 @@ impl AdminHandler<'_> {
         Ok(Response::Done)
     }
 
-    fn audit_and_set_nodes(
+    /// Gives how many of `nodes` were not so already.
+    pub(super) fn audit_and_set_nodes(
         &self,
         state: &mut State,
-        nodes: NodeChanges,
+        mut nodes: NodeChanges,
         event: Event,
         action: &str,
-    ) -> Result<()> {
+    ) -> Result<u64> {
+        nodes.retain(|name, node| state.records.nodes.all.get(name) != Some(node));
+        if nodes.is_empty() {
+            return Ok(0);
+        }
+        let count = nodes.len() as u64;
         state.records.nodes.check(&nodes, |name| state.records.enforcers.contains(name))?;
         for (name, node) in &nodes {
             let tpm = node.ek.map_or("none yet".into(), |ek| ek.to_string());
@@ -182,7 +183,7 @@ impl AdminHandler<'_> {
             self.api.audit_or_refuse(self.record_about(name, event, action))?;
         }
         let changes = self.api.admission_changes(state, nodes);
-        state.commit(changes)
+        state.commit(changes).map(|()| count)
     }
 }
 
@@ -215,8 +216,13 @@ impl Api {
     }
 }
 
+fn done_unless_none(changed: u64) -> Response {
+    if changed == 0 { Response::NoChange } else { Response::Done }
+}
+
 fn admitted(mut node: Node, Admission { ek, addresses, .. }: Admission) -> Node {
-    if let Some(ek) = ek {
+    // A list that is applied again leaves a token that was made to replace the node's TPM.
+    if let Some(ek) = ek.filter(|ek| !node.is_admitted() || node.ek != Some(*ek)) {
         node.admit(ek);
     }
     if !addresses.is_empty() {
@@ -225,7 +231,7 @@ fn admitted(mut node: Node, Admission { ek, addresses, .. }: Admission) -> Node 
     node
 }
 
-fn unrevoked(state: &State, name: &NodeName) -> Result<Node> {
+pub(super) fn unrevoked(state: &State, name: &NodeName) -> Result<Node> {
     let node = state.records.nodes.get_or_default(name);
     ensure!(
         !node.revoked,

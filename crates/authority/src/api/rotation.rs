@@ -19,6 +19,9 @@ impl AdminHandler<'_> {
     pub fn rotate_key(&self, at_once: bool) -> Result<Response> {
         let api = self.api;
         let keyring = api.state().keyring.clone();
+        if keyring.rotation().is_some() && !at_once {
+            return Ok(Response::NoChange);
+        }
         let lease = if at_once { None } else { Some(api.lease()) };
         // A TPM may take seconds over this, so no lock is held.
         let keys = keyring.rotate(api.config.authority.tpm.as_deref(), lease, api.clock.now())?;

@@ -108,6 +108,7 @@ impl Api {
         let failure = jobs.running().find(is_missing).map(|(name, _)| {
             format!("the scheduler neither lists job {name} nor says that it has ended; run `squeue --jobs {name}` as the user slurm")
         });
+        let failure = failure.or(listing.problem.as_deref().map(bounded_line));
         let due = now + interval.min(self.lease()) * (1 + MAX_MISSED_LISTINGS) + LISTING_TIMEOUT;
         let mut changes = round.into_changes(&state);
         changes.push(Change::Scheduler(SchedulerStatus { heard: Some((now, due)), failure }));
@@ -137,7 +138,7 @@ impl Api {
                 nodes: list.names(),
                 is_new_run: is_later_job,
             };
-            if component.is_protected || old.is_some_and(|old| placement.continues(old)) {
+            if component.wants_grants || old.is_some_and(|old| placement.continues(old)) {
                 self.start_or_renew_job(state, &mut round.jobs, placement)?;
                 round.gone.extend(is_later_job.then_some(name));
                 return Ok(());

@@ -13,7 +13,7 @@ use authkey_proto::{Clock, Identity, JobId};
 
 use super::access::{AdminHandler, NodeHandler};
 use super::quota;
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::model::{Change, KeyUseRecord, Revoker};
 
 impl NodeHandler<'_> {
@@ -165,10 +165,9 @@ impl AdminHandler<'_> {
             let record = self.record(Event::KeyRevoke, "revoked all of the user's keys");
             records.push(Record { uid, key_id: Some(key.id()), ..record });
         }
-        ensure!(
-            !changes.is_empty(),
-            "uid {uid} has no live key, so nothing was revoked; check the uid"
-        );
+        if changes.is_empty() {
+            return state.check_stored().map(|()| Response::NoChange);
+        }
         self.api.revoke(&mut state, changes, records)?;
         Ok(Response::Done)
     }

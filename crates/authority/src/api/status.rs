@@ -2,7 +2,8 @@
 
 use std::sync::atomic::Ordering;
 
-use authkey_cluster::wire::{ClientRole, EnforcerInfo, JobInfo, NodeInfo, NodeState, Overview};
+use authkey_cluster::wire::{ClientRole, EnforcerInfo, JobInfo, NodeState, Overview};
+use authkey_io::lock;
 use authkey_proto::text::one_line;
 use authkey_proto::{Clock, NodeName, since_epoch};
 use authkey_telemetry::Metrics;
@@ -19,7 +20,7 @@ pub(super) fn bounded_line(error: &str) -> String {
 
 impl Api {
     /// If the other instances' reports can't be read, the last ones serve.
-    fn state_with_reports(&self) -> Locked<'_> {
+    pub(super) fn state_with_reports(&self) -> Locked<'_> {
         let mut state = self.state();
         if self.availability.check().is_ok() {
             let _ = state.read_reports();
@@ -72,12 +73,15 @@ impl Api {
                 .or(state.write_failure.clone())
                 .or(state.reserve_failure.clone()),
             audit_failure: self.trail.health().failing,
+            cluster_audit_failure: lock(&self.cluster_audit.failure).clone(),
         }
     }
 
     pub fn metrics(&self) -> String {
         let overview = self.overview();
         let reconciled = overview.reconciled.map_or(0, |time| since_epoch(time).as_secs());
+        let unhealthy =
+            self.list_nodes().iter().filter(|node| node.problem.is_some()).count() as u64;
         let state = self.state();
         let names = state.records.enforcers.bindings.keys();
         let enforcers = names.len() as u64;
@@ -90,6 +94,12 @@ impl Api {
             .gauge("nodes_enrolled", "Nodes that are enrolled", overview.enrolled)
             .gauge("nodes_online", "Nodes whose agents are connected", overview.online)
             .gauge("nodes_pending", "TPMs that wait to be admitted", overview.pending_nodes)
+            .gauge("nodes_unhealthy", "Nodes that can't serve jobs", unhealthy)
+            .flag(
+                "cluster_audit_up",
+                "Whether nodes' records can be stored",
+                overview.cluster_audit_failure.is_none(),
+            )
             .gauge("jobs", "Jobs that run", overview.jobs)
             .gauge("jobs_lapsed", "Those of them that are in their grace", overview.lapsed_jobs)
             .flag(
@@ -99,7 +109,7 @@ impl Api {
             )
             .flag(
                 "scheduler_up",
-                "Whether the scheduler's jobs are renewed",
+                "Whether the scheduler's jobs are renewed, under the right settings",
                 overview.scheduler_failure.is_none(),
             )
             .gauge("enforcers", "Enforcers that have a bound port", enforcers)
@@ -113,25 +123,6 @@ impl Api {
             .counter("grants", "Grants signed", self.grants_signed.load(Ordering::Relaxed))
             .histogram("request_duration_seconds", "Deciding a request", &self.request_latency)
             .encode()
-    }
-
-    pub(super) fn list_nodes(&self) -> Vec<NodeInfo> {
-        let state = self.state_with_reports();
-        let known = state.records.nodes.all.iter().map(|(name, node)| NodeInfo {
-            name: name.clone(),
-            state: node_state(&state, name),
-            ek: node.ek,
-            addresses: node.addresses.clone(),
-        });
-        let pending = state.pending(self.clock.now()).into_iter().map(|node| NodeInfo {
-            name: node.name,
-            state: if node.certified { NodeState::Pending } else { NodeState::Uncertified },
-            ek: Some(node.ek),
-            addresses: vec![node.from],
-        });
-        let mut nodes: Vec<_> = known.chain(pending).collect();
-        nodes.sort_by(|a, b| a.name.cmp(&b.name));
-        nodes
     }
 
     pub(super) fn list_jobs(&self) -> Vec<JobInfo> {
@@ -159,7 +150,7 @@ impl Api {
     }
 }
 
-fn node_state(state: &State, name: &NodeName) -> NodeState {
+pub(super) fn node_state(state: &State, name: &NodeName) -> NodeState {
     match state.records.nodes.all.get(name).filter(|node| !node.revoked) {
         None => NodeState::Revoked,
         Some(node) if node.enrolment.is_none() => NodeState::Admitted,

@@ -23,7 +23,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_millis(500);
 /// How often the space for revocations is checked, and this host's revision is stored.
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(2);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
-/// How long the nodes of a job that has ended may still report that it used the provider.
+/// How long the nodes of a user's job that has ended may still report that it used the provider.
 const FINAL_REPORT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The thread that does it.
@@ -190,9 +190,6 @@ impl Api {
         let mut changes = Vec::new();
         for (name, job) in &jobs.all {
             let record = &job.record;
-            // A node makes its last report as it leaves a scheduler's job.
-            let all_reported =
-                !record.is_user_job && job.removed_nodes.len() == job.allocations.len();
             let new = match record.ended {
                 None if self.is_given_up(state, job, now) => {
                     JobRecord { ended: Some(now), ..record.clone() }
@@ -209,7 +206,9 @@ impl Api {
                     }
                     continue;
                 }
-                Some(ended) if record.used || all_reported || ended + report_timeout <= now => {
+                Some(ended)
+                    if record.used || !record.is_user_job || ended + report_timeout <= now =>
+                {
                     JobRecord { is_end_audited: true, ..record.clone() }
                 }
                 _ => continue,

@@ -55,12 +55,14 @@ pub struct StoredToken {
     pub digest: Vec<u8>,
     /// Whether it admits a TPM for which no trusted manufacturer vouches.
     pub pin: bool,
+    /// Whether it admits a TPM in place of the one that the node has.
+    pub replace: bool,
     pub expires: SystemTime,
 }
 
 impl StoredToken {
-    pub fn new(token: &JoinToken, pin: bool, expires: SystemTime) -> Self {
-        Self { digest: digest(&SHA256, &*token.0).as_ref().into(), pin, expires }
+    pub fn new(token: &JoinToken, pin: bool, replace: bool, expires: SystemTime) -> Self {
+        Self { digest: digest(&SHA256, &*token.0).as_ref().into(), pin, replace, expires }
     }
 
     /// Only digests are compared, so the time that this takes reveals nothing of the token.

@@ -35,7 +35,7 @@ pub enum Revocation {
     Tpm(NodeName, Fingerprint),
     /// The node was last given this TPM, which spent its token and displaced any other TPM.
     OtherTpms(NodeName, Fingerprint),
-    /// The node's token was replaced.
+    /// The node's token was replaced or cancelled.
     Token(NodeName),
     Identity(Label),
     BootState(Label),

@@ -35,9 +35,14 @@ impl State {
     /// A digest of all that goes into a node's certificate, apart from its dates.
     pub fn certificate_tag(&self, name: &NodeName) -> u64 {
         let node = self.records.nodes.all.get(name).map(|node| (&node.addresses, &node.enrolment));
-        let hash = digest(&SHA256, &rpc::encode(&(node, self.keyring.signer.root().der())));
-        u64::from_be_bytes(*hash.as_ref().first_chunk().expect("a digest has 32 bytes"))
+        tag(&(node, self.keyring.signer.root().der()))
     }
+}
+
+/// A number by which a node notices that `value` has changed.
+pub(super) fn tag(value: &impl serde::Serialize) -> u64 {
+    let hash = digest(&SHA256, &rpc::encode(value));
+    u64::from_be_bytes(*hash.as_ref().first_chunk().expect("a digest has 32 bytes"))
 }
 
 impl Records {

@@ -10,6 +10,7 @@ use authkey_proto::{Clock, DenyReason, JobId, NodeName};
 
 use super::State;
 use super::enforcers::BindingChanges;
+use super::snapshot::tag;
 use crate::error::Result;
 use crate::keyring::Keyring;
 use crate::model::{Change, JobChange, JobRecord, Node, Revoker, Stamp};
@@ -48,6 +49,9 @@ impl State {
             Change::BootState(name, boot) => {
                 records.boot_states.remove(&name);
                 records.boot_states.extend(boot.map(|boot| (name, boot)));
+                records.boot_policy =
+                    if records.boot_states.is_empty() { 0 } else { tag(&records.boot_states) };
+                self.watchers.notify_all();
             }
             Change::Identity(name, new) => {
                 records.identities.retain(|_, old| old.name != name);

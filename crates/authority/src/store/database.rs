@@ -23,8 +23,11 @@ pub trait Database: Send {
 
     fn roll_back(&mut self);
 
-    /// Runs statements that have no parameters, and sets the version to which they lead.
+    /// Runs a script, and sets the version to which it leads.
     fn migrate(&mut self, script: &str, version: i64) -> Result<()>;
+
+    /// Runs statements that have no parameters.
+    fn run_script(&mut self, script: &str) -> Result<()>;
 
     /// Runs the statements in order.
     fn execute(&mut self, statements: &[Statement]) -> Result<()>;
@@ -46,6 +49,8 @@ pub enum Purpose {
     Write,
     /// The same, in a database that may have no tables yet.
     Migrate,
+    /// It writes only the cluster's audit, of which other instances need no notice.
+    Audit,
 }
 
 /// SQL and its parameters, which are `$1`, `$2` and so on in the order of their first use.

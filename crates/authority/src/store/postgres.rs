@@ -49,7 +49,7 @@ pub struct Postgres {
     waker: Waker,
     session: Option<Session>,
     /// A session that is lost in a transaction must not be replaced until that has been rolled back.
-    is_in_transaction: bool,
+    transaction: Option<Purpose>,
     was_disk_full: bool,
     runtime: Option<Runtime>,
 }
@@ -71,7 +71,7 @@ impl Postgres {
             settings,
             waker,
             session: None,
-            is_in_transaction: false,
+            transaction: None,
             was_disk_full: false,
             runtime: Some(runtime),
         })
@@ -80,7 +80,7 @@ impl Postgres {
     /// Runs `work` on the session. Any failure ends the session, which rolls back its transaction.
     fn call<T>(&mut self, work: impl AsyncFnOnce(&mut Session) -> Outcome<T>) -> Result<T> {
         let session = self.session.take().filter(|session| !session.client.is_closed());
-        if session.is_none() && self.is_in_transaction {
+        if session.is_none() && self.transaction.is_some() {
             return Err(Error::Postgres("the connection was lost".into()));
         }
         let attempt = async {
@@ -172,27 +172,33 @@ impl Database for Postgres {
                 "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT FROM cluster FOR UPDATE"
             }
             Purpose::Migrate => BEGIN_MIGRATION,
+            Purpose::Audit => "BEGIN ISOLATION LEVEL READ COMMITTED",
         })?;
-        self.is_in_transaction = true;
+        self.transaction = Some(purpose);
         Ok(())
     }
 
     fn commit(&mut self) -> Result<()> {
-        self.run("NOTIFY authkey; COMMIT")?;
-        self.is_in_transaction = false;
+        let is_news = self.transaction != Some(Purpose::Audit);
+        self.run(if is_news { "NOTIFY authkey; COMMIT" } else { "COMMIT" })?;
+        self.transaction = None;
         Ok(())
     }
 
     fn roll_back(&mut self) {
-        if self.is_in_transaction {
+        if self.transaction.is_some() {
             // If this fails the session ends, which has the same effect.
             let _ = self.run("ROLLBACK");
         }
-        self.is_in_transaction = false;
+        self.transaction = None;
     }
 
     fn migrate(&mut self, script: &str, version: i64) -> Result<()> {
         self.run(&format!("{script}; UPDATE cluster SET version = {version}"))
+    }
+
+    fn run_script(&mut self, script: &str) -> Result<()> {
+        self.run(script)
     }
 
     fn execute(&mut self, statements: &[Statement]) -> Result<()> {

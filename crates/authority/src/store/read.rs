@@ -63,8 +63,12 @@ fn nodes(database: &mut dyn Database, contents: &mut Contents) -> Result<()> {
     }
     for mut row in database.query(&sql!("SELECT * FROM tokens"))? {
         let node = nodes.get_mut(&row.parse::<NodeName>()?).ok_or(MALFORMED)?;
-        node.token =
-            Some(StoredToken { digest: row.bytes()?, pin: row.bool()?, expires: row.time()? });
+        node.token = Some(StoredToken {
+            digest: row.bytes()?,
+            pin: row.bool()?,
+            replace: row.bool()?,
+            expires: row.time()?,
+        });
     }
     for mut row in database.query(&sql!("SELECT * FROM attested_agents"))? {
         contents.attested_agents.insert(row.parse()?, row.parse()?);

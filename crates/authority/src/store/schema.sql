@@ -37,6 +37,7 @@ CREATE TABLE tokens (
     node TEXT PRIMARY KEY REFERENCES nodes DEFERRABLE INITIALLY DEFERRED,
     digest BYTEA NOT NULL CHECK (length(digest) = 32),
     may_pin BOOLEAN NOT NULL,
+    may_replace BOOLEAN NOT NULL,
     expires BIGINT NOT NULL
 );
 

@@ -40,8 +40,14 @@ impl Sqlite {
         connection.execute_batch(
             "PRAGMA foreign_keys = ON; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON",
         )?;
+        Ok(database)
+    }
+
+    /// The same, and it reads the whole file for damage.
+    pub fn open_checked(path: &Path) -> Result<Self> {
+        let database = Self::open(path)?;
         let verdict: String =
-            connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+            database.connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
         ensure!(verdict == "ok", "{path:?} is damaged ({verdict}); restore a backup that is whole");
         Ok(database)
     }
@@ -84,9 +90,13 @@ impl Database for Sqlite {
     }
 
     fn migrate(&mut self, script: &str, version: i64) -> Result<()> {
-        self.connection.execute_batch(script)?;
-        self.connection.pragma_update(None, "application_id", APPLICATION_ID)?;
+        self.run_script(script)?;
         Ok(self.connection.pragma_update(None, "user_version", version)?)
+    }
+
+    fn run_script(&mut self, script: &str) -> Result<()> {
+        self.connection.pragma_update(None, "application_id", APPLICATION_ID)?;
+        Ok(self.connection.execute_batch(script)?)
     }
 
     fn execute(&mut self, statements: &[Statement]) -> Result<()> {

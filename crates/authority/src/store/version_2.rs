@@ -22,7 +22,8 @@ use crate::model::{Contents, JobChange, JobRecord, Node, Revoker, Stamp, StoredT
 struct OldNode {
     ek: Option<Fingerprint>,
     revoked: bool,
-    token: Option<StoredToken>,
+    /// The token's digest, whether it pins, and its expiry.
+    token: Option<(Vec<u8>, bool, SystemTime)>,
     enrolment: Option<Enrolment>,
     addresses: Vec<IpAddr>,
 }
@@ -67,6 +68,12 @@ pub fn read(database: &mut dyn Database, clock: Option<Vec<u8>>) -> Result<Optio
     contents.clock = own_clock;
 
     for (name, OldNode { ek, revoked, token, enrolment, addresses }) in records(database, "node")? {
+        let token = token.map(|(digest, pin, expires)| StoredToken {
+            digest,
+            pin,
+            replace: false,
+            expires,
+        });
         contents
             .nodes
             .insert(name, Node { ek, revoked, revoked_ek: None, token, enrolment, addresses });

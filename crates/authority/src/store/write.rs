@@ -185,8 +185,9 @@ fn nodes(out: &mut Vec<Statement>, changed: &BTreeMap<NodeName, Option<Node>>) -
             out.push(sql!("INSERT INTO node_addresses VALUES ($1, $2)", text(address), text(name)));
         }
         if let Some(token) = &node.token {
-            let insert = "INSERT INTO tokens VALUES ($1, $2, $3, $4)";
-            out.push(sql!(insert, text(name), token.digest.clone(), token.pin, token.expires));
+            let insert = "INSERT INTO tokens VALUES ($1, $2, $3, $4, $5)";
+            let digest = token.digest.clone();
+            out.push(sql!(insert, text(name), digest, token.pin, token.replace, token.expires));
         }
     }
     Ok(())

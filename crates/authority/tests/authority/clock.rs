@@ -61,7 +61,7 @@ fn a_backup_brings_its_clock_to_a_new_host() {
     let (cluster, mut other) = (TestCluster::running(), TestCluster::stopped());
     cluster.enrol("n1");
     cluster.scheduler().start(7, ALICE, "n1").unwrap();
-    backup(&cluster.config, &cluster.path("backup")).unwrap();
+    backup(&cluster.config, &cluster.path("backup"), false).unwrap();
     let wall = cluster.now() + DAY;
     other.step_to(wall);
     other.restore(&cluster.path("backup"));

@@ -77,6 +77,7 @@ impl TestCluster {
         config.authority.listen = Some((Ipv4Addr::LOCALHOST, 0).into());
         config.authority.lease = ConfigDuration(LEASE);
         config.authority.state = scratch.path().join("state");
+        config.authority.socket = scratch.path().join("audit.sock");
         config.authority.audit = scratch.path().join("audit");
         config.authority.manufacturers = scratch.path().join("manufacturers");
         config.users.insert(ALICE.to_string(), "n[1-2]".to_owned().try_into().unwrap());
@@ -144,7 +145,7 @@ impl TestCluster {
     /// Makes a backup, after which a moment passes.
     pub fn backup(&self) -> PathBuf {
         let path = self.path("backup");
-        backup(&self.config, &path).unwrap();
+        backup(&self.config, &path, false).unwrap();
         self.advance(Duration::from_secs(1));
         path
     }
@@ -152,7 +153,7 @@ impl TestCluster {
     /// Stops it, restores the backup at `path` over whatever is there, and starts it.
     pub fn restore(&mut self, path: &Path) -> Restored {
         self.stop();
-        let restored = retry_while_locked(|| restore(&self.config, path, true)).unwrap();
+        let restored = retry_while_locked(|| restore(&self.config, path, true)).unwrap().unwrap();
         self.start().unwrap();
         restored
     }
@@ -192,7 +193,8 @@ impl TestCluster {
     }
 
     pub fn token(&self, node: &str, pin: bool) -> JoinToken {
-        let request = AdminRequest::Tokens { nodes: node.into(), pin, lifetime: LEASE };
+        let request =
+            AdminRequest::Tokens { nodes: node.into(), pin, replace: true, lifetime: LEASE };
         ask!(self.admin(), request, Response::Tokens(mut all) => all.remove(0).1).unwrap()
     }
 

@@ -342,7 +342,7 @@ fn a_host_is_not_forgotten_while_a_port_is_bound_to_it() {
     assert!(forget().unwrap_err().to_string().contains("enforcer unbind"));
     let unbind = || admin.call(AdminRequest::Unbind("d1".parse().unwrap(), "p".parse().unwrap()));
     unbind().unwrap();
-    assert!(unbind().unwrap_err().to_string().contains("is not bound"));
+    assert!(matches!(unbind(), Ok(Response::NoChange)));
     forget().unwrap();
     assert!(enforcers(&cluster).is_empty());
 }

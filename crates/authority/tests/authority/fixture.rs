@@ -87,7 +87,10 @@ pub fn database_of(cluster: &TestCluster) -> PathBuf {
 fn start_on_file(cluster: &mut TestCluster) {
     if crate::USES_POSTGRESQL {
         assert!(cluster.start().unwrap_err().to_string().contains("authkey authority move"));
-        assert!(move_to_postgresql(&cluster.config).unwrap().join("authority.db").exists());
+        assert!(
+            move_to_postgresql(&cluster.config).unwrap().unwrap().join("authority.db").exists()
+        );
+        assert_eq!(move_to_postgresql(&cluster.config).unwrap(), None);
     }
     cluster.start().unwrap();
 }
@@ -138,13 +141,14 @@ fn todays_version_has_a_fixture_with_every_kind_of_record() {
     scheduler
         .reconcile(vec![IdentityClient::running(7, crate::cluster::BOB, "n[1-3]")], Vec::new())
         .unwrap();
-    cluster
-        .admin()
-        .call(AdminRequest::RevokeJob("9".parse().unwrap(), crate::cluster::LEASE))
-        .unwrap();
+    let revoke_job = |job: &str| {
+        let request = AdminRequest::RevokeJob(job.parse().unwrap(), crate::cluster::LEASE);
+        cluster.admin().call(request).unwrap();
+    };
+    revoke_job("9");
     let (n1, older) = (cluster.node("n1").update().unwrap(), cluster.path("older"));
-    backup(&cluster.config, &older).unwrap();
-    cluster.admin().call(AdminRequest::Revoke("n3".into())).unwrap();
+    backup(&cluster.config, &older, false).unwrap();
+    revoke_job("10");
     let n2 = cluster.node("n2").update().unwrap();
     cluster.lose_database();
     cluster.restore(&older);
@@ -152,7 +156,7 @@ fn todays_version_has_a_fixture_with_every_kind_of_record() {
         cluster.node(name).reconnect(&last).unwrap();
     }
 
-    backup(&cluster.config, &cluster.path("today")).unwrap();
+    backup(&cluster.config, &cluster.path("today"), false).unwrap();
     let today = Connection::open(cluster.path("today")).unwrap();
     let path = fixture(version(&today));
     if env::var_os("AUTHKEY_WRITE_FIXTURE").is_some() && !path.exists() {

@@ -3,7 +3,7 @@
 use std::fs;
 
 use authkey_authority_client::CallError;
-use authkey_cluster::wire::AdminRequest;
+use authkey_cluster::wire::{AdminRequest, Response};
 use authkey_tpm::{Swtpm, SwtpmState};
 
 use crate::cluster::{ALICE, LEASE, TestCluster, eventually};
@@ -25,7 +25,7 @@ fn a_new_key_is_trusted_before_it_signs_and_the_old_one_after() {
 
     cluster.admin().call(AdminRequest::Rotate { now: false }).unwrap();
     let again = cluster.admin().call(AdminRequest::Rotate { now: false });
-    assert!(again.unwrap_err().to_string().contains("still under way"));
+    assert!(matches!(again, Ok(Response::NoChange)));
     let (both, first) = (n1.snapshot().unwrap().roots, renew());
     assert!(both.iter().count() == 2 && first.is_signed_by(&old));
 

@@ -60,7 +60,7 @@ fn only_evidence_ends_a_job() {
     // A state that is not known, and a partition that is no longer protected, both renew a job.
     cluster.advance(LEASE / 2);
     let unprotected = |number| JobComponent {
-        is_protected: false,
+        wants_grants: false,
         ..IdentityClient::running(number, ALICE, "n1")
     };
     scheduler
@@ -95,7 +95,11 @@ fn a_listing_does_not_end_a_job_that_has_started_since_it_began() {
     listing.call(SchedulerRequest::BeginReconcile).unwrap();
     let job = scheduler.start(7, ALICE, "n1").unwrap();
     let stale = || vec![in_state(7, JobState::NotRunning)];
-    let late = authkey_cluster::wire::JobListing { components: stale(), forgotten: vec![7] };
+    let late = authkey_cluster::wire::JobListing {
+        components: stale(),
+        forgotten: vec![7],
+        problem: None,
+    };
     listing.call(SchedulerRequest::Reconcile(late, LEASE)).unwrap();
     n1.grant(&job).unwrap();
     scheduler.reconcile(stale(), Vec::new()).unwrap();

@@ -36,9 +36,12 @@ fn a_backup_of_a_running_authority_restores_it_elsewhere() {
     let (contents, file) = (Contents::create(&cluster), cluster.backup());
     assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
     cluster.admin().call(AdminRequest::Revoke("n1".into())).unwrap();
-    assert!(backup(&cluster.config, &file).unwrap_err().to_string().contains("name a new file"));
+    assert!(
+        backup(&cluster.config, &file, false).unwrap_err().to_string().contains("name a new file")
+    );
 
-    assert_eq!(restore(&other.config, &file, false).unwrap().set_aside, None);
+    assert_eq!(restore(&other.config, &file, false).unwrap().unwrap().set_aside, None);
+    assert_eq!(restore(&other.config, &file, false).unwrap(), None);
     other.start().unwrap();
     contents.check(&other);
 }
@@ -345,12 +348,7 @@ fn a_host_that_has_had_an_authority_starts_no_new_one_unless_told() {
     let new = cluster.overview().key;
     assert_ne!(new, old);
     cluster.stop();
-    assert!(
-        retry_while_locked(|| create(&cluster.config))
-            .unwrap_err()
-            .to_string()
-            .contains("nothing was changed")
-    );
+    assert!(!retry_while_locked(|| create(&cluster.config)).unwrap());
     cluster.start().unwrap();
     assert_eq!(cluster.overview().key, new);
 }

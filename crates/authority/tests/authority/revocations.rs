@@ -48,7 +48,7 @@ fn only_reinstating_a_node_lifts_its_revocation() {
     let admin = cluster.admin();
     let apply_list = || {
         let list = AdminRequest::Admit(vec![admission("n1", "n1"), admission("n2", "n2")]);
-        ask!(admin, list, Response::LeftRevoked(names) => names.len()).unwrap()
+        ask!(admin, list, Response::Admitted { left_revoked, .. } => left_revoked.len()).unwrap()
     };
     let enrol = |tpm| cluster.apply("n1", SimulatedTpm::new(tpm), None);
     assert_eq!(apply_list(), 0);
@@ -59,7 +59,7 @@ fn only_reinstating_a_node_lifts_its_revocation() {
     enrol("spare").unwrap_err();
     for request in [
         AdminRequest::Approve { nodes: "n1".into(), pin: true },
-        AdminRequest::Tokens { nodes: "n[1-2]".into(), pin: true, lifetime: LEASE },
+        AdminRequest::Tokens { nodes: "n[1-2]".into(), pin: true, replace: true, lifetime: LEASE },
     ] {
         assert!(admin.call(request).unwrap_err().to_string().contains("--reinstate"));
     }

@@ -189,7 +189,7 @@ fn neither_a_node_nor_the_scheduler_administers() {
     let requests = || {
         [
             AdminRequest::Jobs,
-            AdminRequest::Tokens { nodes: "n3".into(), pin: true, lifetime: LEASE },
+            AdminRequest::Tokens { nodes: "n3".into(), pin: true, replace: true, lifetime: LEASE },
             AdminRequest::Revoke("n2".into()),
             AdminRequest::RemoveIdentity("slurm".parse().unwrap()),
             AdminRequest::Rotate { now: true },

@@ -3,12 +3,15 @@
 mod bad_input;
 mod clock;
 mod cluster;
+mod cluster_audit;
 mod contents;
 mod enforcers;
 mod enrolment;
 mod fixture;
+mod health;
 mod keys;
 mod outages;
+mod repeats;
 mod restore;
 mod revocations;
 mod rights;

@@ -57,7 +57,7 @@ pub fn unreadable(path: &Path, error: io::Error) -> Error {
 
 /// The agent's or enforcer's trail, and the authority's. A broken configuration must not hide them.
 fn configured() -> [PathBuf; 2] {
-    let config = ConfigArg::default().load().unwrap_or_else(|why| {
+    let config = ConfigArg::default().load(&[]).unwrap_or_else(|why| {
         say!("looking in the default folders, because {why}");
         Config::default()
     });

@@ -1,16 +1,15 @@
 //! Which records to show.
 
 use std::net::{IpAddr, SocketAddr};
-use std::time::{Duration, SystemTime};
 
 use authkey_audit::{Event, Record};
-use authkey_cluster::config;
+use authkey_cluster::wire::AuditQuery;
 use authkey_proto::{DenyReason, JobId};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use nix::unistd::User;
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
-use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
+
+use super::times::Period;
 
 /// A record must pass every option, and matches one that is repeated if it matches any value.
 #[derive(clap::Args)]
@@ -25,7 +24,7 @@ pub struct Filter {
     #[arg(long, value_delimiter = ',', value_parser = parse_peer)]
     peer: Vec<Peer>,
     #[command(flatten)]
-    period: Period,
+    pub period: Period,
     /// Only connections with this outcome
     #[arg(long, value_delimiter = ',', value_parser = outcome_parser())]
     outcome: Vec<Event>,
@@ -37,16 +36,6 @@ pub struct Filter {
     reason: Vec<DenyReason>,
 }
 
-#[derive(clap::Args)]
-pub struct Period {
-    /// Only from this time: 2030-01-31T12:00:00Z, 2030-01-31 (in UTC), or 2h for two hours ago
-    #[arg(long, value_name = "TIME", value_parser = |text: &str| parse_time(text, "00:00:00"))]
-    since: Option<SystemTime>,
-    /// Only up to this time, or to the end of this date
-    #[arg(long, value_name = "TIME", value_parser = |text: &str| parse_time(text, "23:59:59.999999"))]
-    until: Option<SystemTime>,
-}
-
 #[derive(Clone)]
 enum Peer {
     Ip(IpAddr),
@@ -55,6 +44,24 @@ enum Peer {
 }
 
 impl Filter {
+    /// What the authority can narrow the records down by.
+    pub fn query(&self) -> AuditQuery {
+        let mut events = self.event.clone();
+        if events.is_empty() {
+            events.clone_from(&self.outcome);
+            events.extend(self.outcome.contains(&Event::Allow).then_some(Event::Traffic));
+        }
+        if events.is_empty() && !self.reason.is_empty() {
+            events = vec![Event::Deny, Event::Cut];
+        }
+        AuditQuery {
+            jobs: self.job.clone(),
+            users: self.user.clone(),
+            events,
+            ..self.period.query()
+        }
+    }
+
     pub fn matches(&self, record: &Record) -> bool {
         fn any<T>(wanted: &[T], matches: impl Fn(&T) -> bool) -> bool {
             wanted.is_empty() || wanted.iter().any(matches)
@@ -62,18 +69,10 @@ impl Filter {
         any(&self.job, |job| involves_job(record, job))
             && any(&self.user, |uid| record.uid == *uid || record.peer_uid == Some(*uid))
             && any(&self.peer, |peer| peer.matches(record))
-            && any(&self.outcome, |outcome| record.event == *outcome)
+            && any(&self.outcome, |outcome| *outcome == outcome_of(record))
             && any(&self.event, |event| record.event == *event)
             && any(&self.reason, |reason| record.reason == Some(*reason))
             && self.period.contains(record)
-    }
-}
-
-impl Period {
-    pub fn contains(&self, record: &Record) -> bool {
-        let time = || rfc3339(&record.time);
-        self.since.is_none_or(|since| time().is_some_and(|time| since <= time))
-            && self.until.is_none_or(|until| time().is_some_and(|time| time <= until))
     }
 }
 
@@ -91,6 +90,11 @@ impl Peer {
             }
         }
     }
+}
+
+/// A summary is of connections that were allowed.
+fn outcome_of(record: &Record) -> Event {
+    if record.event == Event::Traffic { Event::Allow } else { record.event }
 }
 
 /// Whether `job` is at either end of `record`.
@@ -125,17 +129,4 @@ fn parse_peer(text: &str) -> Result<Peer, String> {
 /// Parses a name from the audit records' format. serde's error lists the valid ones.
 fn parse_name<T: DeserializeOwned>(text: &str) -> Result<T, value::Error> {
     T::deserialize(text.into_deserializer())
-}
-
-/// A date alone means `time_of_day` on it.
-fn parse_time(text: &str, time_of_day: &str) -> Result<SystemTime, String> {
-    let ago = |ago: Duration| SystemTime::now().checked_sub(ago);
-    rfc3339(text)
-        .or_else(|| rfc3339(&format!("{text}T{time_of_day}Z")))
-        .or_else(|| ago(config::duration(text.trim_end_matches(" ago"))?))
-        .ok_or("give a time such as 2030-01-31T12:00:00Z, a date, or an age such as 2h".into())
-}
-
-fn rfc3339(text: &str) -> Option<SystemTime> {
-    OffsetDateTime::parse(text, &Rfc3339).ok().map(Into::into)
 }

@@ -1,17 +1,21 @@
 //! `authkey audit graph`.
 
 mod join;
+mod nodes;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use authkey_audit::{ascii, name_of};
+use authkey_audit::{Event, ascii, name_of};
+use authkey_cluster::wire::AuditQuery;
 use authkey_proto::JobId;
 use serde_json::json;
 
 use self::join::{Edge, Joiner, Vertex};
-use super::filter::{Period, involves_job};
+use self::nodes::NodeJoiner;
+use super::filter::involves_job;
 use super::source::{Paths, Sources};
+use super::times::{Period, to_the_second};
 use crate::output::{self, print, printable, say};
 
 #[derive(clap::Args)]
@@ -31,18 +35,27 @@ pub struct GraphArgs {
     json: bool,
 }
 
-pub fn run(args: GraphArgs) -> Result<()> {
+pub fn run(args: GraphArgs) -> Result<u8> {
     let job = &args.job;
-    let mut sources = Sources::new(args.paths, false)?;
-    let mut joiner = Joiner::default();
+    args.period.show_zones();
+    let query = AuditQuery { jobs: vec![job.clone()], ..args.period.query() };
+    let mut sources = Sources::new(args.paths, query, false)?;
+    let (mut processes, mut nodes) = (Joiner::default(), NodeJoiner::default());
+    // The cluster's records may also have been saved in a file.
+    let mut is_of_cluster = sources.is_cluster();
     while let Some(entry) = sources.next()? {
         if involves_job(&entry.record, job) && args.period.contains(&entry.record) {
-            joiner.add(&entry.record)?;
+            is_of_cluster |= entry.record.event == Event::Traffic;
+            processes.add(&entry.record)?;
+            nodes.add(&entry.record)?;
         }
     }
-    let edges = joiner.edges();
+    let mut edges = if is_of_cluster { nodes.edges() } else { processes.edges() };
+    let order = |edge: &Edge| (edge.outcome as u8, edge.reason.map(|reason| reason as u8));
+    edges.sort_by(|a, b| (&a.from, &a.to, order(a)).cmp(&(&b.from, &b.to, order(b))));
     if edges.is_empty() {
-        say!("job {job} has no connections on record here; check its name and the paths");
+        let advice = if is_of_cluster { "" } else { " here; check its name and the paths" };
+        say!("job {job} has no connections on record{advice}");
     }
     let render = if args.dot {
         dot
@@ -51,12 +64,17 @@ pub fn run(args: GraphArgs) -> Result<()> {
     } else {
         text
     };
-    print(&render(job, &edges))
+    print(&render(job, &edges)).map(|()| sources.status())
 }
 
 fn text(job: &JobId, edges: &[Edge]) -> String {
     let line = |edge: &Edge| {
-        format!("{} -> {}: {}\n", label(job, &edge.from), label(job, &edge.to), outcome(edge))
+        let period = edge.period.as_ref().map(|[first, last]| {
+            format!(", from {} to {}", to_the_second(first), to_the_second(last))
+        });
+        let detail = edge.detail.as_ref().map(|detail| format!(" ({detail})"));
+        let more = printable(&String::from_iter(period.into_iter().chain(detail)));
+        format!("{} -> {}: {}{more}\n", label(job, &edge.from), label(job, &edge.to), outcome(edge))
     };
     edges.iter().map(line).collect()
 }
@@ -70,7 +88,7 @@ fn dot(job: &JobId, edges: &[Edge]) -> String {
     }
     for edge in edges {
         let (from, to) = (ids[&*edge.from], ids[&*edge.to]);
-        let style = if edge.denied.is_some() { ", color=red, style=dashed" } else { "" };
+        let style = if edge.outcome != Event::Allow { ", color=red, style=dashed" } else { "" };
         text += &format!("  v{from} -> v{to} [label=\"{}\"{style}];\n", outcome(edge));
     }
     text + "}\n"
@@ -82,9 +100,14 @@ fn json(job: &JobId, edges: &[Edge]) -> String {
         json!({
             "from": ids[&*edge.from],
             "to": ids[&*edge.to],
-            "outcome": if edge.denied.is_some() { "deny" } else { "allow" },
-            "reason": edge.denied,
+            "outcome": edge.outcome,
+            "reason": edge.reason,
             "count": edge.count,
+            "sent": edge.bytes.map(|bytes| bytes[0]),
+            "received": edge.bytes.map(|bytes| bytes[1]),
+            "first": edge.period.as_ref().map(|period| &period[0]),
+            "last": edge.period.as_ref().map(|period| &period[1]),
+            "detail": edge.detail,
         })
     };
     let vertices = json!(Vec::from_iter(ids.keys()));
@@ -111,8 +134,14 @@ fn label(ours: &JobId, Vertex { node, pid, step, address, job }: &Vertex) -> Str
 }
 
 fn outcome(edge: &Edge) -> String {
-    match edge.denied {
-        Some(reason) => format!("{} DENIED, {}", edge.count, name_of(reason)),
-        None => format!("{} allowed", edge.count),
+    let (count, reason) = (edge.count, name_of(edge.reason));
+    match (edge.outcome, edge.bytes) {
+        (Event::Deny, _) => format!("{count} DENIED, {reason}"),
+        (Event::Cut, _) => format!("{count} CUT, {reason}"),
+        (Event::Unprotected, _) => format!("{count} UNPROTECTED"),
+        (_, Some([sent, received])) => {
+            format!("{count} allowed, {sent} bytes sent and {received} received")
+        }
+        _ => format!("{count} allowed"),
     }
 }

@@ -10,6 +10,7 @@ use authkey_proto::Role;
 
 use super::filter::Filter;
 use super::source::{Paths, Sources};
+use super::times::to_the_second;
 use crate::output::{has_reader, join, printable};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
@@ -40,8 +41,9 @@ pub struct ListArgs {
     follow: bool,
 }
 
-pub fn run(ListArgs { paths, filter, json, follow }: ListArgs) -> Result<()> {
-    let mut sources = Sources::new(paths, follow)?;
+pub fn run(ListArgs { paths, filter, json, follow }: ListArgs) -> Result<u8> {
+    filter.period.show_zones();
+    let mut sources = Sources::new(paths, filter.query(), follow)?;
     let mut out = BufWriter::new(io::stdout().lock());
     let mut heading = (!json).then(|| row(COLUMNS.map(|(title, _)| title.into())) + "\n");
     loop {
@@ -53,11 +55,11 @@ pub fn run(ListArgs { paths, filter, json, follow }: ListArgs) -> Result<()> {
             let written = writeln!(out, "{}{line}", heading.take().unwrap_or_default());
             // A followed pipe may keep the next record waiting.
             if !has_reader(written.and_then(|()| if follow { out.flush() } else { Ok(()) }))? {
-                return Ok(());
+                return Ok(0);
             }
         }
         if !has_reader(out.flush())? || !sources.follows() {
-            return Ok(());
+            return Ok(sources.status());
         }
         thread::sleep(FOLLOW_INTERVAL);
         sources.refresh()?;
@@ -80,6 +82,9 @@ fn cells(record: &Record) -> [String; COLUMNS.len()] {
     };
     let more = [
         labelled("count=", Some(record.count).filter(|count| *count != 1)),
+        labelled("sent=", record.sent),
+        labelled("received=", record.received),
+        labelled("since=", record.since.as_deref().map(to_the_second)),
         labelled("by_peer=", record.by_peer.filter(|by_peer| *by_peer)),
         labelled("step=", record.step.as_ref()),
         labelled("peer_node=", record.peer_node.as_ref()),
@@ -90,13 +95,19 @@ fn cells(record: &Record) -> [String; COLUMNS.len()] {
         labelled("", record.detail.as_ref()),
     ];
     [
-        record.time.split_once('.').map_or(record.time.clone(), |(time, _)| format!("{time}Z")),
+        to_the_second(&record.time),
         name_of(record.event),
         record.node.clone(),
         labelled("", record.job.as_ref()),
         labelled("", Some(record.uid).filter(|uid| *uid != Coalescer::SEVERAL_USERS)),
         labelled("", record.pid),
-        labelled(arrow, record.peer),
+        // A summary's connections have many ports.
+        labelled(
+            arrow,
+            record.peer.map(|peer| {
+                if peer.port() == 0 { peer.ip().to_string() } else { peer.to_string() }
+            }),
+        ),
         name_of(record.reason),
         join(more.iter().filter(|text| !text.is_empty()), " "),
     ]

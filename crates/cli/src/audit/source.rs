@@ -1,4 +1,4 @@
-//! The records of several paths, merged by time.
+//! Where records come from: the cluster, or several paths merged by time.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -6,22 +6,32 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use authkey_audit::{Entry, Reader};
+use authkey_cluster::wire::AuditQuery;
 
+use super::cluster::ClusterSource;
 use super::default_paths::{self, unreadable};
+use crate::admin::Admin;
 use crate::output::say;
 
 /// How many paths are open, and merged, at once, unless they are followed.
 const MAX_OPEN: usize = 256;
+const INCOMPLETE: u8 = 3;
 
 #[derive(clap::Args)]
 pub struct Paths {
-    /// Folders of trails, files of JSON lines, or - for stdin [default: the services' trails in
-    /// /var/log, else audit/ in your state folder]
+    /// Folders of trails, files of JSON lines, or - for stdin [default: the cluster's records for an
+    /// administrator, your jobs' for a user of a cluster, and otherwise as --local]
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
+    /// Read this host's service trails in /var/log, else audit/ in your state folder
+    #[arg(long, conflicts_with = "identity")]
+    local: bool,
+    #[command(flatten)]
+    admin: Admin,
 }
 
 pub struct Sources {
+    cluster: Option<ClusterSource>,
     unopened: std::vec::IntoIter<PathBuf>,
     open: Vec<Source>,
     follow: bool,
@@ -36,13 +46,38 @@ struct Source {
 }
 
 impl Sources {
-    pub fn new(Paths { paths }: Paths, follow: bool) -> Result<Self> {
-        let paths = if paths.is_empty() { default_paths::to_read()? } else { paths };
-        Ok(Self { unopened: paths.into_iter(), open: Vec::new(), follow })
+    /// The cluster's records are narrowed down by `query`, and can't be followed.
+    pub fn new(
+        Paths { mut paths, local, admin }: Paths,
+        query: AuditQuery,
+        follow: bool,
+    ) -> Result<Self> {
+        let is_default = paths.is_empty() && !local;
+        let cluster =
+            if is_default && !follow { ClusterSource::open(&admin, query)? } else { None };
+        if is_default && follow && admin.has_identity(&admin.config.load(&[]).unwrap_or_default()) {
+            say!("following only this host's records; to follow the whole cluster's, use syslog");
+        }
+        if paths.is_empty() && cluster.is_none() {
+            paths = default_paths::to_read()?;
+        }
+        Ok(Self { cluster, unopened: paths.into_iter(), open: Vec::new(), follow })
+    }
+
+    pub fn is_cluster(&self) -> bool {
+        self.cluster.is_some()
+    }
+
+    /// The exit status, once all has been read.
+    pub fn status(&self) -> u8 {
+        if self.cluster.as_ref().is_some_and(|cluster| cluster.gaps > 0) { INCOMPLETE } else { 0 }
     }
 
     /// The earliest record that has been written so far.
     pub fn next(&mut self) -> Result<Option<Entry>> {
+        if let Some(cluster) = &mut self.cluster {
+            return cluster.next();
+        }
         loop {
             for source in &mut self.open {
                 source.fill()?;

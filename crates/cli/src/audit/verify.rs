@@ -72,7 +72,7 @@ fn read_heads(path: &Path) -> Result<Vec<ChainHead>> {
 
 /// The authority keeps heads only of the trail of this host's agent or enforcer.
 fn heads_from_authority(folder: &Path) -> Result<Vec<ChainHead>> {
-    let config = ConfigArg::default().load()?;
+    let config = ConfigArg::default().load(&["agent"])?;
     if folder.canonicalize().ok() != Some(config.agent.audit.canonicalize().unwrap_or_default()) {
         return Ok(Vec::new());
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use authkey_cluster::config::Config;
 use authkey_cluster::control::Status;
-use authkey_cluster::wire::Overview;
+use authkey_cluster::wire::{NodeHealth, Overview};
 use authkey_net::Interface;
 use nix::net::if_::if_nametoindex;
 
@@ -14,8 +14,6 @@ use crate::admin::Admin;
 use crate::output::{join, time};
 use crate::{agent, status};
 
-/// This is far above a network's delay. Jobs don't depend on the wall clock, but audit records do.
-const MAX_SKEW: Duration = Duration::from_secs(30);
 const RESTART: &str = "as root, run `systemctl restart authkey-agent`, and read `journalctl -u \
                        authkey-agent`";
 const SET_CLOCK: &str = "run NTP here and on the authority's host, and check it with `timedatectl`; if \
@@ -75,6 +73,10 @@ fn check_status(status: Status) -> Vec<Finding> {
     let boot = "boot the node in an allowed state, or allow this one with `authkey boot`";
     findings.extend(status.boot_failure.map(|why| Finding::from_error("boot", why, boot)));
     findings.extend(status.audit_failure.map(|why| audit_problem("agent", &why)));
+    if !findings.iter().any(Finding::is_problem) {
+        findings
+            .extend(status.problems.iter().map(|why| Finding::from_error("health", why, RESTART)));
+    }
     findings
 }
 
@@ -97,7 +99,7 @@ fn clock(skew: Option<i64>, is_online: bool) -> Finding {
         if skew > 0 { "behind" } else { "ahead of" },
         if is_online { "" } else { ", when that last answered" },
     );
-    if size > MAX_SKEW {
+    if NodeHealth::is_skewed(skew) {
         Finding::warning("clock", detail, SET_CLOCK)
     } else {
         Finding::ok("clock", detail)
@@ -149,6 +151,12 @@ fn check_overview(state: &Overview, has_scheduler: bool) -> Vec<Finding> {
         Finding::warning("authority", nodes, "see which with `authkey node list`")
     }];
     findings.extend(state.audit_failure.as_ref().map(|why| audit_problem("authority", why)));
+    findings.extend(
+        state
+            .cluster_audit_failure
+            .as_ref()
+            .map(|why| Finding::from_error("audit", why, "mend it")),
+    );
     let failure =
         |why| Finding::from_error("database", why, "read `journalctl -u authkey-authority`");
     findings.extend(state.database_failure.as_ref().map(failure));
@@ -215,6 +223,7 @@ mod tests {
                 certificate: Some((SystemTime::now(), Vec::new())),
                 boot_failure: None,
                 audit_failure: None,
+                problems: Vec::new(),
                 jobs: Vec::new(),
             };
             change(&mut status);
@@ -255,6 +264,7 @@ mod tests {
                 jobs: 0,
                 reconciled: Some(SystemTime::now()),
                 audit_failure: None,
+                cluster_audit_failure: None,
             };
             change(&mut state);
             warnings_and_problems(check_overview(&state, true))

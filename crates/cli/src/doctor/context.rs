@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::process::Command;
 
-use authkey_cluster::config::Config;
+use authkey_cluster::config::{Config, Level, Levels};
 use authkey_io::SITE_AGENT;
 
 use super::finding::Finding;
@@ -93,11 +93,18 @@ fn check_providers() -> Finding {
 /// What to say of a task that Slurm has started without our TaskProlog's settings.
 fn unprotected_task(config: &Config) -> Option<Finding> {
     config.cluster.authority.as_ref().and(var("SLURM_PROCID"))?;
-    let (why, fix) = match var("SLURM_JOB_PARTITION").filter(|name| !config.slurm.protects(name)) {
-        Some(partition) => (
-            format!("partition {partition} has authkey off"),
-            "use one of the partitions that are listed under [slurm] in /etc/authkey/authkey.toml",
+    let level_of = |partition: String| (config.slurm.levels(&partition).level, partition);
+    let (why, fix) = match var("SLURM_JOB_PARTITION")
+        .map(level_of)
+        .filter(|(level, _)| *level < Level::Protect)
+    {
+        Some((level, partition)) => (
+            format!("partition {partition} has the level {level}"),
+            "use a partition that /etc/authkey/authkey.toml protects, or opt in with AUTHKEY_LEVEL",
         ),
+        None if var(Levels::VARIABLE).is_some() => {
+            (format!("it has opted out with {}", Levels::VARIABLE), "unset that")
+        }
         None => (
             "Slurm started it without authkey's settings".into(),
             "have the administrator set TaskProlog in slurm.conf to authkey's slurm/task-prolog",

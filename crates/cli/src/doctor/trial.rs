@@ -7,6 +7,7 @@ use std::process::Command;
 
 use anyhow::{Result, anyhow};
 use authkey_io::{host, rank};
+use authkey_observer::procfs::{self, Descriptors};
 
 use super::context::Context;
 use super::fabric::library_path;
@@ -14,7 +15,6 @@ use super::finding::Finding;
 use super::runner::{Output, Runner};
 use crate::environment::mpi::WITHOUT_SHM;
 use crate::output::{join, print_line};
-use crate::procfs::{self, Descriptors};
 
 /// What a rank prints once it has finished, if it opened the provider.
 const PROTECTED: &str = "authkey-doctor: this rank used the provider";

@@ -14,11 +14,11 @@ use anyhow::Result;
 use authkey_agent::embedded::host_addresses;
 use authkey_io::file_lock::FileLock;
 use authkey_io::host;
+use authkey_observer::Observation;
 use authkey_proto::text::one_line;
 use serde::{Deserialize, Serialize};
 
 use super::counts::ConnectionCounts;
-use super::observer::Observation;
 use super::supervisor::Exit;
 
 const LINE_PREFIX: &[u8] = b"authkey-report: ";

@@ -5,6 +5,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fmt, io, panic, thread};
 
+use authkey_observer::procfs;
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
@@ -12,7 +13,6 @@ use signal_hook::iterator::exfiltrator::{WithOrigin, origin::Origin};
 use signal_hook::low_level::siginfo::Cause;
 
 use crate::output::say;
-use crate::procfs;
 
 const FORWARDED: [c_int; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
 /// How long leftover processes have between `SIGTERM` and `SIGKILL`.

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Result, anyhow};
+use authkey_observer::{Observation, Transport};
 
 use super::job_run::JobRun;
-use super::observer::{Observation, Transport};
 use super::report::{HostReport, Observations, Outcome};
 use super::supervisor::Exit;
 use crate::doctor;
@@ -105,7 +105,7 @@ fn classify(Outcome { exit, hosts }: &Outcome) -> Messages {
                 continue;
             }
         };
-        for Observation { process, transport, port, peers, has_remote_ranks } in observations {
+        for Observation { process, transport, port, peers, has_remote_ranks, .. } in observations {
             let is_remote = |peer: &&IpAddr| !peer.is_loopback() && !addresses.contains(peer);
             // Where the launcher didn't use authkey-ssh, any other host may be one of the job's.
             let are_hosts_unknown = *has_remote_ranks && hosts.len() == 1;
@@ -158,6 +158,7 @@ mod tests {
             port: Some(1024),
             peers,
             has_remote_ranks: true,
+            evidence: Default::default(),
         };
         let host = |node, address: &str, observations| HostReport {
             addresses: vec![address.parse().unwrap()],

@@ -1,4 +1,4 @@
-//! The hooks that get a job its grants. A job that can't have them does not start.
+//! The hooks that get a job its grants. A protected job that can't have them does not start.
 //!
 //! A hook that fails would drain its node, or kill a job that Slurm can't requeue. So these hooks
 //! requeue the job themselves, and otherwise keep it waiting.
@@ -6,19 +6,22 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use authkey_authority_client::{Backoff, ask};
-use authkey_cluster::config::Config;
+use authkey_cluster::config::{Config, Level};
 use authkey_cluster::control::{self, Request};
 use authkey_cluster::wire::{JobAttempt, JobComponent, JobState, Response, SchedulerRequest};
 use authkey_scheduler::Scheduler;
 
-use super::variables::{is_protected, slurm_var};
-use crate::admin;
-use crate::output::say;
+use super::job_file::{self, JobFile};
+use super::variables::{partition_levels, slurm_var};
+use crate::admin::{self, ConfigArg};
+use crate::output::{print_message, say};
 
 /// How long a job's start waits for the authority, at each step.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// The same for a job that is only observed, and starts without its grants.
+const OBSERVED_TIMEOUT: Duration = Duration::from_millis(750);
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
 /// Every node of a large job may be waiting, so Slurm is asked no more often than this.
@@ -29,32 +32,39 @@ const MAX_RESTARTS: u32 = 5;
 /// Tells the authority of the job.
 pub fn announce(config: &Config) -> Result<()> {
     let scheduler = authkey_scheduler::configured(config);
-    let announce = || {
-        for component in protected_components(config, &*scheduler)? {
-            let mut connection = admin::connect(config, &config.slurm.identity, REQUEST_TIMEOUT)?;
+    let announce_within = |timeout| {
+        for component in components_to_announce(config, &*scheduler)? {
+            let mut connection = admin::connect(config, &config.slurm.identity, timeout)?;
             ask!(connection, SchedulerRequest::Start(component), Response::Done => ())?;
         }
         Ok(())
     };
+    if !is_protected(config) {
+        // The grants serve only a step that opts in, and otherwise come with the next listing.
+        return announce_within(OBSERVED_TIMEOUT);
+    }
+    let announce = || announce_within(REQUEST_TIMEOUT);
     // Another try costs nothing but a place in the queue, so the job is never held.
     delay_until(config, &*scheduler, announce, |job| scheduler.requeue(job.job, false).is_ok())
 }
 
-/// Waits until this node's agent serves the job.
-pub fn prepare(config: &Config) -> Result<()> {
-    let scheduler = authkey_scheduler::configured(config);
-    let number = slurm_var("SLURM_JOB_ID")?;
-    let is_heterogeneous = slurm_var::<u32>("SLURM_HET_JOB_ID").is_ok();
-    if !is_protected(config) && !is_heterogeneous {
-        return Ok(());
-    }
-    let prepare = || match control::ask(&config.agent.socket, &Request::Prepare(number)) {
-        Err(_)
-            if !is_protected(config) && protected_components(config, &*scheduler)?.is_empty() =>
-        {
-            Ok(())
+/// Waits until the job's level is known, and this node can serve it at that level.
+pub fn prepare(config_arg: &ConfigArg) -> Result<()> {
+    let config = &config_arg.load(&[]).unwrap_or_default();
+    let (scheduler, number) = (authkey_scheduler::configured(config), slurm_var("SLURM_JOB_ID")?);
+    let prepare = || {
+        let config = config_arg.load_levels()?;
+        let file = JobFile::of_prolog(&config)?;
+        if file.levels.level == Level::Require {
+            file.write()?;
+            ensure!(job_file::monitor_runs(), job_file::NO_MONITOR);
+        } else {
+            file.write().unwrap_or_else(print_message);
         }
-        outcome => Ok(outcome.map(drop)?),
+        if file.levels.level >= Level::Protect {
+            control::ask(&config.agent.socket, &Request::Prepare(number))?;
+        }
+        Ok(())
     };
     // Without `PrologFlags=Alloc` a node's prolog runs at its first step, when the job may have done
     // work that a requeue would lose.
@@ -70,7 +80,7 @@ pub fn prepare(config: &Config) -> Result<()> {
 fn delay_until(
     config: &Config,
     scheduler: &dyn Scheduler,
-    attempt: impl Fn() -> Result<()>,
+    mut attempt: impl FnMut() -> Result<()>,
     requeue: impl Fn(&JobComponent) -> bool,
 ) -> Result<()> {
     let number: u32 = slurm_var("SLURM_JOB_ID")?;
@@ -102,16 +112,21 @@ fn delay_until(
     }
 }
 
-fn protected_components(config: &Config, scheduler: &dyn Scheduler) -> Result<Vec<JobComponent>> {
-    // Another component's partition may be what protects a heterogeneous job.
+/// Another component's partition may be what protects a heterogeneous job.
+fn is_protected(config: &Config) -> bool {
+    let levels = JobFile::of_prolog(config).map_or(partition_levels(config), |file| file.levels);
+    levels.level >= Level::Protect
+}
+
+fn components_to_announce(config: &Config, scheduler: &dyn Scheduler) -> Result<Vec<JobComponent>> {
     if let Ok(job) = slurm_var("SLURM_HET_JOB_ID") {
         let mut components = scheduler.look_up(job)?.unwrap_or_default();
         components.retain(|component| {
-            component.is_protected && matches!(component.state, JobState::Running(_))
+            component.wants_grants && matches!(component.state, JobState::Running(_))
         });
         return Ok(components);
     }
-    if !is_protected(config) {
+    if partition_levels(config).level == Level::Off {
         return Ok(Vec::new());
     }
     let attempt =
@@ -122,6 +137,6 @@ fn protected_components(config: &Config, scheduler: &dyn Scheduler) -> Result<Ve
         attempt,
         uid: slurm_var("SLURM_JOB_UID")?,
         state,
-        is_protected: true,
+        wants_grants: true,
     }])
 }

@@ -8,6 +8,7 @@ use authkey_authority_client::{Backoff, ask};
 use authkey_cluster::config::Config;
 use authkey_cluster::pem;
 use authkey_cluster::wire::{Response, SchedulerRequest};
+use authkey_scheduler::slurm::site;
 use tracing::{debug, error, info};
 
 use crate::admin::{self, ConfigArg};
@@ -18,16 +19,16 @@ const RETRY_BACKOFF: Duration = Duration::from_secs(1);
 const LISTINGS_PER_LEASE: u32 = 8;
 
 pub fn start(config_arg: ConfigArg) -> Result<()> {
-    let mut config = config_arg.load()?;
+    let mut config = config_arg.load(&[])?;
     pem::read_identity(&config.slurm.identity)?;
-    let mut last_failure = None;
+    let (mut last_failure, mut last_problem) = (None, None);
     let mut backoff = Backoff::new(RETRY_BACKOFF, RETRY_BACKOFF);
     // The thread is never joined, so that stopping the service doesn't wait for squeue.
     thread::Builder::new().spawn(move || {
         for round in 0.. {
             // The hooks read the file each time too.
-            config = config_arg.load().unwrap_or(config);
-            let outcome = reconcile(&config, round);
+            let fault = config_arg.load_levels().map(|new| config = new).err();
+            let outcome = reconcile(&config, fault, round, &mut last_problem);
             let failure = outcome.as_ref().err().map(ToString::to_string);
             match &failure {
                 _ if failure == last_failure => {}
@@ -42,11 +43,16 @@ pub fn start(config_arg: ConfigArg) -> Result<()> {
 }
 
 /// Sends the authority what Slurm says of its jobs, and gives the time until the next round.
-fn reconcile(config: &Config, round: usize) -> Result<Duration> {
+fn reconcile(
+    config: &Config,
+    fault: Option<anyhow::Error>,
+    round: usize,
+    last_problem: &mut Option<String>,
+) -> Result<Duration> {
     let connect = || admin::connect(config, &config.slurm.identity, REQUEST_TIMEOUT);
     let mut connection = connect()?;
     let (lease, followed) = ask!(connection, SchedulerRequest::BeginReconcile, Response::Followed(lease, numbers) => (lease, numbers))?;
-    let listing = match authkey_scheduler::gather(
+    let mut listing = match authkey_scheduler::gather(
         &*authkey_scheduler::configured(config),
         &followed,
         round,
@@ -58,8 +64,25 @@ fn reconcile(config: &Config, round: usize) -> Result<Duration> {
             return Err(why.into());
         }
     };
+    listing.problem = fault.map(|why| why.to_string()).or_else(|| settings_problem(config));
+    if listing.problem != *last_problem
+        && let Some(why) = &listing.problem
+    {
+        error!("{why}");
+    }
+    last_problem.clone_from(&listing.problem);
     debug!("the scheduler lists {} jobs and components", listing.components.len());
     let interval = config.slurm.interval.0.min(lease / LISTINGS_PER_LEASE);
     ask!(connection, SchedulerRequest::Reconcile(listing, interval), Response::Done => ())?;
     Ok(interval)
+}
+
+/// Stopping for one of these would end every job's renewals, so the authority reports it instead.
+fn settings_problem(config: &Config) -> Option<String> {
+    if let Err(fault) = config.clone().checked(&["slurm"]) {
+        return Some(fault.to_string());
+    }
+    let slurm = &config.slurm;
+    let names_any = slurm.partitions.is_some() || !slurm.partition.is_empty();
+    slurm.unknown_partition(&names_any.then(|| site::partitions(slurm))?.ok()?)
 }

@@ -12,10 +12,10 @@ use authkey_trust::boot::{PcrSelection, PcrValues};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use super::{Binding, NodeState};
+use super::{AuditQuery, Binding, NodeState};
 
 /// A query gives the response of the same name. A change is made whole or not at all, and gives
-/// `Done` unless something else is named.
+/// `NoChange` if all was so already, or else `Done` unless something else is named.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum AdminRequest {
     Overview,
@@ -23,7 +23,7 @@ pub enum AdminRequest {
     Nodes,
     Jobs,
     Heads(NodeName),
-    /// Pins and admits TPMs, or changes nodes' addresses. Gives `LeftRevoked`.
+    /// Pins and admits TPMs, or changes nodes' addresses. Always gives `Admitted`.
     Admit(Vec<Admission>),
     /// Lifts a node's revocation, and makes the admission.
     Reinstate(Admission),
@@ -33,8 +33,11 @@ pub enum AdminRequest {
         /// Whether a TPM needs no manufacturer's certificate.
         pin: bool,
     },
+    /// Makes a token for each node that has no TPM yet. Always gives `Tokens`.
     Tokens {
         nodes: String,
+        /// Whether nodes that have a TPM get one too, with which another takes its place.
+        replace: bool,
         /// Whether a TPM needs no manufacturer's certificate.
         pin: bool,
         lifetime: Duration,
@@ -70,6 +73,12 @@ pub enum AdminRequest {
     Bind(Vec<(NodeName, Interface, Binding)>),
     /// Closes a port of an enforcer.
     Unbind(NodeName, Interface),
+    UnusedTokens,
+    CancelTokens(String),
+    /// Allows states that were exported.
+    ImportBoot(Vec<BootState>),
+    /// Gives `AuditPage`.
+    Audit(AuditQuery),
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -137,6 +146,20 @@ pub struct NodeInfo {
     pub ek: Option<Fingerprint>,
     /// The node's addresses, or the one that it applied from.
     pub addresses: Vec<IpAddr>,
+    /// These two are what its agent last reported. See [`NodeHealth`](super::NodeHealth).
+    pub version: Option<String>,
+    pub skew: Option<i64>,
+    pub last_contact: Option<SystemTime>,
+    /// Why it can't serve jobs, with the remedy.
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TokenInfo {
+    pub node: NodeName,
+    pub expires: SystemTime,
+    pub pin: bool,
+    pub replace: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -185,4 +208,6 @@ pub struct Overview {
     /// Why changes can't be stored.
     pub database_failure: Option<String>,
     pub audit_failure: Option<String>,
+    /// Why the nodes' audit records and health can't be stored.
+    pub cluster_audit_failure: Option<String>,
 }

@@ -1,15 +1,18 @@
 //! Between a node's agent and the authority.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
-use authkey_audit::ChainHead;
+use authkey_audit::{Batch, ChainHead};
 use authkey_policy::{JobPolicy, Requester};
 use authkey_proto::JobId;
 use authkey_proto::shared::{KeyRequest, SharedKey};
 use authkey_trust::boot::{PcrSelection, Quote};
 use authkey_trust::{Grant, Roots};
 use serde::{Deserialize, Serialize};
+
+use super::audit::AuditQuery;
 
 /// What an agent asks. The authority trusts the uid that it names only in the node's own jobs, and
 /// for users whom the administrator allows that node.
@@ -51,6 +54,41 @@ pub enum NodeRequest {
     /// Says that the run of a job that began at this time uses a shared key, so that enforcers
     /// open paths to the key's other users. Gives `Done`.
     ReportKeyUse(JobId, SystemTime, SharedKey),
+    /// Asks whether the node could join a job as it has booted. Gives `Done` or `QuoteChallenge`.
+    CheckBoot(Option<Quote>),
+    /// Gives `ClockIsWrong`.
+    ReportHealth(NodeHealth),
+    /// Sends records for the cluster's audit. Gives `Stored`.
+    Upload(Batch),
+    /// Asks for this user's records. Gives `AuditPage`.
+    Audit(u32, AuditQuery),
+    /// Gives `NodeAt`, with the node that has this address.
+    FindNode(IpAddr),
+}
+
+/// What a node says of itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct NodeHealth {
+    pub version: String,
+    /// By how many milliseconds the authority's clock is ahead of the node's wall clock.
+    pub skew: i64,
+    /// Why it can't serve jobs, apart from its clock.
+    pub problem: Option<String>,
+}
+
+impl NodeHealth {
+    /// This is far above a network's delay, and far below what would break MUNGE.
+    pub const MAX_SKEW: Duration = Duration::from_secs(30);
+
+    pub fn is_skewed(skew: i64) -> bool {
+        Duration::from_millis(skew.unsigned_abs()) > Self::MAX_SKEW
+    }
+
+    pub fn clock_problem(skew: i64) -> String {
+        let direction = if skew > 0 { "behind" } else { "ahead of" };
+        let limit = Self::MAX_SKEW.as_secs();
+        format!("the node's clock is over {limit} s {direction} the cluster's; run NTP there")
+    }
 }
 
 /// Why a node should be believed to have booted well.
@@ -103,6 +141,8 @@ pub struct NodeUpdate {
     pub lease: Duration,
     /// How much longer it serves within its own job.
     pub grace: Duration,
+    /// Changes with the boot states that are allowed.
+    pub boot_policy: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

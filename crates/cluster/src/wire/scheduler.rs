@@ -18,13 +18,15 @@ pub enum SchedulerRequest {
     ReportFailure(String),
 }
 
-/// The protected jobs that run, and the jobs that the authority follows. That a job is missing
+/// The running jobs that want grants, and the jobs that the authority follows. That a job is missing
 /// from it proves nothing.
 #[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobListing {
     pub components: Vec<JobComponent>,
     /// The numbers of which the scheduler has said that it has no such job.
     pub forgotten: Vec<u32>,
+    /// What is wrong with the scheduler's settings.
+    pub problem: Option<String>,
 }
 
 /// One of the scheduler's jobs, or one component of a heterogeneous one.
@@ -36,8 +38,8 @@ pub struct JobComponent {
     pub attempt: JobAttempt,
     pub uid: u32,
     pub state: JobState,
-    /// Whether the configuration protects the job. One that has its grants keeps them regardless.
-    pub is_protected: bool,
+    /// Whether the job's level is other than off. One that has its grants keeps them regardless.
+    pub wants_grants: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -101,7 +101,7 @@ impl Backend for Kernel {
         self.state().missing.clone().map(Error::Missing)
     }
 
-    fn remove(&mut self) -> Result<(), Error> {
+    fn remove(&mut self) -> Result<bool, Error> {
         unreachable!("a running enforcer never takes its rules away")
     }
 

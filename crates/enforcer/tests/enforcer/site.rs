@@ -80,7 +80,12 @@ impl Site {
         let admin =
             IdentityClient::open(authority.address(), &config.authority.admin_identity()).unwrap();
         fs::write(&config.cluster.root, admin.roots.to_pem()).unwrap();
-        let request = AdminRequest::Tokens { nodes: "n[1-4]".into(), pin: true, lifetime: LONG };
+        let request = AdminRequest::Tokens {
+            nodes: "n[1-4]".into(),
+            pin: true,
+            replace: true,
+            lifetime: LONG,
+        };
         let tokens = ask!(admin, request, Response::Tokens(tokens) => tokens).unwrap();
         for ((name, token), number) in tokens.into_iter().zip(1..) {
             let (chip, address) = (SimulatedTpm::new(name.as_str()), [192, 0, 2, number].into());

@@ -282,14 +282,14 @@ impl Backend for Flower {
         })
     }
 
-    fn remove(&mut self) -> Result<(), Error> {
+    fn remove(&mut self) -> Result<bool, Error> {
         self.plan = None;
         let known = Links::read()?.indexes();
         let mut script = String::new();
         for (hook, _) in Listing::read()?.ours().filter(|(hook, _)| !hook.egress) {
             emit!(script, "qdisc del dev {} clsact", hook.device);
         }
-        batch(&script, &known)
+        batch(&script, &known).map(|()| !script.is_empty())
     }
 
     /// The ports' bridge is called `BRIDGE`, since only the kernel knows its name.

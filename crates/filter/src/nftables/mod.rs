@@ -106,8 +106,13 @@ impl Backend for Nftables {
         self.placement.as_ref()?.last_error()
     }
 
-    fn remove(&mut self) -> Result<(), Error> {
+    fn remove(&mut self) -> Result<bool, Error> {
+        let tables = tool::run("nft", &["list tables"], "")?;
+        let is_ours = |line: &str| {
+            line.strip_prefix("table ").is_some_and(|name| [TABLE, PORT_TABLE].contains(&name))
+        };
         commit(&[TABLE, PORT_TABLE].map(render::delete).concat())
+            .map(|()| tables.lines().any(is_ours))
     }
 
     fn render(&self, layout: &Layout, paths: &Paths) -> String {

@@ -40,7 +40,7 @@ impl Backend for Counted {
         self.0.last_error()
     }
 
-    fn remove(&mut self) -> Result<(), Error> {
+    fn remove(&mut self) -> Result<bool, Error> {
         self.0.remove()
     }
 

@@ -87,7 +87,7 @@ pub fn real_stacks_talk_but_not_to_the_bridge(backend: NewBackend) {
     // The bridge's copies of the broadcasts above are not counted.
     assert_eq!(dropped_as_local(&mut filter), 1);
 
-    backend().remove().unwrap();
+    assert_eq!([(); 2].map(|()| backend().remove().unwrap()), [true, false]);
     assert_eq!(first_sender(), A as u8);
 }
 

@@ -3,6 +3,7 @@
 //! A cgroup counts only if root alone can move processes into it. Under version 1 a step's folder
 //! is its user's, who could make a cgroup in it and move any process of theirs there.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -11,6 +12,8 @@ use crate::interface::JobStep;
 
 /// How far below a job's folder a task may be.
 const MAX_DEPTH: usize = 6;
+/// Slurm makes one for each task.
+const MAX_CGROUPS_PER_STEP: usize = 8192;
 
 /// The cgroup file systems under one mount point.
 #[derive(Debug)]
@@ -33,6 +36,28 @@ impl Cgroups<'_> {
                 self.slurm_folders().iter().find_map(|top| self.search(top, &pid.to_string(), 0))
             }
         }
+    }
+
+    /// The processes of the job `number`, each with its step. Unlike [`locate`](Self::locate) this
+    /// takes any cgroup below the job's, since being in one gives no right here.
+    pub fn processes(&self, number: u32, uid: u32) -> BTreeMap<u32, Option<String>> {
+        let names = [format!("job_{number}"), format!("uid_{uid}/job_{number}")];
+        let mut all = BTreeMap::new();
+        for top in self.slurm_folders() {
+            for step_folder in names.iter().flat_map(|name| folders(&top.join(name))) {
+                let step = step_folder.file_name().and_then(|name| step_name(name.to_str()?));
+                let mut pending = vec![step_folder.clone()];
+                for _ in 0..MAX_CGROUPS_PER_STEP {
+                    let Some(folder) = pending.pop() else { break };
+                    let members =
+                        fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
+                    let pids = members.lines().filter_map(|pid| pid.parse().ok());
+                    all.extend(pids.map(|pid| (pid, step.map(Into::into))));
+                    pending.extend(folders(&folder));
+                }
+            }
+        }
+        all
     }
 
     /// The folder that a line of `/proc/PID/cgroup` names, if its hierarchy is one that Slurm uses.
@@ -62,9 +87,7 @@ impl Cgroups<'_> {
             [job, rest @ ..] => (*job, rest.to_vec()),
             [] => return None,
         };
-        let is_plain =
-            |step: &&str| step.len() <= 32 && step.bytes().all(|c| c.is_ascii_alphanumeric());
-        let step = rest.first().and_then(|step| step.strip_prefix("step_")).filter(is_plain);
+        let step = rest.first().and_then(|folder| step_name(folder));
         let number = job.strip_prefix("job_")?.parse().ok()?;
         let is_trusted = rest.len() <= MAX_DEPTH && self.only_root_can_join(folder);
         is_trusted.then(|| JobStep { number, step: step.map(Into::into) })
@@ -89,6 +112,12 @@ impl Cgroups<'_> {
         fs::metadata(folder.join("cgroup.procs"))
             .is_ok_and(|members| members.uid() == mount.uid() && members.mode() & 0o022 == 0)
     }
+}
+
+fn step_name(folder: &str) -> Option<&str> {
+    let is_plain =
+        |step: &&str| step.len() <= 32 && step.bytes().all(|c| c.is_ascii_alphanumeric());
+    folder.strip_prefix("step_").filter(is_plain)
 }
 
 fn folders(parent: &Path) -> Vec<PathBuf> {

@@ -13,12 +13,15 @@ use crate::interface::Error;
 /// million jobs.
 const LIMITS: Limits = Limits { total: Duration::from_secs(120), idle: None, output: 256 << 20 };
 
+/// Variables with these prefixes change what the commands show or do.
+const FILTERS: [&str; 3] = ["SQUEUE_", "SINFO_", "SCANCEL_"];
+
 /// Gives what `program` prints.
 pub(super) fn run(program: &Path, arguments: &[&str]) -> Result<String, Error> {
     let mut command = Command::new(program);
     command.args(arguments);
     for (name, _) in env::vars_os() {
-        if name.to_string_lossy().starts_with("SQUEUE_") {
+        if FILTERS.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
             command.env_remove(name);
         }
     }

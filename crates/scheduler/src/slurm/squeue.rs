@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use authkey_cluster::config::SlurmConfig;
+use authkey_cluster::config::{Level, SlurmConfig};
 use authkey_cluster::wire::{JobAttempt, JobComponent, JobState};
 
 use super::command;
@@ -28,6 +28,14 @@ pub(super) fn time_used(slurm: &SlurmConfig, job: u32) -> Result<Duration, Error
     let used = output.lines().find_map(|line| line.strip_prefix(&format!("{job}|")));
     used.and_then(parse_time)
         .ok_or_else(|| Error(format!("squeue gave no running time for job {job}")))
+}
+
+/// The partition and the nodes of each of a job's components.
+pub fn components_of_job(slurm: &SlurmConfig, job: u32) -> Result<Vec<(String, String)>, Error> {
+    let arguments = ["--noheader", "--all", "--local", "--format=%P|%N", &format!("--jobs={job}")];
+    let output = command::run(&slurm.squeue, &arguments)?;
+    let components = output.lines().filter_map(|line| line.trim().split_once('|'));
+    Ok(components.map(|(partition, nodes)| (partition.into(), nodes.into())).collect())
 }
 
 /// Reads `[[DAYS-]HOURS:]MINUTES:SECONDS`.
@@ -75,15 +83,15 @@ pub fn parse_squeue(text: &str, slurm: &SlurmConfig) -> Result<Vec<JobComponent>
             attempt,
             uid: number(uid)?,
             state,
-            is_protected: false,
+            wants_grants: false,
         });
         // A requeued job may show all the partitions that it was submitted to.
-        if partition.split(',').any(|name| slurm.protects(name)) {
+        if slurm.strictest(partition.split(',')).level > Level::Off {
             protected.insert(job);
         }
     }
     for component in &mut components {
-        component.is_protected = protected.contains(&component.job);
+        component.wants_grants = protected.contains(&component.job);
     }
     Ok(components)
 }
@@ -100,19 +108,19 @@ mod tests {
     }
 
     #[test]
-    fn every_job_is_listed_with_its_state_and_whether_it_is_protected() {
+    fn every_job_is_listed_with_its_state_and_whether_it_wants_grants() {
         let slurm =
             SlurmConfig { partitions: Some(vec!["batch".into()]), ..SlurmConfig::default() };
         let text = "\
             RUNNING|7|N/A|5|1|n[1-3]|batch\nPENDING|8|N/A|5|0||batch,plain\nRUNNING|6|N/A|5|0|n1|plain\n\
             CONFIGURING|9|9|5|0|n1|plain\nCONFIGURING|10|9|5|0|n2|batch\nCOMPLETING|4|N/A|5|2|n1|batch\n\
             CANCELLED|3|N/A|5|0|n1|batch\nMIGRATING|2|N/A|5|0|n1|batch\nRUNNING|1|N/A|5|0||batch\n";
-        let component = |job, id, run, state, is_protected| JobComponent {
+        let component = |job, id, run, state, wants_grants| JobComponent {
             job,
             attempt: JobAttempt { id, run },
             uid: 5,
             state,
-            is_protected,
+            wants_grants,
         };
         let on = |nodes: &str| JobState::Running(nodes.into());
         assert_eq!(

@@ -28,7 +28,7 @@ impl PcrValues {
     const FORMAT: Format = Format { name: "boot state", tag: *b"AKBS", version: 1, max_len: 1024 };
 
     /// Needs one value for each PCR, in ascending order.
-    pub(super) fn new(selection: PcrSelection, values: &[[u8; 32]]) -> Option<Self> {
+    pub fn new(selection: PcrSelection, values: &[[u8; 32]]) -> Option<Self> {
         (values.len() == selection.indexes().count())
             .then(|| Self { selection, values: values.into() })
     }

@@ -10,12 +10,12 @@ use authkey_proto::{DenyReason, JobId, Role};
 use serde::Serialize;
 
 /// The most connections, counts and vertices, together, that are held in memory.
-const MAX_ITEMS: usize = 3_000_000;
+pub const MAX_ITEMS: usize = 3_000_000;
 /// The most characters of a node's or a step's name.
 const MAX_NAME: usize = 255;
 
 /// A process, or an address where no record names the process.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Vertex {
     pub node: Option<String>,
     pub pid: Option<u32>,
@@ -28,8 +28,15 @@ pub struct Vertex {
 pub struct Edge {
     pub from: Rc<Vertex>,
     pub to: Rc<Vertex>,
-    pub denied: Option<DenyReason>,
+    /// `Allow`, `Deny`, `Cut` or `Unprotected`.
+    pub outcome: Event,
+    pub reason: Option<DenyReason>,
     pub count: u64,
+    /// The bytes that the caller and the listener sent, where summaries give them.
+    pub bytes: Option<[u64; 2]>,
+    /// The first and the last time, for an edge between nodes.
+    pub period: Option<[String; 2]>,
+    pub detail: Option<String>,
 }
 
 /// In this module every pair has the caller first, and then the listener.
@@ -107,7 +114,6 @@ impl Joiner {
         Ok(())
     }
 
-    /// Gives the edges in the order of their vertices.
     pub fn edges(mut self) -> Vec<Edge> {
         let mut sums = HashMap::<_, u64>::new();
         for Connection { route, ends, recorded } in self.connections.into_values() {
@@ -126,11 +132,19 @@ impl Joiner {
         let mut edges = Vec::new();
         for (([from, to], denied), count) in sums {
             if count > 0 {
-                edges.push(Edge { from, to, denied, count });
+                let outcome = if denied.is_some() { Event::Deny } else { Event::Allow };
+                edges.push(Edge {
+                    from,
+                    to,
+                    outcome,
+                    reason: denied,
+                    count,
+                    bytes: None,
+                    period: None,
+                    detail: None,
+                });
             }
         }
-        let code = |edge: &Edge| edge.denied.map(|reason| reason as u8);
-        edges.sort_by(|a, b| (&a.from, &a.to, code(a)).cmp(&(&b.from, &b.to, code(b))));
         edges
     }
 

@@ -33,7 +33,8 @@ impl Cluster {
     pub fn enrol(admin: &IdentityClient, pid: u32, count: usize) -> Result<Self> {
         ensure!(count >= 2, "a handshake takes two nodes");
         let (began, lifetime) = (Instant::now(), std::time::Duration::from_secs(3600));
-        let request = AdminRequest::Tokens { nodes: first(count), pin: true, lifetime };
+        let request =
+            AdminRequest::Tokens { nodes: first(count), pin: true, replace: true, lifetime };
         let tokens = ask!(admin, request, Response::Tokens(all) => all)?;
         let nodes =
             in_parallel(MAX_PARALLEL, tokens.into_iter().enumerate(), |(at, (name, token))| {

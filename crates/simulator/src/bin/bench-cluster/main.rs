@@ -1,5 +1,6 @@
 //! The load behind `bench/cluster` and `bench/enforcer`. It prints `NAME VALUE` for each sample.
 
+mod audit;
 mod authorizations;
 mod cluster;
 mod handshakes;
@@ -19,6 +20,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use crate::cluster::{Cluster, print_peak_memory};
 
 const USAGE: &str = "usage: bench-cluster grants ADDRESS ADMIN_IDENTITY PID NODES ROUNDS
+       bench-cluster audit ADDRESS ADMIN_IDENTITY NODES DAYS JOBS_PER_DAY
        bench-cluster instances AUTHKEY FOLDER NODES JOB_NODES ROUNDS
        bench-cluster paths ADDRESS ADMIN_IDENTITY PID METRICS HOST_PID PEER_PID JOBS ROUNDS
        bench-cluster authorize THREADS CONNECTIONS
@@ -35,6 +37,14 @@ fn main() -> Result<()> {
             cluster.time_grants(&mut cluster.watch()?, rounds.parse()?)?;
             print_peak_memory(pid.parse()?)?;
             handshakes::measure(&mut cluster)
+        }
+        ["audit", address, identity, nodes, days, jobs] => {
+            let admin = IdentityClient::open(address.parse()?, Path::new(identity))?;
+            audit::fill(
+                &Cluster::enrol(&admin, 0, nodes.parse()?)?.nodes,
+                days.parse()?,
+                jobs.parse()?,
+            )
         }
         ["instances", authkey, folder, nodes, job_nodes, rounds] => instances::measure(
             authkey.as_ref(),

@@ -67,7 +67,11 @@ pub fn measure(
         wait(|| Ok(paths(bed.metrics)? == (jobs + 1) * OTHER_HOSTS))?;
         scheduler.call(SchedulerRequest::BeginReconcile)?;
         let began = Instant::now();
-        let listing = JobListing { components: running.clone(), forgotten: vec![jobs + round] };
+        let listing = JobListing {
+            components: running.clone(),
+            forgotten: vec![jobs + round],
+            problem: None,
+        };
         scheduler.call(SchedulerRequest::Reconcile(listing, Duration::from_secs(30)))?;
         wait(|| Ok(!probe.passes()?))?;
         println!("close_ms {}", began.elapsed().as_secs_f64() * 1e3);

@@ -2,9 +2,8 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use authkey_io::host;
 use rustix::io::Errno;
 use rustix::net::netlink::{self, SocketAddrNetlink};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
@@ -23,14 +22,46 @@ const DESTROY_GROUPS: u32 = 1 << 0 | 1 << 2;
 /// The sizes of `nlmsghdr` and `inet_diag_req_v2`.
 const HEADER_LEN: usize = 16;
 const REQUEST_LEN: usize = 56;
+/// The size of `inet_diag_msg`, and the attribute after it that holds a `tcp_info`.
+const MESSAGE_LEN: usize = 72;
+const INET_DIAG_INFO: u16 = 2;
+/// The offsets of `tcpi_bytes_received`, `tcpi_bytes_sent` and `tcpi_bytes_retrans`.
+const BYTES_RECEIVED: usize = 128;
+const BYTES_SENT: usize = 200;
+const BYTES_RESENT: usize = 208;
 /// The most announcements that are read at a time.
 const MAX_DESTROYED: usize = 1 << 16;
 
 pub struct Socket {
     pub local: SocketAddr,
     pub peer: SocketAddr,
-    uid: u32,
+    pub uid: u32,
     pub inode: u32,
+    /// A connection has these, unless all that is left of it is its wait for stray packets.
+    pub bytes: Option<Bytes>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Bytes {
+    pub sent: u64,
+    /// The kernel counts the peer's close as one.
+    pub received: u64,
+}
+
+impl Bytes {
+    /// Finds them in a message's attributes.
+    fn parse(mut attributes: &[u8]) -> Option<Self> {
+        loop {
+            let len = usize::from(u16::from_ne_bytes(field(attributes, 0)?));
+            let value = attributes.get(4..len)?;
+            if u16::from_ne_bytes(field(attributes, 2)?) == INET_DIAG_INFO {
+                let count = |offset| field(value, offset).map(u64::from_ne_bytes);
+                let sent = count(BYTES_SENT)?.saturating_sub(count(BYTES_RESENT)?);
+                return Some(Self { sent, received: count(BYTES_RECEIVED)? });
+            }
+            attributes = attributes.get(len.next_multiple_of(4)..)?;
+        }
+    }
 }
 
 impl Socket {
@@ -50,11 +81,16 @@ impl Socket {
             peer: address(6, 24)?,
             uid: u32::from_ne_bytes(field(message, 64)?),
             inode: u32::from_ne_bytes(field(message, 68)?),
+            bytes: message.get(MESSAGE_LEN..).and_then(Bytes::parse),
         })
     }
 
-    pub fn belongs_to_this_user(&self) -> bool {
-        self.uid == host::uid()
+    /// Whether it has moved data to or from another host's address.
+    pub fn has_remote_data(&self) -> bool {
+        let peer = self.peer.ip();
+        !peer.is_loopback()
+            && peer != self.local.ip()
+            && self.bytes.is_some_and(|bytes| bytes.sent > 0 || bytes.received > 1)
     }
 
     pub fn was_accepted_at(&self, listener: SocketAddr) -> bool {
@@ -75,6 +111,7 @@ pub fn dump(states: u32) -> io::Result<Vec<Socket>> {
         request[4..6].copy_from_slice(&SOCK_DIAG_BY_FAMILY.to_ne_bytes());
         request[6..8].copy_from_slice(&DUMP.to_ne_bytes());
         request[16..18].copy_from_slice(&[family.as_raw() as u8, IPPROTO_TCP]);
+        request[18] = u8::from(states != LISTEN) << (INET_DIAG_INFO - 1);
         request[20..24].copy_from_slice(&states.to_ne_bytes());
         net::send(&diag, &request, SendFlags::empty())?;
         while receive(&diag, &mut buffer, RecvFlags::empty(), &mut sockets)? {}
@@ -83,7 +120,14 @@ pub fn dump(states: u32) -> io::Result<Vec<Socket>> {
 }
 
 /// The kernel's announcements of each TCP socket that it destroys.
+#[derive(Debug)]
 pub struct DestroyedSockets(OwnedFd);
+
+impl AsFd for DestroyedSockets {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
 
 impl DestroyedSockets {
     pub fn subscribe() -> io::Result<Self> {
@@ -139,4 +183,38 @@ fn receive(
 
 fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
     bytes.get(offset..)?.first_chunk().copied()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::{TcpListener, TcpStream};
+    use std::time::{Duration, Instant};
+
+    use super::*;
+
+    #[test]
+    fn a_connections_bytes_are_shown_while_it_lives_and_as_it_ends() {
+        let destroyed = DestroyedSockets::subscribe().unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut caller = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (mut accepted, from) = listener.accept().unwrap();
+        caller.write_all(&[1; 1000]).unwrap();
+        accepted.write_all(&[2; 30]).unwrap();
+        accepted.read_exact(&mut [0; 1000]).unwrap();
+        caller.read_exact(&mut [0; 30]).unwrap();
+        let find = |all: Vec<Socket>| all.into_iter().find(|socket| socket.local == from)?.bytes;
+        assert_eq!(find(dump(CONNECTED).unwrap()), Some(Bytes { sent: 1000, received: 30 }));
+
+        drop((accepted, caller));
+        let deadline = Instant::now() + Duration::from_secs(20);
+        let last = loop {
+            if let Some(bytes) = find(destroyed.take()) {
+                break bytes;
+            }
+            assert!(Instant::now() < deadline);
+            std::thread::sleep(Duration::from_millis(5));
+        };
+        assert!(last.sent == 1000 && (30..=31).contains(&last.received), "{last:?}");
+    }
 }

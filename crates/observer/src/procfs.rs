@@ -1,10 +1,14 @@
 //! What `/proc` shows of processes. One that has gone, or hides itself, shows nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::{fs, io, process};
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::process;
 
 use authkey_io::listener_label;
 
+/// A process decides how long its `environ` and `maps` are.
+const MAX_FILE_LEN: u64 = 16 << 20;
 /// The devices through which a process reaches a fast fabric.
 const DEVICES: [&str; 4] = ["/dev/infiniband/uverbs", "/dev/hfi1", "/dev/ipath", "/dev/cxi"];
 
@@ -14,18 +18,16 @@ pub fn own_pid() -> u32 {
     link.to_string_lossy().parse().unwrap_or_else(|_| process::id())
 }
 
-/// This process and its descendants, parents first, each with its threads.
-pub fn descendants() -> io::Result<Vec<(u32, Vec<u32>)>> {
+/// This process and its descendants.
+pub fn descendants() -> io::Result<Vec<u32>> {
     // A kernel may be built without these files.
     fs::metadata("/proc/thread-self/children")?;
-    let mut all = vec![(process::id(), threads(process::id()))];
+    let mut all = vec![process::id()];
     let mut next = 0;
-    while let Some((pid, tasks)) = all.get(next).cloned() {
-        for task in tasks {
+    while let Some(&pid) = all.get(next) {
+        for task in threads(pid) {
             let children = read(pid, &format!("task/{task}/children"));
-            for child in children.split_whitespace().flat_map(str::parse) {
-                all.push((child, threads(child)));
-            }
+            all.extend(children.split_whitespace().flat_map(str::parse::<u32>));
         }
         next += 1;
     }
@@ -48,8 +50,16 @@ pub fn status(pid: u32, name: &str) -> Option<String> {
     read(pid, "status").lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
 }
 
+/// The real uid.
+pub fn uid(pid: u32) -> Option<u32> {
+    status(pid, "Uid:")?.split_whitespace().next()?.parse().ok()
+}
+
 pub fn read(pid: u32, file: &str) -> String {
-    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).into()
+    let mut bytes = Vec::new();
+    let file = File::open(format!("/proc/{pid}/{file}"));
+    let _ = file.and_then(|file| file.take(MAX_FILE_LEN).read_to_end(&mut bytes));
+    String::from_utf8_lossy(&bytes).into()
 }
 
 pub fn read_link(pid: u32, link: &str) -> String {

@@ -1,6 +1,7 @@
 //! Guesses which transport a process of the job uses.
 
-use std::fmt;
+use std::path::Path;
+use std::{fmt, fs};
 
 use authkey_io::rank;
 use serde::{Deserialize, Serialize};
@@ -11,10 +12,10 @@ use crate::procfs::{self, Descriptors};
 /// sockets that the job merely inherited.
 const LAUNCHERS: &str = "authkey hydra_bstrap_proxy hydra_nameserver hydra_pmi_proxy mpiexec \
                          mpiexec.gforker mpiexec.hydra mpirun mpirun_rsh mpispawn ompi-server \
-                         orte-server orted orterun prte prted prterun prun srun";
+                         orte-server orted orterun prte prted prterun prun slurmstepd srun";
 
 /// A way around the provider.
-#[derive(Debug, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Transport {
     Ucx,
     /// `is_named` if the list of btls names it, and doesn't merely leave it in.
@@ -94,6 +95,39 @@ impl Process {
         let exceeds = |all, local| number(all).zip(number(local)).is_some_and(|(a, b)| a > b);
         exceeds("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
             || exceeds("PMI_SIZE", "MPI_LOCALNRANKS")
+            || number("SLURM_STEP_NUM_NODES").is_some_and(|nodes| nodes > 1)
+    }
+
+    /// Whether its MPI is sure to use an adapter without the provider, and is not merely slow to start.
+    pub fn bypasses_by_adapter(&self) -> bool {
+        self.has_remote_ranks()
+            && Descriptors::of(self.pid).device.is_some()
+            && (self.runs_ucx()
+                || (self.has_loaded("/libmpi") && !self.has_loaded("/libauthkey_fi.")))
+    }
+
+    /// Why setting MPI's variables would not bring its traffic to the provider.
+    pub fn obstacle(&self) -> Option<&'static str> {
+        let maps = procfs::read(self.pid, "maps");
+        let paths = || maps.lines().filter_map(|line| line.find('/').map(|start| &line[start..]));
+        // Open MPI unloads the components that it has not chosen, and libfabric with them.
+        let has_ofi_beside = |path: &str| {
+            let component = Path::new(path).with_file_name("mca_btl_ofi.so");
+            path.contains("/mca_")
+                && fs::symlink_metadata(format!("/proc/{}/root{}", self.pid, component.display()))
+                    .is_ok()
+        };
+        if maps.contains("/liboshmem") {
+            Some("OpenSHMEM's data goes only by UCX")
+        } else if maps.contains("/libnccl") || maps.contains("/librccl") {
+            Some("NCCL and RCCL have sockets of their own")
+        } else if maps.contains("/libfabric.") || paths().any(has_ofi_beside) {
+            None
+        } else if maps.contains("/libmpi") {
+            Some("its MPI was built without libfabric")
+        } else {
+            Some("it uses neither libfabric nor an MPI library that is loaded dynamically")
+        }
     }
 
     /// A library may be linked with UCX and never use it. One that does has UCX's thread.
@@ -110,7 +144,7 @@ impl Process {
         rank::VARIABLES.iter().find_map(|name| self.var(name)?.parse().ok())
     }
 
-    fn var(&self, name: &str) -> Option<&str> {
+    pub fn var(&self, name: &str) -> Option<&str> {
         self.environment.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
     }
 }
