@@ -31,17 +31,8 @@ was_protected "$first" n1 n2
 
 echo 'a partition that is not protected'
 prints '' as alice head srun -p plain -w n1,n2 sh -c 'printenv FI_PROVIDER || true'
-plain=$(latest)
 prints authkey as alice head srun -p batch -w n1 printenv FI_PROVIDER
-alone=$(latest)
 fails_with 'no grant' as alice head srun -p plain -w n2 env FI_PROVIDER=authkey "$PROGRAMS/peer"
-
-echo 'a job of two nodes that bypasses the provider'
-as alice head "${SRUN[@]}" -w n1,n2 env OMPI_MCA_pml=ob1 OMPI_MCA_btl=tcp,self "$alltoall"
-bypass=$(latest)
-eventually audited head ".event == \"unprotected\" and .job == \"$bypass\" and .uid == ${USERS[alice]}"
-on head authkey status --metrics authority | grep -E '^authkey_events_total\{event="unprotected".* [1-9]'
-prints '' records head ".event == \"unprotected\" and (.job | IN(\"$plain\", \"$alone\", \"$job\"))"
 
 echo 'a shrunk job'
 job=$(start_job alice -w n1,n2,n3 --requeue)

@@ -20,7 +20,7 @@ reaches b1 b2
 authority() { on head authkey status --json | jq -r ".authority.$1"; }
 old=$(authority key)
 on head authkey authority rotate
-fails_with 'still under way' on head authkey authority rotate
+on head authkey authority rotate 2>&1 | grep 'nothing changed: a rotation is under way'
 round=0
 until [[ $(authority old_key_trusted_until) == null ]]; do
     start_peer "late$((++round))" n2 in_job_cgroup alice "$extended" n2

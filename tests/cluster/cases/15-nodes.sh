@@ -2,7 +2,7 @@
 # A node is admitted by approval, and comes back with no disk of its own.
 source "$CHECKOUT/tests/cluster/lib/authkey.sh"
 
-enrolments() { on head authkey audit --json --event enrol --peer n4 | wc -l; }
+enrolments() { on head authkey audit --local --json --event enrol --peer n4 | wc -l; }
 
 new_host n4
 trap 'remove_host n4' EXIT

@@ -58,7 +58,7 @@ stop_killing
 on head systemctl kill -s KILL authkey-authority
 await_online n1 n2 n4
 
-named() { on head authkey node list --json | jq -r "[.[] | select(.state == \"$1\") | .name] | join(\" \")"; }
+named() { node_list head | jq -r "[.[] | select(.state == \"$1\") | .name] | join(\" \")"; }
 eventually prints "${admitted[*]}" named admitted
 prints "${revoked[*]}" named revoked
 eventually prints 'n1 n2 n3 n4' named online

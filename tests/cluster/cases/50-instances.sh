@@ -105,7 +105,7 @@ prints '' comm -23 <(sort jobs.acknowledged) allowed
 
 # lost_at HOST: the acknowledged revocations that its instance lacks.
 lost_at() {
-    comm -23 <(sort nodes.acknowledged) <(on "$1" authkey node list --json | jq -r '.[] | select(.state == "revoked").name' | sort)
+    comm -23 <(sort nodes.acknowledged) <(node_list "$1" | jq -r '.[] | select(.state == "revoked").name' | sort)
     comm -23 <(sort victims.acknowledged) <(on "$1" authkey authority jobs --json | jq -r '.[] | select(.revoked).job' | sort)
 }
 for host in "${INSTANCES[@]}"; do
@@ -123,6 +123,6 @@ on head authkey revoke --job "$job"
 is_cut_off two one
 on db rm /mnt/tables/filler
 
-mapfile -t names < <(on head authkey node list --json | jq -r '.[].name | select(startswith("gone"))')
+mapfile -t names < <(node_list head | jq -r '.[].name | select(startswith("gone"))')
 on head authkey node revoke "${names[@]}" 2>/dev/null
 on head authkey node forget "${names[@]}" 2>/dev/null

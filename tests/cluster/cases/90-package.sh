@@ -3,7 +3,7 @@
 
 new_host n6
 on n6 dpkg -i "$SETUP"/authkey_*.deb
-for unit in authkey-{agent,authority,enforcer,slurm}.service; do
+for unit in authkey-{agent,authority,enforcer,monitor,slurm}.service; do
     prints $'inactive\ndisabled' on n6 systemctl show -P ActiveState -P UnitFileState "$unit"
     prints '' on n6 sh -c "systemd-analyze verify --man=no $unit 2>&1"
 done

@@ -5,6 +5,9 @@ if [[ ! -e $SETUP/authority.pem ]]; then
     install -D -t "$SETUP/manufacturers" "$EK_ROOT_CERT" "$EK_ISSUER_CERT"
     install "$PROGRAMS/openmpi4/alltoall" "$SETUP"
     run_page
+    # Other cases break nodes on purpose, and only the case `health` wants them drained.
+    for host in head "${NODES[@]}"; do on "$host" sed -i 's/^HealthCheck/#&/' /etc/slurm/slurm.conf; done
+    on head scontrol reconfigure
 fi
 
 at() { on "$@"; }
@@ -30,7 +33,10 @@ await_online() {
 # is_in_grace HOST: its status says that jobs have not been renewed.
 is_in_grace() { fails_with 'jobs have not been renewed' on "$1" authkey status; }
 
+# node_list HOST: the list as JSON, whether or not a node has a problem.
+node_list() { on "$1" authkey node list --json || (($? == 1)); }
+
 # node_state NAME
-node_state() { on head authkey node list --json | jq -r "[.[] | select(.name == \"$1\") | .state] | join(\" \")"; }
+node_state() { node_list head | jq -r "[.[] | select(.name == \"$1\") | .state] | join(\" \")"; }
 
 source "$CHECKOUT/tests/cluster/lib/jobs.sh"
