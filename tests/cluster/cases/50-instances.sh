@@ -109,8 +109,9 @@ lost_at() {
     comm -23 <(sort victims.acknowledged) <(on "$1" authkey authority jobs --json | jq -r '.[] | select(.revoked).job' | sort)
 }
 for host in "${INSTANCES[@]}"; do
-    eventually on "$host" authkey status >/dev/null
+    eventually on "$host" authkey authority jobs >/dev/null
     prints '' lost_at "$host"
+    eventually on "$host" authkey audit graph --job "$(tail -n 1 jobs.acknowledged)" | grep ' allowed, [0-9]* bytes'
     prints '' records "$host" ".event == \"restore\" and .time > \"$began\""
 done
 for node in n1 n2; do prints '' records "$node" ".event == \"cut\" and .job == \"$job\""; done
@@ -126,3 +127,4 @@ on db rm /mnt/tables/filler
 mapfile -t names < <(node_list head | jq -r '.[].name | select(startswith("gone"))')
 on head authkey node revoke "${names[@]}" 2>/dev/null
 on head authkey node forget "${names[@]}" 2>/dev/null
+for host in "${INSTANCES[@]}"; do eventually on "$host" authkey status >/dev/null; done
