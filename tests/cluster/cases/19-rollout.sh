@@ -19,7 +19,7 @@ install -m 644 "$CHECKOUT/tests/cluster/host/talk.py" .
 set_slurm() {
     local host
     for host in "${hosts[@]}"; do
-        { on "$host" sed '/^\[slurm\]/,$d' /etc/authkey/authkey.toml.before && printf '[slurm]\n%s\n' "$1"; } |
+        { on "$host" sed -n '/^\[slurm\]/q; p' /etc/authkey/authkey.toml.before && printf '[slurm]\n%s\n' "$1"; } |
             on "$host" sh -c 'cd /etc/authkey && cat >new && mv new authkey.toml'
     done
 }
@@ -37,7 +37,7 @@ mpi_until_found() {
     rm rounds
     wait "$step"
 }
-ucx=(OMPI_MCA_pml=ucx OMPI_MCA_pml_ucx_tls=any OMPI_MCA_pml_ucx_devices=any UCX_TLS=tcp,self)
+ucx=(OMPI_MCA_pml=ucx OMPI_MCA_pml_ucx_tls=any OMPI_MCA_pml_ucx_devices=any 'UCX_TLS=tcp,self')
 steps_with() { records cluster ".event == \"$1\" and .job == \"$2\"" | jq -rs 'map(.step) | unique | join(" ")'; }
 
 run_page "$CHECKOUT/docs/rollout.md"

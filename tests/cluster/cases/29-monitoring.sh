@@ -34,8 +34,8 @@ for query in "${queries[@]}"; do eventually has_answer "$query"; done
 has_answer 'max(authkey_nodes_online) == 3'
 
 echo 'each metric that a rule names is one that the services give'
-for metric in $(grep -o 'authkey_[a-z_]*' "$CHECKOUT/packaging/monitoring/alerts.yml" | sort -u); do
-    has_answer "$metric"
-done
+mapfile -t metrics < <(grep -o 'authkey_[a-z_]*' "$CHECKOUT/packaging/monitoring/alerts.yml" | sort -u)
+((${#metrics[@]} >= 8))
+for metric in "${metrics[@]}"; do has_answer "$metric"; done
 eventually has_answer 'ALERTS{alertname="AuthkeyUnprotectedTraffic", alertstate="firing"}'
 expect_status 1 has_answer 'ALERTS{severity="critical"}'
