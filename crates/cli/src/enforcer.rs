@@ -11,7 +11,7 @@ use authkey_proto::NodeName;
 use serde_json::json;
 
 use crate::admin::{Admin, ENFORCER_TABLES};
-use crate::input::read_list;
+use crate::input::read_rows;
 use crate::output::{Format, print, say};
 use crate::{list_file, service};
 
@@ -67,9 +67,12 @@ struct Bind {
     /// A VLAN that the host may use, besides untagged frames; may be repeated
     #[arg(long)]
     vlan: Vec<Vlan>,
-    /// Bind many, from lines of ENFORCER PORT HOST and its MACs, IPs and VLANs; - for stdin
+    /// Bind many, from lines of ENFORCER PORT HOST and its MACs, IPs and VLANs, or a table with a header; - for stdin
     #[arg(long, conflicts_with_all = ["name", "port", "host", "mac", "address", "vlan"])]
     file: Option<PathBuf>,
+    /// Keep the domains of the file's host names, for nodes whose names have dots
+    #[arg(long, requires = "file")]
+    full_names: bool,
 }
 
 pub fn run(Args { admin, format, dry_run, command }: Args) -> Result<u8> {
@@ -134,11 +137,15 @@ fn list(admin: &Admin, format: &Format) -> Result<()> {
 fn bind(
     admin: &Admin,
     format: &Format,
-    Bind { name, port, host, mac, address, vlan, file }: Bind,
+    Bind { name, port, host, mac, address, vlan, file, full_names }: Bind,
 ) -> Result<()> {
     let mut all = Vec::new();
     if let Some(file) = file {
-        all = read_list(&file, list_file::bindings)?;
+        all = read_rows(&file, list_file::bindings)?;
+        for (name, _, binding) in all.iter_mut().filter(|_| !full_names) {
+            *name = list_file::without_domain(name);
+            binding.host = list_file::without_domain(&binding.host);
+        }
     } else if let (Some(name), Some(port), Some(host)) = (name, port, host) {
         let macs = mac.into_iter().collect();
         let addresses = address.into_iter().collect();

@@ -8,6 +8,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, ensure};
 use authkey_proto::text;
 
+use crate::list_file::List;
+use crate::output::say;
+
 const MAX_LIST_LEN: u64 = 32 << 20;
 
 /// An empty variable counts as unset.
@@ -35,4 +38,13 @@ pub fn read_list<T>(path: &Path, parse: impl Fn(&str) -> Result<T>) -> Result<T>
         .ok_or_else(|| anyhow!("{path:?} is longer than {MAX_LIST_LEN} bytes; split it"))?;
     ensure!(!text.contains('\0'), "{path:?} is not plain text; save it as UTF-8");
     parse(&text).map_err(|error| anyhow!("{path:?}: {error}"))
+}
+
+/// The same for a list that may have columns, and says which of them were not read.
+pub fn read_rows<T>(path: &Path, parse: fn(&str) -> Result<List<T>>) -> Result<Vec<T>> {
+    let List { rows, ignored_columns } = read_list(path, parse)?;
+    if !ignored_columns.is_empty() {
+        say!("{path:?}: the columns {ignored_columns:?} are not read");
+    }
+    Ok(rows)
 }

@@ -14,7 +14,7 @@ use clap::ArgGroup;
 use serde_json::{Value, json};
 
 use crate::admin::Admin;
-use crate::input::read_list;
+use crate::input::read_rows;
 use crate::output::{Format, print, say, time};
 use crate::{list_file, parse};
 
@@ -44,9 +44,12 @@ pub enum Command {
         /// Lift the node's revocation
         #[arg(long)]
         reinstate: bool,
-        /// Admit many, from lines of NAME FINGERPRINT [IP]...; - for stdin. Revoked nodes stay revoked
+        /// Admit many, from lines of NAME FINGERPRINT [IP]... or a table with a header; - for stdin. Revoked nodes stay revoked
         #[arg(long, conflicts_with_all = ["name", "ek", "address", "reinstate"])]
         file: Option<PathBuf>,
+        /// Keep the domains of the file's host names, for nodes whose names have dots
+        #[arg(long, requires = "file")]
+        full_names: bool,
     },
     /// Print a line NAME TOKEN for each node that has no TPM yet. A token admits one TPM under that name, once
     Token {
@@ -137,8 +140,12 @@ pub fn run(admin: &Admin, format: &Format, command: Command) -> Result<u8> {
                 "they are admitted already",
             )
         }
-        Command::Admit { file: Some(file), .. } => {
-            let (changed, left) = admit(admin, read_list(&file, list_file::admissions)?)?;
+        Command::Admit { file: Some(file), full_names, .. } => {
+            let mut all = read_rows(&file, list_file::admissions)?;
+            for admission in all.iter_mut().filter(|_| !full_names) {
+                admission.name = list_file::without_domain(&admission.name);
+            }
+            let (changed, left) = admit(admin, all)?;
             for name in &left {
                 say!("warning: {}", still_revoked(name));
             }

@@ -1,7 +1,8 @@
 //! What people, Slurm and the kernel write.
 
 // These are private to the program, which would bring SQLite into the build.
-#[path = "../../../crates/cli/src/list_file.rs"]
+#[path = "../../../crates/cli/src/list_file/mod.rs"]
+#[expect(dead_code, reason = "only its parsers are called")]
 mod list_file;
 #[allow(dead_code)]
 #[path = "../../../crates/cli/src/parse.rs"]
@@ -47,6 +48,7 @@ pub const TARGET: Target = Target(&[
     (expiry, || texts(&["90s", "1h 30min", "1.5d", "1s 500ms 7ns"])),
     (configuration, configurations),
     (admissions, || texts(&[format!("# ours\r\n\"n1\",{};192.0.2.1 ::2\r\n", "ab".repeat(32))])),
+    (admissions, || texts(&[format!("Ours\nIP;Rack;EK;Name\n::2/64;#4;{};n1\n", "ab".repeat(32))])),
     (token, || texts(&[format!("n0 x\nn1 {}\n", JoinToken([1; 32].into()).reveal())])),
     (jobs, || texts(&["RUNNING|7|N/A|5|1|n[1-3]|batch\nCOMPLETING|9|8|5|0||plain,batch\n"])),
     (cgroup, || texts(&[format!("0::/{TASK_V2}\n"), format!("1:cpu:/\n6:freezer:/{TASK_V1}\n")])),
@@ -144,17 +146,17 @@ fn configurations() -> Vec<Vec<u8>> {
 }
 
 fn admissions(bytes: &[u8]) -> Option<()> {
-    let all = list_file::admissions(&authkey_proto::text::decode(bytes).text).ok()?;
+    let all = list_file::admissions(&authkey_proto::text::decode(bytes).text).ok()?.rows;
     let lines = all.iter().map(|node| {
         let addresses: Vec<_> = node.addresses.iter().map(ToString::to_string).collect();
         format!("{} {} {}\n", node.name, node.ek.unwrap(), addresses.join(" "))
     });
-    assert_eq!(list_file::admissions(&lines.collect::<String>()).unwrap(), all);
+    assert_eq!(list_file::admissions(&lines.collect::<String>()).unwrap().rows, all);
     Some(())
 }
 
 fn bindings(bytes: &[u8]) -> Option<()> {
-    let all = list_file::bindings(&authkey_proto::text::decode(bytes).text).ok()?;
+    let all = list_file::bindings(&authkey_proto::text::decode(bytes).text).ok()?.rows;
     let lines = all.iter().map(|(name, port, binding)| {
         let mut line = format!("{name} {port} {}", binding.host);
         line.extend(binding.vlans.iter().map(|vlan| format!(" {vlan}")));
@@ -162,7 +164,7 @@ fn bindings(bytes: &[u8]) -> Option<()> {
         line.extend(binding.macs.iter().map(|mac| format!(" {mac}")));
         line + "\n"
     });
-    assert_eq!(list_file::bindings(&lines.collect::<String>()).unwrap(), all);
+    assert_eq!(list_file::bindings(&lines.collect::<String>()).unwrap().rows, all);
     Some(())
 }
 
