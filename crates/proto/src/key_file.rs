@@ -14,6 +14,8 @@ pub const MAX_LEN: usize = 4096;
 
 /// How many bytes of a random file may, by chance, be taken for blanks and line ends.
 const MAX_RANDOM_BLANKS: usize = 8;
+/// No longer text is looked for as a repeated one. A random key never overlaps itself by the rest.
+const MAX_REPEATED_LEN: usize = 12;
 const PREFIX: &str = "authkey1-";
 const UTF8_BOM: &[u8] = b"\xef\xbb\xbf";
 
@@ -36,6 +38,9 @@ pub enum BadKeyFile {
     /// Under the `key` method nobody would check its members.
     #[error("it holds a shared key, which belongs in FI_AUTHKEY_DEFAULT_KEY")]
     Shared,
+    /// Others could guess it.
+    #[error("it holds {0}, which is no random key")]
+    NotRandom(&'static str),
 }
 
 /// The text of a new key file, from 32 random bytes.
@@ -70,6 +75,10 @@ pub fn parse(contents: &[u8]) -> Result<Secret, BadKeyFile> {
     if key.len() < min_len {
         return Err(BadKeyFile::Short(key.len()));
     }
+    if let Some(what) = str::from_utf8(contents).ok().and_then(|text| guessable(text.trim(), &key))
+    {
+        return Err(BadKeyFile::NotRandom(what));
+    }
     let digest = Sha256::new().chain_update(b"authkey 1 key file\0").chain_update(&*key).finalize();
     Ok(Secret::new(digest.into()))
 }
@@ -79,6 +88,32 @@ fn trim(line: &[u8]) -> &[u8] {
     let invisible = |c: char| c.is_whitespace() || matches!(c, '\0' | '\u{200b}' | '\u{feff}');
     let line = line.strip_prefix(UTF8_BOM).unwrap_or(line).trim_ascii();
     str::from_utf8(line).map_or(line, |text| text.trim_matches(invisible).as_bytes())
+}
+
+/// What `text` is, if that is plainly not a secret. A phrase of random words passes.
+fn guessable(text: &str, key: &[u8]) -> Option<&'static str> {
+    let has = |parts: &[&str]| parts.iter().any(|part| text.contains(part));
+    let is_token = |word: &str| {
+        word.len() >= MIN_LEN
+            && word.contains(|c: char| c.is_ascii_digit())
+            && word.chars().all(|c| c.is_ascii_alphanumeric() || "+/=".contains(c))
+    };
+    let ends_in_token = text.split_whitespace().next_back().is_some_and(is_token);
+    if (1..=MAX_REPEATED_LEN).any(|len| key[len..] == key[..key.len() - len]) {
+        Some("a short text that is repeated")
+    } else if has(&["BEGIN CERTIFICATE", "PUBLIC KEY-----", "ssh-rsa AAAA", "ssh-ed25519 AAAA"]) {
+        Some("a certificate or a public key")
+    } else if has(&["<html", "<HTML", "<!DOCTYPE", "<?xml"]) {
+        Some("a web page")
+    } else if ends_in_token {
+        None
+    } else if has(&[": "]) && !has(&["PRIVATE KEY"]) {
+        Some("a program's message")
+    } else if has(&["/dev/urandom", "/dev/random", "openssl rand", "authkey keygen", "#!/"]) {
+        Some("a command in place of its output")
+    } else {
+        None
+    }
 }
 
 /// Whether every other byte is zero, which never happens in random bytes.
@@ -195,6 +230,29 @@ mod tests {
         assert_eq!(id(format!("# my key\n{}", *good)), Err(BadKeyFile::Damaged));
         assert_eq!(id(good.to_uppercase()), Err(BadKeyFile::Damaged));
         assert_eq!(id([0; 74]), Err(BadKeyFile::Short(0)));
-        assert!(id([b'k'; 32]).is_ok() && id([b'k'; 4096]).is_ok());
+        assert!(id([0xf7; 32]).is_ok() && id([0xf7; 4096]).is_ok());
+    }
+
+    #[test]
+    fn text_that_is_plainly_no_random_key_is_refused() {
+        for text in [
+            "cat: job.key: No such file or directory\n",
+            "\u{feff}cat: job.key: Datei oder Verzeichnis nicht gefunden\r\n",
+            "curl: (7) Failed to connect to vault port 8200",
+            "<!DOCTYPE html><title>404 Not Found</title>",
+            "$(head -c 32 /dev/urandom | base64 -w0)",
+            "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIA1b2c3d alice@login",
+            &"changeme".repeat(4),
+            &"0".repeat(64),
+        ] {
+            assert!(matches!(id(text), Err(BadKeyFile::NotRandom(_))), "{text}");
+        }
+        for text in [
+            "q7Zr+0aLw3/Kd91xTbE5mVu8HcYs2NfG4oPiJ6tR0eA=",
+            "key: 9f3c1a7be2d04856c1f09a3b7d5e2c48",
+            "gravel unfold mitten oyster banjo cactus",
+        ] {
+            assert!(id(text).is_ok(), "{text}");
+        }
     }
 }
