@@ -31,8 +31,8 @@ is_listed() { node_list head | jq -e --arg text "$2" "any(.[]; .name == \"$1\" a
 all_resumed() { prints '' on head sinfo -h -t drain -o %N && on head authkey node list >/dev/null; }
 
 eventually all_resumed
-node_list head | jq -e 'all(.[]; .version != null and .last_contact != null and (.clock_skew_ms | fabs) < 2000)'
-on head authkey status --json | jq -e '.authority.nodes | length == 3'
+node_list head | jq -e 'map(select(.version and .last_contact and (.clock_skew_ms | fabs) < 2000)) | length == 3'
+on head authkey status --json | jq -e '.authority.nodes | map(select(.version)) | length == 3'
 
 echo 'a wrong address, no agent, and a wrong clock'
 on head authkey node admit n1 --address 192.0.2.77
