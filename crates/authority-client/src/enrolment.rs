@@ -8,6 +8,7 @@ use authkey_cluster::wire::{JoinRequest, JoinToken, Refusal, Request, Response};
 use authkey_io::file::{self, Access, FileError};
 use authkey_proto::DenyReason::NoTpm;
 use authkey_tpm::{EkKind, KeySeed, LoadedNodeKey, StoredEnrolment, Tpm};
+use authkey_trust::enrol::EkCertificateFile;
 use authkey_trust::mtls::ClientCredential;
 use authkey_trust::{Fingerprint, Roots};
 
@@ -16,6 +17,8 @@ use crate::connection::{CallError, Connector, REQUEST_TIMEOUT};
 use crate::error::Error;
 
 const MAX_FILE_LEN: usize = 4096;
+/// Its certificates must fit in a request.
+const MAX_CERTIFICATE_FILE_LEN: usize = 10 << 10;
 
 /// Has the TPM sign a credential for the authority, if it is the TPM that enrolled under this name.
 pub fn credential(config: &Config) -> Result<Option<ClientCredential>, Error> {
@@ -30,14 +33,14 @@ pub fn credential(config: &Config) -> Result<Option<ClientCredential>, Error> {
 
 /// Loads the node key that the TPM derives from `seed`.
 pub fn load_key(config: &Config, seed: &KeySeed) -> Result<LoadedNodeKey, Refusal> {
-    Tpm::open(&config.agent.tpm).and_then(|tpm| LoadedNodeKey::new(tpm, seed)).map_err(tpm_failed)
+    LoadedNodeKey::new(open_tpm(config)?, seed).map_err(tpm_failed)
 }
 
 /// The fingerprint of the endorsement key that this node enrols with.
-pub fn endorsement_key(config: &Config) -> Result<Fingerprint, authkey_tpm::Error> {
-    let mut tpm = Tpm::open(&config.agent.tpm)?;
-    let kind = ek_kind(config, &mut tpm)?;
-    tpm.ek_fingerprint(kind)
+pub fn endorsement_key(config: &Config) -> Result<Fingerprint, Refusal> {
+    let mut tpm = open_tpm(config)?;
+    let kind = ek_kind(config, certificate_file(config)?.as_ref(), &mut tpm)?;
+    tpm.ek_fingerprint(kind).map_err(tpm_failed)
 }
 
 /// Enrols a new node key. Until that has succeeded, what is stored stays as it is.
@@ -53,11 +56,17 @@ pub fn enrol(
 ) -> Result<Vec<IpAddr>, Error> {
     let authority = config.cluster.authority.clone().ok_or(Error::NoAuthority)?;
     let name = config.agent.node_name()?;
-    let mut tpm = Tpm::open(&config.agent.tpm).map_err(tpm_failed)?;
+    let (mut tpm, file) = (open_tpm(config)?, certificate_file(config)?);
     let seed = KeySeed::generate().map_err(tpm_failed)?;
-    let kind = ek_kind(config, &mut tpm).map_err(tpm_failed)?;
+    let kind = ek_kind(config, file.as_ref(), &mut tpm)?;
     let mut enrolling = tpm.enrol(kind, &seed).map_err(tpm_failed)?;
-    let request = enrolling.request().map_err(tpm_failed)?;
+    let mut request = enrolling.request().map_err(tpm_failed)?;
+    if let Some(EkCertificateFile { certificate, issuers, .. }) = file {
+        request.ek_certificate = Some(certificate);
+        if !issuers.is_empty() {
+            request.ek_issuers = issuers;
+        }
+    }
     if let Ok(ek) = request.ek_fingerprint() {
         on_ek(ek);
     }
@@ -89,12 +98,35 @@ pub fn tpm_failed(error: impl std::fmt::Display) -> Refusal {
     Refusal::new(NoTpm, error)
 }
 
-fn ek_kind(config: &Config, tpm: &mut Tpm) -> Result<EkKind, authkey_tpm::Error> {
+fn open_tpm(config: &Config) -> Result<Tpm, Refusal> {
+    let mut tpm = Tpm::open(&config.agent.tpm).map_err(tpm_failed)?;
+    tpm.unlock(Some(&config.agent.state)).map_err(tpm_failed)?;
+    Ok(tpm)
+}
+
+fn certificate_file(config: &Config) -> Result<Option<EkCertificateFile>, Refusal> {
+    let path = &config.agent.ek_certificate;
+    let contents =
+        file::read_optional(path, Access::Any, MAX_CERTIFICATE_FILE_LEN).map_err(tpm_failed)?;
+    let why = "it is not an EK certificate in PEM or DER; fetch it again, or remove it";
+    let parse = |contents: &[u8]| {
+        EkCertificateFile::parse(contents).ok_or_else(|| tpm_failed(FileError::new(path, why)))
+    };
+    contents.map(|contents| parse(&contents)).transpose()
+}
+
+fn ek_kind(
+    config: &Config,
+    file: Option<&EkCertificateFile>,
+    tpm: &mut Tpm,
+) -> Result<EkKind, Refusal> {
     match config.agent.ek {
         Some(EkChoice::P256) => Ok(EkKind::P256),
         Some(EkChoice::P384) => Ok(EkKind::P384),
         Some(EkChoice::Rsa2048) => Ok(EkKind::Rsa2048),
-        None => tpm.preferred_ek(),
+        None => file
+            .map(EkKind::certified_by)
+            .map_or_else(|| tpm.preferred_ek().map_err(tpm_failed), Ok),
     }
 }
 

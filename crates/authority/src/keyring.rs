@@ -186,7 +186,10 @@ struct TpmKey {
 
 impl TpmKey {
     fn load(device: &Path, seed: KeySeed) -> Result<Self> {
-        let public = with_tpm(device, |tpm| Ok(tpm.node_key(&seed)?.public().clone()))?;
+        let public = with_tpm(device, |tpm| {
+            tpm.unlock(None)?;
+            Ok(tpm.node_key(&seed)?.public().clone())
+        })?;
         Ok(Self { device: device.into(), seed, public })
     }
 }

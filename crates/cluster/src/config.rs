@@ -94,6 +94,8 @@ pub struct AgentConfig {
     pub tpm: PathBuf,
     /// Which of the TPM's endorsement keys to enrol with.
     pub ek: Option<EkChoice>,
+    /// If this file exists, it takes the place of the TPM's own certificate.
+    pub ek_certificate: PathBuf,
     pub socket: PathBuf,
     pub state: PathBuf,
     pub audit: PathBuf,
@@ -116,6 +118,7 @@ impl Default for AgentConfig {
             name: None,
             tpm: "/dev/tpmrm0".into(),
             ek: None,
+            ek_certificate: "/etc/authkey/ek.crt".into(),
             socket: SITE_AGENT.into(),
             state: "/var/lib/authkey".into(),
             audit: "/var/log/authkey".into(),

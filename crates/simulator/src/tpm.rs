@@ -65,6 +65,7 @@ impl SimulatedTpm {
         enrol::Request {
             ek_public: self.ek_public(),
             ek_certificate: self.certificate.clone(),
+            ek_issuers: Vec::new(),
             ak_public: self.ak_public(),
             node_public,
             attestation,

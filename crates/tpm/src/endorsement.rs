@@ -1,23 +1,26 @@
 //! The endorsement key and its certificate, where the TCG's EK Credential Profile puts them.
 
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use authkey_trust::{Fingerprint, enrol};
+use authkey_trust::Fingerprint;
+use authkey_trust::enrol::{self, EkCertificateFile};
 use tss_esapi::Context;
-use tss_esapi::abstraction::{AsymmetricAlgorithmSelection, DefaultKey, ek, nv};
-use tss_esapi::constants::CapabilityType;
-use tss_esapi::handles::{NvIndexTpmHandle, TpmHandle};
+use tss_esapi::abstraction::{AsymmetricAlgorithmSelection, DefaultKey, ek};
 use tss_esapi::interface_types::ecc::EccCurve;
 use tss_esapi::interface_types::key_bits::RsaKeyBits;
-use tss_esapi::interface_types::resource_handles::{Hierarchy, NvAuth};
-use tss_esapi::structures::CapabilityData;
+use tss_esapi::interface_types::resource_handles::Hierarchy;
 
 use crate::device::Tpm;
 use crate::error::{During, Error};
-use crate::keys::{self, LoadedKey, NO_PASSWORD};
+use crate::keys::{self, LoadedKey};
+use crate::nv;
 
-/// What is kept of a certificate's NV index, so that any fits in a request.
+/// What is kept of the certificates, so that they fit in a request.
 const MAX_CERTIFICATE_LEN: usize = 4096;
+const MAX_ISSUERS_LEN: usize = 6144;
+const P384_POINT_LEN: usize = 97;
+const ISSUER_INDEXES: RangeInclusive<u32> = 0x01c0_0100..=0x01c0_01ff;
 
 /// A kind of endorsement key. A TPM can derive one of each kind that it supports.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -37,12 +40,22 @@ impl EkKind {
         }
     }
 
-    fn certificate_index(self) -> u32 {
-        match self {
+    /// The kind that the certificate in `file` is for.
+    pub fn certified_by(file: &EkCertificateFile) -> Self {
+        match file.point_len {
+            None => Self::Rsa2048,
+            Some(P384_POINT_LEN) => Self::P384,
+            Some(_) => Self::P256,
+        }
+    }
+
+    fn certificate_index(self) -> RangeInclusive<u32> {
+        let index = match self {
             Self::P256 => 0x01c0_000a,
             Self::P384 => 0x01c0_0016,
             Self::Rsa2048 => 0x01c0_0002,
-        }
+        };
+        index..=index
     }
 }
 
@@ -67,7 +80,7 @@ impl Tpm {
     /// The kind of endorsement key to enrol with: the quickest that has a certificate, else P-256.
     pub fn preferred_ek(&mut self) -> Result<EkKind, Error> {
         for kind in [EkKind::P256, EkKind::P384, EkKind::Rsa2048] {
-            if find_certificate(&mut self.context, kind)?.is_some() {
+            if !nv::list(&mut self.context, kind.certificate_index())?.is_empty() {
                 return Ok(kind);
             }
         }
@@ -90,30 +103,12 @@ pub(crate) fn key(context: &mut Context, kind: EkKind) -> Result<LoadedKey, Erro
 }
 
 /// The certificate as it is stored, with any padding.
-///
-/// An index that can't be read, such as one never written, must not stop a pinned key's enrolment.
 pub(crate) fn certificate(context: &mut Context, kind: EkKind) -> Result<Option<Vec<u8>>, Error> {
-    let Some(index) = find_certificate(context, kind)? else { return Ok(None) };
-    let read = |context: &mut Context| nv::read_full(context, NvAuth::Owner, index);
-    let Ok(mut stored) = context.execute_with_session(NO_PASSWORD, read) else { return Ok(None) };
-    stored.truncate(MAX_CERTIFICATE_LEN);
-    Ok(Some(stored))
+    let stored = nv::read(context, kind.certificate_index(), MAX_CERTIFICATE_LEN)?;
+    Ok(Some(stored).filter(|stored| !stored.is_empty()))
 }
 
-/// Lists the index first, because libtss2 prints an error when asked for one that is absent.
-fn find_certificate(
-    context: &mut Context,
-    kind: EkKind,
-) -> Result<Option<NvIndexTpmHandle>, Error> {
-    let wanted = kind.certificate_index();
-    let (listed, _) = context
-        .get_capability(CapabilityType::Handles, wanted, 1)
-        .during("list its certificates")?;
-    let CapabilityData::Handles(handles) = listed else {
-        return Err(Error::Unusable("list of handles"));
-    };
-    Ok(match handles.first() {
-        Some(&TpmHandle::NvIndex(index)) if u32::from(index) == wanted => Some(index),
-        _ => None,
-    })
+/// The certificates of its issuers, which may run on from one index into the next.
+pub(crate) fn issuers(context: &mut Context) -> Result<Vec<u8>, Error> {
+    nv::read(context, ISSUER_INDEXES, MAX_ISSUERS_LEN)
 }

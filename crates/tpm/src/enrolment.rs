@@ -10,7 +10,7 @@ use tss_esapi::structures::{Data, Digest, Nonce, SignatureScheme, SymmetricDefin
 use crate::device::Tpm;
 use crate::endorsement::{self, EkKind};
 use crate::error::{During, Error};
-use crate::keys::{self, KeySeed, LoadedKey, NO_PASSWORD, marshal};
+use crate::keys::{self, BY_PASSWORD, KeySeed, LoadedKey, marshal};
 
 /// The session in which the policy of an endorsement key is satisfied.
 const EK_SESSION: (SessionType, SymmetricDefinition, HashingAlgorithm) =
@@ -46,7 +46,7 @@ impl EnrolmentSession<'_> {
         let context = &mut self.tpm.context;
         let node = keys::node_key(context, self.seed)?;
         let certified =
-            context.execute_with_sessions((NO_PASSWORD, NO_PASSWORD, None), |context| {
+            context.execute_with_sessions((BY_PASSWORD, BY_PASSWORD, None), |context| {
                 context.certify(
                     node.handle.into(),
                     self.ak.handle,
@@ -60,6 +60,7 @@ impl EnrolmentSession<'_> {
         Ok(Request {
             ek_public: marshal(&self.ek.public)?,
             ek_certificate: endorsement::certificate(&mut self.tpm.context, self.kind)?,
+            ek_issuers: endorsement::issuers(&mut self.tpm.context)?,
             ak_public: marshal(&self.ak.public)?,
             node_public: marshal(&node.public)?,
             attestation: marshal(&attestation)?,
@@ -86,7 +87,7 @@ impl EnrolmentSession<'_> {
     }
 
     fn satisfy_ek_policy(&mut self, session: AuthSession) -> tss_esapi::Result<()> {
-        self.tpm.context.execute_with_session(NO_PASSWORD, |context| {
+        self.tpm.context.execute_with_session(BY_PASSWORD, |context| {
             context.policy_secret(
                 session.try_into()?,
                 AuthHandle::Endorsement,
@@ -106,7 +107,7 @@ impl EnrolmentSession<'_> {
     ) -> Result<Response, Error> {
         self.tpm
             .context
-            .execute_with_sessions((NO_PASSWORD, Some(ek_auth), None), |context| {
+            .execute_with_sessions((BY_PASSWORD, Some(ek_auth), None), |context| {
                 context.activate_credential(
                     self.ak.handle,
                     self.ek.handle,

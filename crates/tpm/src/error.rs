@@ -22,9 +22,16 @@ pub enum Error {
     NoSha256Bank,
     #[error("PCRs {0} keep changing; leave out those that the running system extends, such as 10")]
     UnsteadyPcrs(PcrSelection),
+    #[error("the TPM's {0} hierarchy is disabled; enable it in the firmware's settings and reboot")]
+    Disabled(&'static str),
+    #[error("the TPM has an {0} password, which only a node's agent or an enforcer can be given")]
+    HasPassword(&'static str),
     #[error(
-        "the TPM failed to {action}: {source}; it must be a TPM 2.0 \
-         whose owner and endorsement hierarchies are enabled and have no password"
+        "the TPM has an {hierarchy} password, and {path} can't be used: {why}; put the password there, for this service's user alone"
+    )]
+    Password { hierarchy: &'static str, path: PathBuf, why: String },
+    #[error(
+        "the TPM failed to {action}: {source}; check that it is a TPM 2.0, and any passwords that you gave"
     )]
     Command { action: &'static str, source: tss_esapi::Error },
     #[error("the TPM refused the enrolment challenge ({0}): it was made for other keys")]

@@ -18,8 +18,8 @@ use zeroize::Zeroizing;
 
 use crate::error::{During, Error};
 
-/// The empty password, as the authorization of a key or hierarchy.
-pub(crate) const NO_PASSWORD: Option<AuthSession> = Some(AuthSession::Password);
+/// Authorizes by password, which is empty unless it is a hierarchy's and [was given](crate::Tpm::unlock).
+pub(crate) const BY_PASSWORD: Option<AuthSession> = Some(AuthSession::Password);
 
 /// A secret that, with a TPM's own seed, determines a node's keys.
 ///
@@ -72,7 +72,7 @@ pub(crate) fn primary(
     hierarchy: Hierarchy,
     template: Public,
 ) -> tss_esapi::Result<LoadedKey> {
-    let created = context.execute_with_session(NO_PASSWORD, |context| {
+    let created = context.execute_with_session(BY_PASSWORD, |context| {
         context.create_primary(hierarchy, template, None, None, None, None)
     })?;
     Ok(LoadedKey { handle: created.key_handle, public: created.out_public })

@@ -7,7 +7,7 @@ use tss_esapi::handles::KeyHandle;
 use tss_esapi::structures::{AttestInfo, SignatureScheme};
 
 use crate::error::{During, Error};
-use crate::keys::{self, KeySeed, NO_PASSWORD};
+use crate::keys::{self, BY_PASSWORD, KeySeed};
 use crate::{Tpm, node_key, pcrs};
 
 /// How often to quote before giving up on PCRs that keep changing.
@@ -47,7 +47,7 @@ impl LoadedNodeKey {
             let (attestation, signature) = self
                 .tpm
                 .context
-                .execute_with_session(NO_PASSWORD, |context| {
+                .execute_with_session(BY_PASSWORD, |context| {
                     let list = pcrs::list(selection.indexes())?;
                     context.quote(self.ak, nonce[..].try_into()?, SignatureScheme::Null, list)
                 })

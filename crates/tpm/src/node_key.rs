@@ -9,7 +9,7 @@ use tss_esapi::tss2_esys::TPMT_TK_HASHCHECK;
 
 use crate::device::Tpm;
 use crate::error::{During, Error};
-use crate::keys::{self, KeySeed, NO_PASSWORD};
+use crate::keys::{self, BY_PASSWORD, KeySeed};
 
 /// The node key, loaded in its TPM until this is dropped.
 #[derive(Debug)]
@@ -60,7 +60,7 @@ pub(crate) fn sign(tpm: &mut Tpm, key: KeyHandle, message: &[u8]) -> Result<Vec<
     };
     let signature = tpm
         .context
-        .execute_with_session(NO_PASSWORD, |context| {
+        .execute_with_session(BY_PASSWORD, |context| {
             let digest = digest(&SHA256, message).as_ref().try_into()?;
             context.sign(key, digest, SignatureScheme::Null, no_ticket.try_into()?)
         })

@@ -237,7 +237,7 @@ fn an_enrolment_without_a_policy_skips_only_the_trust_in_the_ek() {
 fn manufacturers_are_read_from_untidy_files() {
     let instance = TestTpm::start(0);
     let (request, policy) = good_request(&instance);
-    let EkPolicy::Certified { roots, intermediates } = policy else { panic!("a pin") };
+    let EkPolicy::Certified { roots, intermediates, .. } = policy else { panic!("a pin") };
     let ca = Path::new(env!("CARGO_TARGET_TMPDIR")).join("swtpm-0/ca");
     let pem = |name| fs::read_to_string(ca.join(name)).unwrap();
     let (root, issuer) = (pem("swtpm-localca-rootca-cert.pem"), pem("issuer.pem"));

@@ -39,6 +39,7 @@ static REQUEST: LazyLock<Request> = LazyLock::new(|| {
     Request {
         ek_public: ecc_ek(),
         ek_certificate: Some(MANUFACTURER.eks[0].clone()),
+        ek_issuers: Vec::new(),
         ak_public: signing_key(&ATTESTATION_KEY, "00050472"),
         node_public,
         signature: ATTESTATION_KEY.signature(&attestation),
@@ -99,6 +100,7 @@ impl Manufacturer {
         let policy = EkPolicy::Certified {
             roots: vec![self.root.clone().into()],
             intermediates: vec![ca.to_vec().into()],
+            revocation_lists: Vec::new(),
         };
         [ecc_ek(), rsa_ek()].into_iter().position(|ek_public| {
             let request =

@@ -79,8 +79,11 @@ impl EmbeddedAgent {
         for _ in 0..local_tpm.signatures() {
             audit.write(record(Event::TpmSign, &identity)).map_err(Error::Audit)?;
         }
-        let (credential, enrolled) = signed.map_err(|error| home.explain(error))?;
         let tpm = local_tpm.tpm().clone();
+        let (credential, enrolled) = signed.map_err(|error| match (error, &tpm) {
+            (Error::Tpm(why), TpmKind::Device(_)) => Error::Device(why),
+            (error, _) => home.explain(error),
+        })?;
         drop(local_tpm);
 
         let root = authority.root().clone();

@@ -56,6 +56,8 @@ pub enum Error {
     NodeName(#[from] BadNodeName),
     #[error("cannot enrol the TPM: {0}")]
     Enrol(#[from] EnrolError),
+    #[error("{0}. To do without that TPM, pass `--tpm software`")]
+    Device(authkey_tpm::Error),
     #[error(transparent)]
     Tpm(#[from] authkey_tpm::Error),
     #[error(transparent)]

@@ -19,7 +19,7 @@ const TPM_LOCK_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
 pub enum TpmChoice {
-    /// `/dev/tpmrm0` if it opens, and otherwise the software TPM.
+    /// `/dev/tpmrm0` if it can be used, and otherwise the software TPM.
     #[default]
     Auto,
     Device(PathBuf),
@@ -32,6 +32,8 @@ pub enum TpmChoice {
 pub enum TpmKind {
     Device(PathBuf),
     Software,
+    /// The software TPM, because the host's own can't be used for this reason.
+    SoftwareInstead(String),
 }
 
 impl fmt::Display for TpmKind {
@@ -39,6 +41,7 @@ impl fmt::Display for TpmKind {
         match self {
             Self::Device(path) => write!(f, "the TPM at {}", path.display()),
             Self::Software => f.write_str("a software TPM (swtpm)"),
+            Self::SoftwareInstead(_) => Self::Software.fmt(f),
         }
     }
 }
@@ -60,20 +63,25 @@ impl LocalTpm {
     pub fn open(home: &Home, name: NodeName, choice: &TpmChoice) -> Result<Self, Error> {
         let folder = home.node_folder(&name)?;
         let _lock = home::lock(&folder.join("lock"), TPM_LOCK_TIMEOUT)?;
-        let open = |path: &Path| Tpm::open(path).map(|tpm| (tpm, TpmKind::Device(path.into())));
+        let open = |path: &Path| -> Result<_, authkey_tpm::Error> {
+            let mut tpm = Tpm::open(path)?;
+            tpm.unlock(None)?;
+            Ok((tpm, TpmKind::Device(path.into())))
+        };
         let device = match choice {
-            TpmChoice::Auto => open(DEFAULT_DEVICE.as_ref()).ok(),
-            TpmChoice::Device(path) => Some(open(path)?),
-            TpmChoice::Software => None,
+            TpmChoice::Auto if Path::new(DEFAULT_DEVICE).exists() => open(DEFAULT_DEVICE.as_ref())
+                .map_err(|why| TpmKind::SoftwareInstead(why.to_string())),
+            TpmChoice::Device(path) => Ok(open(path).map_err(Error::Device)?),
+            TpmChoice::Auto | TpmChoice::Software => Err(TpmKind::Software),
         };
         let (tpm, kind, software, enrolment) = match device {
-            Some((tpm, kind)) => (tpm, kind, None, "device.enrolment"),
-            None => {
+            Ok((tpm, kind)) => (tpm, kind, None, "device.enrolment"),
+            Err(kind) => {
                 let state = SwtpmState::open(&folder.join("swtpm"))?;
                 file::check_folder(&folder.join("swtpm"), Access::Private)?;
                 let swtpm = Swtpm::start(&state)?;
                 let tpm = Tpm::open(swtpm.device())?;
-                (tpm, TpmKind::Software, Some((swtpm, state)), "software.enrolment")
+                (tpm, kind, Some((swtpm, state)), "software.enrolment")
             }
         };
         Ok(Self { name, kind, enrolment_path: folder.join(enrolment), tpm, software, _lock })

@@ -16,7 +16,8 @@ use super::finding::Finding;
 use super::runner::{Output, Runner};
 use crate::output::print;
 
-const DEVICE: &str = "/dev/tpmrm0";
+/// This comes before the reason why the host's TPM is not used.
+const INSTEAD: &str = " is used, since ";
 
 pub fn check_state() -> Finding {
     let open = || -> Result<String> {
@@ -54,7 +55,10 @@ pub fn probe(folder: &Path) -> Result<()> {
     let mut node =
         LocalTpm::open(&Home::open(folder)?, host::node_name().parse()?, &TpmChoice::Auto)?;
     node.enrol()?;
-    print(&node.tpm().to_string())
+    match node.tpm() {
+        tpm @ TpmKind::SoftwareInstead(why) => print(&format!("{tpm}{INSTEAD}{why}")),
+        tpm => print(&tpm.to_string()),
+    }
 }
 
 /// Also gives the state folder in which the TPM was enrolled.
@@ -81,9 +85,8 @@ fn interpret(output: &Output) -> Finding {
     match (&output.failure, output.last_message()) {
         (Some(_), Some(message)) => Finding::from_error("tpm", message, fix),
         (Some(why), None) => Finding::problem("tpm", format_args!("a trial enrolment {why}"), fix),
-        (None, _) if *tpm == TpmKind::Software.to_string() && Path::new(DEVICE).exists() => {
-            let fix = "to bind jobs to the hardware, join that device's group, usually tss";
-            Finding::warning("tpm", format!("{tpm} is used, since {DEVICE} does not open"), fix)
+        (None, _) if tpm.contains(INSTEAD) => {
+            Finding::warning("tpm", tpm, "mend that to bind jobs to the hardware, or ignore this")
         }
         (None, _) => Finding::ok("tpm", format_args!("{tpm} passed a trial enrolment")),
     }

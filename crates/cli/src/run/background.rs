@@ -11,7 +11,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use anyhow::{Result, anyhow, bail};
-use authkey_agent::embedded::{EmbeddedAgent, Options, TpmChoice};
+use authkey_agent::embedded::{EmbeddedAgent, Options, TpmChoice, TpmKind};
 use authkey_audit::AuditFile;
 use authkey_authority_client::Backoff;
 use authkey_cluster::control::{self, Request, Response};
@@ -121,7 +121,10 @@ fn start(task: Task, owner: &mpsc::Sender<(EmbeddedAgent, Arc<AuditFile>)>) -> R
             let options = Options { tpm, grant_lifetime, key, ..defaults };
             let agent = EmbeddedAgent::start(&open_home()?, options)?;
             let enrolled = if agent.newly_enrolled() { ", enrolled just now" } else { "" };
-            let answer = format!("{}{enrolled}", agent.tpm());
+            let mut answer = format!("{}{enrolled}", agent.tpm());
+            if let (TpmKind::SoftwareInstead(why), true) = (agent.tpm(), agent.newly_enrolled()) {
+                answer += &format!(", because {why}");
+            }
             let _ = owner.send((agent, audit));
             Ok(answer)
         }

@@ -61,6 +61,7 @@ impl SwtpmState {
         Ok(EkPolicy::Certified {
             roots: vec![read(ROOT_CERTIFICATE)?],
             intermediates: vec![read(ISSUER_CERTIFICATE)?],
+            revocation_lists: Vec::new(),
         })
     }
 

@@ -15,13 +15,19 @@ pub enum EnrolError {
     NoManufacturers,
     #[error("the TPM's EK certificate can't be parsed; pin its endorsement key instead")]
     UnreadableEkCertificate,
-    #[error("the TPM has no EK certificate; pin its endorsement key instead")]
+    #[error(
+        "the TPM has no EK certificate; get it from the manufacturer, or pin the endorsement key"
+    )]
     NoEkCertificate,
     #[error(
         "the EK certificate does not chain to a trusted manufacturer ({0}); \
          trust its issuer or pin the endorsement key"
     )]
     UntrustedEkCertificate(ChainError),
+    #[error(
+        "the manufacturer has revoked the EK certificate or its issuer's; update the TPM's firmware, or replace it"
+    )]
+    RevokedEkCertificate,
     #[error("the EK certificate is for another endorsement key; pin the TPM's own instead")]
     CertificateForAnotherEk,
     #[error("endorsement key {0} is not the pinned one; pin it if the TPM was replaced")]

@@ -16,6 +16,8 @@ pub struct Request {
     pub ek_public: Vec<u8>,
     /// Its certificate as the TPM stores it, padding included.
     pub ek_certificate: Option<Vec<u8>>,
+    /// The certificates that the node has of that one's issuers, in DER, one after another.
+    pub ek_issuers: Vec<u8>,
     /// The attestation key's `TPMT_PUBLIC`.
     pub ak_public: Vec<u8>,
     /// The node key's `TPMT_PUBLIC`.
@@ -28,7 +30,7 @@ pub struct Request {
 
 impl Request {
     const FORMAT: Format =
-        Format { name: "enrolment request", tag: *b"AKEQ", version: 1, max_len: 8192 };
+        Format { name: "enrolment request", tag: *b"AKEQ", version: 2, max_len: 12288 };
 
     /// The fingerprint by which this request's endorsement key can be pinned.
     pub fn ek_fingerprint(&self) -> Result<Fingerprint, EnrolError> {

@@ -6,6 +6,7 @@
 mod attested;
 mod endorsement;
 mod error;
+mod files;
 mod make_credential;
 mod messages;
 mod policy;
@@ -27,9 +28,10 @@ use self::attested::{Role, TpmKey};
 use self::endorsement::EndorsementKey;
 pub use self::endorsement::ek_fingerprint;
 pub use self::error::EnrolError;
+pub use self::files::EkCertificateFile;
 pub use self::messages::{Challenge, Enrolment, Request, Response};
 pub use self::policy::{BadManufacturer, EkPolicy};
-pub use self::x509::ChainError;
+pub use self::x509::{ChainError, RevocationList};
 
 /// An enrolment that waits for its [`Response`].
 pub struct PendingEnrolment {

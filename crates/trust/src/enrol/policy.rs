@@ -3,16 +3,16 @@
 use std::time::SystemTime;
 
 use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 
 use super::endorsement::EndorsementKey;
-use super::x509::{Certificate, check_chain};
+use super::files::split;
+use super::x509::{Certificate, ChainError, RevocationList, check_chain};
 use super::{EnrolError, Request};
 use crate::Fingerprint;
 
 const MAX_FILE_MIB: usize = 8;
 const MAX_CERTIFICATES: usize = 4096;
-const PEM_START: &str = "-----BEGIN CERTIFICATE-----";
+const MAX_ISSUERS_OF_NODE: usize = 16;
 
 /// Which TPMs may enrol.
 #[derive(Clone, Debug)]
@@ -22,6 +22,7 @@ pub enum EkPolicy {
         roots: Vec<CertificateDer<'static>>,
         /// Certificates that may link an EK certificate to a root.
         intermediates: Vec<CertificateDer<'static>>,
+        revocation_lists: Vec<RevocationList>,
     },
     /// The one with this endorsement key. Its certificate, if any, is ignored.
     Pinned(Fingerprint),
@@ -30,17 +31,22 @@ pub enum EkPolicy {
 impl EkPolicy {
     /// Trusts the manufacturers in these files, each a name and its contents in PEM or DER.
     ///
-    /// Self-issued certificates become roots, and the others intermediates.
+    /// Self-issued certificates become roots, and the others intermediates. Revocation lists may be among them.
     pub fn from_files<'a>(
         files: impl IntoIterator<Item = (&'a str, &'a [u8])>,
     ) -> Result<Self, BadManufacturer> {
-        let (mut roots, mut intermediates) = (Vec::new(), Vec::new());
+        let (mut roots, mut intermediates, mut revocation_lists) =
+            (Vec::new(), Vec::new(), Vec::new());
         for (name, contents) in files {
             let bad = |problem| BadManufacturer { file: name.into(), problem };
             if contents.len() > MAX_FILE_MIB << 20 {
                 return Err(bad(Problem::TooLarge));
             }
-            for der in split(contents).map_err(bad)? {
+            for der in split(contents).ok_or_else(|| bad(Problem::Unreadable))? {
+                if let Some(list) = RevocationList::parse(&der) {
+                    revocation_lists.push(list);
+                    continue;
+                }
                 let certificate = Certificate::parse(&der)
                     .filter(|found| is_padding(&der[found.encoded.len()..]))
                     .ok_or_else(|| bad(Problem::Unreadable))?;
@@ -57,7 +63,7 @@ impl EkPolicy {
             list.sort_unstable_by(|a: &CertificateDer, b| a[..].cmp(b));
             list.dedup();
         }
-        Ok(Self::Certified { roots, intermediates })
+        Ok(Self::Certified { roots, intermediates, revocation_lists })
     }
 
     /// Checks that the endorsement key in `request` is a trusted one.
@@ -70,29 +76,37 @@ impl EkPolicy {
             Self::Pinned(pin) if *pin == ek.fingerprint() => Ok(()),
             Self::Pinned(_) => Err(EnrolError::EkNotPinned(ek.fingerprint())),
             Self::Certified { roots, .. } if roots.is_empty() => Err(EnrolError::NoManufacturers),
-            Self::Certified { roots, intermediates } => {
+            Self::Certified { roots, intermediates, revocation_lists } => {
                 let stored = request.ek_certificate.as_deref().filter(|nv| !is_padding(nv));
                 let certificate = Certificate::from_nv(stored.ok_or(EnrolError::NoEkCertificate)?)
                     .ok_or(EnrolError::UnreadableEkCertificate)?;
                 if !ek.matches(&certificate.key) {
                     return Err(EnrolError::CertificateForAnotherEk);
                 }
-                check_chain(&certificate, intermediates, roots, now)
-                    .map_err(EnrolError::UntrustedEkCertificate)
+                let all =
+                    intermediates.iter().map(|der| &der[..]).chain(issuers(&request.ek_issuers));
+                check_chain(&certificate, all, roots, revocation_lists, now).map_err(
+                    |why| match why {
+                        ChainError::Revoked => EnrolError::RevokedEkCertificate,
+                        _ => EnrolError::UntrustedEkCertificate(why),
+                    },
+                )
             }
         }
     }
 }
 
-/// A file's PEM certificates, wherever on a line they start, or else the file itself.
-fn split(contents: &[u8]) -> Result<Vec<CertificateDer<'_>>, Problem> {
-    let text = authkey_proto::text::decode(contents).text;
-    if !text.contains(PEM_START) {
-        return Ok(vec![contents.into()]);
-    }
-    let decode = |block| CertificateDer::from_pem_slice(format!("{PEM_START}{block}").as_bytes());
-    let blocks = text.split(PEM_START).skip(1);
-    blocks.map(|block| decode(block).map_err(|_| Problem::Unreadable)).collect()
+/// The intermediates that a node has sent. It has no say in which roots are trusted.
+fn issuers(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let next = move || {
+        // An NV index may be longer than its certificates.
+        let start = rest.iter().position(|byte| !is_padding(&[*byte]))?;
+        let certificate = Certificate::parse(&rest[start..])?;
+        rest = &rest[start + certificate.encoded.len()..];
+        Some(certificate)
+    };
+    let all = std::iter::from_fn(next).take(MAX_ISSUERS_OF_NODE);
+    all.filter(|certificate| !certificate.is_self_issued()).map(|certificate| certificate.encoded)
 }
 
 fn is_padding(bytes: &[u8]) -> bool {
@@ -110,7 +124,7 @@ pub struct BadManufacturer {
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
 enum Problem {
     #[error(
-        "not whole X.509 certificates, each of at most {} bytes, in PEM or (one alone) in DER; \
+        "not whole X.509 certificates of at most {} bytes, or revocation lists, in PEM or (one alone) in DER; \
          fetch the file again or remove it",
         Certificate::MAX_LEN
     )]

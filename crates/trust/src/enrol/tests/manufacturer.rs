@@ -116,6 +116,19 @@ impl Key {
     }
 }
 
+/// `key` must be on a curve.
+pub fn revocation_list(issuer: &str, key: &Key, serials: &[u8]) -> Vec<u8> {
+    let algorithm = der(SEQUENCE, &[b"\x06\x08\x2a\x86\x48\xce\x3d\x04\x03\x02"]);
+    let pair = |part: &str| der(SEQUENCE, &[&[6, 3, 0x55, 4, 3], &der(12, &[part.as_bytes()])]);
+    let name = der(SEQUENCE, &[&der(0x31, &[&pair("maker"), &pair(issuer)])]);
+    let time = der(23, &[b"200101000000Z"]);
+    let entry = |serial: &u8| der(SEQUENCE, &[&[2, 2, 0, *serial], &time]);
+    let entries = Vec::from_iter(serials.iter().flat_map(entry));
+    let entries = if serials.is_empty() { entries } else { der(SEQUENCE, &[&entries]) };
+    let to_be_signed = der(SEQUENCE, &[&[2, 1, 1], &algorithm, &name, &time, &time, &entries]);
+    der(SEQUENCE, &[&to_be_signed, &algorithm, &der(3, &[&[0], &key.sign(&to_be_signed)])])
+}
+
 /// A certificate but for its keys. The byte strings are encoded values.
 #[derive(Clone)]
 pub struct Draft {

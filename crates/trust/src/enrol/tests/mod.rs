@@ -5,7 +5,7 @@ mod manufacturer;
 use std::time::{Duration, UNIX_EPOCH};
 
 use self::manufacturer::*;
-use super::{ChainError, EkPolicy, EnrolError, Request};
+use super::{ChainError, EkCertificateFile, EkPolicy, EnrolError, Request};
 
 /// 2027-01-15.
 const NOW: Duration = Duration::from_secs(1_800_000_000);
@@ -13,9 +13,19 @@ const NOW: Duration = Duration::from_secs(1_800_000_000);
 type Change = fn(&mut Draft);
 
 fn check_under(policy: &EkPolicy, ek: &Key, stored: &[u8]) -> Result<(), EnrolError> {
+    check_with_issuers(policy, ek, stored, Vec::new())
+}
+
+fn check_with_issuers(
+    policy: &EkPolicy,
+    ek: &Key,
+    stored: &[u8],
+    ek_issuers: Vec<u8>,
+) -> Result<(), EnrolError> {
     let request = Request {
         ek_public: ek.as_ek(),
         ek_certificate: Some(stored.into()),
+        ek_issuers,
         ak_public: vec![],
         node_public: vec![],
         attestation: vec![],
@@ -179,7 +189,7 @@ fn each_certificate_of_a_chain_is_held_to_its_terms() {
 #[test]
 fn the_search_is_bounded() {
     let (key, ek) = (Key::ecc(), Key::ecc());
-    let names = ["root", "1", "2", "3", "4", "5"];
+    let names = ["root", "1", "2", "3", "4", "5", "6", "7", "8", "9"];
     let mut cas = vec![Draft::ca("root", "root").sign(&key, &key)];
     cas.extend(names.windows(2).map(|pair| Draft::ca(pair[1], pair[0]).sign(&key, &key)));
     // Each signature differs, so these are twenty CAs that all lead to each other.
@@ -188,8 +198,8 @@ fn the_search_is_bounded() {
     }
     let cas: Vec<_> = cas.iter().map(Vec::as_slice).collect();
     let under = |issuer| check(&cas, &ek, &Draft::ek(issuer).sign(&ek, &key));
-    assert_eq!(under("4"), Ok(()));
-    assert_eq!(under("5"), untrusted(ChainError::TooLong));
+    assert_eq!(under("8"), Ok(()));
+    assert_eq!(under("9"), untrusted(ChainError::TooLong));
     assert_eq!(under("a"), untrusted(ChainError::TooLong));
     assert_eq!(under("z"), untrusted(ChainError::UnknownIssuer("maker, z".into())));
 
@@ -224,4 +234,54 @@ fn no_damage_to_what_is_signed_goes_unnoticed() {
             assert!(check_under(&policy, &ek, &damaged).is_err() || !signed.contains(&at));
         }
     }
+}
+
+#[test]
+fn a_node_may_bring_intermediates_but_no_root() {
+    let (key, forger, ek) = (Key::ecc(), Key::ecc(), Key::ecc());
+    let chain_of = |key: &Key| {
+        let names =
+            [["5", "4"], ["4", "3"], ["3", "2"], ["2", "1"], ["1", "root"], ["root", "root"]];
+        names.map(|[subject, issuer]| Draft::ca(subject, issuer).sign(key, key))
+    };
+    let (chain, forged) = (chain_of(&key), chain_of(&forger));
+    let policy = EkPolicy::from_files(chain[3..].iter().map(|der| ("ca", &der[..]))).unwrap();
+    let check = |signer, issuers| {
+        check_with_issuers(&policy, &ek, &Draft::ek("5").sign(&ek, signer), issuers)
+    };
+    assert_eq!(check(&key, Vec::new()), untrusted(ChainError::UnknownIssuer("5, maker".into())));
+    assert_eq!(check(&key, chain[..3].concat()), Ok(()));
+    assert_eq!(check(&key, chain.join(&[0xff; 9][..])), Ok(()));
+    assert_eq!(check(&forger, forged.concat()), untrusted(ChainError::BadSignature));
+}
+
+#[test]
+fn a_revocation_list_counts_only_for_its_own_issuer() {
+    let (root_key, ca_key, ek) = (Key::ecc(), Key::ecc(), Key::ecc());
+    let root = Draft::ca("root", "root").sign(&root_key, &root_key);
+    let ca = Draft { serial: vec![5], ..Draft::ca("ca", "root") }.sign(&ca_key, &root_key);
+    let certificate = Draft { serial: vec![0, 0x87], ..Draft::ek("ca") }.sign(&ek, &ca_key);
+    let with = |list: Vec<u8>| check(&[&root, &ca, &list], &ek, &certificate);
+    let revoked = Err(EnrolError::RevokedEkCertificate);
+    assert_eq!(with(revocation_list("ca", &ca_key, &[1, 0x87])), revoked);
+    assert_eq!(with(revocation_list("root", &root_key, &[5])), revoked);
+    assert_eq!(with(revocation_list("ca", &ca_key, &[1, 5])), Ok(()));
+    assert_eq!(with(revocation_list("ca", &ca_key, &[])), Ok(()));
+    assert_eq!(with(revocation_list("root", &root_key, &[0x87])), Ok(()));
+    assert_eq!(with(revocation_list("ca", &root_key, &[0x87])), Ok(()));
+}
+
+#[test]
+fn a_certificates_file_says_which_kind_of_key_it_is_for() {
+    let key = Key::ecc();
+    let ca = Draft::ca("ca", "root").sign(&key, &key);
+    for (ek, point_len) in [(Key::ecc(), Some(65)), (Key::rsa(0), None)] {
+        let certificate = Draft::ek("ca").sign(&ek, &key);
+        let file = EkCertificateFile::parse(&[&certificate[..], &ca].concat()).unwrap();
+        assert_eq!(
+            (file.certificate, &file.issuers, file.point_len),
+            (certificate, &ca, point_len)
+        );
+    }
+    assert!(EkCertificateFile::parse(b"<html>").is_none());
 }

@@ -16,6 +16,7 @@ pub(in crate::enrol) struct Certificate<'a> {
     /// The whole certificate, without any bytes that followed it.
     pub(in crate::enrol) encoded: &'a [u8],
     pub(in crate::enrol) key: Key<'a>,
+    pub(super) serial: &'a [u8],
     pub(super) issuer: Name<'a>,
     pub(super) subject: Name<'a>,
     pub(super) extensions: Extensions,
@@ -49,7 +50,7 @@ impl<'a> Certificate<'a> {
 
         let mut fields = Values(to_be_signed).sequence()?;
         let _version = fields.field(0);
-        let _serial = fields.take(Tag::Integer)?;
+        let serial = fields.unsigned()?;
         let signed_algorithm = Algorithm::parse(fields.sequence()?)?;
         let issuer = Name::parse(fields.sequence()?)?;
         let validity = fields.sequence()?;
@@ -63,6 +64,7 @@ impl<'a> Certificate<'a> {
         (fields.0.is_empty() && signed_algorithm == algorithm).then_some(Self {
             encoded,
             key,
+            serial,
             issuer,
             subject,
             extensions,
@@ -106,7 +108,7 @@ impl<'a> Name<'a> {
     /// How many characters an error shows.
     const MAX_SHOWN: usize = 120;
 
-    fn parse(sets: Values<'a>) -> Option<Self> {
+    pub(super) fn parse(sets: Values<'a>) -> Option<Self> {
         let attribute = |set: &mut Values<'a>| {
             let mut pair = set.sequence()?;
             Some((pair.take(Tag::Oid)?, pair.any()?.data))

@@ -5,29 +5,33 @@ use std::time::SystemTime;
 use authkey_proto::since_epoch;
 use rustls::pki_types::CertificateDer;
 
-use super::Certificate;
+use super::{Certificate, RevocationList};
 
-const MAX_INTERMEDIATES: u8 = 4;
+/// Intel's firmware TPMs have five.
+const MAX_INTERMEDIATES: u8 = 8;
 const MAX_SIGNATURES: usize = 64;
 
-pub(in crate::enrol) fn check_chain(
+pub(in crate::enrol) fn check_chain<'a>(
     certificate: &Certificate,
-    intermediates: &[CertificateDer<'_>],
-    roots: &[CertificateDer<'_>],
+    intermediates: impl Iterator<Item = &'a [u8]>,
+    roots: &'a [CertificateDer<'_>],
+    revocation_lists: &[RevocationList],
     now: SystemTime,
 ) -> Result<(), ChainError> {
-    let roots = roots.iter().map(|der| (der, true));
+    let roots = roots.iter().map(|der| (&der[..], true));
     let issuers: Vec<_> = roots
-        .chain(intermediates.iter().map(|der| (der, false)))
+        .chain(intermediates.map(|der| (der, false)))
         .filter_map(|(der, is_root)| Some((Certificate::parse(der)?, is_root)))
         .collect();
     let now = since_epoch(now).as_secs().try_into().unwrap_or(i64::MAX);
-    PathSearch { issuers: &issuers, now, signatures: 0 }.find_root_above(certificate, 0)
+    PathSearch { issuers: &issuers, revocation_lists, now, signatures: 0 }
+        .find_root_above(certificate, 0)
 }
 
 struct PathSearch<'a> {
     /// Each certificate comes with whether it is a root.
     issuers: &'a [(Certificate<'a>, bool)],
+    revocation_lists: &'a [RevocationList],
     now: i64,
     signatures: usize,
 }
@@ -66,6 +70,9 @@ impl PathSearch<'_> {
         is_root: bool,
         depth: u8,
     ) -> Result<(), ChainError> {
+        if self.revocation_lists.iter().any(|list| list.revokes(certificate, issuer)) {
+            return Err(ChainError::Revoked);
+        }
         self.check_usable(certificate)?;
         let rights = &issuer.extensions;
         if !rights.is_ca
@@ -108,6 +115,8 @@ pub enum ChainError {
     UnsupportedAlgorithm,
     #[error("{0:?} may not issue the certificates below it")]
     NotAnIssuer(String),
+    #[error("its manufacturer has revoked a certificate")]
+    Revoked,
     #[error("a certificate has expired or is not yet valid")]
     OutOfDate,
     #[error("a certificate is not meant for endorsement keys")]

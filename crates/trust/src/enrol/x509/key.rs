@@ -49,6 +49,11 @@ impl<'a> Key<'a> {
         Some(verifier.verify_signature(self.bits, message, signature).is_ok())
     }
 
+    /// The length of an elliptic curve's uncompressed point, or `None` for an RSA key.
+    pub(in crate::enrol) fn point_len(&self) -> Option<usize> {
+        self.rsa().is_none().then_some(self.bits.len())
+    }
+
     /// The modulus and exponent of an RSA key.
     fn rsa(&self) -> Option<(&'a [u8], &'a [u8])> {
         if ![RSA, RSA_OAEP].contains(&self.algorithm.oid) {

@@ -7,8 +7,10 @@ mod ber;
 mod certificate;
 mod chain;
 mod key;
+mod revocation_list;
 
 pub(super) use self::certificate::Certificate;
 pub use self::chain::ChainError;
 pub(super) use self::chain::check_chain;
 pub(super) use self::key::Key;
+pub use self::revocation_list::RevocationList;
