@@ -2,7 +2,7 @@
 
 // These are private to the program, which would bring SQLite into the build.
 #[path = "../../../crates/cli/src/list_file/mod.rs"]
-#[expect(dead_code, reason = "only its parsers are called")]
+#[allow(dead_code, reason = "only its parsers are called")]
 mod list_file;
 #[allow(dead_code)]
 #[path = "../../../crates/cli/src/parse.rs"]

@@ -141,22 +141,13 @@ fn parse_list<T>(
         let rows = rows(text)?.into_iter().map(parse).collect::<Result<_>>()?;
         return Ok(List { rows, ignored_columns: Vec::new() });
     };
-    let title = Vec::from_iter(lines::lines(text).take(table.title_lines)).join("\n");
-    // Words alone may pass for names, so only a row with more than those is surely no title.
-    let is_data = |row: &Row| {
-        row.1.iter().any(|field| field.len() >= 64 || field.contains(':'))
-            && parse(row.clone()).is_ok()
-    };
-    if let Some((line, _)) = rows(&title)?.into_iter().find(is_data) {
-        bail!("line {line}: this row is above the header; move it below");
-    }
     let rows =
         table.rows.into_iter().map(|row| parse(checked_fields(row)?)).collect::<Result<_>>()?;
     Ok(List { rows, ignored_columns: table.ignored })
 }
 
 fn checked_fields(TableRow { line, mut values, ignored }: TableRow) -> Result<Row> {
-    let state = values.pop().unwrap_or_default().concat();
+    let state = values.pop().unwrap_or_default().concat().to_lowercase();
     ensure!(
         !UNTRUSTED_STATES.contains(&state.as_str()),
         "line {line}: this node is {state}; remove the line, or change its state if you trust it"

@@ -96,6 +96,8 @@ fn a_header_says_which_column_is_which() {
         "Our nodes;;\r\n;;\r\nIP address;EK;Node\r\n\"192.0.2.1/24\r\n::2/64\";EK1;n1\r\n;;\r\n;EK2;n2",
         "sep=;\n#;Rack #;host name;ek;IP 1;IP 2\n1;\"#3, top\";n1;EK1;192.0.2.1;::2\n# n3;x\n2;#NV;n2;EK2;-;",
         "Notes\tName\tHost\tEK\tIPv4\tIPv6\nold; slow\tn1\tx\tEK1\t192.0.2.1\t::2 # new\n\tn2\ty\tEK2\t\t",
+        "name,ek,ip,\nn1,EK1,192.0.2.1,::2\nn2,EK2,,",
+        "name,ek,ip\nn1,EK1,\"192.0.2.1 # old\n::2\"\nn2,EK2",
         "name ek ip\nn1 EK1 192.0.2.1 ::2 # rack 4\nname ek ip\nn2 EK2",
         "NAME  STATE    EK   ADDRESSES      VERSION  PROBLEM\n\
          n1    online   EK1  192.0.2.1,::2  0.1.0    -\n\
@@ -129,6 +131,11 @@ fn nothing_is_dropped_in_silence() {
         ("name state ek\nn1 pending EK1", "line 2: this node is pending"),
         ("name state ek\nn1 revoked EK1", "line 2: this node is revoked"),
         ("n1 EK1 192.0.2.0/24", "line 1: \"192.0.2.0/24\" is a network"),
+        ("name,state,ek\nn1,Pending,EK1", "line 2: this node is pending"),
+        ("r4,EK1,n1\nrack,ek,name\nr4,EK2,n2", "line 1: this row is above the header"),
+        ("rack,name,ek\n#3,n1,EK1", "line 2: this may be a row or a comment"),
+        ("name ek ip bmc\nn1 EK1 10.9.0.1", "line 2: it has fewer fields"),
+        ("name,ek,notes\nn1,EK1,\"\nn2,EK2,\"", "line 2: a quote here"),
         ("name,ek\n", "it lists no"),
     ] {
         let error = admissions(&with_keys(text)).unwrap_err().to_string();
