@@ -55,10 +55,11 @@ impl Config {
 
     /// Fails if a faulty line may have been meant to set a level, even one under the wrong heading.
     pub fn with_known_levels(self) -> Result<Self, ConfigError> {
-        self.without_fault(|line| match line.key.as_str() {
-            "level" | "opt_in" | "opt_out" | "partitions" => true,
-            "interval" | "start_timeout" | "identity" | "squeue" => false,
-            _ => line.table == "slurm",
+        self.without_fault(|site::OmittedLine { table, text, .. }| {
+            let is_other_key = |key| text.trim_start().starts_with(key);
+            let other_keys = ["interval", "start_timeout", "identity", "squeue"];
+            ["level", "opt_", "partition"].iter().any(|word| text.contains(word))
+                || (*table == "slurm" && !other_keys.into_iter().any(is_other_key))
         })
     }
 
@@ -437,6 +438,8 @@ mod tests {
             "[slurm]\nslurm.partition.a]\nlevel = 'off'",
             "[agent]\nslurm]\nlevel = 'require'",
             "[slurm]\npartitions = [\n'a',\nb]",
+            "[slurm]\ninterval = '30s' level = 'require'",
+            "[audit]\nslurm.level = 'require'",
             "[slurm]\n[slurm]\nlevel = 'require'",
         ] {
             assert!(!knows_levels(text), "{text}");

@@ -46,8 +46,7 @@ pub struct ConfigError {
 #[derive(Clone, Debug)]
 pub struct OmittedLine<E = ConfigError> {
     pub table: &'static str,
-    /// What it has before any `=`.
-    pub key: String,
+    pub text: String,
     pub fault: E,
 }
 
@@ -124,9 +123,9 @@ pub fn load_whole<T: DeserializeOwned + Default>(
                 .map_err(|error| (error.span().unwrap_or_default(), error.message().into()))?;
             Ok(())
         })?;
-        let error = |OmittedLine { table, key, fault }| OmittedLine {
+        let error = |OmittedLine { table, text, fault }| OmittedLine {
             table,
-            key,
+            text,
             fault: ConfigError { path: path.into(), fault },
         };
         Ok((config, faults.into_iter().map(error).collect()))
@@ -167,8 +166,7 @@ fn without_faulty_lines(
         let Some((table, range)) = faulty.filter(|_| faults.len() < MAX_FAULTS) else {
             return Err(faults.into_iter().next().map_or(fault, |first| first.fault));
         };
-        let key = lines[range.start].split('=').next().unwrap_or_default().trim().into();
-        faults.push(OmittedLine { table, key, fault });
+        faults.push(OmittedLine { table, text: lines[range.clone()].join("\n"), fault });
         lines[range].fill("");
         text = lines.join("\n");
     }

@@ -25,8 +25,8 @@ pub fn run(config_arg: &ConfigArg) -> Result<u8> {
     let config = config_arg.load(&[]).map_err(print_message).unwrap_or_default();
     let step = authkey_scheduler::configured(&config).job_of_process(process::id());
     let file = step.and_then(|step| JobFile::read(step.number));
-    let levels =
-        file.as_ref().map_or(partition_levels(&config), |file| file.present_levels(config_arg));
+    let of_partition = || partition_levels(&config_arg.load_levels().unwrap_or_default());
+    let levels = file.as_ref().map_or_else(of_partition, |file| file.present_levels(config_arg));
     // Only one task of each step audits and prints.
     let is_first = slurm_var("SLURM_PROCID").is_ok_and(|task: u32| task == 0);
     let mut notices = Vec::new();
