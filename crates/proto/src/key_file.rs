@@ -98,6 +98,12 @@ fn guessable(text: &str, key: &[u8]) -> Option<&'static str> {
             && word.contains(|c: char| c.is_ascii_digit())
             && word.chars().all(|c| c.is_ascii_alphanumeric() || "+/=".contains(c))
     };
+    let words = text.split_whitespace();
+    let plain_words = words
+        .clone()
+        .filter(|word| word.len() > 1 && word.chars().all(char::is_alphabetic))
+        .count();
+    let is_prose = plain_words >= 2 && 2 * plain_words >= words.count() && !has(&["PRIVATE KEY"]);
     let ends_in_token = text.split_whitespace().next_back().is_some_and(is_token);
     if (1..=MAX_REPEATED_LEN).any(|len| key[len..] == key[..key.len() - len]) {
         Some("a short text that is repeated")
@@ -107,7 +113,7 @@ fn guessable(text: &str, key: &[u8]) -> Option<&'static str> {
         Some("a web page")
     } else if ends_in_token {
         None
-    } else if has(&[": "]) && !has(&["PRIVATE KEY"]) {
+    } else if has(&[": "]) && is_prose {
         Some("a program's message")
     } else if has(&["/dev/urandom", "/dev/random", "openssl rand", "authkey keygen", "#!/"]) {
         Some("a command in place of its output")
@@ -238,6 +244,7 @@ mod tests {
         for text in [
             "cat: job.key: No such file or directory\n",
             "\u{feff}cat: job.key: Datei oder Verzeichnis nicht gefunden\r\n",
+            "cat: /shared/keys/job.key: Permission denied",
             "curl: (7) Failed to connect to vault port 8200",
             "<!DOCTYPE html><title>404 Not Found</title>",
             "$(head -c 32 /dev/urandom | base64 -w0)",
@@ -250,6 +257,8 @@ mod tests {
         for text in [
             "q7Zr+0aLw3/Kd91xTbE5mVu8HcYs2NfG4oPiJ6tR0eA=",
             "key: 9f3c1a7be2d04856c1f09a3b7d5e2c48",
+            r#"{"key": "9f3c1a7be2d04856c1f09a3b7d5e2c48"}"#,
+            "k%3: V~q8 [xP0]w,Z;7uM+e 4!Lr@9Tb_c=Hs",
             "gravel unfold mitten oyster banjo cactus",
         ] {
             assert!(id(text).is_ok(), "{text}");

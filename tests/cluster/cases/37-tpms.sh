@@ -7,7 +7,7 @@ new_host n4
 trap 'remove_host n4; on head sh -c "rm -f $list; systemctl restart authkey-authority"; await_online "${NODES[@]}"' EXIT
 install_node n4
 tpm() { on n4 env TPM2TOOLS_TCTI=device:/dev/tpmrm0 "tpm2_$1" "${@:2}"; }
-enrol() { on n4 authkey enroll --token-file "$PWD/token"; }
+enrol() { on n4 authkey enroll --token-file "$PWD/tokens"; }
 # revoke SERIAL: the authority gets a list that has only this number.
 revoke() {
     printf 'R\t491231235959Z\t200101000000Z\t%s\tunknown\t/CN=unknown\n' "$1" >index
@@ -29,7 +29,7 @@ prints '' sed -n /esys/p output
 fails_with '--tpm software' on n4 authkey run --tpm /dev/tpmrm0 -- true
 
 echo 'a node'
-on head authkey node token n4 >token
+on head authkey node token n4 >tokens
 fails_with '/var/lib/authkey/owner.password' enrol
 on n4 install -m 600 /dev/stdin /var/lib/authkey/owner.password <<<'our own'
 on n4 chown -R authkey: /var/lib/authkey

@@ -107,7 +107,7 @@ fn a_named_device_is_never_replaced_by_the_software_tpm() {
     let site = Site::new();
     let tpm = TpmChoice::Device(site.home.path().join("absent"));
     let result = EmbeddedAgent::start(&site.home, Options { tpm, ..site.options("j") });
-    assert!(matches!(result, Err(Error::Tpm(authkey_tpm::Error::Open { .. }))));
+    assert!(matches!(result, Err(Error::Device(authkey_tpm::Error::Open { .. }))));
     assert_eq!(site.run("j").0.tpm(), &TpmKind::Software);
 }
 

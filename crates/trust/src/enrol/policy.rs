@@ -43,7 +43,9 @@ impl EkPolicy {
                 return Err(bad(Problem::TooLarge));
             }
             for der in split(contents).ok_or_else(|| bad(Problem::Unreadable))? {
-                if let Some(list) = RevocationList::parse(&der) {
+                if let Some((list, rest)) = RevocationList::parse(&der)
+                    && is_padding(rest)
+                {
                     revocation_lists.push(list);
                     continue;
                 }

@@ -269,6 +269,8 @@ fn a_revocation_list_counts_only_for_its_own_issuer() {
     assert_eq!(with(revocation_list("ca", &ca_key, &[])), Ok(()));
     assert_eq!(with(revocation_list("root", &root_key, &[0x87])), Ok(()));
     assert_eq!(with(revocation_list("ca", &root_key, &[0x87])), Ok(()));
+    let joined = revocation_list("ca", &ca_key, &[1]).repeat(2);
+    assert!(EkPolicy::from_files([("two", &joined[..])]).is_err());
 }
 
 #[test]

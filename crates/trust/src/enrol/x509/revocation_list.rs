@@ -24,10 +24,12 @@ struct Parts<'a> {
 }
 
 impl RevocationList {
-    pub(in crate::enrol) fn parse(bytes: &[u8]) -> Option<Self> {
+    /// Also gives the bytes that follow it.
+    pub(in crate::enrol) fn parse(bytes: &[u8]) -> Option<(Self, &[u8])> {
+        let (bytes, rest) = bytes.split_at(Values(bytes).encoded()?.len());
         let serial = |entries: &mut Values| Some(entries.sequence()?.unsigned()?.to_vec());
         let serials = Parts::parse(bytes)?.entries.each(serial)?.into_iter().collect();
-        Some(Self { encoded: bytes.into(), serials })
+        Some((Self { encoded: bytes.into(), serials }, rest))
     }
 
     /// Manufacturers reuse names, so a list with another key's signature is another issuer's.
