@@ -55,9 +55,7 @@ impl Scheduler for SlurmScheduler {
     }
 
     fn requeue(&self, number: u32, hold: bool) -> Result<(), Error> {
-        let verb = if hold { "requeuehold" } else { "requeue" };
-        let scontrol = self.config.squeue.with_file_name("scontrol");
-        command::run(&scontrol, &[verb, &number.to_string()]).map(drop)
+        site::requeue(&self.config, number, hold)
     }
 
     fn job_of_process(&self, pid: u32) -> Option<JobStep> {

@@ -1,16 +1,14 @@
 //! The health check. It drains a node that can't serve jobs, and resumes only a node that it has drained.
 
-use std::fs::{self, File};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use anyhow::Result;
 use authkey_cluster::config::Level;
+use authkey_io::file_lock::{self, FileLock};
 use authkey_proto::text::one_line;
 use authkey_scheduler::slurm::site;
-use rustix::fs::{FlockOperation, flock};
 
 use super::job_file::{self, FOLDER};
 use super::variables::slurm_var;
@@ -30,16 +28,13 @@ pub fn run(config_arg: &ConfigArg, resume: bool) -> Result<()> {
     let config = &config_arg.load(&[]).unwrap_or_default();
     job_file::create_folder()?;
     // A check that is under way must not drain the node after the package's removal has resumed it.
-    let lock = Path::new(FOLDER).join("health.lock");
-    let lock = File::options().create(true).append(true).mode(0o600).open(lock)?;
-    if resume {
-        flock(&lock, FlockOperation::LockExclusive)?;
-    } else if flock(&lock, FlockOperation::NonBlockingLockExclusive).is_err() {
-        return Ok(());
-    }
+    let lock = file_lock::open(&Path::new(FOLDER).join("health.lock"))?;
+    let timeout = if resume { Duration::MAX } else { Duration::ZERO };
+    let Some(_lock) = FileLock::exclusive(lock, timeout)? else { return Ok(()) };
     // While this exists we have not drained the node, so a healthy cluster asks nothing of slurmctld.
     let not_drained = Path::new(FOLDER).join("not-drained");
-    let problems = if resume { Vec::new() } else { lasting_problems(config_arg) };
+    let problems =
+        if resume { Vec::new() } else { lasting_problems(config_arg, &config.agent.socket) };
     if problems.is_empty() && not_drained.exists() {
         return Ok(());
     }
@@ -73,10 +68,10 @@ pub fn run(config_arg: &ConfigArg, resume: bool) -> Result<()> {
 }
 
 /// Each comes with the lowest level whose jobs it stops.
-fn lasting_problems(config_arg: &ConfigArg) -> Vec<(Level, String)> {
+fn lasting_problems(config_arg: &ConfigArg, agent_socket: &Path) -> Vec<(Level, String)> {
     let deadline = Instant::now() + CONFIRM_TIMEOUT;
     loop {
-        let of_agent = agent::status(&config_arg.agent_socket()).map_or_else(
+        let of_agent = agent::status(agent_socket).map_or_else(
             |_| vec!["the agent does not answer; see `systemctl status authkey-agent`".into()],
             |status| status.problems,
         );

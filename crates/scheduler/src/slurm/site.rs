@@ -52,6 +52,11 @@ pub fn undrain(slurm: &SlurmConfig, node: &str) -> Result<(), Error> {
     run(slurm, "scontrol", &["update", &format!("NodeName={node}"), "State=UNDRAIN"]).map(drop)
 }
 
+pub(super) fn requeue(slurm: &SlurmConfig, job: u32, hold: bool) -> Result<(), Error> {
+    let verb = if hold { "requeuehold" } else { "requeue" };
+    run(slurm, "scontrol", &[verb, &job.to_string()]).map(drop)
+}
+
 /// Kills a numbered step on all its nodes.
 pub fn kill_step(slurm: &SlurmConfig, job: u32, step: u32) -> Result<(), Error> {
     run(slurm, "scancel", &["--signal=KILL", &format!("{job}.{step}")]).map(drop)
