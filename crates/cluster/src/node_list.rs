@@ -84,18 +84,21 @@ fn expand(mut item: &str, room: usize, max: usize) -> Result<Vec<String>, BadNod
     Ok(names)
 }
 
-/// Each number of `01-16,20`, as wide as the start of its range.
+/// Each number of `01-16,20`, as wide as the start of its range. Slurm's have 64 bits.
 fn numbers(ranges: &str, max: usize) -> Result<Vec<String>, BadNodeList> {
     let number = |digits: &str| {
-        let plain = digits.len() <= 9 && digits.bytes().all(|byte| byte.is_ascii_digit());
-        digits.parse::<usize>().ok().filter(|_| plain).ok_or(BadNodeList::Syntax)
+        let plain = digits.bytes().all(|byte| byte.is_ascii_digit());
+        digits.parse::<u64>().ok().filter(|_| plain).ok_or(BadNodeList::Syntax)
     };
     let mut all = Vec::new();
     for range in ranges.split(',').map(str::trim) {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let width = first.len();
         let (first, last) = (number(first)?, number(last)?);
-        if all.len() + last.checked_sub(first).ok_or(BadNodeList::Syntax)? >= max {
+        if width > NodeName::MAX_LEN {
+            return Err(BadNodeName.into());
+        }
+        if last.checked_sub(first).ok_or(BadNodeList::Syntax)? >= (max - all.len()) as u64 {
             return Err(BadNodeList::TooMany(max));
         }
         all.extend((first..=last).map(|number| format!("{number:0width$}")));
@@ -116,6 +119,11 @@ mod tests {
     fn lists_expand_as_slurms_do() {
         assert_eq!(names("n[08-10,1],a").unwrap(), "a n08 n09 n1 n10");
         assert_eq!(names("r[1-2]g[1,3]-ib, b\r\nb").unwrap(), "b r1g1-ib r1g3-ib r2g1-ib r2g3-ib");
+        assert_eq!(
+            names("ip[010020030039-010020030040]").unwrap(),
+            "ip010020030039 ip010020030040"
+        );
+        assert_eq!(names("n[18446744073709551615]").unwrap(), "n18446744073709551615");
     }
 
     #[test]
@@ -127,7 +135,8 @@ mod tests {
             );
         }
         assert_eq!("n[1-65536]".parse::<NodeList>().unwrap().names().len(), NodeList::MAX);
-        for text in ["n[0-65536]", "n[1-65536],a", "[1-999][1-999]", "n[1-999999999]"] {
+        for text in ["n[0-65536]", "n[1-65536],a", "[1-999][1-999]", "n[1,0-18446744073709551615]"]
+        {
             assert!(matches!(names(text), Err(BadNodeList::TooMany(NodeList::MAX))), "{text}");
         }
         assert!(NodeList::within("a,n[1-2][1]", 3).is_ok());
