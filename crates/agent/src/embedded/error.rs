@@ -58,6 +58,8 @@ pub enum Error {
     Enrol(#[from] EnrolError),
     #[error("{0}. To do without that TPM, pass `--tpm software`")]
     Device(authkey_tpm::Error),
+    #[error("{0}. `--tpm software` fails too: {1}")]
+    NeitherTpm(String, Box<Self>),
     #[error(transparent)]
     Tpm(#[from] authkey_tpm::Error),
     #[error(transparent)]

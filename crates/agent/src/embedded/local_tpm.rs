@@ -77,10 +77,13 @@ impl LocalTpm {
         let (tpm, kind, software, enrolment) = match device {
             Ok((tpm, kind)) => (tpm, kind, None, "device.enrolment"),
             Err(kind) => {
-                let state = SwtpmState::open(&folder.join("swtpm"))?;
-                file::check_folder(&folder.join("swtpm"), Access::Private)?;
-                let swtpm = Swtpm::start(&state)?;
-                let tpm = Tpm::open(swtpm.device())?;
+                let (tpm, swtpm, state) =
+                    start_software(&folder.join("swtpm")).map_err(|error| match &kind {
+                        TpmKind::SoftwareInstead(why) => {
+                            Error::NeitherTpm(why.clone(), error.into())
+                        }
+                        _ => error,
+                    })?;
                 (tpm, kind, Some((swtpm, state)), "software.enrolment")
             }
         };
@@ -141,4 +144,11 @@ impl LocalTpm {
             PendingEnrolment::begin(self.name.clone(), &request, &policy, SystemTime::now())?;
         Ok(pending.finish(&enrolling.activate(&challenge)?)?)
     }
+}
+
+fn start_software(folder: &Path) -> Result<(Tpm, Swtpm, SwtpmState), Error> {
+    let state = SwtpmState::open(folder)?;
+    file::check_folder(folder, Access::Private)?;
+    let swtpm = Swtpm::start(&state)?;
+    Ok((Tpm::open(swtpm.device())?, swtpm, state))
 }
