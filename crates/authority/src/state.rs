@@ -29,7 +29,7 @@ use std::time::{Instant, SystemTime};
 use authkey_cluster::SteadyClock;
 use authkey_cluster::config::Config;
 use authkey_cluster::wire::{BootState, IdentityInfo, Revision};
-use authkey_proto::{Clock, JobId, Label, NodeName};
+use authkey_proto::{Clock, JobId, JobPrefix, Label, NodeName};
 use authkey_trust::Fingerprint;
 use tokio_rustls::rustls::ServerConfig;
 
@@ -90,7 +90,7 @@ pub struct Records {
     pub boot_policy: u64,
     pub identities: HashMap<Fingerprint, IdentityInfo>,
     pub recent_revocations: Arc<RecentRevocations>,
-    pub scheduler: SchedulerStatus,
+    pub schedulers: BTreeMap<Option<JobPrefix>, SchedulerStatus>,
     pub recovery: Option<Recovery>,
     pub recovered: BTreeSet<NodeName>,
     pub recovered_revocations: BTreeSet<Revocation>,

@@ -1,19 +1,16 @@
 //! `authkey authority`.
 
-use std::io::Write;
+mod identities;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::Result;
 use authkey_authority::{AuthorityService, Restored, backup, create, move_to_postgresql, restore};
 use authkey_authority_client::ask;
-use authkey_cluster::pem;
-use authkey_cluster::wire::{AdminRequest, ClientRole, IdentityInfo, JobInfo, Response};
-use authkey_io::file::{self, FileError};
-use authkey_io::host::{self, SystemClock};
-use authkey_proto::{Label, NodeName};
-use authkey_trust::mtls::ClientIdentity;
-use nix::unistd::User;
+use authkey_cluster::wire::{AdminRequest, JobInfo, Response};
+use authkey_io::host::SystemClock;
+use authkey_proto::NodeName;
 use serde_json::json;
 
 use crate::admin::{AUTHORITY_TABLES, Admin};
@@ -30,9 +27,9 @@ pub enum Command {
     Jobs,
     /// Revoke every shared key that a user has made
     RevokeKeys { uid: u32 },
-    /// Manage the identities of the scheduler and of administrators on other hosts
+    /// Manage the identities of schedulers and of administrators on other hosts
     #[command(subcommand)]
-    Identity(IdentityCommand),
+    Identity(identities::Command),
     /// Change to a new signing key, while jobs run
     Rotate {
         /// Stop trusting the old key at once, as after a theft. Connections that are being made may fail
@@ -65,32 +62,6 @@ pub enum Command {
     Heads { node: NodeName },
 }
 
-#[derive(clap::Subcommand)]
-pub enum IdentityCommand {
-    /// Make an identity, and write it to a new file
-    Add(NewIdentity),
-    /// Show the identities
-    List,
-    /// Remove an identity, so that the authority refuses its file
-    Remove { name: Label },
-}
-
-#[derive(clap::Args)]
-pub struct NewIdentity {
-    name: Label,
-    file: PathBuf,
-    /// scheduler, which may make grants for any user, or admin
-    #[arg(long, value_parser = role)]
-    role: ClientRole,
-    /// The user who is to own the file
-    #[arg(long, value_name = "USER")]
-    owner: Option<String>,
-}
-
-fn role(text: &str) -> Result<ClientRole, &'static str> {
-    serde_json::from_value(text.into()).map_err(|_| "say scheduler or admin")
-}
-
 pub fn run(admin: &Admin, format: &Format, command: Command) -> Result<u8> {
     let config = || admin.config.load(AUTHORITY_TABLES);
     match command {
@@ -111,13 +82,7 @@ pub fn run(admin: &Admin, format: &Format, command: Command) -> Result<u8> {
             format!("revoked the shared keys of uid {uid}"),
             format!("uid {uid} has no live key"),
         ),
-        Command::Identity(IdentityCommand::Add(new)) => add_identity(admin, format, new),
-        Command::Identity(IdentityCommand::List) => list_identities(admin, format),
-        Command::Identity(IdentityCommand::Remove { name }) => format.report(
-            admin.change(AdminRequest::RemoveIdentity(name.clone()))?,
-            format!("removed identity {name}"),
-            format!("there is no identity {name}"),
-        ),
+        Command::Identity(command) => identities::run(admin, format, command),
         Command::Rotate { now } => rotate(admin, format, now),
         Command::Backup { file, replace } => format.report(
             backup(&config()?, &file, replace)?,
@@ -190,54 +155,4 @@ fn rotate(admin: &Admin, format: &Format, now: bool) -> Result<()> {
         format!("{state}. Make a new backup, and put what `authkey authority root` prints in your node images"),
         format!("a rotation is under way; {state}"),
     )
-}
-
-fn list_identities(admin: &Admin, format: &Format) -> Result<()> {
-    let mut all =
-        ask!(admin.connect()?, AdminRequest::Identities, Response::Identities(all) => all)?;
-    all.sort_by(|a, b| a.name.cmp(&b.name));
-    let row =
-        |id: IdentityInfo| json!({"name": id.name, "role": id.role, "key": id.key.to_string()});
-    format.print(&["name", "role", "key"], all.into_iter().map(row))
-}
-
-/// The key is made here, and the authority learns only its fingerprint.
-fn add_identity(
-    admin: &Admin,
-    format: &Format,
-    NewIdentity { name, file, role, owner }: NewIdentity,
-) -> Result<()> {
-    let mut connection = admin.connect()?;
-    let report = |changed| {
-        format.report(
-            changed,
-            format!("wrote {file:?}; keep it secret"),
-            format!("{file:?} is that identity"),
-        )
-    };
-    if file.exists() {
-        let known = ask!(connection, AdminRequest::Identities, Response::Identities(all) => all)?;
-        let is_it = |old: ClientIdentity| {
-            known.contains(&IdentityInfo { name, role, key: old.fingerprint() })
-        };
-        ensure!(
-            pem::read_identity(&file).is_ok_and(is_it),
-            "{file:?} exists, and is not that identity; name a new file, or remove that one"
-        );
-        return report(false);
-    }
-    let owner = owner.as_deref().map_or(Ok(host::uid()), uid_of)?;
-    let roots = ask!(connection, AdminRequest::Roots, Response::Roots(roots) => roots)?;
-    let identity = ClientIdentity::generate(roots)?;
-    let mut draft = file::draft(&file, Some(owner)).map_err(FileError::at(&file))?;
-    draft.write_all(identity.to_pem()?.as_bytes()).map_err(FileError::at(&file))?;
-    let new = IdentityInfo { name, role, key: identity.fingerprint() };
-    ask!(connection, AdminRequest::AddIdentity(new), Response::Done => ())?;
-    file::publish(draft, &file, false).map_err(FileError::at(&file))?;
-    report(true)
-}
-
-fn uid_of(user: &str) -> Result<u32> {
-    let uid = user.parse().ok().or_else(|| Some(User::from_name(user).ok()??.uid.as_raw()));
-    uid.ok_or_else(|| anyhow!("this host has no user {user:?}; name another --owner"))
 }

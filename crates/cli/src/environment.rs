@@ -18,6 +18,7 @@ use self::providers::AllowedProviders;
 use crate::input::var;
 
 const SHM: &str = "AUTHKEY_SHM";
+const NOTICE: &str = "FI_AUTHKEY_NOTICE";
 
 /// What a user may choose about a job's transports.
 #[derive(Clone)]
@@ -50,7 +51,7 @@ pub enum Credentials {
 }
 
 /// Variables to set, or with `None` to remove.
-pub struct Environment(BTreeMap<&'static str, Option<OsString>>);
+pub struct Environment(BTreeMap<String, Option<OsString>>);
 
 impl Environment {
     pub fn new(credentials: &Credentials, transports: &Transports) -> Self {
@@ -76,8 +77,8 @@ impl Environment {
         all
     }
 
-    pub fn set(&mut self, name: &'static str, value: Option<impl Into<OsString>>) {
-        self.0.insert(name, value.map(Into::into));
+    pub fn set(&mut self, name: &str, value: Option<impl Into<OsString>>) {
+        self.0.insert(name.into(), value.map(Into::into));
     }
 
     pub fn set_job(&mut self, job: &JobId) {
@@ -87,13 +88,12 @@ impl Environment {
     /// Has the job's first rank print these lines, for a hook whose stderr Slurm closes. Those that
     /// a batch script's own hook left are kept.
     pub fn add_notices(&mut self, mut notices: Vec<String>) {
-        const NAME: &str = "FI_AUTHKEY_NOTICE";
-        if let Some(inherited) = var(NAME) {
+        if let Some(inherited) = var(NOTICE) {
             notices.retain(|notice| !inherited.contains(notice));
             notices.insert(0, inherited);
         }
         if !notices.is_empty() {
-            self.set(NAME, Some(notices.join(". Also, ")));
+            self.set(NOTICE, Some(notices.join(". Also, ")));
         }
     }
 
@@ -107,7 +107,8 @@ impl Environment {
     pub fn replacement_notice(&self) -> Option<String> {
         let in_files = open_mpi::user_parameters();
         let mut replaced = Vec::new();
-        for (&name, ours) in &self.0 {
+        for (name, ours) in &self.0 {
+            let name = name.as_str();
             let in_file = || in_files.get(name.strip_prefix("OMPI_MCA_")?).cloned();
             let (Some(theirs), Some(ours)) = (var(name).or_else(in_file), ours) else { continue };
             let is_choice = name == "FI_PROVIDER" || mpi::forced(false).any(|(key, _)| key == name);
@@ -125,7 +126,7 @@ impl Environment {
     /// Has Open MPI pass libfabric's variables on over ssh, as MPICH does unasked.
     pub fn forward_over_ssh(&mut self) {
         let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-        let mut names: Vec<_> = inherited.filter(|name| !self.0.contains_key(&**name)).collect();
+        let mut names: Vec<_> = inherited.filter(|name| !self.0.contains_key(name)).collect();
         let ours = self.0.iter().filter(|(_, value)| value.is_some());
         names.extend(ours.map(|(name, _)| name.to_string()));
         names.retain(|name| name.starts_with("FI_"));
@@ -139,9 +140,25 @@ impl Environment {
         self.set("PMIX_MCA_pmdl_ompi_include_envars", Some("OMPI_*,OPAL_*,FI_*"));
     }
 
+    /// Repeats what selects the transport in the form that Apptainer prefers to an image's own settings.
+    /// That form also survives `--cleanenv`.
+    pub fn with_apptainer(mut self) -> Self {
+        let is_needed = |name: &str| {
+            ["FI_PROVIDER", "FI_PROVIDER_PATH"].contains(&name)
+                // Apptainer would run the commands that a notice quotes.
+                || (name.starts_with("FI_AUTHKEY_") && name != NOTICE)
+                || mpi::forced(false).any(|(key, _)| key == name)
+        };
+        let needed = self.0.iter().filter(|(name, _)| is_needed(name));
+        let copies: Vec<_> =
+            needed.map(|(name, value)| (format!("APPTAINERENV_{name}"), value.clone())).collect();
+        self.0.extend(copies);
+        self
+    }
+
     /// What removes these variables again from an environment that has inherited them.
     pub fn undone(self) -> Self {
-        let is_inherited = |(name, value): &(&str, Option<OsString>)| {
+        let is_inherited = |(name, value): &(String, Option<OsString>)| {
             value.is_some() && env::var_os(name) == *value
         };
         Self(self.0.into_iter().filter(is_inherited).map(|(name, _)| (name, None)).collect())
@@ -158,7 +175,7 @@ impl Environment {
 
     /// The lines that Slurm takes from a TaskProlog.
     pub fn for_task_prolog(&self) -> String {
-        let line = |(name, value): (&&str, &Option<OsString>)| match value {
+        let line = |(name, value): (&String, &Option<OsString>)| match value {
             Some(value) => format!("export {name}={}\n", one_line(value.display())),
             None => format!("unset {name}\n"),
         };

@@ -68,11 +68,10 @@ impl KeyService {
     }
 }
 
-/// Adds the prefix `uUID.`, unless `name` has such a prefix or is the number of a scheduler's job.
+/// Adds the prefix `uUID.`, unless `name` has such a prefix or is that of a scheduler's job.
 fn qualify(name: JobId, uid: u32) -> Result<JobId> {
-    let is_number = |text: &str| text.parse::<u32>().is_ok();
     let prefix = name.as_str().strip_prefix('u').and_then(|rest| rest.split_once('.'));
-    if is_number(name.as_str()) || prefix.is_some_and(|(owner, _)| is_number(owner)) {
+    if name.is_schedulers() || prefix.is_some_and(|(owner, _)| owner.parse::<u32>().is_ok()) {
         return Ok(name);
     }
     Ok(format!("u{uid}.{name}").parse()?)
@@ -130,8 +129,8 @@ mod tests {
     fn a_plain_name_is_a_job_of_the_users_own() {
         let qualified = |name: &str| qualify(name.parse().unwrap(), 7).unwrap().to_string();
         assert_eq!(
-            ["sim", "up.1", "42", "u8.sim"].map(qualified),
-            ["u7.sim", "u7.up.1", "42", "u8.sim"]
+            ["sim", "up.1", "42", "pbs:1.a", "u8.sim"].map(qualified),
+            ["u7.sim", "u7.up.1", "42", "pbs:1.a", "u8.sim"]
         );
     }
 }

@@ -19,6 +19,7 @@ mod output;
 mod parse;
 mod plugin;
 mod run;
+mod scheduler;
 mod service;
 mod slurm;
 mod status;
@@ -87,6 +88,8 @@ enum Command {
     Boot(AdminCommand<boot::Command>),
     /// Run Slurm's hooks, or the services that renew and watch its jobs
     Slurm(slurm::Args),
+    /// Start, renew and end the jobs of a scheduler other than Slurm
+    Scheduler(scheduler::Args),
     /// Print the script with which a shell completes this program's arguments
     Completions { shell: Shell },
     /// Write this program's manual pages into a folder
@@ -138,6 +141,7 @@ fn main() -> ExitCode {
             boot::run(&admin, &format, command).map(done)
         }
         Command::Slurm(args) => slurm::run(&args),
+        Command::Scheduler(args) => scheduler::run(args).map(done),
         Command::Completions { shell } => print_completions(shell).map(done),
         Command::Manual { folder } => write_manual(&folder).map(done),
     };

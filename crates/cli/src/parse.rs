@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use authkey_cluster::{BadNodeList, NodeList, config};
 use authkey_proto::shared::{KeyError, MAX_LIFETIME};
+use nix::unistd::User;
 
 pub fn duration(text: &str) -> Result<Duration, String> {
     config::duration(text)
@@ -20,4 +21,10 @@ pub fn expiry(text: &str) -> Result<Duration, String> {
 /// A list of nodes, checked here and expanded by the authority.
 pub fn node_list(text: &str) -> Result<String, BadNodeList> {
     text.parse::<NodeList>().map(|_| text.into())
+}
+
+/// A user's name or uid.
+pub fn user(text: &str) -> Result<u32, String> {
+    let uid = text.parse().ok().or_else(|| Some(User::from_name(text).ok()??.uid.as_raw()));
+    uid.ok_or_else(|| "this host has no such user; give another name, or a uid".into())
 }

@@ -10,6 +10,8 @@ mod watch;
 
 use anyhow::Result;
 use authkey_cluster::control::{self, Request};
+use authkey_scheduler::Host;
+use authkey_scheduler::slurm::sluids;
 
 use self::job_file::JobFile;
 use self::variables::slurm_var;
@@ -53,15 +55,19 @@ pub fn run(Args { config_arg, command }: &Args) -> Result<u8> {
         Command::PrologCtld => job_start::announce(&config_arg.load(&[])?)?,
         Command::Prolog => job_start::prepare(config_arg)?,
         Command::TaskProlog => return task_prolog::run(config_arg),
-        // Whatever the configuration says now, the job may have a grant.
-        Command::Epilog => {
-            let (number, socket) = (slurm_var("SLURM_JOB_ID")?, config_arg.agent_socket());
-            JobFile::remove(number);
-            if socket.exists() {
-                control::ask(&socket, &Request::Finish(number))?;
-            }
-        }
+        Command::Epilog => epilog(config_arg)?,
         Command::Health { resume } => health::run(config_arg, *resume)?,
     }
     Ok(0)
+}
+
+/// Whatever the configuration says now, the job may have a grant.
+fn epilog(config_arg: &ConfigArg) -> Result<()> {
+    let (number, config) = (slurm_var("SLURM_JOB_ID")?, config_arg.load(&[]).unwrap_or_default());
+    JobFile::remove(number);
+    sluids::forget(&Host::new(&config), number);
+    if config.agent.socket.exists() {
+        control::ask(&config.agent.socket, &Request::Finish(number))?;
+    }
+    Ok(())
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use authkey_io::site::{self, ConfigError};
 use authkey_io::{SITE_AGENT, host};
-use authkey_proto::NodeName;
+use authkey_proto::{JobPrefix, NodeName};
 use ipnet::IpNet;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -206,6 +206,8 @@ pub struct SlurmConfig {
     /// How long a job waits for its grants before it is requeued.
     pub start_timeout: ConfigDuration,
     pub identity: PathBuf,
+    /// That of the identity, which nodes need in order to name a job.
+    pub prefix: Option<JobPrefix>,
     /// `scontrol` is looked for in the same folder.
     pub squeue: PathBuf,
 }
@@ -221,6 +223,7 @@ impl Default for SlurmConfig {
             interval: ConfigDuration(Duration::from_secs(30)),
             start_timeout: ConfigDuration(Duration::from_secs(20)),
             identity: "/etc/authkey/scheduler.pem".into(),
+            prefix: None,
             squeue: "squeue".into(),
         }
     }

@@ -13,7 +13,7 @@ use authkey_trust::Fingerprint;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Level;
-use crate::wire::{AuditPage, AuditQuery, JoinToken, Refusal};
+use crate::wire::{AuditPage, AuditQuery, JobRef, JoinToken, Refusal};
 
 pub const MAX_REQUEST: usize = 64 * 1024;
 /// This is longer than the agent waits for the authority.
@@ -24,9 +24,9 @@ pub const ENROL_TIMEOUT: Duration = Duration::from_secs(180);
 /// What the program asks. Those before `Status` are for root and the agent's own user.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Gets ready for the scheduler's job of this number. Gives [`Response::Done`].
-    Prepare(u32),
-    /// Ends that job on this node. Gives [`Response::Done`].
+    /// Gets ready for a scheduler's job. Gives [`Response::Done`].
+    Prepare(JobRef),
+    /// Ends Slurm's job of this number on this node. Gives [`Response::Done`].
     Finish(u32),
     /// Enrols the node now. Gives [`Response::Enrolled`].
     Enrol(Option<JoinToken>),

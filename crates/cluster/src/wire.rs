@@ -16,7 +16,7 @@ use std::time::{Duration, SystemTime};
 
 use authkey_audit::{ChainHead, Position};
 use authkey_proto::shared::{KeyError, KeyResponse};
-use authkey_proto::{DenyReason, JobId, NodeName};
+use authkey_proto::{DenyReason, JobId, JobPrefix, NodeName};
 use authkey_trust::enrol::{self, Challenge, Enrolment};
 use authkey_trust::{Grant, Roots};
 use serde::{Deserialize, Serialize};
@@ -31,10 +31,12 @@ pub use self::enforcer::{
     PortPolicy,
 };
 pub use self::node::{
-    Evidence, JobAssignment, JobAttempt, NodeHealth, NodeReport, NodeRequest, NodeSnapshot,
-    NodeState, NodeUpdate, QuoteChallenge, Receipt, Revision,
+    Evidence, JobAssignment, NodeHealth, NodeReport, NodeRequest, NodeSnapshot, NodeState,
+    NodeUpdate, QuoteChallenge, Receipt, Revision,
 };
-pub use self::scheduler::{JobComponent, JobListing, JobState, SchedulerRequest};
+pub use self::scheduler::{
+    JobAttempt, JobComponent, JobListing, JobRef, JobState, SchedulerRequest,
+};
 
 /// The authority answers [`NodeRequest::Watch`] within this time, even if nothing has changed.
 pub const WATCH_TIMEOUT: Duration = Duration::from_secs(30);
@@ -100,8 +102,14 @@ pub enum Response {
     Grant(Grant),
     /// Ask again on this connection, with a quote.
     QuoteChallenge(QuoteChallenge),
-    /// How long a grant lasts, and the job numbers whose end the authority waits to hear of.
-    Followed(Duration, Vec<u32>),
+    Followed {
+        /// How long a grant lasts.
+        lease: Duration,
+        /// That of the scheduler's identity.
+        prefix: Option<JobPrefix>,
+        /// The jobs whose end the authority waits to hear of.
+        numbers: Vec<u32>,
+    },
     /// The admissions were made, except those of the nodes whose revocations stand.
     Admitted {
         /// How many nodes were not so already.
@@ -136,6 +144,8 @@ pub enum Response {
     ClockIsWrong(bool),
     AuditPage(AuditPage),
     NodeAt(Option<NodeName>),
+    /// Those of the named jobs that were not running. The request was carried out for the others.
+    NotRunning(Vec<JobId>),
 }
 
 /// A denial, with what more there is to say.

@@ -89,7 +89,7 @@ impl Port {
 
 pub struct Scanner {
     uid: u32,
-    list_processes: Box<dyn Fn() -> io::Result<Processes> + Send>,
+    list_processes: Box<dyn FnMut() -> io::Result<Processes> + Send>,
     /// The name of a variable to note of each process.
     pub variable: &'static str,
     destroyed: DestroyedSockets,
@@ -108,7 +108,7 @@ impl Scanner {
     /// Watches the processes that `list_processes` gives, which belong to the user `uid`.
     pub fn new(
         uid: u32,
-        list_processes: impl Fn() -> io::Result<Processes> + Send + 'static,
+        list_processes: impl FnMut() -> io::Result<Processes> + Send + 'static,
     ) -> io::Result<Self> {
         Ok(Self {
             uid,

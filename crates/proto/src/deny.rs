@@ -88,7 +88,7 @@ reasons! {
     NoLedger = 21, "an agent can't read the authority's ledger of keys and revocations",
         "run `authkey key list` on that node, which says what to mend";
     NotInJob = 22, "the process is in no job of the scheduler's, and in none of its user's own",
-        "start it with srun or sbatch, or with `authkey run --hosts`";
+        "start it through the scheduler, as with srun or sbatch, or with `authkey run --hosts`";
     NoGrant = 23, "the authority has no grant for the job",
         "use a partition that has authkey turned on, or have the administrator run `authkey doctor`";
     NotInGrant = 24, "a node is not one of the job's",

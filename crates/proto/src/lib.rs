@@ -38,7 +38,7 @@ pub use format::{Format, FormatError};
 pub use key::{BadKey, Key};
 pub use lease::{Epoch, Identity, Lease};
 pub use method::{BadMethods, Method, Methods};
-pub use name::{BadJobId, BadLabel, BadNodeName, JobId, Label, NodeName};
+pub use name::{BadJobId, BadJobPrefix, BadLabel, BadNodeName, JobId, JobPrefix, Label, NodeName};
 pub use peer_table::{PeerTable, PendingPeer};
 pub use proof::{Attempt, Authorized, Proved, Prover, ProverError, Role, Secret, Statement, Step};
 pub use rate_limiter::RateLimiter;

@@ -17,18 +17,6 @@ pub trait Scheduler: Debug + Send + Sync {
     /// Puts a job back in the queue. With `hold`, it stays there until someone releases it. The
     /// scheduler may refuse, as it does for an interactive job.
     fn requeue(&self, number: u32, hold: bool) -> Result<(), Error>;
-
-    /// The job that the process `pid` of this host is in, by evidence that only root can change.
-    fn job_of_process(&self, pid: u32) -> Option<JobStep>;
-}
-
-/// The part of a job that a process is in.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct JobStep {
-    /// The scheduler's number for the job, or for that component of it.
-    pub number: u32,
-    /// The step's name, for audit records.
-    pub step: Option<String>,
 }
 
 /// The scheduler could not be asked, or refused. The text has the cause and a remedy.

@@ -51,7 +51,6 @@ mod tests {
     use authkey_cluster::wire::{JobAttempt, JobComponent};
 
     use super::*;
-    use crate::JobStep;
 
     /// It lists jobs 1 to 3, hides job 4 from its list, says nothing of job 5, fails on job 0, and has
     /// no others.
@@ -85,10 +84,6 @@ mod tests {
         }
 
         fn requeue(&self, _: u32, _: bool) -> Result<(), Error> {
-            unreachable!()
-        }
-
-        fn job_of_process(&self, _: u32) -> Option<JobStep> {
             unreachable!()
         }
     }

@@ -1,19 +1,19 @@
 //! Slurm.
 
-mod cgroups;
+pub(crate) mod cgroups;
 mod command;
 pub mod site;
+pub mod sluids;
 mod squeue;
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use authkey_cluster::config::{Config, SlurmConfig};
 use authkey_cluster::wire::JobComponent;
 
-pub use self::cgroups::Cgroups;
+pub use self::cgroups::JobCgroups;
 pub use self::squeue::{components_of_job, parse_squeue};
-use crate::interface::{Error, JobStep, Scheduler};
+use crate::interface::{Error, Scheduler};
 
 /// The text of `ESLURM_INVALID_JOB_ID`, which is slurmctld's own answer. Slurm doesn't translate it.
 const NO_SUCH_JOB: &str = "Invalid job id specified";
@@ -24,12 +24,11 @@ const LAUNCH_TIME: Duration = Duration::from_secs(30);
 #[derive(Debug)]
 pub(crate) struct SlurmScheduler {
     config: SlurmConfig,
-    cgroups: PathBuf,
 }
 
 impl SlurmScheduler {
     pub(crate) fn new(config: &Config) -> Self {
-        Self { config: config.slurm.clone(), cgroups: config.agent.cgroups.clone() }
+        Self { config: config.slurm.clone() }
     }
 }
 
@@ -56,9 +55,5 @@ impl Scheduler for SlurmScheduler {
 
     fn requeue(&self, number: u32, hold: bool) -> Result<(), Error> {
         site::requeue(&self.config, number, hold)
-    }
-
-    fn job_of_process(&self, pid: u32) -> Option<JobStep> {
-        Cgroups(&self.cgroups).locate("/proc".as_ref(), pid)
     }
 }

@@ -11,7 +11,7 @@ use authkey_cluster::wire::{
     Request, Response, SchedulerRequest,
 };
 use authkey_io::file::FileError;
-use authkey_proto::JobId;
+use authkey_proto::{JobId, JobPrefix};
 use authkey_trust::Roots;
 use authkey_trust::mtls::{ClientCredential, ClientIdentity};
 
@@ -53,9 +53,23 @@ impl IdentityClient {
 
     /// Has the authority add an identity, and gives its holder.
     pub fn add_identity(&self, name: &str, role: ClientRole) -> Result<Self, CallError> {
+        self.add(name, role, None)
+    }
+
+    /// The same for a scheduler that is named by its prefix.
+    pub fn add_scheduler(&self, prefix: &str) -> Result<Self, CallError> {
+        self.add(prefix, ClientRole::Scheduler, prefix.parse().ok())
+    }
+
+    fn add(
+        &self,
+        name: &str,
+        role: ClientRole,
+        prefix: Option<JobPrefix>,
+    ) -> Result<Self, CallError> {
         let identity = ClientIdentity::generate(self.roots.clone()).expect("there is randomness");
         let name = name.parse().expect("a plain word");
-        let info = IdentityInfo { name, role, key: identity.fingerprint() };
+        let info = IdentityInfo { name, role, key: identity.fingerprint(), prefix };
         self.call(AdminRequest::AddIdentity(info))?;
         Ok(Self::of(self.address, &identity))
     }

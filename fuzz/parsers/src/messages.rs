@@ -251,7 +251,7 @@ fn authority_responses() -> Vec<wire::Response> {
 fn control_frames() -> Vec<Vec<u8>> {
     let register =
         control::Request::RegisterUserJob { name: job(), run_id: 1, nodes: "n[1-2]".into() };
-    [control::Request::Prepare(42), register]
+    [control::Request::Prepare(wire::JobRef::Number(42)), register]
         .iter()
         .map(|request| frame::encode(request).unwrap())
         .collect()

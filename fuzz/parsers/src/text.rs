@@ -9,7 +9,7 @@ mod list_file;
 mod parse;
 
 use std::fmt::{Debug, Display};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::LazyLock;
 
@@ -19,14 +19,14 @@ use authkey_cluster::wire::JoinToken;
 use authkey_net::{Interface, MacAddress, Vlan};
 use authkey_proto::shared::{MAX_LIFETIME, SharedKey};
 use authkey_proto::{JobId, Key, Methods, NodeName, key_file};
-use authkey_scheduler::slurm::{Cgroups, parse_squeue};
+use authkey_scheduler::slurm::parse_squeue;
+use authkey_scheduler::{Host, job_of_process};
 use authkey_trust::Fingerprint;
 use authkey_trust::boot::PcrSelection;
 
 use crate::samples::{node, shared_key};
 use crate::{Target, folder_of, scratch_file, texts};
 
-const TASK_V1: &str = "slurm_n1/uid_1/job_5/step_0";
 const TASK_V2: &str = "system.slice/slurmstepd.scope/job_5/step_0/user/task_0";
 
 pub const TARGET: Target = Target(&[
@@ -51,7 +51,7 @@ pub const TARGET: Target = Target(&[
     (admissions, || texts(&[format!("Ours\nIP;Rack;EK;Name\n::2/64;#4;{};n1\n", "ab".repeat(32))])),
     (token, || texts(&[format!("n0 x\nn1 {}\n", JoinToken([1; 32].into()).reveal())])),
     (jobs, || texts(&["RUNNING|7|N/A|5|1|n[1-3]|batch\nCOMPLETING|9|8|5|0||plain,batch\n"])),
-    (cgroup, || texts(&[format!("0::/{TASK_V2}\n"), format!("1:cpu:/\n6:freezer:/{TASK_V1}\n")])),
+    (cgroup, || texts(&[format!("0::/{TASK_V2}\n"), "1:cpu:/\n0::/\n".into()])),
     (interface, || texts(&["pf0hpf", "eth0.7", "a_b-c"])),
     (printed::<MacAddress>, || texts(&["02:00:00:aB:cd:01"])),
     (printed::<Vlan>, || texts(&["1", "4094"])),
@@ -187,14 +187,20 @@ fn jobs(bytes: &[u8]) -> Option<()> {
 /// Only job 5 has cgroups, so no text can put a process in another.
 fn cgroup(bytes: &[u8]) -> Option<()> {
     static MOUNT: LazyLock<PathBuf> = LazyLock::new(|| {
-        for task in [&format!("freezer/{TASK_V1}"), TASK_V2] {
-            scratch_file(&format!("cgroup/{task}/cgroup.procs"), b"");
+        for folder in Path::new(TASK_V2).ancestors() {
+            let members: &[u8] = if folder == Path::new(TASK_V2) { b"9\n" } else { b"" };
+            scratch_file(&format!("cgroup/{}/cgroup.procs", folder.display()), members);
         }
         folder_of(&scratch_file("cgroup/cgroup.procs", b"")).into()
     });
     let file = scratch_file("proc/9/cgroup", bytes);
-    let found = Cgroups(&MOUNT).locate(folder_of(folder_of(&file)), 9)?;
-    assert_eq!(found.number, 5);
+    let host = Host {
+        cgroups: MOUNT.clone(),
+        proc: folder_of(folder_of(&file)).into(),
+        notes: MOUNT.clone(),
+    };
+    let found = job_of_process(&host, 9)?;
+    assert_eq!(found.job, authkey_cluster::wire::JobRef::Number(5));
     assert!(found.step.is_none_or(|step| step == "0"));
     Some(())
 }

@@ -8,7 +8,7 @@ use authkey_io::{frame, host};
 use authkey_proto::DenyReason::Malformed;
 use authkey_proto::JobId;
 use authkey_proto::rpc::{Request, Response};
-use authkey_scheduler::{JobStep, Scheduler};
+use authkey_scheduler::{Host, JobStep, job_of_process};
 use nix::sys::socket::{
     ControlMessageOwned, MsgFlags, UnixCredentials, recvmsg, setsockopt, sockopt,
 };
@@ -24,7 +24,7 @@ use crate::server::ClientProcess;
 /// names that pid as the sender, and the process outlives the reading of its cgroup, it is the
 /// client.
 pub(super) fn attest(
-    scheduler: &dyn Scheduler,
+    host: &Host,
     client: &ClientProcess,
 ) -> io::Result<(Option<JobStep>, Option<JobId>)> {
     let stream = &*client.stream;
@@ -40,7 +40,7 @@ pub(super) fn attest(
         _ => return Err(io::Error::other(Malformed)),
     };
     let is_sender = sender.uid() == client.uid && sender.pid().unsigned_abs() == client.pid;
-    let step = scheduler.job_of_process(client.pid);
+    let step = job_of_process(host, client.pid);
     Ok((step.filter(|_| is_sender && process.is_some_and(is_alive)), claim))
 }
 

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use authkey_audit::{Event, Record};
+use authkey_cluster::wire::JobRef;
 use authkey_io::{WorkerContext, frame};
 use authkey_policy::Requester;
+use authkey_proto::JobId;
 use authkey_proto::rpc::{self, Request, Response};
 
 use super::job_lookup::JobLookup;
@@ -39,10 +41,9 @@ impl ClientHandler for Arc<Node> {
             let addresses = certificate.map(|certificate| certificate.addresses().to_vec());
             return frame::send(stream, &Response::Addresses(addresses.unwrap_or_default()));
         }
-        let (job_step, claim) = attestor::attest(&*self.scheduler, &client)?;
-        let number = job_step.as_ref().map(|job_step| job_step.number);
-        client.step = job_step.and_then(|job_step| job_step.step);
-        let lookup = JobLookup { node: self, uid: client.uid, number, claim };
+        let (step, claim) = attestor::attest(&self.host, &client)?;
+        client.step = step.as_ref().and_then(|step| step.step.clone());
+        let lookup = JobLookup { node: self, uid: client.uid, step, claim };
         let refusal = match lookup.find_service() {
             Ok(Some(service)) => {
                 stream.set_write_timeout(None)?;
@@ -61,7 +62,12 @@ impl ClientHandler for Arc<Node> {
             Err(refusal) => refusal,
         };
         let record = Record {
-            job: number.and_then(|number| number.to_string().parse().ok()),
+            job: lookup.step.map(|step| match step.job {
+                JobRef::Name(name) => name,
+                JobRef::Number(number) => {
+                    JobId::numbered(self.client.config.slurm.prefix.as_ref(), number)
+                }
+            }),
             uid: client.uid,
             pid: Some(client.pid),
             step: client.step,

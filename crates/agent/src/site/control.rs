@@ -8,13 +8,13 @@ use authkey_authority_client::{CallError, REQUEST_TIMEOUT};
 use authkey_cluster::control::{
     ENROL_TIMEOUT, JobStatus, MAX_REQUEST, Request, Response, Status, StepFinding,
 };
-use authkey_cluster::wire::{self, NodeRequest, Refusal};
+use authkey_cluster::wire::{self, JobRef, NodeRequest, Refusal};
 use authkey_io::{frame, host, lock};
 use authkey_proto::DenyReason::{
     AuditFailed, NoAuthority, NoGrant, NoLedger, NoTpm, NotInJob, NotPermitted, WrongUser,
 };
 use authkey_proto::{Clock, Key};
-use authkey_scheduler::JobStep;
+use authkey_scheduler::{JobStep, job_of_process};
 
 use super::health;
 use super::job::Job;
@@ -54,9 +54,9 @@ fn answer(node: &Node, client: &ClientProcess, request: Request) -> Result<Respo
             _ => unexpected,
         },
         Request::AuditLevelChoice(level) => {
-            let JobStep { number, step } =
-                node.scheduler.job_of_process(client.pid).ok_or(NotInJob)?;
-            let lookup = JobLookup { node, uid, number: Some(number), claim: None };
+            let found = job_of_process(&node.host, client.pid).ok_or(NotInJob)?;
+            let step = found.step.clone();
+            let lookup = JobLookup { node, uid, step: Some(found), claim: None };
             let service = lookup.find_service()?.ok_or_else(|| lookup.deny_without_job())?;
             if service.identity.uid != uid {
                 return Err(WrongUser.into());
@@ -79,15 +79,20 @@ fn answer(node: &Node, client: &ClientProcess, request: Request) -> Result<Respo
             node.client.audit_denial(record, &why);
             Err(why)
         }
-        Request::Prepare(number) => {
-            match (JobLookup { node, uid, number: Some(number), claim: None }).find_service()? {
+        Request::Prepare(job) => {
+            let is_slurms = matches!(job, JobRef::Number(_));
+            let lookup =
+                JobLookup { node, uid, step: Some(JobStep { job, step: None }), claim: None };
+            match lookup.find_service()? {
                 Some(_) => Ok(Response::Done),
-                None => Err(node.client.offline_reason().unwrap_or(NoGrant.into())),
+                // Slurm's prolog keeps asking, on every node of the job, so it spares the authority.
+                None if is_slurms => Err(node.client.offline_reason().unwrap_or(NoGrant.into())),
+                None => Err(lookup.deny_without_job()),
             }
         }
         Request::Finish(number) => {
             node.update(|state| {
-                let Some(job) = state.scheduler_job(number) else { return };
+                let Some(job) = state.scheduler_job(&JobRef::Number(number)) else { return };
                 let mut finished = job.assignment.attempts.clone();
                 finished.retain(|attempt| attempt.id == number);
                 state.cache.unreported.finished.extend(finished);

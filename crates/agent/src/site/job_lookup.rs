@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use authkey_authority_client::ask;
-use authkey_cluster::wire::{NodeRequest, Refusal, Response};
+use authkey_cluster::wire::{JobRef, NodeRequest, Refusal, Response};
 use authkey_proto::DenyReason::{JobEnded, NoAuthority, NoGrant, NoTpm, NotInJob, WrongUser};
 use authkey_proto::JobId;
+use authkey_scheduler::JobStep;
 
 use super::job::Job;
 use super::node::{Node, URGENT_TIMEOUT};
@@ -20,17 +21,17 @@ const JOB_START_TIMEOUT: Duration = Duration::from_millis(2500);
 pub(super) struct JobLookup<'a> {
     pub(super) node: &'a Node,
     pub(super) uid: u32,
-    /// The number of the scheduler's job that the process is in.
-    pub(super) number: Option<u32>,
-    /// The job that its environment names, which counts only if the same user has registered it.
+    /// The part of a scheduler's job that the process is in.
+    pub(super) step: Option<JobStep>,
+    /// The job that its environment names. That counts only for the same user's job, and for a
+    /// scheduler's only if the process is a login.
     pub(super) claim: Option<JobId>,
 }
 
 impl JobLookup<'_> {
     /// Gives `None` if the process is in no job that this node has.
     pub(super) fn find_service(&self) -> Result<Option<Arc<JobService>>, Refusal> {
-        let is_known = self.job(&self.node.state()).is_some();
-        if !is_known && (self.number.is_some() || self.claim.is_some()) {
+        if self.may_have_newer_job(&self.node.state()) {
             self.node.refresh();
         }
         let found = self.node.wait_for(JOB_START_TIMEOUT, |state| {
@@ -44,11 +45,27 @@ impl JobLookup<'_> {
     }
 
     fn job<'a>(&self, state: &'a State) -> Option<&'a Job> {
-        if let Some(job) = self.number.and_then(|number| state.scheduler_job(number)) {
-            return Some(job);
+        let located = self.step.as_ref().and_then(|step| state.scheduler_job(&step.job));
+        let claimed = self.claim.as_ref().and_then(|claim| state.jobs.get(claim));
+        let claimed = claimed.filter(|job| job.assignment.uid == self.uid);
+        if self.is_login() {
+            claimed.or(located)
+        } else {
+            located.or(claimed.filter(|job| job.is_user_job()))
         }
-        let claimed = state.jobs.get(self.claim.as_ref()?);
-        claimed.filter(|job| job.is_user_job() && job.assignment.uid == self.uid)
+    }
+
+    fn is_login(&self) -> bool {
+        self.step.as_ref().is_some_and(JobStep::is_login)
+    }
+
+    /// Whether the process may be in a job of which the node has yet to hear.
+    fn may_have_newer_job(&self, state: &State) -> bool {
+        match (self.job(state), &self.claim) {
+            (Some(job), Some(claim)) => self.is_login() && job.assignment.job != *claim,
+            (Some(_), None) => false,
+            (None, claim) => self.step.is_some() || claim.is_some(),
+        }
     }
 
     fn deny_after_timeout(&self) -> Refusal {
@@ -67,12 +84,13 @@ impl JobLookup<'_> {
         if claimed.is_some_and(|job| job.assignment.uid != self.uid) {
             return WrongUser.into();
         }
-        let Some(number) = self.number else {
-            // The names of users' jobs start with a u. An offline node may not know of such a job.
-            let is_user_job = self.claim.as_ref().is_some_and(|job| job.as_str().starts_with('u'));
+        let Some(JobStep { job, .. }) = &self.step else {
+            // An offline node may not know of a user's job.
+            let is_user_job = self.claim.as_ref().is_some_and(|job| !job.is_schedulers());
             return offline_reason.filter(|_| is_user_job).unwrap_or(NotInJob.into());
         };
-        if state.cache.unreported.finished.iter().any(|attempt| attempt.id == number) {
+        if state.cache.unreported.finished.iter().any(|attempt| JobRef::Number(attempt.id) == *job)
+        {
             return JobEnded.into();
         }
         if let Some(why) = offline_reason {
@@ -81,7 +99,7 @@ impl JobLookup<'_> {
         drop(state);
         let checked = self.node.connect_for_user(self.uid).and_then(|mut connection| {
             connection.set_timeout(URGENT_TIMEOUT);
-            ask!(connection, NodeRequest::CheckJob(number), Response::Done => ())
+            ask!(connection, NodeRequest::CheckJob(job.clone()), Response::Done => ())
         });
         checked.map_or_else(Refusal::from, |()| NoGrant.into())
     }

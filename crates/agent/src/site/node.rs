@@ -12,7 +12,7 @@ use authkey_io::{Waker, lock};
 use authkey_policy::Requester;
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse};
 use authkey_proto::{DenyReason, RateLimiter, text};
-use authkey_scheduler::Scheduler;
+use authkey_scheduler::Host;
 use authkey_telemetry::LatencyHistogram;
 
 use super::cache::CachedState;
@@ -32,7 +32,7 @@ const MIN_CLOCK_JUMP: Duration = Duration::from_secs(2);
 #[derive(Debug)]
 pub(super) struct Node {
     pub(super) client: Client,
-    pub(super) scheduler: Box<dyn Scheduler>,
+    pub(super) host: Host,
     pub(super) cache_writer: CacheWriter<CachedState>,
     pub(super) renewer_waker: Waker,
     pub(super) summaries: Summaries,
@@ -52,7 +52,7 @@ impl Node {
         Ok(Self {
             state: State::new(CachedState::load(&client.config)?).into(),
             state_changed: Condvar::new(),
-            scheduler: authkey_scheduler::configured(&client.config),
+            host: Host::new(&client.config),
             cache_writer: CacheWriter::start(move |cache| file.store(cache))?,
             renewer_waker: Waker::new()?,
             summaries: Summaries::new()?,

@@ -9,7 +9,7 @@ use std::sync::mpsc::SyncSender;
 use std::time::Instant;
 
 use authkey_authority_client::Client;
-use authkey_cluster::wire::{JoinToken, NodeUpdate, Refusal};
+use authkey_cluster::wire::{JobRef, JoinToken, NodeUpdate, Refusal};
 use authkey_io::lock;
 use authkey_proto::{DenyReason, JobId};
 use authkey_trust::mtls::ClientCredential;
@@ -58,10 +58,14 @@ impl State {
         }
     }
 
-    pub(super) fn scheduler_job(&self, number: u32) -> Option<&Job> {
-        self.jobs
-            .values()
-            .find(|job| job.assignment.attempts.iter().any(|attempt| attempt.id == number))
+    pub(super) fn scheduler_job(&self, job: &JobRef) -> Option<&Job> {
+        match job {
+            JobRef::Name(name) => self.jobs.get(name).filter(|job| !job.is_user_job()),
+            JobRef::Number(number) => self
+                .jobs
+                .values()
+                .find(|job| job.assignment.attempts.iter().any(|attempt| attempt.id == *number)),
+        }
     }
 
     /// The agent never goes back to an older policy. One may come from a restored authority, or late

@@ -8,9 +8,9 @@ use std::net::SocketAddr;
 use std::time::{Instant, SystemTime};
 
 use authkey_audit::{Event, Record};
-use authkey_cluster::wire::{ClientRole, Refusal};
+use authkey_cluster::wire::{ClientRole, IdentityInfo, Refusal};
 use authkey_io::lock;
-use authkey_proto::{Clock, DenyReason, Label, NodeName};
+use authkey_proto::{Clock, DenyReason, JobPrefix, Label, NodeName};
 use authkey_trust::Fingerprint;
 use authkey_trust::enrol::Enrolment;
 use authkey_trust::mtls::Claim;
@@ -36,6 +36,13 @@ pub struct AdminHandler<'a> {
     pub api: &'a Api,
     pub name: Label,
     pub from: SocketAddr,
+}
+
+/// Serves one request of a scheduler.
+pub struct SchedulerHandler<'a> {
+    pub api: &'a Api,
+    /// No job is touched that does not have this.
+    pub prefix: Option<JobPrefix>,
 }
 
 impl Api {
@@ -94,13 +101,16 @@ impl Api {
         }
     }
 
-    /// Gives the name of the client's identity.
-    pub(super) fn require_role(&self, client: &Client, role: ClientRole) -> Result<Label, Refusal> {
+    pub(super) fn require_role(
+        &self,
+        client: &Client,
+        role: ClientRole,
+    ) -> Result<IdentityInfo, Refusal> {
         if let Client::Identity(key) = client
             && let Some(identity) = self.state().records.identities.get(key)
             && identity.role == role
         {
-            return Ok(identity.name.clone());
+            return Ok(identity.clone());
         }
         let whose = match role {
             ClientRole::Admin => "an administrator's",

@@ -5,7 +5,7 @@ use std::time::Duration;
 use authkey_audit::{Event, Record};
 use authkey_cluster::wire::{
     AdminRequest, ClientRole, EnforcerRequest, NodeRequest, Refusal, Request, Response,
-    WATCH_TIMEOUT,
+    SchedulerRequest, WATCH_TIMEOUT,
 };
 use authkey_proto::shared::KeyRequest;
 use authkey_proto::{Denial, DenyReason, NodeName};
@@ -14,8 +14,8 @@ use tokio::sync::{oneshot, watch};
 use tracing::debug;
 
 use super::Api;
-use super::access::{AdminHandler, NodeHandler};
-use super::connection::Connection;
+use super::access::{AdminHandler, NodeHandler, SchedulerHandler};
+use super::connection::{Connection, Exchange};
 use crate::error::{Error, Result};
 
 /// A job's renewal notifies no watcher, because all jobs are renewed at once. An enforcer learns of
@@ -68,11 +68,16 @@ impl Api {
             Request::Enrol(join) => self.begin_enrolment(connection, *join).map(Reply::Now),
             Request::Activate(answer) => self.finish_enrolment(connection, &answer).map(Reply::Now),
             Request::Scheduler(request) => {
-                self.require_role(&connection.client, ClientRole::Scheduler)?;
-                self.handle_scheduler(&mut connection.exchange, request).map(Reply::Now)
+                let prefix = self.require_role(&connection.client, ClientRole::Scheduler)?.prefix;
+                route_scheduler(
+                    &SchedulerHandler { api: self, prefix },
+                    &mut connection.exchange,
+                    request,
+                )
+                .map(Reply::Now)
             }
             Request::Admin(request) => {
-                let name = self.require_role(&connection.client, ClientRole::Admin)?;
+                let name = self.require_role(&connection.client, ClientRole::Admin)?.name;
                 route_admin(AdminHandler { api: self, name, from: connection.from }, request)
             }
             Request::Node(request) => {
@@ -126,7 +131,7 @@ fn route_node(mut handler: NodeHandler<'_>, request: NodeRequest) -> Result<Repl
         NodeRequest::Certify => handler.sign_certificate()?,
         NodeRequest::Grant(job, evidence) => handler.sign_or_refuse_grant(job, evidence)?,
         NodeRequest::Attest(quote) => handler.deliver_quote(&quote)?,
-        NodeRequest::CheckJob(number) => handler.check_job(number)?,
+        NodeRequest::CheckJob(job) => handler.check_job(&job)?,
         NodeRequest::Keys(requester, request) => handler.manage_keys(requester, request)?,
         NodeRequest::RegisterUserJob { uid, name, run_id, nodes } => {
             handler.register_user_job(uid, &name, run_id, &nodes)?
@@ -150,6 +155,27 @@ fn route_node(mut handler: NodeHandler<'_>, request: NodeRequest) -> Result<Repl
         }
     };
     Ok(Reply::Now(response))
+}
+
+fn route_scheduler(
+    scheduler: &SchedulerHandler<'_>,
+    exchange: &mut Exchange,
+    request: SchedulerRequest,
+) -> Result<Response> {
+    match request {
+        SchedulerRequest::Start(component) => scheduler.start_job(&component),
+        SchedulerRequest::BeginReconcile => Ok(scheduler.begin_reconcile(exchange)),
+        SchedulerRequest::Reconcile(listing, interval) => {
+            let began = exchange.reconcile_began.take().ok_or(DenyReason::Malformed)?;
+            scheduler.reconcile(&listing, interval, began)
+        }
+        SchedulerRequest::ReportFailure(why) => scheduler.report_failure(&why),
+        SchedulerRequest::StartNamed { job, uid, nodes } => {
+            scheduler.start_named(job, uid, &nodes.parse()?)
+        }
+        SchedulerRequest::RenewNamed(jobs) => scheduler.renew_named(jobs),
+        SchedulerRequest::EndNamed(jobs) => scheduler.end_named(jobs),
+    }
 }
 
 fn route_enforcer(mut handler: NodeHandler<'_>, request: EnforcerRequest) -> Reply {

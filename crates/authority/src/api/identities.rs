@@ -38,6 +38,7 @@ impl Api {
                     name: name.clone(),
                     role: ClientRole::Admin,
                     key: new.fingerprint(),
+                    prefix: None,
                 };
                 state.commit(vec![Change::Identity(name, Some(info))])?;
                 self.audit_best_effort(
@@ -70,7 +71,12 @@ impl AdminHandler<'_> {
             "there is an identity {name}; remove it, or name another"
         );
         ensure!(identities.len() < MAX_IDENTITIES, "there are too many identities; remove some");
-        let action = format!("added identity {name} as {:?}, key {}", new.role, new.key);
+        let prefix = new
+            .prefix
+            .as_ref()
+            .map(|prefix| format!(" with the prefix {prefix}"))
+            .unwrap_or_default();
+        let action = format!("added identity {name} as {:?}{prefix}, key {}", new.role, new.key);
         self.api.audit_or_refuse(self.record(Event::Admin, action))?;
         state.commit(vec![Change::Identity(name.clone(), Some(new))])?;
         Ok(Response::Done)

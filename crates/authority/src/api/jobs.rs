@@ -3,13 +3,15 @@
 use std::collections::BTreeSet;
 
 use authkey_audit::{Event, Record};
-use authkey_cluster::wire::{JobAttempt, NodeReport, NodeUpdate, Response, Revision};
+use authkey_cluster::wire::{
+    JobAttempt, JobRef, NodeReport, NodeUpdate, Refusal, Response, Revision,
+};
 use authkey_proto::{Clock, DenyReason, JobId, NodeName};
 
 use super::Api;
 use super::access::NodeHandler;
 use crate::error::Result;
-use crate::model::{Allocation, JobChange, JobRecord};
+use crate::model::{Allocation, Change, JobChange, JobRecord, Revocation};
 use crate::state::State;
 use crate::state::jobs::{Job, JobChanges, allocation_in};
 
@@ -29,6 +31,30 @@ impl Placement<'_> {
         let is_requeued =
             old.runs.get(&self.attempt.id).is_some_and(|run| *run != self.attempt.run);
         old.uid == self.uid && !is_requeued && !self.is_new_run
+    }
+}
+
+/// The changes that one request of a scheduler's makes.
+#[derive(Default)]
+pub struct Round {
+    pub jobs: JobChanges,
+    /// The names that no longer mean the job that they did.
+    pub gone: BTreeSet<JobId>,
+}
+
+impl Round {
+    pub fn change_of(&mut self, name: &JobId, job: &Job) -> &mut JobChange {
+        self.jobs.entry(name.clone()).or_insert_with(|| JobChange::new(&job.record))
+    }
+
+    pub fn into_changes(self, state: &State) -> Vec<Change> {
+        let mut changes = state.records.shared_keys.changes_to_forget(&self.gone);
+        changes.extend(state.edit_recent(
+            [],
+            |old| matches!(old, Revocation::Job(name, ..) if self.gone.contains(name)),
+        ));
+        changes.extend(state.records.jobs.changes(self.jobs));
+        changes
     }
 }
 
@@ -125,8 +151,22 @@ impl NodeHandler<'_> {
         Some(Response::NodeUpdate(update.into(), self.now))
     }
 
-    pub fn check_job(self, number: u32) -> Result<Response, DenyReason> {
-        let (name, job) = self.state.records.jobs.with_number(number).ok_or(DenyReason::NoGrant)?;
+    pub fn check_job(self, job: &JobRef) -> Result<Response, Refusal> {
+        let jobs = &self.state.records.jobs;
+        let found = match job {
+            JobRef::Name(name) if !jobs.all.contains_key(name) => {
+                let why =
+                    format!("the authority has no job {name}; run `authkey scheduler start` first");
+                return Err(Refusal::new(DenyReason::NoGrant, why));
+            }
+            JobRef::Name(name) => jobs.all.get_key_value(name),
+            // The node does not say which Slurm it belongs to.
+            JobRef::Number(number) => jobs
+                .on_node(self.node.name())
+                .find(|(_, job)| !job.record.is_user_job && job.record.runs.contains_key(number))
+                .or_else(|| jobs.with_component(&JobId::numbered(None, *number))),
+        };
+        let (name, job) = found.ok_or(DenyReason::NoGrant)?;
         self.connection.subject = Some((Some(name.clone()), job.record.uid));
         job.check_runs_on(self.node.name())?;
         Ok(Response::Done)

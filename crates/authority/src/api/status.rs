@@ -29,17 +29,19 @@ impl Api {
     }
 
     fn scheduler_failure(&self, state: &State) -> Option<String> {
-        let (status, mut identities) =
-            (&state.records.scheduler, state.records.identities.values());
-        // After an outage of its own, the authority gives the scheduler time to come back.
-        let is_overdue = status.heard.is_some_and(|(heard, due)| {
-            heard.max(state.writable_since) + due.duration_since(heard).unwrap_or_default()
-                < self.clock.now()
-        });
-        let overdue = "the scheduler's list of jobs is overdue; see `systemctl status authkey-slurm`, \
-                       and check that squeue answers";
-        let failure = status.failure.clone().or(is_overdue.then(|| overdue.into()));
-        failure.filter(|_| identities.any(|identity| identity.role == ClientRole::Scheduler))
+        state.records.schedulers.iter().find_map(|(prefix, status)| {
+            // After an outage of its own, the authority gives the scheduler time to come back.
+            let is_overdue = status.heard.is_some_and(|(heard, due)| {
+                heard.max(state.writable_since) + due.duration_since(heard).unwrap_or_default()
+                    < self.clock.now()
+            });
+            let overdue = "the scheduler's list of jobs is overdue; see `systemctl status authkey-slurm`, \
+                           and check that squeue answers";
+            let failure = status.failure.clone().or(is_overdue.then(|| overdue.into()))?;
+            let mut identities = state.records.identities.values();
+            identities.find(|id| id.role == ClientRole::Scheduler && id.prefix == *prefix)?;
+            Some(prefix.as_ref().map_or(failure.clone(), |prefix| format!("{prefix}: {failure}")))
+        })
     }
 
     pub(super) fn overview(&self) -> Overview {
@@ -64,7 +66,13 @@ impl Api {
                 .running()
                 .filter(|(_, job)| job.record.until <= self.clock.now())
                 .count() as u64,
-            reconciled: state.records.scheduler.heard.map(|(heard, _)| to_wall(heard)),
+            reconciled: state
+                .records
+                .schedulers
+                .values()
+                .filter_map(|status| status.heard)
+                .max()
+                .map(|(heard, _)| to_wall(heard)),
             scheduler_failure: self.scheduler_failure(&state),
             database_failure: self
                 .availability

@@ -11,7 +11,6 @@ use authkey_trust::mtls::ClientIdentity;
 use tracing::{error, warn};
 
 use super::Api;
-use super::scheduler::job_number;
 use crate::error::{Error, Result};
 use crate::model::{Change, JobChange, JobRecord};
 use crate::setup;
@@ -215,9 +214,9 @@ impl Api {
             };
             changes.push(Change::Job(name.clone(), Some(JobChange::new(&new))));
         }
-        // The revocation of a scheduler's job ends when the scheduler has forgotten that job.
+        // The revocation of a bare number ends when Slurm has forgotten that job.
         for (name, revokers) in
-            keys.revoked_jobs.iter().filter(|(name, _)| job_number(name).is_none())
+            keys.revoked_jobs.iter().filter(|(name, _)| name.number(None).is_none())
         {
             if !jobs.all.get(name).is_some_and(Job::is_running) {
                 let ended = revokers.iter().filter(|(_, until)| **until <= now);

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use authkey_cluster::wire::{Bindings, BootState, IdentityInfo, QuoteChallenge, Revision};
 use authkey_policy::KeyEntry;
 use authkey_proto::shared::SharedKey;
-use authkey_proto::{JobId, Label, NodeName};
+use authkey_proto::{JobId, JobPrefix, Label, NodeName};
 use authkey_trust::Fingerprint;
 use authkey_trust::boot::PcrValues;
 use serde::{Deserialize, Serialize};
@@ -36,7 +36,7 @@ pub enum Change {
     /// The revocation lasts until this time, and then until the job ends.
     JobRevocation(JobId, Revoker, Option<SystemTime>),
     RecentRevocations(RecentRevocations),
-    Scheduler(SchedulerStatus),
+    Scheduler(Option<JobPrefix>, SchedulerStatus),
     /// Nodes may hand back what they know, once each.
     Recovery(Recovery),
     /// This node has done so, or has been changed since, so that its receipts no longer count.

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use authkey_cluster::wire::{Bindings, BootState, IdentityInfo};
 use authkey_policy::KeyEntry;
 use authkey_proto::shared::SharedKey;
-use authkey_proto::{JobId, Label, NodeName};
+use authkey_proto::{JobId, JobPrefix, Label, NodeName};
 use authkey_trust::Fingerprint;
 
 use super::audit_heads::AuditHeads;
@@ -30,7 +30,7 @@ pub struct Contents {
     pub shared_keys: BTreeMap<SharedKey, KeyEntry>,
     pub job_revocations: BTreeMap<(JobId, Revoker), SystemTime>,
     pub recent_revocations: RecentRevocations,
-    pub scheduler: SchedulerStatus,
+    pub schedulers: BTreeMap<Option<JobPrefix>, SchedulerStatus>,
     pub recovery: Option<Recovery>,
     pub recovered: BTreeSet<NodeName>,
     pub recovered_revocations: Vec<Revocation>,
@@ -56,7 +56,7 @@ impl Contents {
             shared_keys: BTreeMap::new(),
             job_revocations: BTreeMap::new(),
             recent_revocations: Vec::new(),
-            scheduler: SchedulerStatus::default(),
+            schedulers: BTreeMap::new(),
             recovery: None,
             recovered: BTreeSet::new(),
             recovered_revocations: Vec::new(),
@@ -86,8 +86,10 @@ impl Contents {
             Change::Nodes(nodes.collect()),
             Change::Bindings(self.bindings),
             Change::RecentRevocations(self.recent_revocations),
-            Change::Scheduler(self.scheduler),
         ];
+        for (prefix, status) in self.schedulers {
+            changes.push(Change::Scheduler(prefix, status));
+        }
         for (name, key) in self.attested_agents {
             changes.push(Change::AttestedAgent(name, key));
         }

@@ -1,4 +1,4 @@
-//! The jobs, with indexes by node, number and user.
+//! The jobs, with indexes by node, component and user.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::SystemTime;
@@ -81,7 +81,7 @@ pub type JobChanges = BTreeMap<JobId, JobChange>;
 pub struct Jobs {
     pub all: BTreeMap<JobId, Job>,
     by_node: MultiMap<NodeName, JobId>,
-    by_number: HashMap<u32, JobId>,
+    by_component: HashMap<JobId, JobId>,
     by_user: MultiMap<u32, JobId>,
 }
 
@@ -114,9 +114,9 @@ impl Jobs {
         self.by_node.get(node).filter_map(|name| self.all.get_key_value(name))
     }
 
-    /// The job that has one of the scheduler's job numbers as a component.
-    pub fn with_number(&self, number: u32) -> Option<(&JobId, &Job)> {
-        self.all.get_key_value(self.by_number.get(&number)?)
+    /// The Slurm job with a component that would have this name if it were a job by itself.
+    pub fn with_component(&self, component: &JobId) -> Option<(&JobId, &Job)> {
+        self.all.get_key_value(self.by_component.get(component)?)
     }
 
     /// The jobs that `members` name, and all the jobs of the users that they name.
@@ -142,9 +142,7 @@ impl Jobs {
     }
 
     pub(super) fn apply(&mut self, name: JobId, JobChange { record, allocations }: JobChange) {
-        if !record.is_user_job {
-            self.by_number.extend(record.runs.keys().map(|number| (*number, name.clone())));
-        }
+        self.by_component.extend(components(&name, &record).map(|part| (part, name.clone())));
         let job = self.all.entry(name.clone()).or_insert_with(|| Job {
             record: record.clone(),
             allocations: BTreeMap::new(),
@@ -168,13 +166,20 @@ impl Jobs {
     pub(super) fn remove(&mut self, name: &JobId) {
         let Some(job) = self.all.remove(name) else { return };
         self.by_user.remove(&job.record.uid, name);
-        for number in job.record.runs.keys() {
-            if self.by_number.get(number) == Some(name) {
-                self.by_number.remove(number);
+        for part in components(name, &job.record) {
+            if self.by_component.get(&part) == Some(name) {
+                self.by_component.remove(&part);
             }
         }
         for node in job.allocations.keys() {
             self.by_node.remove(node, name);
         }
     }
+}
+
+/// Only Slurm's jobs have any.
+fn components(name: &JobId, record: &JobRecord) -> impl Iterator<Item = JobId> {
+    let is_numbered = |id: &&u32| !record.is_user_job && **id != JobAttempt::NAMED.id;
+    let prefix = name.prefix();
+    record.runs.keys().filter(is_numbered).map(move |id| JobId::numbered(prefix.as_ref(), *id))
 }

@@ -89,7 +89,7 @@ impl State {
                 records.recent_revocations = recent.into();
                 self.watchers.notify_all();
             }
-            Change::Scheduler(status) => records.scheduler = status,
+            Change::Scheduler(prefix, status) => drop(records.schedulers.insert(prefix, status)),
             Change::Recovery(recovery) => {
                 records.recovery = Some(recovery);
                 records.recovered.clear();

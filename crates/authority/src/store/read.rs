@@ -95,7 +95,8 @@ fn administration(database: &mut dyn Database, contents: &mut Contents) -> Resul
         let name: Label = row.parse()?;
         let role: ClientRole =
             serde_json::from_value(row.parse::<String>()?.into()).map_err(|_| MALFORMED)?;
-        contents.identities.insert(name.clone(), IdentityInfo { name, role, key: row.parse()? });
+        let (key, prefix) = (row.parse()?, row.optional(Row::parse)?);
+        contents.identities.insert(name.clone(), IdentityInfo { name, role, key, prefix });
     }
     for mut row in database.query(&sql!("SELECT * FROM bindings"))? {
         let ports = contents.bindings.entry(row.parse()?).or_default();
@@ -108,9 +109,11 @@ fn administration(database: &mut dyn Database, contents: &mut Contents) -> Resul
         };
         ports.insert(port, binding);
     }
-    for mut row in database.query(&sql!("SELECT heard, due, failure FROM scheduler"))? {
+    for mut row in database.query(&sql!("SELECT * FROM schedulers"))? {
+        let prefix = row.parse::<String>()?.parse().ok();
         let heard = row.optional(Row::time)?.zip(row.optional(Row::time)?);
-        contents.scheduler = SchedulerStatus { heard, failure: row.optional(Row::parse)? };
+        let failure = row.optional(Row::parse)?;
+        contents.schedulers.insert(prefix, SchedulerStatus { heard, failure });
     }
     Ok(())
 }

@@ -66,7 +66,8 @@ CREATE TABLE boot_states (
 CREATE TABLE identities (
     name TEXT PRIMARY KEY,
     role TEXT NOT NULL CHECK (role IN ('admin', 'scheduler')),
-    fingerprint TEXT NOT NULL UNIQUE
+    fingerprint TEXT NOT NULL UNIQUE,
+    prefix TEXT
 );
 
 CREATE TABLE bindings (
@@ -145,8 +146,9 @@ CREATE TABLE recent_revocations (
     revocation TEXT NOT NULL
 );
 
-CREATE TABLE scheduler (
-    id BIGINT PRIMARY KEY CHECK (id = 1),
+-- The prefix is empty for the Slurm that has none.
+CREATE TABLE schedulers (
+    prefix TEXT PRIMARY KEY,
     heard BIGINT,
     due BIGINT,
     failure TEXT,

@@ -8,7 +8,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use authkey_cluster::SteadyClock;
 use authkey_cluster::wire::{IdentityInfo, Revision};
 use authkey_policy::Policy;
-use authkey_proto::{FormatError, JobId, NodeName, rpc, since_epoch};
+use authkey_proto::{FormatError, JobId, Label, NodeName, rpc, since_epoch};
 use authkey_trust::Fingerprint;
 use authkey_trust::enrol::Enrolment;
 use serde::Deserialize;
@@ -82,8 +82,8 @@ pub fn read(database: &mut dyn Database, clock: Option<Vec<u8>>) -> Result<Optio
     contents.audit_heads = records(database, "audit heads")?.into_iter().collect();
     contents.boot_states = records(database, "boot state")?.into_iter().collect();
     contents.bindings = records(database, "bindings")?.into_iter().collect();
-    for (_, identity) in records::<Fingerprint, IdentityInfo>(database, "identity")? {
-        contents.identities.insert(identity.name.clone(), identity);
+    for (_, (name, role, key)) in records::<Fingerprint, (Label, _, _)>(database, "identity")? {
+        contents.identities.insert(name.clone(), IdentityInfo { name, role, key, prefix: None });
     }
     for (name, old) in records::<_, OldJob>(database, "job")? {
         let OldJob { uid, is_user_job, runs, since, until, ended, used, is_end_audited } = old;

@@ -6,14 +6,14 @@ use authkey_audit::name_of;
 use authkey_cluster::wire::{Binding, Bindings};
 use authkey_policy::{AclEntry, KeyEntry};
 use authkey_proto::shared::{Member, SharedKey};
-use authkey_proto::{JobId, NodeName};
+use authkey_proto::{JobId, JobPrefix, NodeName};
 
 use super::database::{Statement, Value, json, sql, text};
 use crate::error::Result;
 use crate::model::{AuditHeads, Change, JobChange, Node, Recovery, Revoker, Stamp};
 
 /// These empty every table but `cluster`, in an order that the foreign keys allow.
-pub const CLEAR: [&str; 17] = [
+pub const CLEAR: [&str; 18] = [
     "DELETE FROM jobs",
     "DELETE FROM shared_keys",
     "DELETE FROM job_revocations",
@@ -26,6 +26,7 @@ pub const CLEAR: [&str; 17] = [
     "DELETE FROM nodes",
     "DELETE FROM boot_states",
     "DELETE FROM identities",
+    "DELETE FROM schedulers",
     "DELETE FROM recent_revocations",
     "DELETE FROM recovery",
     "DELETE FROM recovered_nodes",
@@ -79,12 +80,13 @@ pub fn change(out: &mut Vec<Statement>, change: &Change) -> Result<()> {
         Change::Identity(name, identity) => {
             out.push(sql!("DELETE FROM identities WHERE name = $1", text(name)));
             if let Some(identity) = identity {
-                let insert = "INSERT INTO identities VALUES ($1, $2, $3)";
+                let insert = "INSERT INTO identities VALUES ($1, $2, $3, $4)";
                 out.push(sql!(
                     insert,
                     text(name),
                     text(name_of(identity.role)),
-                    text(identity.key)
+                    text(identity.key),
+                    identity.prefix.as_ref().map(text)
                 ));
             }
         }
@@ -123,11 +125,12 @@ pub fn change(out: &mut Vec<Statement>, change: &Change) -> Result<()> {
                 ));
             }
         }
-        Change::Scheduler(status) => {
+        Change::Scheduler(prefix, status) => {
             let (heard, due) = status.heard.unzip();
-            out.push(sql!("DELETE FROM scheduler"));
-            let insert = "INSERT INTO scheduler VALUES (1, $1, $2, $3)";
-            out.push(sql!(insert, heard, due, status.failure.as_ref().map(text)));
+            let prefix = prefix.as_ref().map_or("", JobPrefix::as_str);
+            out.push(sql!("DELETE FROM schedulers WHERE prefix = $1", text(prefix)));
+            let insert = "INSERT INTO schedulers VALUES ($1, $2, $3, $4)";
+            out.push(sql!(insert, text(prefix), heard, due, status.failure.as_ref().map(text)));
         }
         Change::Recovery(Recovery { cause, kept, began }) => {
             out.extend([

@@ -16,5 +16,6 @@ mod repeats;
 mod restore;
 mod revocations;
 mod rights;
+mod schedulers;
 
 const USES_POSTGRESQL: bool = true;

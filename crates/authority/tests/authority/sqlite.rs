@@ -15,6 +15,7 @@ mod repeats;
 mod restore;
 mod revocations;
 mod rights;
+mod schedulers;
 mod sqlite_file;
 
 const USES_POSTGRESQL: bool = false;

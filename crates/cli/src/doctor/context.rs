@@ -90,7 +90,7 @@ fn check_providers() -> Finding {
     )
 }
 
-/// What to say of a task that Slurm has started without our TaskProlog's settings.
+/// What to say of a task that Slurm has started without the settings of our hook.
 fn unprotected_task(config: &Config) -> Option<Finding> {
     config.cluster.authority.as_ref().and(var("SLURM_PROCID"))?;
     let level_of = |partition: String| (config.slurm.levels(&partition).level, partition);
@@ -107,7 +107,7 @@ fn unprotected_task(config: &Config) -> Option<Finding> {
         }
         None => (
             "Slurm started it without authkey's settings".into(),
-            "have the administrator set TaskProlog in slurm.conf to authkey's slurm/task-prolog",
+            "have the administrator add authkey's slurm/spank.so to plugstack.conf",
         ),
     };
     Some(Finding::problem("settings", format!("this job is unprotected, since {why}"), fix))

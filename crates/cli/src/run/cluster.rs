@@ -25,16 +25,16 @@ pub fn run(mut run: JobRun, name: JobId) -> Result<Exit> {
     let client = KeyClient::connect(&socket).map_err(|error| {
         anyhow!("{error}; see `authkey doctor`, or for a job of this host alone add `--tpm auto`")
     })?;
-    let slurm_job = client.job().filter(|job| job.as_str().parse::<u32>().is_ok()).cloned();
+    let schedulers_job = client.job().filter(|job| job.is_schedulers()).cloned();
     drop(client);
     if !run.is_first_host() {
         return execute(&mut run, &name, &socket, true);
     }
     // Whatever this job were called, its processes would be in the scheduler's.
-    if let Some(job) = slurm_job {
+    if let Some(job) = schedulers_job {
         ensure!(
             run.args.hosts.is_none() && run.args.job.is_none(),
-            "this is inside Slurm's job {job}, which has its name and nodes; leave out --hosts and --job"
+            "this is inside the scheduler's job {job}, which has its name and nodes; leave out --hosts and --job"
         );
         if var("SLURM_JOB_NUM_NODES").is_some_and(|nodes| nodes != "1") {
             say!("inside a Slurm job, only what this command starts on this node is watched");
@@ -70,15 +70,15 @@ pub fn run(mut run: JobRun, name: JobId) -> Result<Exit> {
 /// Runs the command, and then gives the verdict or, on a further host, sends the report.
 fn execute(run: &mut JobRun, job: &JobId, socket: &Path, uses_ssh: bool) -> Result<Exit> {
     let mut environment = run.environment(job, &Credentials::Agent(socket.into()))?;
+    // The launcher may use an ssh or a scheduler's agent that bypasses the wrapper.
+    environment.forward_over_ssh();
     if uses_ssh {
-        // The launcher's command line may name an ssh of its own, which bypasses the wrapper.
-        environment.forward_over_ssh();
         let options = run.joining_options(job, AUTHORITY);
         ssh::install_wrapper(&mut environment, run.private_folder.path(), None, options)?;
     }
     let audit = |detail: &str| Ok(report_unprotected(socket, job, detail)?);
     verdict::announce_allowed(run, &audit)?;
-    let outcome = run.execute(&environment)?;
+    let outcome = run.execute(&environment.with_apptainer())?;
     if !run.is_first_host() {
         return Ok(report::send(&outcome));
     }

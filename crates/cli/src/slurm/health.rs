@@ -8,9 +8,10 @@ use anyhow::Result;
 use authkey_cluster::config::Level;
 use authkey_io::file_lock::{self, FileLock};
 use authkey_proto::text::one_line;
+use authkey_scheduler::notes::{self, FOLDER};
 use authkey_scheduler::slurm::site;
 
-use super::job_file::{self, FOLDER};
+use super::job_file;
 use super::variables::slurm_var;
 use crate::admin::ConfigArg;
 use crate::agent;
@@ -26,7 +27,7 @@ const MAX_REASON_CHARS: usize = 300;
 /// With `resume`, the node counts as healthy.
 pub fn run(config_arg: &ConfigArg, resume: bool) -> Result<()> {
     let config = &config_arg.load(&[]).unwrap_or_default();
-    job_file::create_folder()?;
+    notes::create_folder(FOLDER.as_ref())?;
     // A check that is under way must not drain the node after the package's removal has resumed it.
     let lock = file_lock::open(&Path::new(FOLDER).join("health.lock"))?;
     let timeout = if resume { Duration::MAX } else { Duration::ZERO };

@@ -1,24 +1,20 @@
 //! What the prolog leaves on a node for the job's other hooks and for the monitor.
-//!
-//! Only root writes to the folder, and every user can read it.
 
-use std::fs::{self, DirBuilder, Permissions};
-use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::fs;
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use authkey_cluster::config::{Config, Levels};
-use authkey_io::file::{self, FileError};
 use authkey_proto::JobId;
-use authkey_scheduler::slurm::components_of_job;
+use authkey_scheduler::Host;
+use authkey_scheduler::notes::{self, FOLDER};
+use authkey_scheduler::slurm::{JobCgroups, components_of_job};
 use serde::{Deserialize, Serialize};
 
 use super::variables::{partition_levels, slurm_var};
 use crate::admin::ConfigArg;
 
-pub const FOLDER: &str = "/run/authkey-jobs";
 /// The monitor holds this socket, which only shows that it runs.
 pub const MONITOR_SOCKET: &str = "/run/authkey-jobs/monitor";
 pub const NO_MONITOR: &str = "the monitor is not running, so the level require can't be enforced; run \
@@ -58,7 +54,7 @@ impl JobFile {
         }
         Ok(Self {
             number,
-            job: whole.unwrap_or(number).to_string().parse()?,
+            job: JobId::numbered(config.slurm.prefix.as_ref(), whole.unwrap_or(number)),
             uid: slurm_var("SLURM_JOB_UID")?,
             levels: config.slurm.strictest(partitions.iter().map(String::as_str)),
             partitions,
@@ -72,31 +68,22 @@ impl JobFile {
         self.levels.relaxed(config.slurm.strictest(self.partitions.iter().map(String::as_str)))
     }
 
+    pub fn cgroups(&self, config: &Config) -> JobCgroups {
+        JobCgroups::new(Host::new(config), self.number, self.uid)
+    }
+
     pub fn read(number: u32) -> Option<Self> {
-        serde_json::from_slice(&fs::read(path(number)).ok()?).ok()
+        notes::read(&path(number))
     }
 
     pub fn write(&self) -> Result<()> {
-        let path = path(self.number);
-        let write = || {
-            create_folder()?;
-            let mut draft = file::draft(&path, None)?;
-            draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
-            draft.write_all(&serde_json::to_vec(self)?)?;
-            file::publish(draft, &path, true)
-        };
-        Ok(write().map_err(FileError::at(&path))?)
+        Ok(notes::write(&path(self.number), self)?)
     }
 
     pub fn remove(number: u32) {
         // There is none if the prolog has not run.
         let _ = fs::remove_file(path(number));
     }
-}
-
-pub fn create_folder() -> std::io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o755).create(FOLDER)?;
-    fs::set_permissions(FOLDER, Permissions::from_mode(0o755))
 }
 
 pub fn monitor_runs() -> bool {

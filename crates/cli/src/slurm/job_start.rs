@@ -10,8 +10,11 @@ use anyhow::{Result, bail, ensure};
 use authkey_authority_client::{Backoff, ask};
 use authkey_cluster::config::{Config, Level};
 use authkey_cluster::control::{self, Request};
-use authkey_cluster::wire::{JobAttempt, JobComponent, JobState, Response, SchedulerRequest};
-use authkey_scheduler::Scheduler;
+use authkey_cluster::wire::{
+    JobAttempt, JobComponent, JobRef, JobState, Response, SchedulerRequest,
+};
+use authkey_scheduler::slurm::sluids;
+use authkey_scheduler::{Host, Scheduler};
 
 use super::job_file::{self, JobFile};
 use super::variables::{partition_levels, slurm_var};
@@ -55,14 +58,18 @@ pub fn prepare(config_arg: &ConfigArg) -> Result<()> {
     let prepare = || {
         let config = config_arg.load_levels()?;
         let file = JobFile::of_prolog(&config)?;
+        let sluid = slurm_var::<String>("SLURM_JOB_SLUID").ok();
+        let noted = sluid.map_or(Ok(()), |sluid| sluids::note(&Host::new(&config), &sluid, number));
+        let written = file.write();
         if file.levels.level == Level::Require {
-            file.write()?;
+            written?;
             ensure!(job_file::monitor_runs(), job_file::NO_MONITOR);
         } else {
-            file.write().unwrap_or_else(print_message);
+            written.unwrap_or_else(print_message);
         }
         if file.levels.level >= Level::Protect {
-            control::ask(&config.agent.socket, &Request::Prepare(number))?;
+            noted?;
+            control::ask(&config.agent.socket, &Request::Prepare(JobRef::Number(number)))?;
         }
         Ok(())
     };

@@ -20,17 +20,18 @@ use authkey_cluster::NodeList;
 use authkey_cluster::config::Level;
 use authkey_io::file::FileError;
 use authkey_io::{Waker, Worker};
+use authkey_scheduler::notes::{self, FOLDER};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use tracing::error;
 
-use super::job_file::{self, FOLDER, JobFile, MONITOR_SOCKET};
+use super::job_file::{self, JobFile, MONITOR_SOCKET};
 use crate::admin::ConfigArg;
 
 /// A job whose thread could not be started is tried again after this long.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub fn start(config_arg: ConfigArg) -> Result<UnixDatagram> {
-    job_file::create_folder().map_err(FileError::at(FOLDER.as_ref()))?;
+    notes::create_folder(FOLDER.as_ref()).map_err(FileError::at(FOLDER.as_ref()))?;
     ensure!(!job_file::monitor_runs(), "a monitor is running already; stop it first");
     let changes = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
     inotify::add_watch(&changes, FOLDER, WatchFlags::MOVED_TO | WatchFlags::DELETE)?;

@@ -5,9 +5,11 @@ use std::process;
 use anyhow::{Result, anyhow, ensure};
 use authkey_cluster::config::{Config, Level, Levels};
 use authkey_cluster::control::{self, Request};
+use authkey_cluster::wire::JobRef;
 use authkey_io::report_unprotected;
 use authkey_proto::JobId;
 use authkey_proto::text::one_line;
+use authkey_scheduler::{Host, JobStep, job_of_process};
 
 use super::job_file::{self, JobFile};
 use super::variables::{partition_levels, slurm_var};
@@ -23,8 +25,10 @@ const REFUSED: u8 = 77;
 /// When in doubt the task is made to use the provider, which then says what is wrong.
 pub fn run(config_arg: &ConfigArg) -> Result<u8> {
     let config = config_arg.load(&[]).map_err(print_message).unwrap_or_default();
-    let step = authkey_scheduler::configured(&config).job_of_process(process::id());
-    let file = step.and_then(|step| JobFile::read(step.number));
+    let file = match job_of_process(&Host::new(&config), process::id()) {
+        Some(JobStep { job: JobRef::Number(number), .. }) => JobFile::read(number),
+        _ => None,
+    };
     let of_partition = || partition_levels(&config_arg.load_levels().unwrap_or_default());
     let levels = file.as_ref().map_or_else(of_partition, |file| file.present_levels(config_arg));
     // Only one task of each step audits and prints.
@@ -33,7 +37,7 @@ pub fn run(config_arg: &ConfigArg) -> Result<u8> {
     let level = match chosen_level(&config, levels, is_first, &mut notices) {
         Ok(level) => level,
         Err(why) => {
-            // This is the only way to the task's output, since Slurm closes the hook's stderr.
+            // Slurm closes a TaskProlog's stderr.
             print_line(format_args!("print authkey: {}", one_line(why)))?;
             return Ok(REFUSED);
         }
@@ -44,14 +48,15 @@ pub fn run(config_arg: &ConfigArg) -> Result<u8> {
     });
     let socket = &config.agent.socket;
     let mut environment = Environment::new(&Credentials::Agent(socket.into()), &transports);
-    let job: Result<JobId> = slurm_var("SLURM_HET_JOB_ID").or_else(|_| slurm_var("SLURM_JOB_ID"));
+    let number = slurm_var("SLURM_HET_JOB_ID").or_else(|_| slurm_var("SLURM_JOB_ID"));
+    let job = number.map(|number| JobId::numbered(config.slurm.prefix.as_ref(), number));
     if let Ok(job) = &job {
         environment.set_job(job);
     }
     if level < Level::Protect {
         // The step inherits its batch script's variables.
         if level < levels.level && var("FI_AUTHKEY_JOB").is_some() {
-            print(&environment.undone().for_task_prolog())?;
+            print(&environment.with_apptainer().undone().for_task_prolog())?;
         }
         return Ok(0);
     }
@@ -64,7 +69,7 @@ pub fn run(config_arg: &ConfigArg) -> Result<u8> {
         environment.add_notices(notices);
     }
     let found = plugin::folder().and_then(|folder| environment.add_plugin(&folder));
-    print(&environment.for_task_prolog()).and(job).and(found).map(|()| 0)
+    print(&environment.with_apptainer().for_task_prolog()).and(job).and(found).map(|()| 0)
 }
 
 /// A step that can't have the protection that it asks for must not run without.

@@ -3,11 +3,13 @@
 use std::thread;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use authkey_authority_client::{Backoff, ask};
 use authkey_cluster::config::Config;
 use authkey_cluster::pem;
-use authkey_cluster::wire::{Response, SchedulerRequest};
+use authkey_cluster::wire::{JobListing, Response, SchedulerRequest};
+use authkey_io::host;
+use authkey_proto::JobPrefix;
 use authkey_scheduler::slurm::site;
 use tracing::{debug, error, info};
 
@@ -51,20 +53,16 @@ fn reconcile(
 ) -> Result<Duration> {
     let connect = || admin::connect(config, &config.slurm.identity, REQUEST_TIMEOUT);
     let mut connection = connect()?;
-    let (lease, followed) = ask!(connection, SchedulerRequest::BeginReconcile, Response::Followed(lease, numbers) => (lease, numbers))?;
-    let mut listing = match authkey_scheduler::gather(
-        &*authkey_scheduler::configured(config),
-        &followed,
-        round,
-    ) {
+    let (lease, prefix, followed) = ask!(connection, SchedulerRequest::BeginReconcile, Response::Followed { lease, prefix, numbers } => (lease, prefix, numbers))?;
+    let mut listing = match list_jobs(config, &followed, round) {
         Ok(listing) => listing,
         Err(why) => {
             // The authority has closed a connection that waited for a hung squeue.
             connect()?.call(SchedulerRequest::ReportFailure(why.to_string()))?;
-            return Err(why.into());
+            return Err(why);
         }
     };
-    listing.problem = fault.map(|why| why.to_string()).or_else(|| settings_problem(config));
+    listing.problem = fault.map(|why| why.to_string()).or_else(|| settings_problem(config, prefix));
     if listing.problem != *last_problem
         && let Some(why) = &listing.problem
     {
@@ -77,12 +75,32 @@ fn reconcile(
     Ok(interval)
 }
 
+/// Slurm answers that it has no such job if it merely hides one, and that would end the job.
+fn list_jobs(config: &Config, followed: &[u32], round: usize) -> Result<JobListing> {
+    let listing =
+        authkey_scheduler::gather(&*authkey_scheduler::configured(config), followed, round)?;
+    let uid = host::uid();
+    ensure!(
+        uid == 0
+            || listing.forgotten.is_empty()
+            || !site::hides_jobs_from(&site::settings(&config.slurm)?, uid),
+        "Slurm's PrivateData hides jobs from uid {uid}; run authkey-slurm as root or as SlurmUser"
+    );
+    Ok(listing)
+}
+
 /// Stopping for one of these would end every job's renewals, so the authority reports it instead.
-fn settings_problem(config: &Config) -> Option<String> {
+fn settings_problem(config: &Config, prefix: Option<JobPrefix>) -> Option<String> {
     if let Err(fault) = config.clone().checked(&["slurm"]) {
         return Some(fault.to_string());
     }
     let slurm = &config.slurm;
+    if slurm.prefix != prefix {
+        let remedy = prefix.map_or("remove it".into(), |prefix| format!("set it to \"{prefix}\""));
+        return Some(format!(
+            "`prefix` under [slurm] is not that of the scheduler's identity; {remedy} on all of this Slurm's hosts"
+        ));
+    }
     let names_any = slurm.partitions.is_some() || !slurm.partition.is_empty();
     slurm.unknown_partition(&names_any.then(|| site::partitions(slurm))?.ok()?)
 }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
 use authkey_net::Interface;
-use authkey_proto::{JobId, Label, NodeName};
+use authkey_proto::{JobId, JobPrefix, Label, NodeName};
 use authkey_trust::Fingerprint;
 use authkey_trust::boot::{PcrSelection, PcrValues};
 use serde::{Deserialize, Serialize};
@@ -137,6 +137,8 @@ pub struct IdentityInfo {
     pub name: Label,
     pub role: ClientRole,
     pub key: Fingerprint,
+    /// That of a scheduler's jobs. Without one, they are Slurm's and named by their bare numbers.
+    pub prefix: Option<JobPrefix>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -13,6 +13,7 @@ use authkey_trust::{Grant, Roots};
 use serde::{Deserialize, Serialize};
 
 use super::audit::AuditQuery;
+use super::scheduler::{JobAttempt, JobRef};
 
 /// What an agent asks. The authority trusts the uid that it names only in the node's own jobs, and
 /// for users whom the administrator allows that node.
@@ -25,8 +26,8 @@ pub enum NodeRequest {
     Certify,
     /// Gives `Grant`, or `QuoteChallenge` if the site has a boot policy and the evidence won't do.
     Grant(JobId, Evidence),
-    /// Asks whether the scheduler's job of this number is on this node. Gives `Done` if it is.
-    CheckJob(u32),
+    /// Asks whether a scheduler's job is on this node. Gives `Done` if it is.
+    CheckJob(JobRef),
     /// Gives `Done`.
     Report(NodeReport),
     /// Answers [`NodeSnapshot::quote_challenge`]. Gives `Done`.
@@ -105,14 +106,6 @@ pub enum Evidence {
 pub struct QuoteChallenge {
     pub nonce: [u8; 32],
     pub selection: PcrSelection,
-}
-
-/// One run of one of the scheduler's numbers, by which a cgroup is named.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct JobAttempt {
-    pub id: u32,
-    /// How often the job has been requeued.
-    pub run: u32,
 }
 
 /// Orders the states of an authority's database.

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use authkey_proto::JobId;
 use serde::{Deserialize, Serialize};
 
-use super::JobAttempt;
-
+/// A request concerns only the jobs that have the prefix of the scheduler's identity. Slurm's name
+/// their jobs by number, and other schedulers' by name.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum SchedulerRequest {
     /// A job is about to start. Gives `Done`.
@@ -16,6 +17,20 @@ pub enum SchedulerRequest {
     Reconcile(JobListing, Duration),
     /// Why the scheduler could not be asked. Gives `Done`.
     ReportFailure(String),
+    /// This user's job has these [nodes](crate::NodeList). Gives `Done`, or `NoChange` if it had them.
+    StartNamed { job: JobId, uid: u32, nodes: String },
+    /// These jobs still run. Gives `NotRunning`.
+    RenewNamed(Vec<JobId>),
+    /// These jobs have ended. Gives `NotRunning`.
+    EndNamed(Vec<JobId>),
+}
+
+/// How a node knows one of a scheduler's jobs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum JobRef {
+    /// Slurm's number for the job, or for one component of it.
+    Number(u32),
+    Name(JobId),
 }
 
 /// The running jobs that want grants, and the jobs that the authority follows. That a job is missing
@@ -52,4 +67,17 @@ pub enum JobState {
     NotRunning,
     /// The scheduler has the job, in a state that this release doesn't know.
     Unknown,
+}
+
+/// One run of one of Slurm's job numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct JobAttempt {
+    pub id: u32,
+    /// How often the job has been requeued.
+    pub run: u32,
+}
+
+impl JobAttempt {
+    /// The only attempt of a job that its scheduler knows by name. Slurm has no job 0.
+    pub const NAMED: Self = Self { id: 0, run: 0 };
 }

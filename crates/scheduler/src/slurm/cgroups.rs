@@ -1,117 +1,139 @@
-//! Finds the Slurm job that a process is in, by its cgroup.
+//! Finds the Slurm job that a process is in, and the processes of a job, by their cgroups.
 //!
-//! A cgroup counts only if root alone can move processes into it. Under version 1 a step's folder
-//! is its user's, who could make a cgroup in it and move any process of theirs there.
+//! Slurm keeps its jobs below a *top* folder, which `CgroupSlice=` or a container can put anywhere. So
+//! a top is known by its name, and counts only if root alone controls the path to it. Under version 1
+//! a step's folder is its user's, so a process's own cgroup must be guarded by root too.
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, Instant};
 
-use crate::interface::JobStep;
+use super::sluids;
+use crate::cgroup::{self, Host, MAX_DEPTH, subfolders};
 
-/// How far below a job's folder a task may be.
-const MAX_DEPTH: usize = 6;
+/// How far below the mount point a top may be. A pod's container under Kubernetes is at depth 5.
+const MAX_TOP_DEPTH: usize = 10;
+/// The search for tops reads all of root's cgroups, so its result is kept for this long.
+const TOP_LIFETIME: Duration = Duration::from_secs(10);
 /// Slurm makes one for each task.
 const MAX_CGROUPS_PER_STEP: usize = 8192;
 
-/// The cgroup file systems under one mount point.
+/// The number of the job that the process is in, and its step.
+pub(crate) fn locate(host: &Host, pid: u32) -> Option<(u32, Option<String>)> {
+    let root = host.root_uid();
+    // `hidepid` hides other users' processes, and a container's paths may not be those of its mounts.
+    // Neither affects the list of a cgroup's members.
+    let search =
+        || tops(host).iter().find_map(|top| cgroup::find_member(top, root, pid, MAX_DEPTH + 2));
+    let shown = shown_cgroup(host, pid).filter(|folder| cgroup::members(folder).contains(&pid));
+    let folder = shown.or_else(search).filter(|folder| cgroup::is_guarded_by(folder, root))?;
+
+    let top = folder
+        .ancestors()
+        .take_while(|above| *above != host.cgroups)
+        .filter(|above| is_top(host, above))
+        .last()?;
+    let mut path_to_top = top.ancestors().take_while(|above| *above != host.cgroups);
+    let names: Vec<_> = folder.strip_prefix(top).ok()?.to_str()?.split('/').collect();
+    let (job, rest) = names[usize::from(names[0].starts_with("uid_"))..].split_first()?;
+    let step = rest.first().and_then(|folder| step_name(folder));
+    let is_trusted =
+        rest.len() <= MAX_DEPTH && path_to_top.all(|above| is_controlled_by(above, root));
+    is_trusted.then_some((job_number(host, job)?, step.map(Into::into)))
+}
+
+/// The processes of one job.
 #[derive(Debug)]
-pub struct Cgroups<'a>(pub &'a Path);
+pub struct JobCgroups {
+    host: Host,
+    number: u32,
+    uid: u32,
+    tops: Vec<PathBuf>,
+    searched: Instant,
+}
 
-impl Cgroups<'_> {
-    /// The folders in which Slurm keeps its jobs' cgroups, of either version.
-    fn slurm_folders(&self) -> Vec<PathBuf> {
-        let tops = ["freezer", "system.slice"].map(|top| self.0.join(top));
-        let all = tops.iter().flat_map(|top| folders(top));
-        all.filter(|folder| self.path_below_slurm(folder).is_some()).collect()
+impl JobCgroups {
+    pub fn new(host: Host, number: u32, uid: u32) -> Self {
+        Self { host, number, uid, tops: Vec::new(), searched: Instant::now() }
     }
 
-    /// The job that the process `pid` is in. `proc` is where procfs is mounted.
-    pub fn locate(&self, proc: &Path, pid: u32) -> Option<JobStep> {
-        match fs::read_to_string(proc.join(format!("{pid}/cgroup"))) {
-            Ok(lines) => lines.lines().find_map(|line| self.job_step(&self.folder(line)?)),
-            // `hidepid` hides other users' processes, but not the members of a cgroup.
-            Err(_) => {
-                self.slurm_folders().iter().find_map(|top| self.search(top, &pid.to_string(), 0))
-            }
+    /// Each comes with its step. Unlike [`locate`] this takes any cgroup below the job's, since being in
+    /// one gives no right here.
+    pub fn processes(&mut self) -> BTreeMap<u32, Option<String>> {
+        if self.tops.is_empty() || self.searched.elapsed() > TOP_LIFETIME {
+            (self.tops, self.searched) = (tops(&self.host), Instant::now());
         }
-    }
-
-    /// The processes of the job `number`, each with its step. Unlike [`locate`](Self::locate) this
-    /// takes any cgroup below the job's, since being in one gives no right here.
-    pub fn processes(&self, number: u32, uid: u32) -> BTreeMap<u32, Option<String>> {
-        let names = [format!("job_{number}"), format!("uid_{uid}/job_{number}")];
+        let parents =
+            self.tops.iter().flat_map(|top| [top.clone(), top.join(format!("uid_{}", self.uid))]);
+        let jobs = parents.flat_map(|parent| subfolders(&parent));
+        let ours = jobs.filter(|job| job_number(&self.host, name_of(job)) == Some(self.number));
         let mut all = BTreeMap::new();
-        for top in self.slurm_folders() {
-            for step_folder in names.iter().flat_map(|name| folders(&top.join(name))) {
-                let step = step_folder.file_name().and_then(|name| step_name(name.to_str()?));
-                let mut pending = vec![step_folder.clone()];
-                for _ in 0..MAX_CGROUPS_PER_STEP {
-                    let Some(folder) = pending.pop() else { break };
-                    let members =
-                        fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
-                    let pids = members.lines().filter_map(|pid| pid.parse().ok());
-                    all.extend(pids.map(|pid| (pid, step.map(Into::into))));
-                    pending.extend(folders(&folder));
-                }
+        for step_folder in ours.flat_map(|job| subfolders(&job)) {
+            let step = step_name(name_of(&step_folder));
+            let mut pending = vec![step_folder.clone()];
+            for _ in 0..MAX_CGROUPS_PER_STEP {
+                let Some(folder) = pending.pop() else { break };
+                all.extend(
+                    cgroup::members(&folder).into_iter().map(|pid| (pid, step.map(Into::into))),
+                );
+                pending.extend(subfolders(&folder));
             }
         }
         all
     }
+}
 
-    /// The folder that a line of `/proc/PID/cgroup` names, if its hierarchy is one that Slurm uses.
-    fn folder(&self, line: &str) -> Option<PathBuf> {
-        let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
-        match controllers {
-            "" => Some(self.0.join(path)).filter(|_| path.starts_with("system.slice/")),
-            "freezer" => Some(self.0.join("freezer").join(path)),
-            _ => None,
-        }
-    }
+/// The root of the hierarchy in which Slurm tracks processes.
+fn hierarchy(host: &Host) -> PathBuf {
+    if is_version_2(host) { host.cgroups.clone() } else { host.cgroups.join("freezer") }
+}
 
-    fn search(&self, folder: &Path, pid: &str, depth: usize) -> Option<JobStep> {
-        if depth > MAX_DEPTH + 2 || !self.only_root_can_join(folder) {
-            return None;
-        }
-        let members = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
-        if members.lines().any(|member| member == pid) {
-            return self.job_step(folder);
-        }
-        folders(folder).iter().find_map(|below| self.search(below, pid, depth + 1))
-    }
+fn is_version_2(host: &Host) -> bool {
+    host.cgroups.join("cgroup.procs").exists()
+}
 
-    fn job_step(&self, folder: &Path) -> Option<JobStep> {
-        let (job, rest) = match &self.path_below_slurm(folder)?[..] {
-            [user, job, rest @ ..] if user.starts_with("uid_") => (*job, rest.to_vec()),
-            [job, rest @ ..] => (*job, rest.to_vec()),
-            [] => return None,
-        };
-        let step = rest.first().and_then(|folder| step_name(folder));
-        let number = job.strip_prefix("job_")?.parse().ok()?;
-        let is_trusted = rest.len() <= MAX_DEPTH && self.only_root_can_join(folder);
-        is_trusted.then(|| JobStep { number, step: step.map(Into::into) })
-    }
+/// The process's cgroup in that hierarchy, as `/proc` names it.
+fn shown_cgroup(host: &Host, pid: u32) -> Option<PathBuf> {
+    let lines = fs::read_to_string(host.proc.join(format!("{pid}/cgroup"))).ok()?;
+    let start = if is_version_2(host) { ":/" } else { "freezer:/" };
+    let path =
+        Path::new(lines.lines().find_map(|line| line.split_once(':')?.1.strip_prefix(start))?);
+    let is_plain = path.components().all(|name| matches!(name, Component::Normal(_)));
+    is_plain.then(|| hierarchy(host).join(path))
+}
 
-    /// What follows Slurm's own folder in the path of `folder`. Some builds add the node's name.
-    fn path_below_slurm<'a>(&self, folder: &'a Path) -> Option<Vec<&'a str>> {
-        let names: Vec<_> = folder.strip_prefix(self.0).ok()?.to_str()?.split('/').collect();
-        let is_slurms = match names[..] {
-            ["freezer", name, ..] => name == "slurm" || name.starts_with("slurm_"),
-            ["system.slice", name, ..] => {
-                name == "slurmstepd.scope" || name.ends_with("_slurmstepd.scope")
-            }
-            _ => false,
-        };
-        (is_slurms && !names.contains(&"..")).then(|| names[2..].to_vec())
+fn tops(host: &Host) -> Vec<PathBuf> {
+    let (root, mut level, mut tops) = (host.root_uid(), vec![hierarchy(host)], Vec::new());
+    for _ in 0..MAX_TOP_DEPTH {
+        let below = level.iter().flat_map(|folder| subfolders(folder));
+        let found: Vec<_>;
+        (found, level) = below
+            .filter(|folder| is_controlled_by(folder, root))
+            .partition(|folder| is_top(host, folder));
+        tops.extend(found);
     }
+    tops
+}
 
-    /// Root is whoever owns the mount point.
-    fn only_root_can_join(&self, folder: &Path) -> bool {
-        let Ok(mount) = fs::metadata(self.0) else { return false };
-        fs::metadata(folder.join("cgroup.procs"))
-            .is_ok_and(|members| members.uid() == mount.uid() && members.mode() & 0o022 == 0)
-    }
+/// Some builds add the node's name.
+fn is_top(host: &Host, folder: &Path) -> bool {
+    let name = name_of(folder);
+    let is_of_version_1 = name == "slurm" || name.starts_with("slurm_");
+    name == "slurmstepd.scope"
+        || name.ends_with("_slurmstepd.scope")
+        || (is_of_version_1 && !is_version_2(host))
+}
+
+/// Whether only `uid` can add processes or cgroups to `folder`.
+fn is_controlled_by(folder: &Path, uid: u32) -> bool {
+    cgroup::only_writer(folder) == Some(uid) && cgroup::is_guarded_by(folder, uid)
+}
+
+fn job_number(host: &Host, folder: &str) -> Option<u32> {
+    folder
+        .strip_prefix("job_")
+        .map_or_else(|| sluids::job_of(host, folder), |number| number.parse().ok())
 }
 
 fn step_name(folder: &str) -> Option<&str> {
@@ -120,66 +142,76 @@ fn step_name(folder: &str) -> Option<&str> {
     folder.strip_prefix("step_").filter(is_plain)
 }
 
-fn folders(parent: &Path) -> Vec<PathBuf> {
-    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
-    let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    folders.map(|entry| entry.path()).collect()
+fn name_of(folder: &Path) -> &str {
+    folder.file_name().and_then(|name| name.to_str()).unwrap_or_default()
 }
 
 #[cfg(test)]
 mod tests {
-    use std::fs::Permissions;
-    use std::os::unix::fs::PermissionsExt;
-
     use super::*;
+    use crate::cgroup::mock::{host_with, set_mode};
 
-    /// Where process 9 is found with `/proc` and without, if it is in `line`'s cgroup.
-    fn locate(line: &str, mode: u32) -> Option<(u32, Option<String>)> {
-        let scratch = tempfile::tempdir().unwrap();
-        let (top, proc) = (scratch.path().join("cgroup"), scratch.path().join("proc"));
-        let (controllers, path) = line.split_once(':').unwrap().1.split_once(":/").unwrap();
-        let folder = top.join(controllers).join(path);
-        fs::create_dir_all(&folder).unwrap();
-        for above in folder.ancestors().take_while(|path| path.starts_with(&top)) {
-            let (members, is_ours) = (above.join("cgroup.procs"), above == folder);
-            fs::write(&members, if is_ours { "1\n9\n" } else { "19\n99\n" }).unwrap();
-            fs::set_permissions(
-                members,
-                Permissions::from_mode(if is_ours { mode } else { 0o644 }),
-            )
-            .unwrap();
+    /// Where process 9 is found, which must not depend on what `/proc` shows.
+    fn found(host: &Host) -> Option<(u32, String)> {
+        let (shown, file) = (locate(host, 9), host.proc.join("9/cgroup"));
+        let lines = fs::read(&file).unwrap();
+        for other_view in ["", "6:freezer:/\n0::/\n", "6:freezer:/../a\n0::/../a\n"] {
+            fs::write(&file, other_view).unwrap();
+            assert_eq!(locate(host, 9), shown);
         }
-        let hidden = Cgroups(&top).locate(&proc, 9);
-        fs::create_dir_all(proc.join("9")).unwrap();
-        fs::write(proc.join("9/cgroup"), format!("9:name=systemd:/\n{line}\n")).unwrap();
-        assert_eq!(Cgroups(&top).locate(&proc, 9), hidden, "{line}");
-        hidden.map(|found| (found.number, found.step))
+        fs::write(&file, lines).unwrap();
+        shown.map(|(number, step)| (number, step.unwrap_or_default()))
     }
 
     #[test]
     fn slurms_cgroups_name_the_job_and_the_step() {
-        for (line, step) in [
-            ("6:freezer:/slurm/uid_1/job_5/step_0", "0"),
-            ("6:freezer:/slurm_n1/uid_1/job_5/step_batch/job_6", "batch"),
-            ("0::/system.slice/slurmstepd.scope/job_5/step_extern/user/task_0", "extern"),
-            ("0::/system.slice/n2_slurmstepd.scope/job_5/step_12/user/task_special", "12"),
-        ] {
-            assert_eq!(locate(line, 0o644), Some((5, Some(step.into()))));
-            assert_eq!(locate(line, 0o666), None, "anyone could have moved in");
+        let rows = include_str!("../../tests/fixtures/cgroups.txt").lines();
+        for row in rows.filter(|row| !row.is_empty() && !row.starts_with('#')) {
+            let [number, step, line] = row.split_whitespace().collect::<Vec<_>>()[..] else {
+                panic!("{row}")
+            };
+            let ((_scratch, host, folder), number) = (host_with(line), number.parse().unwrap());
+            if let Some(sluid) = line.split('/').find(|name| sluids::is_sluid(name)) {
+                assert_eq!(found(&host), None, "no prolog has run");
+                sluids::note(&host, sluid, number).unwrap();
+                sluids::forget(&host, number + 1);
+            }
+            assert_eq!(found(&host), Some((number, step.into())), "{line}");
+            let step_of =
+                |number| JobCgroups::new(host.clone(), number, 20001).processes().remove(&9);
+            assert_eq!(
+                (step_of(number), step_of(number + 1)),
+                (Some(Some(step.into())), None),
+                "{line}"
+            );
+
+            set_mode(&folder.join("cgroup.procs"), 0o666);
+            assert_eq!(found(&host), None, "anyone could have moved in");
+            sluids::forget(&host, number);
+            assert_eq!(fs::read_dir(&host.notes).into_iter().flatten().count(), 0);
         }
+    }
+
+    #[test]
+    fn a_top_counts_only_if_root_controls_the_path_to_it() {
+        let (_scratch, host, _) =
+            host_with("0::/user.slice/user@1.service/slurmstepd.scope/job_5/step_0");
+        assert!(found(&host).is_some());
+        set_mode(&host.cgroups.join("user.slice/user@1.service"), 0o777);
+        assert_eq!(found(&host), None);
     }
 
     #[test]
     fn a_similar_path_outside_slurms_cgroups_is_no_job() {
         for line in [
-            "0::/user.slice/user@1.service/system.slice/slurmstepd.scope/job_5/step_0",
             "0::/system.slice/other.scope/job_5/step_0",
             "0::/system.slice/slurmstepd.scope/system",
-            "6:freezer:/mine/slurm/uid_1/job_5/step_0",
+            "0::/slurm/uid_1/job_5/step_0",
+            "6:freezer:/slurm/uid_1",
             "6:freezer:/slurm/uid_1/job_5x",
             "4:memory:/slurm/uid_1/job_5/step_0",
         ] {
-            assert_eq!(locate(line, 0o644), None, "{line}");
+            assert_eq!(found(&host_with(line).1), None, "{line}");
         }
     }
 }

@@ -64,12 +64,22 @@ pub fn kill_step(slurm: &SlurmConfig, job: u32, step: u32) -> Result<(), Error> 
 
 /// The names and values of slurmctld's settings. A hook that is set several times has each value.
 pub fn settings(slurm: &SlurmConfig) -> Result<Vec<(String, String)>, Error> {
-    let output = run(slurm, "scontrol", &["show", "config"])?;
+    Ok(parse_settings(&run(slurm, "scontrol", &["show", "config"])?))
+}
+
+pub fn parse_settings(output: &str) -> Vec<(String, String)> {
     let setting = |line: &str| {
         let (name, value) = line.split_once('=')?;
         Some((name.split('[').next()?.trim().into(), value.trim().into()))
     };
-    Ok(output.lines().filter_map(setting).filter(|(_, value)| value != "(null)").collect())
+    output.lines().filter_map(setting).filter(|(_, value)| value != "(null)").collect()
+}
+
+/// Whether Slurm with these [`settings`] would deny to `uid` that it has other users' jobs.
+pub fn hides_jobs_from(settings: &[(String, String)], uid: u32) -> bool {
+    let value = |name| settings.iter().find(|(key, _)| key == name).map_or("", |(_, value)| value);
+    let is_trusted = uid == 0 || value("SlurmUser").ends_with(&format!("({uid})"));
+    !is_trusted && value("PrivateData").split(',').any(|kind| kind == "jobs")
 }
 
 #[cfg(test)]

@@ -38,7 +38,7 @@ impl JobCertificate {
     pub(crate) fn parse(der: &[u8]) -> Option<Self> {
         let parsed = ParsedCertificate::new(der)?;
         let (name, []) = parsed.names(URI_PREFIX)? else { return None };
-        let (job, uid) = name.split_once(':')?;
+        let (job, uid) = name.rsplit_once(':')?;
         Some(Self { job: job.parse().ok()?, uid: uid.parse().ok()? })
     }
 }

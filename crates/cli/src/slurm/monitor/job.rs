@@ -14,7 +14,6 @@ use authkey_cluster::control::{self, Request, Response, StepFinding};
 use authkey_io::{Worker, host};
 use authkey_observer::{Observation, Scanner, Transport};
 use authkey_proto::NodeName;
-use authkey_scheduler::slurm::Cgroups;
 use tracing::{error, warn};
 
 use super::step::Step;
@@ -31,8 +30,8 @@ const MAX_REMEMBERED: usize = 4096;
 
 pub fn watch(file: JobFile, config_arg: ConfigArg) -> Result<Worker> {
     let config = config_arg.load(&[]).unwrap_or_default();
-    let (cgroups, number, uid) = (config.agent.cgroups.clone(), file.number, file.uid);
-    let mut scanner = Scanner::new(uid, move || Ok(Cgroups(&cgroups).processes(number, uid)))?;
+    let mut cgroups = file.cgroups(&config);
+    let mut scanner = Scanner::new(file.uid, move || Ok(cgroups.processes()))?;
     scanner.variable = Levels::VARIABLE;
     let mut judge = Judge {
         nodes: file.nodes.as_ref().and_then(|nodes| nodes.parse().ok()),

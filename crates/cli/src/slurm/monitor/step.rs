@@ -11,7 +11,7 @@ use std::time::Duration;
 use authkey_cluster::config::Config;
 use authkey_observer::procfs;
 use authkey_proto::text::one_line;
-use authkey_scheduler::slurm::{Cgroups, site};
+use authkey_scheduler::slurm::site;
 use rustix::fs::{FileType, fstat};
 use rustix::process::{
     Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open, pidfd_send_signal,
@@ -38,7 +38,7 @@ pub struct Step<'a> {
 impl Step<'_> {
     /// The user's processes in this step, or in any of the job's. Slurm's own are root's.
     fn processes(&self, of_any_step: bool) -> BTreeSet<u32> {
-        let all = Cgroups(&self.config.agent.cgroups).processes(self.file.number, self.file.uid);
+        let all = self.file.cgroups(self.config).processes();
         let ours = all.into_iter().filter(|(_, step)| of_any_step || step.as_deref() == self.name);
         ours.map(|(pid, _)| pid).filter(|pid| procfs::uid(*pid) == Some(self.file.uid)).collect()
     }

@@ -1,4 +1,4 @@
-//! The scheduler's requests. It announces each job's start, and regularly lists its jobs.
+//! Slurm's requests. It announces each job's start, and regularly lists its jobs.
 //!
 //! A job ends only on evidence: the scheduler shows it as not running, or says that it has no such
 //! job, or each of its nodes has run its epilog. A job that is merely missing is no longer renewed.
@@ -7,20 +7,17 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use authkey_cluster::NodeList;
-use authkey_cluster::wire::{
-    JobComponent, JobListing, JobState, Response, Revision, SchedulerRequest,
-};
-use authkey_proto::DenyReason::Malformed;
+use authkey_cluster::wire::{JobComponent, JobListing, JobState, Response, Revision};
 use authkey_proto::{Clock, JobId};
 
-use super::Api;
+use super::access::SchedulerHandler;
 use super::connection::Exchange;
-use super::jobs::Placement;
+use super::jobs::{Placement, Round};
 use super::status::bounded_line;
 use crate::error::Result;
-use crate::model::{Change, JobChange, JobRecord, Revocation, SchedulerStatus};
+use crate::model::{Change, JobChange, JobRecord, SchedulerStatus};
 use crate::state::State;
-use crate::state::jobs::{Job, JobChanges};
+use crate::state::jobs::Job;
 
 /// A finishing job is kept alive for its last messages, but one host must not stall its end for ever.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(600);
@@ -28,67 +25,73 @@ const FINISH_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_MISSED_LISTINGS: u32 = 2;
 const LISTING_TIMEOUT: Duration = Duration::from_secs(5);
 
-impl Api {
-    pub(super) fn handle_scheduler(
-        &self,
-        exchange: &mut Exchange,
-        request: SchedulerRequest,
-    ) -> Result<Response> {
-        match request {
-            SchedulerRequest::Start(component) => self.start_job(&component)?,
-            SchedulerRequest::BeginReconcile => {
-                let state = self.state();
-                exchange.reconcile_began = Some(state.stamp.revision);
-                return Ok(Response::Followed(self.lease(), followed_numbers(&state)));
-            }
-            SchedulerRequest::Reconcile(listing, interval) => {
-                self.reconcile(
-                    &listing,
-                    interval,
-                    exchange.reconcile_began.take().ok_or(Malformed)?,
-                )?;
-            }
-            SchedulerRequest::ReportFailure(why) => {
-                let mut state = self.state_for_change()?;
-                let status = SchedulerStatus {
-                    failure: Some(bounded_line(&why)),
-                    ..state.records.scheduler.clone()
-                };
-                if status != state.records.scheduler {
-                    state.commit(vec![Change::Scheduler(status)])?;
-                }
-            }
+impl SchedulerHandler<'_> {
+    pub fn begin_reconcile(&self, exchange: &mut Exchange) -> Response {
+        let (state, prefix) = (self.api.state(), self.prefix.as_ref());
+        exchange.reconcile_began = Some(state.stamp.revision);
+        let running = self.running_jobs(&state);
+        let mut numbers: BTreeSet<_> =
+            running.flat_map(|(_, job)| job.record.runs.keys().copied()).collect();
+        numbers.extend(
+            state.records.shared_keys.mentioned_jobs().filter_map(|name| name.number(prefix)),
+        );
+        Response::Followed {
+            lease: self.api.lease(),
+            prefix: prefix.cloned(),
+            numbers: numbers.into_iter().collect(),
+        }
+    }
+
+    pub fn report_failure(&self, why: &str) -> Result<Response> {
+        let mut state = self.api.state_for_change()?;
+        let old = state.records.schedulers.get(&self.prefix).cloned().unwrap_or_default();
+        let status = SchedulerStatus { failure: Some(bounded_line(why)), ..old.clone() };
+        if status != old {
+            state.commit(vec![Change::Scheduler(self.prefix.clone(), status)])?;
         }
         Ok(Response::Done)
     }
 
-    fn start_job(&self, component: &JobComponent) -> Result<()> {
-        let mut state = self.state_for_change()?;
+    fn job_name(&self, number: u32) -> JobId {
+        JobId::numbered(self.prefix.as_ref(), number)
+    }
+
+    fn running_jobs<'a>(&self, state: &'a State) -> impl Iterator<Item = (&'a JobId, &'a Job)> {
+        state.records.jobs.running().filter(|(name, _)| name.number(self.prefix.as_ref()).is_some())
+    }
+
+    pub fn start_job(&self, component: &JobComponent) -> Result<Response> {
+        let mut state = self.api.state_for_change()?;
         let mut round = Round::default();
         self.place_component(&state, &mut round, component, true)?;
         for change in round.jobs.values_mut() {
             change.record.started_at = state.next_stamp().revision.serial;
         }
         let changes = round.into_changes(&state);
-        state.commit(changes)
+        state.commit(changes).map(|()| Response::Done)
     }
 
     /// A job that was started after the listing `began` is left alone.
-    fn reconcile(&self, listing: &JobListing, interval: Duration, began: Revision) -> Result<()> {
-        let mut state = self.state_for_change()?;
-        let (jobs, now) = (&state.records.jobs, self.clock.now());
+    pub fn reconcile(
+        &self,
+        listing: &JobListing,
+        interval: Duration,
+        began: Revision,
+    ) -> Result<Response> {
+        let mut state = self.api.state_for_change()?;
+        let (jobs, now) = (&state.records.jobs, self.api.clock.now());
         let is_newer = |job: &Job| began.serial < job.record.started_at;
         let mut round = Round::default();
         let mut outcome = Ok(());
         for component in &listing.components {
             // One job that cannot start must not keep the others from being renewed or ended.
-            if !jobs.all.get(&job_name(component.job)).is_some_and(is_newer) {
+            if !jobs.all.get(&self.job_name(component.job)).is_some_and(is_newer) {
                 outcome = outcome.and(self.place_component(&state, &mut round, component, false));
             }
         }
         self.bound_finishing_jobs(&mut round, listing);
         for &number in &listing.forgotten {
-            match jobs.with_number(number) {
+            match jobs.with_component(&self.job_name(number)) {
                 Some((_, job)) if is_newer(job) => continue,
                 Some((name, job)) if job.is_running() => {
                     job.release(round.change_of(name, job), number, job.allocations.keys(), now);
@@ -96,23 +99,26 @@ impl Api {
                 _ => {}
             }
             // The other components of a heterogeneous job still go by the first one's number.
-            let name = job_name(number);
+            let name = self.job_name(number);
             if round.jobs.get(&name).is_none_or(|job| job.record.ended.is_some()) {
                 round.gone.insert(name);
             }
         }
 
-        let is_missing = |(name, job): &(&JobId, &Job)| {
-            !job.record.is_user_job && !is_newer(job) && !round.jobs.contains_key(*name)
-        };
-        let failure = jobs.running().find(is_missing).map(|(name, _)| {
-            format!("the scheduler neither lists job {name} nor says that it has ended; run `squeue --jobs {name}` as the user slurm")
+        let is_missing =
+            |(name, job): &(&JobId, &Job)| !is_newer(job) && !round.jobs.contains_key(*name);
+        let failure = self.running_jobs(&state).find(is_missing).map(|(name, _)| {
+            format!("the scheduler neither lists job {name} nor says that it has ended; look it up with squeue, as root")
         });
         let failure = failure.or(listing.problem.as_deref().map(bounded_line));
-        let due = now + interval.min(self.lease()) * (1 + MAX_MISSED_LISTINGS) + LISTING_TIMEOUT;
+        let due =
+            now + interval.min(self.api.lease()) * (1 + MAX_MISSED_LISTINGS) + LISTING_TIMEOUT;
         let mut changes = round.into_changes(&state);
-        changes.push(Change::Scheduler(SchedulerStatus { heard: Some((now, due)), failure }));
-        state.commit(changes).and(outcome)
+        changes.push(Change::Scheduler(
+            self.prefix.clone(),
+            SchedulerStatus { heard: Some((now, due)), failure },
+        ));
+        state.commit(changes).and(outcome).map(|()| Response::Done)
     }
 
     fn place_component(
@@ -123,7 +129,7 @@ impl Api {
         is_start: bool,
     ) -> Result<()> {
         let JobComponent { uid, attempt, .. } = *component;
-        let (name, now) = (job_name(component.job), self.clock.now());
+        let (name, now) = (self.job_name(component.job), self.api.clock.now());
         let job = state.records.jobs.all.get(&name);
         if let JobState::Running(nodes) = &component.state {
             let list: NodeList = nodes.parse()?;
@@ -139,7 +145,7 @@ impl Api {
                 is_new_run: is_later_job,
             };
             if component.wants_grants || old.is_some_and(|old| placement.continues(old)) {
-                self.start_or_renew_job(state, &mut round.jobs, placement)?;
+                self.api.start_or_renew_job(state, &mut round.jobs, placement)?;
                 round.gone.extend(is_later_job.then_some(name));
                 return Ok(());
             }
@@ -152,7 +158,7 @@ impl Api {
                 job.release(change, attempt.id, job.allocations.keys(), now)
             }
             JobState::Finishing | JobState::Unknown if change.record.ended.is_none() => {
-                change.record.renew(now + self.lease())
+                change.record.renew(now + self.api.lease())
             }
             JobState::Finishing | JobState::Unknown => {}
         }
@@ -168,39 +174,15 @@ impl Api {
             .components
             .iter()
             .filter(may_run)
-            .map(|component| job_name(component.job))
+            .map(|component| self.job_name(component.job))
             .collect();
         for (name, JobChange { record, .. }) in &mut round.jobs {
             record.finishing =
-                (!running.contains(name)).then(|| record.finishing.unwrap_or(self.clock.now()));
+                (!running.contains(name)).then(|| record.finishing.unwrap_or(self.api.clock.now()));
             if let Some(since) = record.finishing {
                 record.until = record.until.min(since + FINISH_TIMEOUT);
             }
         }
-    }
-}
-
-/// The changes that one request of the scheduler's makes.
-#[derive(Default)]
-struct Round {
-    jobs: JobChanges,
-    /// The names that no longer mean the job that they did.
-    gone: BTreeSet<JobId>,
-}
-
-impl Round {
-    fn change_of(&mut self, name: &JobId, job: &Job) -> &mut JobChange {
-        self.jobs.entry(name.clone()).or_insert_with(|| JobChange::new(&job.record))
-    }
-
-    fn into_changes(self, state: &State) -> Vec<Change> {
-        let mut changes = state.records.shared_keys.changes_to_forget(&self.gone);
-        changes.extend(state.edit_recent(
-            [],
-            |old| matches!(old, Revocation::Job(name, ..) if self.gone.contains(name)),
-        ));
-        changes.extend(state.records.jobs.changes(self.jobs));
-        changes
     }
 }
 
@@ -212,22 +194,4 @@ fn is_later_job(old: &JobRecord, new: &JobComponent, is_start: bool) -> bool {
     old.uid != new.uid
         || new.attempt.run < run
         || (is_announced_again && (old.ended.is_some() || old.used))
-}
-
-/// The running jobs' numbers, and those that a key or a revocation names.
-fn followed_numbers(state: &State) -> Vec<u32> {
-    let running = state.records.jobs.running().filter(|(_, job)| !job.record.is_user_job);
-    let mut numbers: BTreeSet<_> =
-        running.flat_map(|(_, job)| job.record.runs.keys().copied()).collect();
-    numbers.extend(state.records.shared_keys.mentioned_jobs().filter_map(job_number));
-    numbers.into_iter().collect()
-}
-
-fn job_name(number: u32) -> JobId {
-    number.to_string().parse().expect("digits name a job")
-}
-
-/// The scheduler's number for a job, if that is what `name` is.
-pub(super) fn job_number(name: &JobId) -> Option<u32> {
-    name.as_str().parse().ok().filter(|number| job_name(*number) == *name)
 }
