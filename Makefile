@@ -6,9 +6,9 @@ AUTHKEY_DEPS ?= $(XDG_CACHE_HOME)/authkey
 NEXTEST := "$(AUTHKEY_DEPS)/nextest/bin/cargo-nextest" nextest run --release --locked
 
 .PHONY: build demo test test-programs rust-tests test-stress test-mpi4py test-verbs test-cluster \
-	test-enforcer test-fabtests check-aarch64 fuzz lint header bench install deb setup-demo setup-test
+	test-enforcer test-fabtests check-aarch64 fuzz lint header bench install deb rpm setup-demo setup-test setup-rpm
 
-setup-demo setup-test: setup-%:
+setup-demo setup-test setup-rpm: setup-%:
 	scripts/setup $*
 
 build:
@@ -80,6 +80,9 @@ install: build
 
 deb: setup-demo build
 	packaging/deb
+
+rpm: setup-rpm build
+	packaging/rpm
 
 # A target's prerequisites must run in their order: set-up, then build.
 .NOTPARALLEL:
