@@ -17,6 +17,6 @@ for user in alice bob; do
 done
 for pid in "${pids[@]}"; do wait "$pid"; done
 
-as alice head srun -w n2 grep -E '^0::/system.slice/n2_slurmstepd.scope/job_[0-9]+/step_0/' /proc/self/cgroup
+as alice head srun -w n2 grep -E '^0::/system.slice/n2_slurmstepd.scope/(job_[0-9]+|s[0-9A-Z]{13})/step_0/' /proc/self/cgroup
 [[ -z $CGROUP1 ]] ||
     as alice head srun -w n1 grep -E ":freezer:/slurm_n1/uid_${USERS[alice]}/job_[0-9]+/step_0$" /proc/self/cgroup

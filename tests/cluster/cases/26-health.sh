@@ -119,6 +119,6 @@ on n2 sh -ec "dpkg -i $SETUP/authkey_*.deb >/dev/null; systemctl enable --now au
 prints authkey as alice head srun -w n2 printenv FI_PROVIDER
 
 echo 'doctor sees a hook that is not wired'
-on head sh -c 'sed -i s/^Epilog/#Epilog/ /etc/slurm/slurm.conf; scontrol reconfigure'
+on head sed -i 's/^required/#&/' /etc/slurm/plugstack.conf
 fails_with "Slurm's Epilog does not run authkey's" on head authkey doctor
-on head sed -i s/^#Epilog/Epilog/ /etc/slurm/slurm.conf
+on head sed -i 's/^#required/required/' /etc/slurm/plugstack.conf

@@ -4,7 +4,7 @@
 clone=$SHARED/clone prefix="$SHARED/a prefix"
 git clone --quiet "$CHECKOUT" "$clone"
 # The build is the one under test: compiling again would take minutes.
-install -D -t "$clone/target/release" "$CHECKOUT"/target/release/{authkey,authkey-ssh,libauthkey_fi.so}
+install -D -t "$clone/target/release" "$CHECKOUT"/target/release/{authkey,authkey-ssh,libauthkey_fi.so,libauthkey_spank.so}
 make -s -C "$clone" --assume-old=build install PREFIX="$prefix"
 rm -rf "$clone"
 

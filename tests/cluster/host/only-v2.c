@@ -1,7 +1,8 @@
-/* Slurm 22.05 refuses cgroup v2 if /proc/self/cgroup has lines of v1, as it does wherever the kernel
+/* Slurm refuses cgroup v2 if /proc/PID/cgroup has lines of v1, as it does wherever the kernel
  * has any v1 hierarchy. Preloaded into slurmd and slurmstepd, this leaves those lines out. */
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -33,7 +34,7 @@ int open(const char *path, int flags, ...)
         mode = va_arg(rest, mode_t);
         va_end(rest);
     }
-    if (strcmp(path, "/proc/self/cgroup") == 0 && access("/sys/fs/cgroup/cgroup.controllers", F_OK) == 0)
+    if (fnmatch("/proc/*/cgroup", path, FNM_PATHNAME) == 0 && access("/sys/fs/cgroup/cgroup.controllers", F_OK) == 0)
         return only_v2(path);
     return openat(AT_FDCWD, path, flags, mode);
 }
