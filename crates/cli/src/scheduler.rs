@@ -49,6 +49,9 @@ enum Command {
     End {
         #[arg(required = true)]
         jobs: Vec<JobId>,
+        /// They may run again, and keep their revocations and their places on shared keys' lists
+        #[arg(long)]
+        requeue: bool,
     },
     /// As root on a node, say which cgroup is a job's, and wait until the node has the job's grant
     Attach {
@@ -85,7 +88,9 @@ pub fn run(Args { config_arg, format, identity, command }: Args) -> Result<()> {
             );
         }
         Command::Renew { jobs } => ("renewed", jobs.len(), SchedulerRequest::RenewNamed(jobs)),
-        Command::End { jobs } => ("ended", jobs.len(), SchedulerRequest::EndNamed(jobs)),
+        Command::End { jobs, requeue } => {
+            ("ended", jobs.len(), SchedulerRequest::EndNamed { jobs, is_requeue: requeue })
+        }
     };
     let not_running = ask!(connect()?, request, Response::NotRunning(jobs) => jobs)?;
     if !not_running.is_empty() {

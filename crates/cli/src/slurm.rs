@@ -35,7 +35,11 @@ enum Command {
     /// PrologSlurmctld: tell the authority that a job starts, or else requeue or delay it
     PrologCtld,
     /// Prolog: have this node's agent get the job's grant, or else requeue or delay it
-    Prolog,
+    Prolog {
+        /// Only note which job the caller is in, since that job's prolog has not run
+        #[arg(long)]
+        late: bool,
+    },
     /// TaskProlog: print the variables that make a task use the provider
     TaskProlog,
     /// Epilog: end the job on this node
@@ -53,7 +57,11 @@ pub fn run(Args { config_arg, command }: &Args) -> Result<u8> {
         Command::Watch => return Ok(service::run(|| watch::start(config_arg.clone()))),
         Command::Monitor => return Ok(service::run(|| monitor::start(config_arg.clone()))),
         Command::PrologCtld => job_start::announce(&config_arg.load(&[])?)?,
-        Command::Prolog => job_start::prepare(config_arg)?,
+        Command::Prolog { late: false } => job_start::prepare(config_arg)?,
+        Command::Prolog { late: true } => {
+            let host = Host::new(&config_arg.load(&[]).unwrap_or_default());
+            sluids::note_own(&host, slurm_var("SLURM_JOB_ID")?)?
+        }
         Command::TaskProlog => return task_prolog::run(config_arg),
         Command::Epilog => epilog(config_arg)?,
         Command::Health { resume } => health::run(config_arg, *resume)?,

@@ -17,6 +17,9 @@ use crate::slurm::{self, Task};
 /// This is far longer than the task's hook waits for the agent.
 const TASK_LIMITS: Limits = Limits { total: Duration::from_secs(300), idle: None, output: 1 << 20 };
 
+/// The prolog leaves a file here under each job's number.
+const JOB_FILES: &str = "/run/authkey-jobs";
+
 /// The root folder that the task had before any plugin could move it. It is closed when the task starts.
 static HOST_ROOT: OnceLock<File> = OnceLock::new();
 
@@ -27,8 +30,17 @@ pub fn run_for_job(name: &str) -> io::Result<()> {
     Command::new(&hook).status().map(drop).map_err(|why| cannot_run(&hook, why))
 }
 
-pub fn remember_host() -> io::Result<()> {
+pub fn prepare_task(task: &Task) -> io::Result<()> {
     let _ = HOST_ROOT.set(File::open("/")?);
+    // The job may have started before the plugin was installed.
+    let number = task.job_number()?.to_string();
+    if !Path::new(JOB_FILES).join(&number).exists() {
+        let hook = hook("prolog")?;
+        let mut command = Command::new(&hook);
+        command.arg("--late").env_clear().env("SLURM_JOB_ID", number).current_dir("/");
+        authkey_process::run(&mut command, b"", TASK_LIMITS, || false)
+            .map_err(|why| cannot_run(&hook, why))?;
+    }
     Ok(())
 }
 

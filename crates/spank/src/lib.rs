@@ -30,10 +30,11 @@ extern "C" fn slurm_spank_job_epilog(_: Handle, _: c_int, _: Arguments) -> c_int
     guard(|| hooks::run_for_job("epilog"))
 }
 
-/// Slurm calls this in a task's process, before any plugin's `task_init`.
+/// Slurm calls this in a task's process, as root, before any plugin's `task_init`.
 #[unsafe(no_mangle)]
-extern "C" fn slurm_spank_task_init_privileged(_: Handle, _: c_int, _: Arguments) -> c_int {
-    guard(hooks::remember_host)
+extern "C" fn slurm_spank_task_init_privileged(handle: Handle, _: c_int, _: Arguments) -> c_int {
+    // SAFETY: Slurm has passed the handle to this call, which the task does not outlive.
+    guard(|| hooks::prepare_task(&unsafe { Task::new(handle) }))
 }
 
 /// The process is its user's by now.

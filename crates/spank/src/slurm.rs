@@ -8,6 +8,7 @@ use std::{io, ptr};
 
 pub type Handle = *mut c_void;
 
+const S_JOB_ID: c_int = 2;
 const S_JOB_ENV: c_int = 10;
 
 unsafe extern "C" {
@@ -50,6 +51,12 @@ impl Task {
         Self(handle)
     }
 
+    pub fn job_number(&self) -> io::Result<u32> {
+        let mut number = 0_u32;
+        // SAFETY: This item takes a `uint32_t *`.
+        check(unsafe { spank_get_item(self.0, S_JOB_ID, &raw mut number) }).map(|()| number)
+    }
+
     pub fn environment(&self) -> io::Result<Vec<(OsString, OsString)>> {
         let mut next: *const *const c_char = ptr::null();
         // SAFETY: This item takes a `char ***`.
@@ -83,7 +90,7 @@ impl Task {
 fn check(status: c_int) -> io::Result<()> {
     if status != 0 {
         return Err(io::Error::other(format!(
-            "Slurm refused access to the task's environment, with error {status}"
+            "Slurm refused access to the task, with error {status}"
         )));
     }
     Ok(())

@@ -62,3 +62,10 @@ eventually job_is RUNNING "$job"
 exchange alice "$job"
 was_protected "$job" n2 n3
 fails_with "not one of the job's" in_job_cgroup alice "$job" n1 "$PROGRAMS/peer"
+
+echo "a job that started before authkey's prolog was installed"
+job=$(start_job alice -w n1,n2)
+step alice "$job" n2 true
+on n2 sh -c "cd /run/authkey-jobs && grep -lsx $job s* | xargs rm -f $job"
+exchange alice "$job"
+was_protected "$job" n1 n2

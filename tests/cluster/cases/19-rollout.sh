@@ -108,6 +108,8 @@ kill -0 "$server"
 fetch n2
 expect_status 137 wait "$server"
 job_is RUNNING "$job"
+on n1 rm "/run/authkey-jobs/$job"
+fails_with 'prolog has not run' step alice "$job" n1 true
 
 echo 'a job that requires the monitor does not start without it'
 on n2 systemctl stop authkey-monitor

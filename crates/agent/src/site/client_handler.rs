@@ -64,9 +64,7 @@ impl ClientHandler for Arc<Node> {
         let record = Record {
             job: lookup.step.map(|step| match step.job {
                 JobRef::Name(name) => name,
-                JobRef::Number(number) => {
-                    JobId::numbered(self.client.config.slurm.prefix.as_ref(), number)
-                }
+                JobRef::Number(number) => JobId::numbered(self.slurm_prefix(), number),
             }),
             uid: client.uid,
             pid: Some(client.pid),

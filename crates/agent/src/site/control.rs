@@ -92,7 +92,10 @@ fn answer(node: &Node, client: &ClientProcess, request: Request) -> Result<Respo
         }
         Request::Finish(number) => {
             node.update(|state| {
-                let Some(job) = state.scheduler_job(&JobRef::Number(number)) else { return };
+                let Some(job) = state.scheduler_job(&JobRef::Number(number), node.slurm_prefix())
+                else {
+                    return;
+                };
                 let mut finished = job.assignment.attempts.clone();
                 finished.retain(|attempt| attempt.id == number);
                 state.cache.unreported.finished.extend(finished);

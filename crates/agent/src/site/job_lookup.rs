@@ -45,7 +45,10 @@ impl JobLookup<'_> {
     }
 
     fn job<'a>(&self, state: &'a State) -> Option<&'a Job> {
-        let located = self.step.as_ref().and_then(|step| state.scheduler_job(&step.job));
+        let located = self
+            .step
+            .as_ref()
+            .and_then(|step| state.scheduler_job(&step.job, self.node.slurm_prefix()));
         let claimed = self.claim.as_ref().and_then(|claim| state.jobs.get(claim));
         let claimed = claimed.filter(|job| job.assignment.uid == self.uid);
         if self.is_login() {

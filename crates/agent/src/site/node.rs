@@ -11,7 +11,7 @@ use authkey_cluster::wire::{NodeRequest, Response};
 use authkey_io::{Waker, lock};
 use authkey_policy::Requester;
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse};
-use authkey_proto::{DenyReason, RateLimiter, text};
+use authkey_proto::{DenyReason, JobPrefix, RateLimiter, text};
 use authkey_scheduler::Host;
 use authkey_telemetry::LatencyHistogram;
 
@@ -62,6 +62,10 @@ impl Node {
             user_limiters: Mutex::default(),
             client,
         })
+    }
+
+    pub(super) fn slurm_prefix(&self) -> Option<&JobPrefix> {
+        self.client.config.slurm.prefix.as_ref()
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {

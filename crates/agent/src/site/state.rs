@@ -11,7 +11,7 @@ use std::time::Instant;
 use authkey_authority_client::Client;
 use authkey_cluster::wire::{JobRef, JoinToken, NodeUpdate, Refusal};
 use authkey_io::lock;
-use authkey_proto::{DenyReason, JobId};
+use authkey_proto::{DenyReason, JobId, JobPrefix};
 use authkey_trust::mtls::ClientCredential;
 use authkey_trust::{Fingerprint, Grace};
 use tracing::error;
@@ -58,12 +58,14 @@ impl State {
         }
     }
 
-    pub(super) fn scheduler_job(&self, job: &JobRef) -> Option<&Job> {
+    /// A number is one of the node's own Slurm, which has this `prefix`.
+    pub(super) fn scheduler_job(&self, job: &JobRef, prefix: Option<&JobPrefix>) -> Option<&Job> {
         match job {
             JobRef::Name(name) => self.jobs.get(name).filter(|job| !job.is_user_job()),
             JobRef::Number(number) => self
                 .jobs
                 .values()
+                .filter(|job| job.assignment.job.number(prefix).is_some())
                 .find(|job| job.assignment.attempts.iter().any(|attempt| attempt.id == *number)),
         }
     }

@@ -174,7 +174,7 @@ fn route_scheduler(
             scheduler.start_named(job, uid, &nodes.parse()?)
         }
         SchedulerRequest::RenewNamed(jobs) => scheduler.renew_named(jobs),
-        SchedulerRequest::EndNamed(jobs) => scheduler.end_named(jobs),
+        SchedulerRequest::EndNamed { jobs, is_requeue } => scheduler.end_named(jobs, is_requeue),
     }
 }
 

@@ -40,11 +40,14 @@ impl SchedulerHandler<'_> {
 
     /// A list that was made before a job ended does not bring that job back.
     pub fn renew_named(&self, names: Vec<JobId>) -> Result<Response> {
-        self.change_running(names, |_, change, now| change.record.renew(now + self.api.lease()))
+        self.change_running(names, Round::default(), |_, change, now| {
+            change.record.renew(now + self.api.lease())
+        })
     }
 
-    pub fn end_named(&self, names: Vec<JobId>) -> Result<Response> {
-        self.change_running(names, |job, change, now| {
+    pub fn end_named(&self, names: Vec<JobId>, is_requeue: bool) -> Result<Response> {
+        let gone = names.iter().filter(|_| !is_requeue).cloned().collect();
+        self.change_running(names, Round { gone, ..Round::default() }, |job, change, now| {
             job.release(change, JobAttempt::NAMED.id, job.allocations.keys(), now)
         })
     }
@@ -52,11 +55,12 @@ impl SchedulerHandler<'_> {
     fn change_running(
         &self,
         names: Vec<JobId>,
+        mut round: Round,
         apply: impl Fn(&Job, &mut JobChange, SystemTime),
     ) -> Result<Response> {
         names.iter().try_for_each(|name| self.refuse_unless_own(name))?;
         let mut state = self.api.state_for_change()?;
-        let (mut round, mut not_running) = (Round::default(), Vec::new());
+        let mut not_running = Vec::new();
         for name in names {
             match state.records.jobs.all.get(&name).filter(|job| job.is_running()) {
                 Some(job) => apply(job, round.change_of(&name, job), self.api.clock.now()),

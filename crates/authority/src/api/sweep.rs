@@ -6,6 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use authkey_cluster::wire::Revision;
 use authkey_io::WorkerContext;
 use authkey_policy::ActiveJobs;
+use authkey_proto::JobId;
 use authkey_proto::{CLOCK_JITTER, CLOCK_SKEW, Clock};
 use authkey_trust::mtls::ClientIdentity;
 use tracing::{error, warn};
@@ -214,10 +215,14 @@ impl Api {
             };
             changes.push(Change::Job(name.clone(), Some(JobChange::new(&new))));
         }
-        // The revocation of a bare number ends when Slurm has forgotten that job.
-        for (name, revokers) in
-            keys.revoked_jobs.iter().filter(|(name, _)| name.number(None).is_none())
-        {
+        // The revocation of a Slurm's job ends when that Slurm has forgotten the job.
+        let is_slurms = |name: &JobId| {
+            let prefix = name
+                .prefix()
+                .filter(|prefix| state.records.schedulers.contains_key(&Some(prefix.clone())));
+            name.number(prefix.as_ref()).is_some()
+        };
+        for (name, revokers) in keys.revoked_jobs.iter().filter(|(name, _)| !is_slurms(name)) {
             if !jobs.all.get(name).is_some_and(Job::is_running) {
                 let ended = revokers.iter().filter(|(_, until)| **until <= now);
                 changes.extend(

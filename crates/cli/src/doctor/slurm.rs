@@ -62,8 +62,10 @@ fn check_hooks(settings: &[(String, String)]) -> Vec<Finding> {
             findings.push(Finding::problem("hooks", why, ADD_PLUGIN));
         }
     }
+    let runs_plugins_prolog = !values("PrologFlags").any(|flags| flags.contains("RunInJob"));
     for (setting, hook) in HOOKS {
-        let is_plugins = PLUGINS_HOOKS.contains(&hook);
+        let is_plugins =
+            PLUGINS_HOOKS.contains(&hook) && (runs_plugins_prolog || hook == "task-prolog");
         let verdicts: Vec<_> = values(setting).map(|path| runs_hook(path.as_ref(), hook)).collect();
         if (is_plugins && ours.is_some()) || verdicts.contains(&Some(true)) {
             continue;
@@ -109,6 +111,8 @@ fn spank_plugins(path: &Path, depth: usize) -> Vec<String> {
     let mut plugins = Vec::new();
     for line in text.lines() {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
+            // Slurm would run a task that an optional plugin has refused.
+            ["optional", plugin, ..] if plugin.ends_with(PLUGIN) => {}
             ["required" | "optional", plugin, ..] => plugins.push(plugin.into()),
             ["include", pattern, ..] if depth > 0 => {
                 let files = matching(&path.with_file_name("").join(pattern));
@@ -168,6 +172,8 @@ mod tests {
         let (ours, pyxis) = ("required /lib/authkey/slurm/spank.so\n", "include *.spank\n");
         assert_eq!(worst(&format!("{pyxis}{ours}"), ""), "Slurm runs all five");
         assert!(worst(&format!("#{ours}"), "").contains("Prolog does not run authkey's"));
+        assert!(worst(&ours.replace("required", "optional"), "").contains("Prolog does not run"));
+        assert!(worst(ours, "PrologFlags = Alloc,RunInJob").contains("Prolog does not run"));
         assert!(worst(&format!("{ours}{pyxis}"), "").contains("pyxis comes after"));
         assert!(
             worst(pyxis, "TaskProlog = /lib/authkey/slurm/task-prolog")

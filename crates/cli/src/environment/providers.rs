@@ -84,9 +84,11 @@ pub fn path(plugin: &Path, listed: &OsStr) -> Result<OsString> {
 }
 
 /// Intel MPI's scripts list the plugins of its own libfabric, which would replace tcp and ofi_rxm in
-/// any other. Only Intel ships the mlx provider.
+/// any other. Only Intel ships the mlx provider. A folder in a container's image is known only by its name.
 fn is_intel_folder(folder: &[u8]) -> bool {
-    Path::new(OsStr::from_bytes(folder)).join("libmlx-fi.so").exists()
+    let folder = Path::new(OsStr::from_bytes(folder));
+    folder.join("libmlx-fi.so").exists()
+        || (folder.ends_with("libfabric/lib/prov") && !folder.exists())
 }
 
 #[cfg(test)]
@@ -114,6 +116,7 @@ mod tests {
         let joined = |listed: &str| path(Path::new("/ours"), listed.as_ref()).unwrap();
         assert_eq!(joined(""), "/ours");
         assert_eq!(joined("/vendor:/ours"), "/ours:/vendor");
+        assert_eq!(joined("/image/intel/mpi/libfabric/lib/prov"), "/ours");
         assert_eq!(joined("@/vendor"), "@/ours:/vendor");
         assert_eq!(joined("+/vendor/libx-fi.so:/more"), "/ours:+/vendor/libx-fi.so:/more");
         assert!(path(Path::new("/a:b"), "".as_ref()).is_err());

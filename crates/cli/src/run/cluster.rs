@@ -78,7 +78,7 @@ fn execute(run: &mut JobRun, job: &JobId, socket: &Path, uses_ssh: bool) -> Resu
     }
     let audit = |detail: &str| Ok(report_unprotected(socket, job, detail)?);
     verdict::announce_allowed(run, &audit)?;
-    let outcome = run.execute(&environment.with_apptainer())?;
+    let outcome = run.execute(environment)?;
     if !run.is_first_host() {
         return Ok(report::send(&outcome));
     }

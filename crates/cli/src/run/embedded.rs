@@ -66,7 +66,7 @@ pub fn run(mut run: JobRun, job: JobId, run_name: &str) -> Result<Exit> {
         Ok(writer.write(record)?)
     };
     verdict::announce_allowed(&run, &audit)?;
-    let mut outcome = run.execute(&environment)?;
+    let mut outcome = run.execute(environment)?;
     // The agent writes its last records as it stops.
     drop(agent);
 

@@ -81,10 +81,10 @@ impl JobRun {
     }
 
     /// Runs the command to its end. If it can't be started, the error is how to exit.
-    pub fn execute(&mut self, environment: &Environment) -> Result<Outcome, Exit> {
+    pub fn execute(&mut self, environment: Environment) -> Result<Outcome, Exit> {
         let program = &self.args.command[0];
         let mut command = Command::new(program);
-        environment.apply(command.args(&self.args.command[1..]));
+        environment.with_apptainer().apply(command.args(&self.args.command[1..]));
         let observer = Observer::start();
         let exit = self.supervisor.run(&mut command).map_err(|error| {
             say!("cannot run {program:?}: {error}");

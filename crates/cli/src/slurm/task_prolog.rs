@@ -21,6 +21,8 @@ use crate::plugin;
 
 /// The installed hook passes this exit status on, and Slurm then does not run the task.
 const REFUSED: u8 = 77;
+const NO_PROLOG: &str = "authkey's prolog has not run for this job, so the level require can't be enforced; submit \
+                         it again, or have the administrator run `authkey doctor`";
 
 /// When in doubt the task is made to use the provider, which then says what is wrong.
 pub fn run(config_arg: &ConfigArg) -> Result<u8> {
@@ -34,7 +36,11 @@ pub fn run(config_arg: &ConfigArg) -> Result<u8> {
     // Only one task of each step audits and prints.
     let is_first = slurm_var("SLURM_PROCID").is_ok_and(|task: u32| task == 0);
     let mut notices = Vec::new();
-    let level = match chosen_level(&config, levels, is_first, &mut notices) {
+    let chosen = chosen_level(&config, levels, is_first, &mut notices).and_then(|level| {
+        ensure!(level < Level::Require || file.is_some(), NO_PROLOG);
+        Ok(level)
+    });
+    let level = match chosen {
         Ok(level) => level,
         Err(why) => {
             // Slurm closes a TaskProlog's stderr.

@@ -22,7 +22,11 @@ pub enum SchedulerRequest {
     /// These jobs still run. Gives `NotRunning`.
     RenewNamed(Vec<JobId>),
     /// These jobs have ended. Gives `NotRunning`.
-    EndNamed(Vec<JobId>),
+    EndNamed {
+        jobs: Vec<JobId>,
+        /// Whether they may run again, and so keep their revocations and their places on keys' lists.
+        is_requeue: bool,
+    },
 }
 
 /// How a node knows one of a scheduler's jobs.

@@ -1,4 +1,4 @@
-//! From 26.05, Slurm names a job's cgroup by its SLUID. Only the job's prolog learns whose that is.
+//! From 26.05, Slurm names a job's cgroup by its SLUID. Only the job's hooks learn whose that is.
 
 use std::fs;
 
@@ -15,6 +15,14 @@ pub fn note(host: &Host, sluid: &str, number: u32) -> Result<(), FileError> {
         ));
     }
     notes::write(&host.notes.join(sluid), &number)
+}
+
+/// Notes the SLUID in this process's own cgroup, if it has one.
+pub fn note_own(host: &Host, number: u32) -> Result<(), FileError> {
+    let path = host.proc.join("self/cgroup");
+    let lines = fs::read_to_string(&path).map_err(FileError::at(&path))?;
+    let job = lines.split_once("slurmstepd.scope/").and_then(|(_, rest)| rest.split('/').next());
+    job.filter(|name| is_sluid(name)).map_or(Ok(()), |sluid| note(host, sluid, number))
 }
 
 /// It goes by the number, because a requeued job has its next SLUID by the time of its epilog.
