@@ -6,7 +6,7 @@ AUTHKEY_DEPS ?= $(XDG_CACHE_HOME)/authkey
 NEXTEST := "$(AUTHKEY_DEPS)/nextest/bin/cargo-nextest" nextest run --release --locked
 
 .PHONY: build demo test test-programs rust-tests test-stress test-mpi4py test-verbs test-cluster \
-	test-enforcer test-fabtests check-aarch64 fuzz lint header bench install deb rpm setup-demo setup-test setup-rpm
+	test-enforcer test-wire test-fabtests check-aarch64 fuzz lint header bench install deb rpm setup-demo setup-test setup-rpm
 
 setup-demo setup-test setup-rpm: setup-%:
 	scripts/setup $*
@@ -51,6 +51,9 @@ test-cluster:
 
 test-enforcer:
 	tests/enforcer/run
+
+test-wire:
+	rdma-core-ci/run tests/wire/cases
 
 check-aarch64:
 	scripts/setup aarch64

@@ -6,7 +6,7 @@
 %global _binary_payload w3.zstdio
 %global __provides_exclude_from \\.so$
 %global hooks /usr/lib/authkey/slurm
-%global services authkey-slurm authkey-agent authkey-monitor authkey-authority authkey-enforcer
+%global services authkey-slurm authkey-agent authkey-monitor authkey-authority authkey-enforcer authkey-ipsec
 
 Name: authkey
 Version: %{authkey_version}
@@ -16,7 +16,7 @@ License: BSD-2-Clause OR GPL-2.0-only
 Requires: libfabric >= 1.17, tpm2-tss, swtpm, swtpm-tools
 Requires(post): coreutils, systemd, tpm2-tss
 Requires(preun): coreutils, systemd
-Suggests: nftables, iproute-tc
+Suggests: nftables, iproute-tc, strongswan
 
 %description
 MPI has no authentication. With authkey, unmodified Open MPI and MPICH get
@@ -61,6 +61,8 @@ fi
 if [ -d /run/systemd/system ]; then
     # The enforcer's rules stay: only `authkey enforcer remove` leaves a port unguarded.
     systemctl disable --now %{services} authkey-enforcer-expire.timer || :
+    # With no service to make associations, its policies would cut the nodes off from each other.
+    authkey ipsec remove 2>/dev/null || :
     [ ! -d /run/authkey-jobs ] || timeout 20 authkey slurm health --resume || :
 fi
 

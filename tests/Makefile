@@ -2,7 +2,7 @@
 #
 #   fabric                    the programs that use libfabric directly, such as peer; preloads
 #   vendor                    stand-ins for a vendor's plugins
-#   frames                    the probes of tests/enforcer
+#   frames                    the probes of tests/enforcer, and the capture of tests/wire
 #   openmpi4 openmpi5 mpich   the MPI programs, once for each library; also mpich4, mvapich and intel
 #   examples                  the programs of ../examples, by their own Makefile
 #   stress                    what only tests/stress needs
@@ -26,7 +26,7 @@ all: fabric vendor frames examples $(MPI_LIBRARIES) $(OUT)/shmem-put $(OUT)/api-
 fabric: $(OUT)/peer $(OUT)/features $(OUT)/keyring $(OUT)/caller $(OUT)/misuse \
 	$(OUT)/scripted $(OUT)/shifted-clock.so $(OUT)/slow-ioctl.so
 vendor: $(OUT)/vendor/libcore-fi.so $(OUT)/vendor/libcollectives-fi.so
-frames: $(OUT)/frames
+frames: $(OUT)/frames $(OUT)/capture
 bench: $(addprefix $(OUT)/bench-,connecting instructions polling start timing) \
 	$(foreach library,openmpi4 openmpi5 mpich,$(addprefix $(OUT)/$(library)/bench-,memory messages))
 stress: $(OUT)/stress $(OUT)/churn $(OUT)/last-step.so
@@ -72,7 +72,7 @@ $(OUT)/vendor/lib%-fi.so: c/vendor/%.c $(wildcard c/vendor/relay.[ch] c/common/u
 	$(link_fabric)
 
 # Without the parts of util.c that need libfabric, which is slow to load in a guest.
-$(OUT)/frames: c/frames.c $(wildcard c/common/util.[ch])
+$(OUT)/frames $(OUT)/capture: $(OUT)/%: c/%.c $(wildcard c/common/util.[ch])
 	@mkdir -p $(@D)
 	$(CC) $(STRICT) $(CFLAGS) -Ic -ffunction-sections -Wl,--gc-sections -o $@ $(filter %.c,$^)
 

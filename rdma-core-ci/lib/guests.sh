@@ -12,7 +12,7 @@ readonly cpus=${GUEST_CPUS:-1}
 readonly modules=(
     virtio_pci virtio_console virtio_net 9pnet_virtio 9p overlay crc32_generic rdma_rxe rdma_ucm tpm_tis
     veth bridge sch_ingress cls_flower cls_u32 act_gact act_gate act_mirred crc32c_generic nf_tables
-    nft_meta_bridge inet_diag tcp_diag
+    nft_meta_bridge inet_diag tcp_diag xfrm_user esp4 gcm seqiv drbg ctr ghash-generic hmac sha512_generic
 )
 daemons=()
 

@@ -128,6 +128,9 @@ pub struct Record {
     pub sent: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub received: Option<u64>,
+    /// Whether the agent knows that IPsec carries an allowed connection.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub encrypted: Option<bool>,
 }
 
 impl Record {
@@ -159,6 +162,7 @@ impl Record {
             since: None,
             sent: None,
             received: None,
+            encrypted: (event == Event::Allow).then_some(false),
         }
     }
 

@@ -8,7 +8,7 @@ mod node;
 mod revocation;
 
 pub use self::audit_heads::AuditHeads;
-pub use self::change::{Change, QuoteRequest, Recovery, SchedulerStatus, Stamp};
+pub use self::change::{BootCheck, Change, QuoteRequest, Recovery, SchedulerStatus, Stamp};
 pub use self::contents::Contents;
 pub use self::job::{Allocation, JobChange, JobRecord, KeyUseRecord, Revoker};
 pub use self::node::{Node, StoredToken};

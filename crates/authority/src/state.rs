@@ -7,6 +7,7 @@
 mod availability;
 pub mod enforcers;
 mod filter_policy;
+mod job_hosts;
 pub mod jobs;
 mod key_uses;
 mod multi_map;
@@ -28,7 +29,7 @@ use std::time::{Instant, SystemTime};
 
 use authkey_cluster::SteadyClock;
 use authkey_cluster::config::Config;
-use authkey_cluster::wire::{BootState, IdentityInfo, Revision};
+use authkey_cluster::wire::{BootState, IdentityInfo, JobNodes, Revision};
 use authkey_proto::{Clock, JobId, JobPrefix, Label, NodeName};
 use authkey_trust::Fingerprint;
 use tokio_rustls::rustls::ServerConfig;
@@ -37,7 +38,8 @@ pub use self::availability::Availability;
 use crate::error::{Error, Result};
 use crate::keyring::Keyring;
 use crate::model::{
-    Change, Contents, QuoteRequest, RecentRevocations, Recovery, Revocation, SchedulerStatus, Stamp,
+    BootCheck, Change, Contents, QuoteRequest, RecentRevocations, Recovery, Revocation,
+    SchedulerStatus, Stamp,
 };
 use crate::store::{Instances, Store};
 
@@ -79,7 +81,7 @@ pub struct State {
 #[derive(Default)]
 pub struct Records {
     pub nodes: nodes::Nodes,
-    pub attested_agents: HashMap<NodeName, Fingerprint>,
+    pub boot_checks: HashMap<NodeName, BootCheck>,
     pub quotes: HashMap<NodeName, QuoteRequest>,
     pub jobs: jobs::Jobs,
     pub shared_keys: shared_keys::SharedKeys,
@@ -95,7 +97,16 @@ pub struct Records {
     pub recovered: BTreeSet<NodeName>,
     pub recovered_revocations: BTreeSet<Revocation>,
     /// All the enforcers of a job ask for its hosts' addresses, so those are worked out once.
-    job_address_cache: HashMap<JobId, Arc<[IpAddr]>>,
+    job_hosts: HashMap<JobId, JobHosts>,
+    /// When this instance saw the first boot state being allowed, unless that was so at its start.
+    boot_policy_began: Option<SystemTime>,
+}
+
+/// Each part is made when it is first asked for.
+#[derive(Default)]
+struct JobHosts {
+    addresses: Option<Arc<[IpAddr]>>,
+    nodes: Option<Arc<JobNodes>>,
 }
 
 impl State {

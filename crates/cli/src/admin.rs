@@ -15,9 +15,9 @@ use authkey_io::{SITE_AGENT, site};
 /// This is longer than the authority waits for a node's quote.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 /// The tables that each service reads.
-pub const AGENT_TABLES: &[&str] = &["cluster", "agent", "audit"];
+pub const AGENT_TABLES: &[&str] = &["cluster", "agent", "ipsec", "audit"];
 pub const AUTHORITY_TABLES: &[&str] = &["authority", "users", "audit"];
-pub const ENFORCER_TABLES: &[&str] = &["cluster", "agent", "enforcer", "audit"];
+pub use authkey_enforcer::TABLES as ENFORCER_TABLES;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args, Clone, Default)]
@@ -33,12 +33,16 @@ impl ConfigArg {
         if let Some(path) = &self.config {
             ensure!(path.exists(), "there is no {path:?}; name a file that exists");
         }
-        Ok(Config::load(self.config.as_deref().unwrap_or(site::PATH.as_ref()))?.checked(tables)?)
+        Ok(Config::load(self.path())?.checked(tables)?)
     }
 
     /// Fails only if the partitions' levels can't be told.
     pub fn load_levels(&self) -> Result<Config> {
         Ok(self.load(&[])?.with_known_levels()?)
+    }
+
+    pub fn path(&self) -> &Path {
+        self.config.as_deref().unwrap_or(site::PATH.as_ref())
     }
 
     pub fn is_named(&self) -> bool {

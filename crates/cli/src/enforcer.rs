@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use authkey_cluster::wire::{AdminRequest, Binding, EnforcerInfo};
-use authkey_enforcer::Enforcer;
 use authkey_net::{Interface, MacAddress, Vlan};
 use authkey_proto::NodeName;
 use serde_json::json;
@@ -85,9 +84,7 @@ pub fn run(Args { admin, format, dry_run, command }: Args) -> Result<u8> {
             }
             print(&rules)?;
         }
-        None => {
-            return Ok(service::run(|| Ok(Enforcer::start(admin.config.load(ENFORCER_TABLES)?)?)));
-        }
+        None => return Ok(service::run(|| Ok(authkey_enforcer::start_from(admin.config.path())?))),
         Some(Command::List) => list(&admin, &format)?,
         Some(Command::Bind(args)) => bind(&admin, &format, args)?,
         Some(Command::Unbind { name, port }) => {

@@ -10,6 +10,7 @@ mod enforcer;
 mod enrol;
 mod environment;
 mod input;
+mod ipsec;
 mod jobs;
 mod key_service;
 mod keys;
@@ -80,6 +81,8 @@ enum Command {
     Enroll(enrol::Args),
     /// Filter hosts' packets on their DPU or a bridge, so that they reach only their jobs' hosts
     Enforcer(enforcer::Args),
+    /// Run the service that encrypts this node's traffic with its jobs' other nodes
+    Ipsec(ipsec::Args),
     /// Run and manage the cluster's authority
     Authority(AdminCommand<authority::Command>),
     /// List, admit and revoke the cluster's nodes
@@ -131,6 +134,7 @@ fn main() -> ExitCode {
         }
         Command::Enroll(args) => enrol::run(&args).map(done),
         Command::Enforcer(args) => enforcer::run(args),
+        Command::Ipsec(args) => ipsec::run(args),
         Command::Authority(AdminCommand { admin, format, command }) => {
             authority::run(&admin, &format, command)
         }

@@ -41,6 +41,11 @@ pub fn raise_descriptor_limit() {
 /// Whether the same start could succeed a little later.
 fn is_transient(error: &anyhow::Error) -> bool {
     use AuthorityError::{Listen, Postgres, Running, Sqlite, System, Tpm, Unavailable};
+    if let Some(authkey_ipsec::Error::Tool(..) | authkey_ipsec::Error::System(_)) =
+        error.downcast_ref()
+    {
+        return true;
+    }
     let client = match error.downcast_ref() {
         // The enforcer's ports may not be there yet.
         Some(EnforcerError::Filter(_)) => return true,
@@ -60,7 +65,7 @@ fn is_transient(error: &anyhow::Error) -> bool {
 }
 
 /// See sd_notify(3).
-fn notify_ready() -> std::io::Result<()> {
+pub fn notify_ready() -> std::io::Result<()> {
     let Some(socket) = env::var_os("NOTIFY_SOCKET") else { return Ok(()) };
     let address = match socket.as_bytes().strip_prefix(b"@") {
         Some(name) => SocketAddr::from_abstract_name(name),

@@ -3,7 +3,7 @@
 use anyhow::{Error, Result, bail, ensure};
 use authkey_authority_client::ask;
 use authkey_cluster::config::Config;
-use authkey_cluster::control::{self, Status};
+use authkey_cluster::control::{self, IpsecStatus, Status};
 use authkey_cluster::wire::{AdminRequest, EnforcerInfo, NodeInfo, NodeState, Overview, Response};
 use serde_json::{Map, Value, json};
 
@@ -127,6 +127,8 @@ fn describe_agent(status: Status) -> Value {
         .filter(|why| !problems.contains(why));
     problems.extend(outage);
     problems.extend(grace_problem(status.jobs.iter().filter(|job| job.is_in_grace).count() as u64));
+    problems.extend(status.ipsec.as_ref().and_then(peers_down));
+    let ipsec = status.ipsec;
     let jobs = status.jobs.into_iter().map(|job| {
         let until = job.valid_until.as_ref().ok().map(|until| time(*until));
         let denied = job.valid_until.err().map(|why| why.to_string());
@@ -141,9 +143,18 @@ fn describe_agent(status: Status) -> Value {
         "addresses": addresses,
         "certified_until": until.map(time),
         "clock_skew_ms": status.skew,
+        "ipsec": ipsec.is_some(),
+        "ipsec_addresses": ipsec.as_ref().map(|ipsec| &ipsec.addresses),
+        "ipsec_associations": ipsec.as_ref().map(|ipsec| ipsec.associations),
+        "ipsec_peers": ipsec.as_ref().map(|ipsec| ipsec.peers),
         "jobs": jobs.collect::<Vec<_>>(),
         "problems": problems,
     })
+}
+
+pub fn peers_down(IpsecStatus { peers_down, .. }: &IpsecStatus) -> Option<String> {
+    let (count, first) = (peers_down.len(), join(peers_down.iter().take(MAX_NODES_SHOWN), ", "));
+    (count > 0).then(|| format!("IPsec is not up with {count} of this node's peers ({first}); run `authkey status` there"))
 }
 
 pub fn enforcer_problem(enforcer: &EnforcerInfo) -> Option<String> {

@@ -2,9 +2,11 @@
 
 mod address;
 mod enforcer;
+mod ipsec;
 mod levels;
+mod values;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -18,10 +20,10 @@ use serde::de::IgnoredAny;
 
 pub use self::address::{AuthorityAddress, AuthorityList, PORT};
 pub use self::enforcer::{BackendKind, EnforcerConfig, OffloadMode};
+pub use self::ipsec::{IpsecConfig, Networks};
 pub use self::levels::{Level, Levels, PartitionConfig};
-use crate::NodeList;
-
-const DAY: u64 = 24 * 60 * 60;
+use self::values::DAY;
+pub use self::values::{ConfigDuration, InRange, NodeSet, duration};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -36,6 +38,7 @@ pub struct Config {
     pub users: BTreeMap<String, NodeSet>,
     pub slurm: SlurmConfig,
     pub enforcer: EnforcerConfig,
+    pub ipsec: IpsecConfig,
     pub audit: AuditConfig,
     #[serde(skip)]
     pub faults: Vec<site::OmittedLine>,
@@ -44,8 +47,19 @@ pub struct Config {
 impl Config {
     /// Reads the file at `path`. If there is none, the defaults apply.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        let (config, faults) = site::load_whole(path)?;
+        let (mut config, faults) = site::load_whole::<Self>(path)?;
+        config.slurm.needs_ipsec =
+            config.ipsec.is_on() || faults.iter().any(|line| line.table == "ipsec");
         Ok(Self { faults, ..config })
+    }
+
+    /// The TCP ports that IPsec leaves open between nodes with no association.
+    pub fn clear_ports(&self) -> BTreeSet<u16> {
+        let instances = self.cluster.authority.iter().flat_map(AuthorityList::addresses);
+        instances
+            .map(AuthorityAddress::port)
+            .chain(self.ipsec.clear_ports.iter().map(|port| port.0 as u16))
+            .collect()
     }
 
     /// Fails if one of `tables` has a fault.
@@ -210,6 +224,10 @@ pub struct SlurmConfig {
     pub prefix: Option<JobPrefix>,
     /// `scontrol` is looked for in the same folder.
     pub squeue: PathBuf,
+    /// Whether nodes reach each other only by IPsec, which a job gets with its grants. Then every job
+    /// needs those, whatever its level.
+    #[serde(skip)]
+    pub needs_ipsec: bool,
 }
 
 impl Default for SlurmConfig {
@@ -225,6 +243,7 @@ impl Default for SlurmConfig {
             identity: "/etc/authkey/scheduler.pem".into(),
             prefix: None,
             squeue: "squeue".into(),
+            needs_ipsec: false,
         }
     }
 }
@@ -250,6 +269,16 @@ impl SlurmConfig {
         let site = Levels { level: self.level, opt_in: self.opt_in, opt_out: self.opt_out };
         let all = partitions.into_iter().map(|partition| self.levels(partition));
         all.max_by_key(|levels| (levels.level, !levels.opt_out)).unwrap_or(site)
+    }
+
+    /// Whether a job at `level` gets grants.
+    pub fn wants_grants(&self, level: Level) -> bool {
+        self.needs_ipsec || level > Level::Off
+    }
+
+    /// Whether it must not start without them.
+    pub fn needs_grants(&self, level: Level) -> bool {
+        self.needs_ipsec || level >= Level::Protect
     }
 
     /// No partition's level is higher than this.
@@ -291,59 +320,6 @@ impl AuditConfig {
             syslog: self.syslog.then(|| "/dev/log".into()),
         }
     }
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "i64")]
-pub struct InRange<const MIN: u32, const MAX: u32>(pub u32);
-
-impl<const MIN: u32, const MAX: u32> TryFrom<i64> for InRange<MIN, MAX> {
-    type Error = String;
-
-    fn try_from(value: i64) -> Result<Self, String> {
-        let value = value.try_into().ok().filter(|value| (MIN..=MAX).contains(value));
-        value.map(Self).ok_or_else(|| format!("it must be from {MIN} to {MAX}"))
-    }
-}
-
-/// A time from `MIN` to `MAX` seconds.
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(try_from = "String")]
-pub struct ConfigDuration<const MIN: u64 = 1, const MAX: u64 = DAY>(pub Duration);
-
-impl<const MIN: u64, const MAX: u64> TryFrom<String> for ConfigDuration<MIN, MAX> {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        let length = duration(&text).filter(|length| (MIN..=MAX).contains(&length.as_secs()));
-        let hours = MAX / 3600;
-        length.map(Self).ok_or_else(|| format!(r#"it must be a time from "{MIN}s" to "{hours}h""#))
-    }
-}
-
-/// Some nodes, or with `"*"` all.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "String")]
-pub struct NodeSet(Option<NodeList>);
-
-impl NodeSet {
-    pub fn contains(&self, node: &NodeName) -> bool {
-        self.0.as_ref().is_none_or(|hosts| hosts.names().contains(node))
-    }
-}
-
-impl TryFrom<String> for NodeSet {
-    type Error = crate::BadNodeList;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        Ok(Self(if text.trim() == "*" { None } else { Some(text.parse()?) }))
-    }
-}
-
-/// A time such as `90s` or `1h 30m`, of at most 11 digits: with more, humantime can panic.
-pub fn duration(text: &str) -> Option<Duration> {
-    let digits = text.bytes().filter(u8::is_ascii_digit).count();
-    if digits <= 11 { humantime::parse_duration(text).ok() } else { None }
 }
 
 #[cfg(test)]
@@ -391,6 +367,9 @@ mod tests {
             ("[authority]\nlease = 30", r#"line 2, key "lease": invalid type"#),
             ("[authority]\nnetworks = [\n  '10.0.0.0/8',\n  'x',\n]", r#"key "networks": invalid"#),
             ("[users]\nalice = 'n[2-1]'", r#"line 2, key "alice": a list of nodes"#),
+            ("[ipsec]\nnetworks = ['fd00::/64']", r#"key "networks": "fd00::/64" is not an IPv4"#),
+            ("[ipsec]\nnetworks = ['0.0.0.0/0']", "takes in the loopback network"),
+            ("[ipsec]\nclear_ports = [0]", "it must be from 1 to 65535"),
             ("[audit]\nfiles = 0", r#"line 2, key "files": it must be from 2"#),
         ] {
             let error = load(text).unwrap_err();

@@ -52,6 +52,9 @@ pub enum Request {
     },
     /// Ends one run of a user's own job. Gives [`Response::Used`].
     ReleaseUserJob(JobId, u32),
+    /// Waits until IPsec is up between this node and the others of the asker's job, if the node uses it.
+    /// Gives [`Response::Done`].
+    AwaitIpsec(JobId),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -105,8 +108,21 @@ pub struct Status {
     pub audit_failure: Option<String>,
     /// Why the node can't serve jobs, the gravest reason first. An outage of the authority is not one.
     pub problems: Vec<String>,
+    /// There is none if the node does not use IPsec.
+    pub ipsec: Option<IpsecStatus>,
     /// The asker's jobs, or for root all.
     pub jobs: Vec<JobStatus>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct IpsecStatus {
+    /// Those of the node's addresses that are protected.
+    pub addresses: Vec<IpAddr>,
+    pub associations: u64,
+    /// How many nodes share a job or a key with this one, and those of them that lack an association.
+    pub peers: u64,
+    pub peers_down: Vec<NodeName>,
+    pub problem: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

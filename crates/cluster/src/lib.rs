@@ -7,6 +7,7 @@
 mod clock;
 pub mod config;
 pub mod control;
+pub mod ipsec;
 mod node_list;
 pub mod pem;
 pub mod wire;

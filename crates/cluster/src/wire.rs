@@ -31,8 +31,8 @@ pub use self::enforcer::{
     PortPolicy,
 };
 pub use self::node::{
-    Evidence, JobAssignment, NodeHealth, NodeReport, NodeRequest, NodeSnapshot, NodeState,
-    NodeUpdate, QuoteChallenge, Receipt, Revision,
+    Evidence, JobAssignment, JobNodes, NodeHealth, NodeReport, NodeRequest, NodeSnapshot,
+    NodeState, NodeUpdate, PeerNode, Peers, QuoteChallenge, Receipt, Revision,
 };
 pub use self::scheduler::{
     JobAttempt, JobComponent, JobListing, JobRef, JobState, SchedulerRequest,

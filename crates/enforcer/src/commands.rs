@@ -28,11 +28,11 @@ pub fn dry_run(config: &Config) -> Result<(String, Option<ClientError>), Error> 
         Err(why) => {
             let bindings =
                 CachedState::load(config).map(|cache| cache.bindings).unwrap_or_default();
-            let layout = settings::layout(&config.enforcer, &bindings)?;
+            let layout = settings::layout(config, &bindings)?;
             return Ok((backend.render(&layout, &paths), Some(why)));
         }
     };
-    let layout = settings::layout(&config.enforcer, &policy.bindings())?;
+    let layout = settings::layout(config, &policy.bindings())?;
     for port in &config.enforcer.ports {
         if let Some(access) = policy.access(port, offset, SystemTime::now()) {
             paths.extend(access.paths(port, &layout));

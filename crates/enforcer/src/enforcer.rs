@@ -43,7 +43,7 @@ impl Enforcer {
         // The ports are guarded before any other failure is returned.
         let no_bindings = Bindings::new();
         let bindings = state.as_ref().map_or(&no_bindings, |(_, cache)| &cache.bindings);
-        let filter = Filter::start(backend, settings::layout(&config.enforcer, bindings)?)?;
+        let filter = Filter::start(backend, settings::layout(&config, bindings)?)?;
         let (lock, cache) = state?;
         Ok(Self::spawn(config, filter, cache, lock)?)
     }
@@ -74,6 +74,10 @@ impl Enforcer {
             abort_on_panic(|| sync(&shared.client, subscriber))
         })?;
         Ok(enforcer)
+    }
+
+    pub(crate) fn report_config_fault(&self, why: String) {
+        self.shared.status().config_fault = Some(why);
     }
 
     /// The metrics are in Prometheus's text format.

@@ -7,4 +7,6 @@ pub enum Error {
     Filter(#[from] authkey_filter::Error),
     #[error(transparent)]
     Client(#[from] authkey_authority_client::Error),
+    #[error(transparent)]
+    Config(#[from] authkey_io::site::ConfigError),
 }

@@ -16,8 +16,10 @@ mod policy;
 mod reconciler;
 mod settings;
 mod shared;
+mod startup;
 mod sync;
 
+pub use crate::startup::{TABLES, start_from};
 pub use commands::{dry_run, enrol, expire, heads, remove};
 pub use enforcer::Enforcer;
 pub use error::Error;

@@ -130,7 +130,7 @@ impl Reconciler {
 
     fn rebind(&mut self, new: &Bindings) {
         // The same settings gave a layout at the start, so this does not fail.
-        let Ok(layout) = settings::layout(&self.shared.client.config.enforcer, new) else { return };
+        let Ok(layout) = settings::layout(&self.shared.client.config, new) else { return };
         // A new layout resets the counters, so they are read first.
         self.count_drops();
         let has_new_host = |port: &Interface| {
@@ -191,8 +191,9 @@ impl Reconciler {
     }
 
     fn publish_status(&self) {
-        let last_error = self.worst_error();
+        let worst = self.worst_error();
         let mut status = self.shared.status();
+        let last_error = worst.or(status.config_fault.clone());
         status.paths = self.paths.filter.paths().len();
         if status.last_error != last_error {
             match &last_error {

@@ -1,7 +1,7 @@
 //! Makes a back end and a layout from the `[enforcer]` table.
 
 use authkey_cluster::config::OffloadMode::{Off, Rehearsed, Required};
-use authkey_cluster::config::{BackendKind, EnforcerConfig};
+use authkey_cluster::config::{BackendKind, Config, EnforcerConfig};
 use authkey_cluster::wire::Bindings;
 use authkey_filter::{Backend, Flower, Layout, Nftables, Offload};
 use authkey_net::{Interface, Port};
@@ -26,7 +26,8 @@ pub(crate) fn backend(settings: &EnforcerConfig) -> Result<Box<dyn Backend>, Err
 }
 
 /// The layout has every configured port, and no other. A port with no valid binding is closed.
-pub(crate) fn layout(settings: &EnforcerConfig, bindings: &Bindings) -> Result<Layout, Error> {
+pub(crate) fn layout(config: &Config, bindings: &Bindings) -> Result<Layout, Error> {
+    let settings = &config.enforcer;
     let refuse = |why: &str| Err(Error::Settings(why.into()));
     if settings.ports.is_empty() {
         return refuse("there is no port to guard; name those that lead to hosts in `ports`");
@@ -39,6 +40,8 @@ pub(crate) fn layout(settings: &EnforcerConfig, bindings: &Bindings) -> Result<L
         bound.filter(|port| port.check().is_ok()).unwrap_or_else(|| Port::closed(name.clone()))
     };
     let ports = settings.ports.iter().map(port).collect();
-    Layout::new(ports, settings.networks.clone(), settings.allow.clone())
-        .map_err(|why| Error::Settings(why.to_string()))
+    let layout = Layout::new(ports, settings.networks.clone(), settings.allow.clone());
+    let mut layout = layout.map_err(|why| Error::Settings(why.to_string()))?;
+    layout.carries_ipsec = config.ipsec.is_on();
+    Ok(layout)
 }

@@ -20,6 +20,8 @@ pub(crate) struct Status {
     pub(crate) is_stopping: bool,
     /// What keeps some of the policy from being in force.
     pub(crate) last_error: Option<String>,
+    /// Why it runs with an earlier configuration.
+    pub(crate) config_fault: Option<String>,
     pub(crate) paths: usize,
     pub(crate) dropped: BTreeMap<DropKind, u64>,
 }

@@ -29,6 +29,9 @@ pub trait Backend: Send {
         None
     }
 
+    /// Whether any process has put a layout in force.
+    fn has_rules(&mut self) -> Result<bool, Error>;
+
     /// Removes every rule, which leaves the ports unguarded. Gives whether there was any.
     fn remove(&mut self) -> Result<bool, Error>;
 

@@ -1,6 +1,6 @@
 //! The two parts of a policy: the layout and the paths.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::SystemTime;
 
@@ -32,6 +32,8 @@ pub struct Layout {
     ports: Vec<Port>,
     fabric: Vec<IpNet>,
     pub(crate) allow: Vec<AllowRule>,
+    /// Whether paths also carry the nodes' IKE and ESP.
+    pub carries_ipsec: bool,
 }
 
 impl Layout {
@@ -56,7 +58,13 @@ impl Layout {
         }
         ports.iter().try_for_each(Port::check)?;
         allow.iter().try_for_each(|entry| entry.check(&fabric))?;
-        Ok(Self { ports, fabric, allow })
+        Ok(Self { ports, fabric, allow, carries_ipsec: false })
+    }
+
+    /// A layout in which nothing passes any of `ports`.
+    pub fn closed(ports: BTreeSet<Interface>) -> Self {
+        let ports = ports.into_iter().take(MAX_PORTS).map(Port::closed).collect();
+        Self { ports, fabric: Vec::new(), allow: Vec::new(), carries_ipsec: false }
     }
 
     /// The guarded ports, in order of name.

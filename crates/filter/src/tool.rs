@@ -1,5 +1,6 @@
 //! Runs `nft`, `tc` and `ip`, with no shell and for a bounded time.
 
+use std::io;
 use std::io::ErrorKind::{NotFound, PermissionDenied};
 use std::process::{Child, Command};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -25,6 +26,20 @@ pub(crate) fn run(program: &'static str, arguments: &[&str], input: &str) -> Res
     run_within(LIMITS, program, arguments, input)
 }
 
+/// Calls `start` with the program's name, or else with its path, since not every user's `PATH` has it.
+pub(crate) fn find<T>(
+    program: &'static str,
+    start: impl Fn(&str) -> io::Result<T>,
+) -> Result<T, Error> {
+    let started = match start(program) {
+        Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => {
+            start(&format!("/usr/sbin/{program}"))
+        }
+        started => started,
+    };
+    started.map_err(|error| Error::Run(program, error))
+}
+
 fn run_within(
     limits: Limits,
     program: &'static str,
@@ -37,13 +52,7 @@ fn run_within(
     let run = |path: &str| {
         authkey_process::run(Command::new(path).args(arguments), input.as_bytes(), limits, || false)
     };
-    let output = match run(program) {
-        Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => {
-            run(&format!("/usr/sbin/{program}"))
-        }
-        output => output,
-    };
-    let output = output.map_err(|error| Error::Run(program, error))?;
+    let output = find(program, run)?;
     match output.outcome {
         Outcome::Exited(status) if status.success() => Ok(output.stdout),
         Outcome::Exited(status) => {

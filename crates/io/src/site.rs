@@ -13,8 +13,8 @@ use crate::file::{self, Access, Fault};
 pub const PATH: &str = "/etc/authkey/authkey.toml";
 const MAX_LEN: usize = 64 * 1024;
 /// The tables that only the services read, so that a mistake in one stops no job.
-const SERVICES: [&str; 7] =
-    ["cluster", "agent", "authority", "users", "slurm", "enforcer", "audit"];
+const SERVICES: [&str; 8] =
+    ["cluster", "agent", "authority", "users", "slurm", "enforcer", "ipsec", "audit"];
 /// The most lines that are left out of the services' tables.
 const MAX_FAULTS: usize = 64;
 /// The most characters of a key that a message repeats.

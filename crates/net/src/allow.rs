@@ -58,6 +58,8 @@ pub struct PortRange {
 
 impl PortRange {
     pub const ROCE: Self = Self { first: ROCE_PORT, last: ROCE_PORT };
+    /// The UDP port of the nodes' key exchange. It is not IKE's usual one, which a site may be using.
+    pub const IKE: Self = Self { first: 7462, last: 7462 };
 
     pub fn first(self) -> u16 {
         self.first

@@ -109,6 +109,8 @@ reasons! {
         "have the administrator run `authkey doctor` on that node";
     NoDescriptors = 32, "the listening process has run out of file descriptors",
         "raise its limit with `ulimit -n`";
+    NoIpsec = 33, "IPsec is not up between the job's nodes",
+        "have the administrator run `authkey status` on them";
 }
 
 impl DenyReason {

@@ -140,7 +140,7 @@ pub enum Response {
     OutsideJob,
     /// Another handshake may make this one needless.
     Wait,
-    /// The addresses in the node's certificate: none if it has no certificate yet.
+    /// The addresses in the node's certificate, or only those that IPsec protects if it protects any.
     Addresses(Vec<IpAddr>),
     /// The agent has cut the delegated connections with this key and peer, as far as it could.
     Cut(Key, Option<Identity>, DenyReason),

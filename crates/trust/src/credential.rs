@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use authkey_proto::{Identity, JobId, NodeName};
+use authkey_proto::{Identity, JobId};
 use rustls::crypto::aws_lc_rs::sign::any_ecdsa_type;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
@@ -50,7 +50,7 @@ impl JobCredential {
         let key = PrivateKey::generate().map_err(Error::from)?;
         // During a grace, peers check the chain as of the end of the node's certificate.
         let from = now.min(node.expires());
-        let certificate = issue_as_node(node.name(), node.key(), signer, |issuer| {
+        let certificate = issue_as_node(node.name().as_str(), node.key(), signer, |issuer| {
             JobCertificate { job: job.clone(), uid }.issue(&key.public(), issuer, from)
         })?;
         let certified = certified_key(&key, vec![certificate, node.der().to_vec().into()])?;
@@ -85,14 +85,14 @@ pub(crate) fn certified_key(
 /// Runs `issue` with a node's TPM as the issuer. rcgen's errors have no room for the TPM's own, so
 /// that is kept aside.
 pub(crate) fn issue_as_node<S: NodeSigner>(
-    name: &NodeName,
+    name: &str,
     node_key: &PublicKey,
     signer: &mut S,
     issue: impl FnOnce(&Issuer<'_>) -> Result<CertificateDer<'static>, Error>,
 ) -> Result<CertificateDer<'static>, CredentialError<S::Error>> {
     let signer = RefCell::new(signer);
     let failure = Cell::new(None);
-    let issued = issue(&Issuer::new(name.as_str(), node_key.clone(), |message| {
+    let issued = issue(&Issuer::new(name, node_key.clone(), |message| {
         signer.borrow_mut().sign(message).map_err(|error| failure.set(Some(error))).ok()
     }));
     issued.map_err(|error| failure.take().map_or(error.into(), CredentialError::Signer))

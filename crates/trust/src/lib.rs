@@ -19,6 +19,7 @@ mod error;
 mod grace;
 mod grant;
 pub mod handshake;
+pub mod ike;
 mod key;
 pub mod mtls;
 mod signing_authority;

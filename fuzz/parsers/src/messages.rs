@@ -222,12 +222,19 @@ fn snapshot() -> wire::NodeSnapshot {
 }
 
 fn authority_responses() -> Vec<wire::Response> {
+    let peer = wire::PeerNode {
+        name: node(),
+        key: enrolment().node_key().clone(),
+        addresses: vec![IP],
+        has_booted: true,
+    };
     let update = wire::NodeUpdate {
         snapshot: snapshot(),
         receipt: receipt(),
         lease: HOUR,
         grace: HOUR,
         boot_policy: 1,
+        peers: [(job(), wire::JobNodes { uid: 1000, nodes: vec![peer] }.into())].into(),
     };
     let state = wire::BootState {
         name: "good".parse().unwrap(),
@@ -269,6 +276,7 @@ fn control_responses() -> Vec<Vec<u8>> {
         boot_failure: None,
         audit_failure: Some("full".into()),
         problems: vec!["full".into()],
+        ipsec: Some(control::IpsecStatus::default()),
         jobs: vec![control::JobStatus {
             job: job(),
             uid: 1000,

@@ -9,6 +9,7 @@ for unit in authkey-{agent,authority,enforcer,monitor,slurm}.service; do
 done
 prints '' on n6 sh -c 'systemd-analyze verify --man=no authkey-enforcer-expire.timer 2>&1'
 prints 'authkey tss' on n6 id -Gn authkey
+prints '' on n6 sh -c 'systemd-analyze verify --man=no authkey-ipsec.service 2>&1'
 on n6 test -d /etc/authkey/manufacturers
 
 as alice n6 sh -c 'FI_PROVIDER=authkey fi_info -l | grep ^authkey:'

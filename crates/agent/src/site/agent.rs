@@ -20,7 +20,7 @@ use tracing::error;
 
 use super::cache::CachedState;
 use super::node::Node;
-use super::{control, credential_manager, reporter};
+use super::{control, credential_manager, ipsec, reporter};
 use crate::server;
 
 /// A running agent. It stops when dropped, and leaves its socket for its successor.
@@ -29,6 +29,7 @@ pub struct NodeAgent {
     node: Arc<Node>,
     credential_manager: Worker,
     summaries: Worker,
+    ipsec: Option<Worker>,
     server: Option<Worker>,
     _exporter: Option<Exporter>,
     _lock: FileLock,
@@ -53,6 +54,13 @@ impl NodeAgent {
             node: node.clone(),
             credential_manager,
             summaries,
+            ipsec: node
+                .client
+                .config
+                .ipsec
+                .is_on()
+                .then(|| ipsec::start(node.clone()))
+                .transpose()?,
             server: None,
             _exporter,
             _lock,
@@ -74,6 +82,7 @@ impl NodeAgent {
 impl Drop for NodeAgent {
     fn drop(&mut self) {
         self.server = None;
+        self.ipsec = None;
         self.node.update(|state| state.is_stopping = true);
         self.credential_manager.stop();
         if let Err(why) = self.node.cache_writer.flush(REQUEST_TIMEOUT) {

@@ -13,7 +13,7 @@ use authkey_proto::rpc::{self, Request, Response};
 
 use super::job_lookup::JobLookup;
 use super::node::Node;
-use super::{attestor, control};
+use super::{attestor, control, ipsec};
 use crate::requests::RequestHandler;
 use crate::server::{ClientHandler, ClientProcess};
 
@@ -37,9 +37,13 @@ impl ClientHandler for Arc<Node> {
             return control::serve(self, &client);
         }
         if opening == Request::Addresses {
-            let certificate = self.state().cache.certificate();
-            let addresses = certificate.map(|certificate| certificate.addresses().to_vec());
-            return frame::send(stream, &Response::Addresses(addresses.unwrap_or_default()));
+            let state = self.state();
+            let mut addresses = ipsec::protected_addresses(self, &state);
+            if let Some(certificate) = state.cache.certificate().filter(|_| addresses.is_empty()) {
+                addresses = certificate.addresses().to_vec();
+            }
+            drop(state);
+            return frame::send(stream, &Response::Addresses(addresses));
         }
         let (step, claim) = attestor::attest(&self.host, &client)?;
         client.step = step.as_ref().and_then(|step| step.step.clone());

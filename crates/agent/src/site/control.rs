@@ -16,10 +16,10 @@ use authkey_proto::DenyReason::{
 use authkey_proto::{Clock, Key};
 use authkey_scheduler::{JobStep, job_of_process};
 
-use super::health;
 use super::job::Job;
 use super::job_lookup::{JobLookup, start_failure};
 use super::node::Node;
+use super::{health, ipsec};
 use crate::server::ClientProcess;
 
 pub(super) fn serve(node: &Node, client: &ClientProcess) -> io::Result<()> {
@@ -48,6 +48,12 @@ fn answer(node: &Node, client: &ClientProcess, request: Request) -> Result<Respo
                 wire::Response::Used(is_used) => Ok(Response::Used(is_used || is_used_here)),
                 _ => unexpected,
             }
+        }
+        Request::AwaitIpsec(_) if !node.client.config.ipsec.is_on() => Ok(Response::Done),
+        Request::AwaitIpsec(job) => {
+            let lookup = JobLookup { node, uid, step: None, claim: Some(job) };
+            let service = lookup.find_service()?.ok_or_else(|| lookup.deny_without_job())?;
+            ipsec::await_job(node, &service.identity.job).map(|()| Response::Done)
         }
         Request::Audit(query) => match forward(NodeRequest::Audit(uid, query))? {
             wire::Response::AuditPage(page) => Ok(Response::AuditPage(page)),
@@ -84,7 +90,9 @@ fn answer(node: &Node, client: &ClientProcess, request: Request) -> Result<Respo
             let lookup =
                 JobLookup { node, uid, step: Some(JobStep { job, step: None }), claim: None };
             match lookup.find_service()? {
-                Some(_) => Ok(Response::Done),
+                Some(service) => {
+                    ipsec::await_job(node, &service.identity.job).map(|()| Response::Done)
+                }
                 // Slurm's prolog keeps asking, on every node of the job, so it spares the authority.
                 None if is_slurms => Err(node.client.offline_reason().unwrap_or(NoGrant.into())),
                 None => Err(lookup.deny_without_job()),
@@ -179,6 +187,7 @@ fn status(node: &Node, user: Option<u32>) -> Status {
         boot_failure: state.boot_failure.clone(),
         audit_failure,
         problems,
+        ipsec: ipsec::status(node, &state),
         jobs: jobs.collect(),
     }
 }
@@ -188,6 +197,8 @@ pub(super) fn metrics(node: &Node) -> String {
     let status = status(node, None);
     let denied = status.jobs.iter().filter(|job| job.valid_until.is_err()).count();
     let lapsed = status.jobs.iter().filter(|job| job.is_in_grace).count();
+    let is_ipsec_up = status.ipsec.as_ref().is_some_and(|ipsec| ipsec.problem.is_none());
+    let ipsec = status.ipsec.unwrap_or_default();
     client
         .metrics()
         .flag("tpm_up", "Whether the TPM works", status.tpm_failure.is_none())
@@ -195,6 +206,13 @@ pub(super) fn metrics(node: &Node) -> String {
         .gauge("jobs", "Jobs on this node", status.jobs.len() as u64)
         .gauge("jobs_lapsed", "Those of them that are in their grace", lapsed as u64)
         .gauge("jobs_denied", "Those of them that can't connect", denied as u64)
+        .flag("ipsec_up", "Whether the node uses IPsec, and can give it to jobs", is_ipsec_up)
+        .gauge("ipsec_associations", "IPsec associations that are up", ipsec.associations)
+        .gauge(
+            "ipsec_peers_down",
+            "Nodes that share a job or a key with this one, and lack an association",
+            ipsec.peers_down.len() as u64,
+        )
         .histogram("handshake_duration_seconds", "Handshakes with other agents", handshake_latency)
         .histogram(
             "tpm_sign_duration_seconds",

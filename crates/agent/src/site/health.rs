@@ -7,6 +7,7 @@ use authkey_proto::DenyReason::{NoAuthority, NodeRevoked};
 use if_addrs::IfAddr;
 use ipnet::IpNet;
 
+use super::ipsec;
 use super::node::Node;
 
 /// The gravest comes first. The authority judges the clock, and its own outage is no fault of a node's.
@@ -16,6 +17,7 @@ pub(super) fn problems_but_clock(node: &Node) -> Vec<String> {
     let state = node.state();
     let certified = state.cache.certificate().map(|certificate| certificate.addresses().to_vec());
     let (tpm_failure, boot_failure) = (state.tpm_failure.clone(), state.boot_failure.clone());
+    let ipsec_problem = ipsec::problem(node, &state);
     drop(state);
     let lost = certified.and_then(|certified| lost_address(&certified, &interfaces()?));
     let name = &node.client.name;
@@ -32,6 +34,7 @@ pub(super) fn problems_but_clock(node: &Node) -> Vec<String> {
         tpm_failure,
         boot_failure,
         wrong_address,
+        ipsec_problem,
         audit_failure,
     ];
     let mut problems: Vec<_> = all.into_iter().flatten().collect();

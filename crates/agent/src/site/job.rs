@@ -15,6 +15,7 @@ use authkey_proto::shared::SharedKey;
 use authkey_proto::{Clock, DenyReason, Identity};
 use authkey_trust::{Grace, Grant};
 
+use super::cache::CachedState;
 use super::summaries::Summaries;
 use crate::service::JobService;
 use crate::{GrantSource, PolicyCache};
@@ -105,6 +106,13 @@ impl Job {
         assignment.uid == ours.uid
             && (assignment.since == ours.since
                 || (assignment.since < ours.since && has_same_attempts))
+    }
+
+    /// A refusal of the node's boot state is no outage, and gets none.
+    pub(super) fn grace(&self, cache: &CachedState) -> Grace {
+        let is_refused =
+            self.grant_refusal.as_ref().is_some_and(|why| why.reason == DenyReason::PcrMismatch);
+        if is_refused { Grace::NONE } else { cache.grace(&self.assignment) }
     }
 
     /// A job that a user has registered by hand has no attempt of the scheduler's.

@@ -9,6 +9,7 @@ use authkey_io::lock;
 use authkey_policy::{MAX_KEYS, Requester};
 use authkey_proto::shared::{KeyError, KeyRequest, KeyResponse, SharedKey};
 
+use super::ipsec;
 use super::job::JobShared;
 use super::node::Node;
 use crate::{PolicyCache, PolicySource};
@@ -54,10 +55,15 @@ impl PolicySource for JobSource {
 }
 
 impl AuditSink for JobSource {
-    fn write(&self, record: Record) -> io::Result<()> {
+    fn write(&self, mut record: Record) -> io::Result<()> {
         let node = self.node.upgrade().ok_or(io::ErrorKind::BrokenPipe)?;
         if record.event == Event::Open && !self.job.is_used.swap(true, Ordering::Relaxed) {
             node.update(|state| state.cache.unreported.used.insert(self.job.identity.job.clone()));
+        }
+        if let (Some(encrypted), Some(local), Some(peer)) =
+            (&mut record.encrypted, record.local, record.peer)
+        {
+            *encrypted = ipsec::is_encrypted(&node, local, peer);
         }
         let connection = matches!(record.event, Event::Allow | Event::Close | Event::Cut)
             .then(|| record.clone());

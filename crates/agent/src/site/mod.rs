@@ -5,6 +5,7 @@
 //! key. On a client's thread, the `attestor` finds which job the process is in, and `job_lookup`
 //! gives that job's service or a denial. From there on, requests are answered as in embedded mode.
 //! `summaries` sums up the jobs' connections, and the `reporter` sends those and the node's `health`.
+//! The thread of `ipsec` hands the `ipsec_plan` to the service that drives strongSwan.
 
 mod agent;
 mod attestor;
@@ -14,6 +15,8 @@ mod client_handler;
 mod control;
 mod credential_manager;
 mod health;
+mod ipsec;
+mod ipsec_plan;
 mod job;
 mod job_lookup;
 mod job_source;

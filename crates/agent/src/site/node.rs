@@ -35,6 +35,7 @@ pub(super) struct Node {
     pub(super) host: Host,
     pub(super) cache_writer: CacheWriter<CachedState>,
     pub(super) renewer_waker: Waker,
+    pub(super) ipsec_waker: Waker,
     pub(super) summaries: Summaries,
     pub(super) handshake_latency: LatencyHistogram,
     pub(super) tpm_latency: LatencyHistogram,
@@ -55,6 +56,7 @@ impl Node {
             host: Host::new(&client.config),
             cache_writer: CacheWriter::start(move |cache| file.store(cache))?,
             renewer_waker: Waker::new()?,
+            ipsec_waker: Waker::new()?,
             summaries: Summaries::new()?,
             handshake_latency: LatencyHistogram::default(),
             tpm_latency: LatencyHistogram::default(),
@@ -82,6 +84,7 @@ impl Node {
             self.cache_writer.submit(cache);
         }
         self.renewer_waker.wake();
+        self.ipsec_waker.wake();
         self.state_changed.notify_all();
         outcome
     }
@@ -131,7 +134,12 @@ impl Node {
 
     /// Waits for the authority's next snapshot, and acts on it. A connection's first comes at once.
     pub(super) fn poll_snapshot(&self, connection: &mut Connection) -> Result<(), CallError> {
-        let request = || NodeRequest::Watch(self.state().cache.revision()).into();
+        let watch = if self.client.config.ipsec.is_on() {
+            NodeRequest::WatchWithPeers
+        } else {
+            NodeRequest::Watch
+        };
+        let request = || watch(self.state().cache.revision()).into();
         let last_received = || {
             let update = self.state().cache.update.clone()?;
             Some((update.receipt, Some(update.snapshot.into())))

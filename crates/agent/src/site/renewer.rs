@@ -17,7 +17,7 @@ use authkey_proto::DenyReason::{NoAuthority, NoTpm, PcrMismatch};
 use authkey_proto::{Clock, Identity};
 use authkey_tpm::LoadedNodeKey;
 use authkey_trust::boot::Quote;
-use authkey_trust::{Grant, JobCredential, NodeCertificate};
+use authkey_trust::{Grant, JobCredential, NodeCertificate, ike};
 use tracing::warn;
 
 use super::job::{Job, JobShared};
@@ -27,6 +27,8 @@ use super::state::State;
 use crate::authorizer::Authorizer;
 use crate::service::JobService;
 
+/// The wall clock may be set at any time, and the IKE credential must then be made anew.
+const IKE_CHECK_INTERVAL: Duration = Duration::from_secs(30);
 const MIN_RENEWAL_INTERVAL: Duration = Duration::from_millis(250);
 /// The first and the longest pause after a request to the authority has failed.
 const FIRST_REQUEST_BACKOFF: Duration = Duration::from_millis(250);
@@ -47,6 +49,8 @@ pub(super) struct Renewer<'a> {
     /// The times at which the certificate needs no renewal. This is a range because it goes by the
     /// authority's clock, which may turn out to be behind what this node took it to be.
     certificate_fresh: Range<SystemTime>,
+    /// The same for the IKE credential, by the wall clock.
+    ike_fresh: Range<SystemTime>,
     heads: HeadReporter,
     answered_challenge: Option<QuoteChallenge>,
     /// The boot policy against which the node was last checked.
@@ -63,6 +67,7 @@ impl<'a> Renewer<'a> {
             next_attempt: Instant::now(),
             backoff: Backoff::new(FIRST_REQUEST_BACKOFF, MAX_REQUEST_BACKOFF),
             certificate_fresh: UNIX_EPOCH..UNIX_EPOCH,
+            ike_fresh: UNIX_EPOCH..UNIX_EPOCH,
             heads: HeadReporter::default(),
             answered_challenge: None,
             checked_boot_policy: None,
@@ -75,8 +80,9 @@ impl<'a> Renewer<'a> {
 
     /// Does what is due, and gives the time at which more will be.
     pub(super) fn run_due(&mut self) -> Instant {
-        // This comes first, because after a restart it needs no authority.
+        // These come first, because after a restart they need no authority.
         self.start_services();
+        self.renew_ike_credential();
         if self.next_attempt <= Instant::now() {
             match self.renew_and_report() {
                 Ok(()) => self.backoff.reset(),
@@ -93,7 +99,10 @@ impl<'a> Renewer<'a> {
             return self.next_attempt;
         }
         let fresh_for = self.certificate_fresh.end.duration_since(self.node.client.clock.now());
-        let due = self.heads.due().min(Instant::now() + fresh_for.unwrap_or_default());
+        let mut due = self.heads.due().min(Instant::now() + fresh_for.unwrap_or_default());
+        if self.node.client.config.ipsec.is_on() {
+            due = due.min(Instant::now() + IKE_CHECK_INTERVAL);
+        }
         self.node.state().jobs.values().map(|job| job.grant_due).fold(due, Instant::min)
     }
 
@@ -221,6 +230,18 @@ impl<'a> Renewer<'a> {
                 return self.give_up_tpm(tpm_failed(why));
             }
         }
+    }
+
+    fn renew_ike_credential(&mut self) {
+        let (client, wall) = (&self.node.client, self.node.client.clock.wall());
+        if !client.config.ipsec.is_on() || self.ike_fresh.contains(&wall) {
+            return;
+        }
+        let sign = |tpm: &mut LoadedNodeKey| ike::Credential::new(&tpm.public().clone(), tpm, wall);
+        let Ok(credential) = self.with_tpm(sign) else { return };
+        client.audit_best_effort(client.record(Event::TpmSign).detailed("IKE key"));
+        self.ike_fresh = wall..wall + renewal_interval(ike::Credential::LIFETIME);
+        self.node.update(|state| state.ike_credential = Some(credential));
     }
 
     fn with_tpm<T, E: Display>(

@@ -9,11 +9,12 @@ use std::sync::mpsc::SyncSender;
 use std::time::Instant;
 
 use authkey_authority_client::Client;
+use authkey_cluster::ipsec::Report;
 use authkey_cluster::wire::{JobRef, JoinToken, NodeUpdate, Refusal};
 use authkey_io::lock;
 use authkey_proto::{DenyReason, JobId, JobPrefix};
 use authkey_trust::mtls::ClientCredential;
-use authkey_trust::{Fingerprint, Grace};
+use authkey_trust::{Fingerprint, ike};
 use tracing::error;
 
 use super::cache::CachedState;
@@ -31,6 +32,9 @@ pub(super) struct State {
     pub(super) jobs: BTreeMap<JobId, Job>,
     /// What the node presents to the authority, once the TPM has made it.
     pub(super) credential: Option<ClientCredential>,
+    pub(super) ike_credential: Option<ike::Credential>,
+    /// The IPsec service's last report, while it is connected.
+    pub(super) ipsec: Option<Report>,
     pub(super) ek: Option<Fingerprint>,
     pub(super) tpm_failure: Option<String>,
     pub(super) boot_failure: Option<String>,
@@ -48,6 +52,8 @@ impl State {
             cache,
             jobs: BTreeMap::new(),
             credential: None,
+            ike_credential: None,
+            ipsec: None,
             ek: None,
             tpm_failure: None,
             boot_failure: None,
@@ -165,12 +171,7 @@ impl State {
             if let (Some((_, held)), Some(grant)) =
                 (&job.service, self.cache.grant(&assignment.job))
             {
-                // A refusal of the node's boot state is no outage.
-                let is_refused = job
-                    .grant_refusal
-                    .as_ref()
-                    .is_some_and(|why| why.reason == DenyReason::PcrMismatch);
-                let grace = if is_refused { Grace::NONE } else { self.cache.grace(assignment) };
+                let grace = job.grace(&self.cache);
                 let (_, old) = mem::replace(&mut *lock(held), (grant.clone(), grace));
                 has_new_grace |= old != grace;
                 if grace.length < old.length {

@@ -38,6 +38,7 @@ struct PairKey {
     is_caller: bool,
     peer_ip: IpAddr,
     peer_job: Option<JobId>,
+    encrypted: Option<bool>,
 }
 
 #[derive(Debug)]
@@ -144,6 +145,7 @@ impl Table {
             is_caller: record.role == Some(Role::Caller),
             peer_ip: peer.ip(),
             peer_job: record.peer_job.clone(),
+            encrypted: record.encrypted,
         });
         let entry = self.pairs.entry(key);
         let key = entry.key().clone();

@@ -5,7 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use authkey_audit::Record;
-use authkey_cluster::wire::{FilterPolicy, JoinRequest, NodeSnapshot, QuoteChallenge, Revision};
+use authkey_cluster::wire::{
+    FilterPolicy, JoinRequest, NodeSnapshot, Peers, QuoteChallenge, Revision,
+};
 use authkey_proto::{JobId, NodeName};
 use authkey_trust::Fingerprint;
 use authkey_trust::enrol::{Enrolment, PendingEnrolment};
@@ -58,6 +60,7 @@ pub struct Exchange {
     /// The revision and the revocations in the last receipt.
     pub sent_receipt: Option<(Revision, Arc<RecentRevocations>)>,
     pub sent_snapshot: Option<NodeSnapshot>,
+    pub sent_peers: Peers,
     pub sent_boot_policy: u64,
     pub sent_policy: Option<FilterPolicy>,
     pub sent_addresses: HashMap<JobId, Arc<[IpAddr]>>,

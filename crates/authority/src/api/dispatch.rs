@@ -97,9 +97,13 @@ impl Api {
 fn may_change(request: &NodeRequest) -> bool {
     use NodeRequest::*;
     match request {
-        Watch(_) | Certify | Grant(..) | CheckJob(_) | Heads | Keys(_, KeyRequest::Next(_)) => {
-            false
-        }
+        Watch(_)
+        | WatchWithPeers(_)
+        | Certify
+        | Grant(..)
+        | CheckJob(_)
+        | Heads
+        | Keys(_, KeyRequest::Next(_)) => false,
         CheckBoot(_) | ReportHealth(_) | Upload(_) | Audit(..) | FindNode(_) => false,
         Report(report) => !report.used.is_empty() || !report.finished.is_empty(),
         Attest(_)
@@ -121,12 +125,17 @@ fn route_node(mut handler: NodeHandler<'_>, request: NodeRequest) -> Result<Repl
             let why = "an enforcer runs no jobs; stop the agent there, or unbind its ports";
             return Err(Refusal::new(DenyReason::NotPermitted, why).into());
         }
-        NodeRequest::Watch(known) if handler.wants_receipt(known) => Response::ReceiptWanted,
-        NodeRequest::Watch(known) => {
+        NodeRequest::Watch(known) | NodeRequest::WatchWithPeers(known)
+            if handler.wants_receipt(known) =>
+        {
+            Response::ReceiptWanted
+        }
+        NodeRequest::Watch(known) | NodeRequest::WatchWithPeers(known) => {
+            let with_peers = matches!(request, NodeRequest::WatchWithPeers(_));
             let changed = handler.subscribe();
             let wait =
                 Reply::AwaitChange { changed, max_wait: WATCH_TIMEOUT, retry: request.into() };
-            return Ok(handler.snapshot_if_changed(known).map_or(wait, Reply::Now));
+            return Ok(handler.snapshot_if_changed(known, with_peers).map_or(wait, Reply::Now));
         }
         NodeRequest::Certify => handler.sign_certificate()?,
         NodeRequest::Grant(job, evidence) => handler.sign_or_refuse_grant(job, evidence)?,

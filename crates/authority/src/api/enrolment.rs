@@ -87,6 +87,13 @@ impl Api {
         }
         if node.addresses.is_empty() && !state.records.enforcers.contains(&name) {
             node.addresses = self.fabric_addresses(addresses);
+            // Enforcers would open paths to any address that a node could claim.
+            let enforcers = &state.records.enforcers;
+            if !enforcers.bindings.is_empty() {
+                let (bound, from) =
+                    (enforcers.addresses_of(&name, &[]), connection.from.ip().to_canonical());
+                node.addresses.retain(|ip| *ip == from || bound.contains(ip));
+            }
         }
         node.enrolment = Some(enrolment.clone());
         let addresses = node.addresses.clone();

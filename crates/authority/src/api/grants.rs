@@ -4,19 +4,21 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::atomic::Ordering;
+use std::time::SystemTime;
 
 use authkey_cluster::wire::{Evidence, QuoteChallenge, Refusal, Response};
 use authkey_io::host;
 use authkey_proto::DenyReason::{GrantExpired, NoGrant, PcrMismatch};
-use authkey_proto::{Identity, JobId};
-use authkey_trust::Grace;
+use authkey_proto::{Identity, JobId, NodeName};
 use authkey_trust::boot::{BootPolicy, Quote};
 use authkey_trust::enrol::Enrolment;
+use authkey_trust::{Fingerprint, Grace};
 
+use super::Api;
 use super::access::NodeHandler;
 use crate::error::Result;
 use crate::keyring::CERTIFICATE_LEASES;
-use crate::model::{Change, JobRecord};
+use crate::model::{BootCheck, Change, JobRecord};
 use crate::state::State;
 
 impl NodeHandler<'_> {
@@ -42,7 +44,9 @@ impl NodeHandler<'_> {
         }
         let keyring = state.keyring.clone();
         let policy = boot_policy(&state);
-        let is_attested = state.records.attested_agents.get(node.name()) == Some(&agent_key);
+        let last_check = state.records.boot_checks.get(node.name());
+        let is_attested =
+            last_check.is_some_and(|check| check.agent == agent_key && check.passed.is_some());
         drop(state);
 
         let identity = Identity { job: name, uid: job.uid, node: node.name().clone() };
@@ -55,15 +59,18 @@ impl NodeHandler<'_> {
                         && held.is_for(&identity, node.node_key())
                         && grace.check(&held, now).is_ok()
                         && held.is_issued_since(job.since)
-                        && held.is_signed_by(&keyring.roots) => {}
+                        && held.is_signed_by(&keyring.roots) =>
+                {
+                    api.note_boot(node.name(), agent_key, Some(job.since))
+                }
                 (Evidence::Quote(quote), Some(challenge)) if challenge.selection == selection => {
-                    refuse_unless_boot_is_allowed(&policy, &node, &quote, challenge)?;
-                    if !is_attested {
-                        // If this can't be stored, the node only has to give a quote again.
-                        let _ = api
-                            .state()
-                            .commit(vec![Change::AttestedAgent(node.name().clone(), agent_key)]);
-                    }
+                    let verdict = refuse_unless_boot_is_allowed(&policy, &node, &quote, challenge);
+                    api.note_boot(
+                        node.name(),
+                        agent_key,
+                        verdict.is_ok().then_some(now.max(job.since)),
+                    );
+                    verdict?;
                 }
                 _ => {
                     let challenge = QuoteChallenge { nonce: host::random()?, selection };
@@ -82,7 +89,7 @@ impl NodeHandler<'_> {
         Ok(Response::Grant(grant))
     }
 
-    /// This gives no right. It lets an idle node learn that it could join no job, or could again.
+    /// It lets an idle node learn that it could join no job, or could again.
     pub fn check_boot(self, quote: Option<Quote>) -> Result<Response> {
         let policy = boot_policy(&self.state);
         drop(self.state);
@@ -91,7 +98,13 @@ impl NodeHandler<'_> {
         if let (Some(quote), Some(answered)) =
             (quote, challenge.take().filter(|old| old.selection == selection))
         {
-            refuse_unless_boot_is_allowed(&policy, &self.node, &quote, answered)?;
+            let verdict = refuse_unless_boot_is_allowed(&policy, &self.node, &quote, answered);
+            self.api.note_boot(
+                self.node.name(),
+                self.agent_key,
+                verdict.is_ok().then_some(self.now),
+            );
+            verdict?;
             return Ok(Response::Done);
         }
         Ok(Response::QuoteChallenge(
@@ -104,6 +117,20 @@ impl NodeHandler<'_> {
         self.connection.subject = Some((Some(name.clone()), job.record.uid));
         job.check_runs_on(self.node.name())?;
         Ok(job.record.clone())
+    }
+}
+
+impl Api {
+    /// Stores the verdict on a quote, if that changes what the node may do.
+    fn note_boot(&self, node: &NodeName, agent: Fingerprint, passed: Option<SystemTime>) {
+        let mut state = self.state();
+        // An agent that has passed keeps the jobs that it has when the policy changes.
+        let last = state.records.boot_checks.get(node).filter(|last| last.agent == agent);
+        if last.is_none_or(|last| last.passed < passed) {
+            // If this can't be stored, the node has to give a quote again.
+            let _ =
+                state.commit(vec![Change::BootCheck(node.clone(), BootCheck { agent, passed })]);
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use authkey_audit::{Event, Record};
 use authkey_cluster::wire::{
-    JobAttempt, JobRef, NodeReport, NodeUpdate, Refusal, Response, Revision,
+    JobAttempt, JobRef, NodeReport, NodeUpdate, Peers, Refusal, Response, Revision,
 };
 use authkey_proto::{Clock, DenyReason, JobId, NodeName};
 
@@ -129,17 +129,24 @@ impl Api {
 
 impl NodeHandler<'_> {
     /// Gives nothing if this connection has been sent the same snapshot already.
-    pub fn snapshot_if_changed(&mut self, known: Revision) -> Option<Response> {
+    pub fn snapshot_if_changed(&mut self, known: Revision, with_peers: bool) -> Option<Response> {
+        let peers = if with_peers {
+            self.state.records.ipsec_peers(self.node.name(), self.api.grace(), self.now)
+        } else {
+            Peers::new()
+        };
         let snapshot = self.state.node_snapshot(self.node.name(), self.now);
         let boot_policy = self.state.records.boot_policy;
         if self.is_receipt_current(known)
             && self.connection.exchange.sent_boot_policy == boot_policy
+            && self.connection.exchange.sent_peers == peers
             && self.connection.exchange.sent_snapshot.as_ref() == Some(&snapshot)
         {
             return None;
         }
         self.connection.exchange.sent_snapshot = Some(snapshot.clone());
         self.connection.exchange.sent_boot_policy = boot_policy;
+        self.connection.exchange.sent_peers = peers.clone();
         let receipt = self.issue_receipt(Some(&snapshot));
         let update = NodeUpdate {
             snapshot,
@@ -147,6 +154,7 @@ impl NodeHandler<'_> {
             lease: self.api.lease(),
             grace: self.api.grace(),
             boot_policy,
+            peers,
         };
         Some(Response::NodeUpdate(update.into(), self.now))
     }

@@ -90,7 +90,7 @@ impl Api {
                 !matches!(request, Request::Enrol(_) | Request::Activate(_))
             }
             (
-                Request::Node(NodeRequest::Watch(known))
+                Request::Node(NodeRequest::Watch(known) | NodeRequest::WatchWithPeers(known))
                 | Request::Enforcer(EnforcerRequest::Watch(known)),
                 Client::Node(node, _),
             ) => self.wants_receipt(&state, node.name(), *known),

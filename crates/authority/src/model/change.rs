@@ -22,9 +22,7 @@ pub enum Change {
     SigningKeys(Box<StoredKeys>),
     /// These change together, because nodes may swap TPMs or addresses.
     Nodes(BTreeMap<NodeName, Option<Node>>),
-    /// The key of the node's last agent that gave a good quote. Only that agent may renew grants
-    /// without a quote, because a grant on disk survives a reboot and an agent's key does not.
-    AttestedAgent(NodeName, Fingerprint),
+    BootCheck(NodeName, BootCheck),
     Quote(NodeName, Option<QuoteRequest>),
     BootState(Label, Option<BootState>),
     Identity(Label, Option<IdentityInfo>),
@@ -51,6 +49,16 @@ pub enum Change {
 pub struct QuoteRequest {
     pub challenge: QuoteChallenge,
     pub answer: Option<PcrValues>,
+}
+
+/// The verdict on a node's boot state.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct BootCheck {
+    /// The key of the agent that gave the quote. Only that agent may renew grants without another,
+    /// because a grant on disk survives a reboot and an agent's key does not.
+    pub agent: Fingerprint,
+    /// The state was allowed for the jobs that had started by this time, or else was refused.
+    pub passed: Option<SystemTime>,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -7,10 +7,9 @@ use authkey_cluster::wire::{Bindings, BootState, IdentityInfo};
 use authkey_policy::KeyEntry;
 use authkey_proto::shared::SharedKey;
 use authkey_proto::{JobId, JobPrefix, Label, NodeName};
-use authkey_trust::Fingerprint;
 
 use super::audit_heads::AuditHeads;
-use super::change::{Change, QuoteRequest, Recovery, SchedulerStatus, Stamp};
+use super::change::{BootCheck, Change, QuoteRequest, Recovery, SchedulerStatus, Stamp};
 use super::job::{JobChange, KeyUseRecord, Revoker};
 use super::node::Node;
 use super::revocation::{RecentRevocations, Revocation};
@@ -20,7 +19,7 @@ pub struct Contents {
     pub stamp: Stamp,
     pub signing_keys: StoredKeys,
     pub nodes: BTreeMap<NodeName, Node>,
-    pub attested_agents: BTreeMap<NodeName, Fingerprint>,
+    pub boot_checks: BTreeMap<NodeName, BootCheck>,
     pub quotes: BTreeMap<NodeName, QuoteRequest>,
     pub boot_states: BTreeMap<Label, BootState>,
     pub identities: BTreeMap<Label, IdentityInfo>,
@@ -46,7 +45,7 @@ impl Contents {
             stamp,
             signing_keys,
             nodes: BTreeMap::new(),
-            attested_agents: BTreeMap::new(),
+            boot_checks: BTreeMap::new(),
             quotes: BTreeMap::new(),
             boot_states: BTreeMap::new(),
             identities: BTreeMap::new(),
@@ -68,7 +67,7 @@ impl Contents {
     /// Drops the records that concern a node or a job which is not there.
     pub fn remove_orphans(&mut self) {
         let is_node = |name: &NodeName| self.nodes.contains_key(name);
-        self.attested_agents.retain(|name, _| is_node(name));
+        self.boot_checks.retain(|name, _| is_node(name));
         self.quotes.retain(|name, _| is_node(name));
         self.audit_heads.retain(|name, _| is_node(name));
         self.bindings.retain(|name, ports| {
@@ -90,8 +89,8 @@ impl Contents {
         for (prefix, status) in self.schedulers {
             changes.push(Change::Scheduler(prefix, status));
         }
-        for (name, key) in self.attested_agents {
-            changes.push(Change::AttestedAgent(name, key));
+        for (name, check) in self.boot_checks {
+            changes.push(Change::BootCheck(name, check));
         }
         for (name, request) in self.quotes {
             changes.push(Change::Quote(name, Some(request)));

@@ -1,11 +1,9 @@
-//! What an enforcer is told: whom its hosts may reach, and until when.
+//! Whom a host may reach, and until when. Its enforcer is told this, and so is its own IPsec.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use authkey_cluster::wire::{FilterPolicy, PeerAccess, PortPolicy};
+use authkey_cluster::wire::{FilterPolicy, PeerAccess, Peers, PortPolicy};
 use authkey_proto::shared::SharedKey;
 use authkey_proto::{Identity, JobId, NodeName};
 
@@ -23,7 +21,9 @@ impl State {
         for (interface, binding) in
             self.records.enforcers.bindings.get(enforcer).into_iter().flatten()
         {
-            let peer_access = self.records.peer_access(&binding.host, grace, now);
+            let peer_access = self.records.peer_access(&binding.host, grace, now, |job| {
+                self.records.has_booted_for(&binding.host, job)
+            });
             ports.insert(interface.clone(), PortPolicy { binding: binding.clone(), peer_access });
         }
         FilterPolicy { roots: self.keyring.roots.clone(), ports }
@@ -31,19 +31,13 @@ impl State {
 }
 
 impl Records {
-    /// The addresses of a job's hosts, in order.
-    pub fn job_addresses(&mut self, name: &JobId) -> Arc<[IpAddr]> {
-        if let Some(cached) = self.job_address_cache.get(name) {
-            return cached.clone();
-        }
-        let mut addresses = BTreeSet::new();
-        if let Some(job) = self.jobs.all.get(name) {
-            for host in job.nodes().filter(|host| self.nodes.enrolment(host).is_some()) {
-                addresses
-                    .extend(self.enforcers.addresses_of(host, &self.nodes.all[host].addresses));
-            }
-        }
-        self.job_address_cache.entry(name.clone()).or_insert(Arc::from_iter(addresses)).clone()
+    /// The node's own agent decides which of these it makes associations with, and for how long.
+    pub fn ipsec_peers(&mut self, node: &NodeName, grace: Duration, now: SystemTime) -> Peers {
+        let access = self.peer_access(node, grace, now, |_| true);
+        access
+            .into_iter()
+            .map(|(job, access)| (job.clone(), self.job_nodes(&job, access.uid)))
+            .collect()
     }
 
     /// The jobs whose hosts `host` may reach: its own, and those that use a shared key with them.
@@ -52,10 +46,11 @@ impl Records {
         host: &NodeName,
         grace: Duration,
         now: SystemTime,
+        counts: impl Fn(&Job) -> bool,
     ) -> BTreeMap<JobId, PeerAccess> {
         let mut access = BTreeMap::new();
         let mut key_expiries = BTreeMap::new();
-        for (name, job) in self.jobs.on_node(host) {
+        for (name, job) in self.jobs.on_node(host).filter(|(_, job)| counts(job)) {
             let runs_here = job.check_runs_on(host).is_ok() && self.nodes.enrolment(host).is_some();
             // A job that is finishing has no work left for a grace to save.
             let until = job.record.until

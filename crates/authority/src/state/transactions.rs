@@ -191,6 +191,7 @@ impl State {
         let stamp = contents.stamp;
         let old = mem::take(&mut self.records);
         self.apply(contents.into_changes(), stamp)?;
+        self.records.boot_policy_began = old.boot_policy_began;
         let settled = self.settled_stamp();
         self.earlier_stamps = [(self.clock.now(), stamp); 2];
         self.watchers.notify_all();

@@ -13,7 +13,7 @@ use super::enforcers::BindingChanges;
 use super::snapshot::tag;
 use crate::error::Result;
 use crate::keyring::Keyring;
-use crate::model::{Change, JobChange, JobRecord, Node, Revoker, Stamp};
+use crate::model::{BootCheck, Change, JobChange, JobRecord, Node, Revoker, Stamp};
 
 impl State {
     pub(super) fn apply(&mut self, changes: Vec<Change>, stamp: Stamp) -> Result<()> {
@@ -38,7 +38,7 @@ impl State {
                 self.watchers.notify_all();
             }
             Change::Nodes(changes) => self.apply_nodes(changes),
-            Change::AttestedAgent(node, key) => set(&mut records.attested_agents, node, Some(key)),
+            Change::BootCheck(node, check) => self.apply_boot_check(node, check),
             Change::Quote(node, request) => {
                 self.watchers.notify(&node);
                 if let Some(request) = &request {
@@ -47,6 +47,10 @@ impl State {
                 set(&mut records.quotes, node, request);
             }
             Change::BootState(name, boot) => {
+                if records.boot_states.is_empty() {
+                    records.boot_policy_began = Some(self.clock.now());
+                }
+                records.job_hosts.clear();
                 records.boot_states.remove(&name);
                 records.boot_states.extend(boot.map(|boot| (name, boot)));
                 records.boot_policy =
@@ -62,7 +66,7 @@ impl State {
             Change::Job(name, None) => {
                 records.jobs.remove(&name);
                 records.key_uses.forget(&name);
-                records.job_address_cache.remove(&name);
+                records.job_hosts.remove(&name);
             }
             Change::KeyUses(name, node, uses) => {
                 if let Some(job) = records.jobs.all.get(&name)
@@ -112,13 +116,21 @@ impl State {
                 self.pending_nodes.remove(name, ek);
             }
             if node.is_none() {
-                self.records.attested_agents.remove(name);
+                self.records.boot_checks.remove(name);
                 self.records.quotes.remove(name);
             }
             self.watchers.notify(name);
             self.invalidate_addresses(name);
         }
         self.records.nodes.apply(changes);
+    }
+
+    fn apply_boot_check(&mut self, node: NodeName, check: BootCheck) {
+        self.records.boot_checks.insert(node.clone(), check);
+        self.invalidate_addresses(&node);
+        for enforcer in self.records.enforcers.of_host(&node) {
+            self.watchers.notify(enforcer);
+        }
     }
 
     fn apply_bindings(&mut self, changes: BindingChanges) {
@@ -154,12 +166,12 @@ impl State {
         if old.map(lifecycle) != Some(lifecycle(&change.record))
             || allocations.any(|allocation| allocation.check() != Err(DenyReason::NotInGrant))
         {
-            records.job_address_cache.remove(&name);
+            records.job_hosts.remove(&name);
             affected.extend(records.shared_keys.related_members(change.record.uid, &name));
         } else if !change.allocations.is_empty() {
             // Nodes have only left the job. When a large job ends, telling every node of each
             // departure at once would take a number of messages that grows as its size squared.
-            records.job_address_cache.remove(&name);
+            records.job_hosts.remove(&name);
             self.watchers.postponed.insert(name.clone());
         }
         records.jobs.apply(name, change);
@@ -187,10 +199,10 @@ impl State {
         }
     }
 
-    /// Makes the enforcers of `host`'s jobs look at its addresses again, by the next sweep.
+    /// Makes the enforcers and the nodes of `host`'s jobs look at its addresses again, by the next sweep.
     fn invalidate_addresses(&mut self, host: &NodeName) {
         for (name, _) in self.records.jobs.on_node(host) {
-            self.records.job_address_cache.remove(name);
+            self.records.job_hosts.remove(name);
             self.watchers.postponed.insert(name.clone());
         }
     }

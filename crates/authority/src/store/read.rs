@@ -12,8 +12,8 @@ use authkey_trust::enrol::Enrolment;
 use super::database::{Database, MALFORMED, Row, sql};
 use crate::error::Result;
 use crate::model::{
-    Allocation, AuditHeads, Contents, JobChange, JobRecord, KeyUseRecord, Node, QuoteRequest,
-    Recovery, Revoker, SchedulerStatus, Stamp, StoredToken,
+    Allocation, AuditHeads, BootCheck, Contents, JobChange, JobRecord, KeyUseRecord, Node,
+    QuoteRequest, Recovery, Revoker, SchedulerStatus, Stamp, StoredToken,
 };
 
 fn revision(row: &mut Row) -> Result<Revision> {
@@ -70,8 +70,9 @@ fn nodes(database: &mut dyn Database, contents: &mut Contents) -> Result<()> {
             expires: row.time()?,
         });
     }
-    for mut row in database.query(&sql!("SELECT * FROM attested_agents"))? {
-        contents.attested_agents.insert(row.parse()?, row.parse()?);
+    for mut row in database.query(&sql!("SELECT * FROM boot_checks"))? {
+        let (node, agent) = (row.parse()?, row.parse()?);
+        contents.boot_checks.insert(node, BootCheck { agent, passed: row.optional(Row::time)? });
     }
     for mut row in database.query(&sql!("SELECT * FROM quote_requests"))? {
         let node = row.parse()?;

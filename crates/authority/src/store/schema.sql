@@ -41,9 +41,10 @@ CREATE TABLE tokens (
     expires BIGINT NOT NULL
 );
 
-CREATE TABLE attested_agents (
+CREATE TABLE boot_checks (
     node TEXT PRIMARY KEY REFERENCES nodes DEFERRABLE INITIALLY DEFERRED,
-    agent_key TEXT NOT NULL
+    agent_key TEXT NOT NULL,
+    passed BIGINT
 );
 
 CREATE TABLE audit_heads (

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 use super::database::{Database, sql, text};
 use crate::error::Result;
-use crate::model::{Contents, JobChange, JobRecord, Node, Revoker, Stamp, StoredToken};
+use crate::model::{BootCheck, Contents, JobChange, JobRecord, Node, Revoker, Stamp, StoredToken};
 
 #[derive(Deserialize)]
 struct OldNode {
@@ -78,7 +78,9 @@ pub fn read(database: &mut dyn Database, clock: Option<Vec<u8>>) -> Result<Optio
             .nodes
             .insert(name, Node { ek, revoked, revoked_ek: None, token, enrolment, addresses });
     }
-    contents.attested_agents.extend(records::<NodeName, Fingerprint>(database, "attested agent")?);
+    for (node, agent) in records(database, "attested agent")? {
+        contents.boot_checks.insert(node, BootCheck { agent, passed: Some(contents.stamp.time) });
+    }
     contents.audit_heads = records(database, "audit heads")?.into_iter().collect();
     contents.boot_states = records(database, "boot state")?.into_iter().collect();
     contents.bindings = records(database, "bindings")?.into_iter().collect();

@@ -20,7 +20,7 @@ pub const CLEAR: [&str; 18] = [
     "DELETE FROM bindings",
     "DELETE FROM node_addresses",
     "DELETE FROM tokens",
-    "DELETE FROM attested_agents",
+    "DELETE FROM boot_checks",
     "DELETE FROM audit_heads",
     "DELETE FROM quote_requests",
     "DELETE FROM nodes",
@@ -58,9 +58,14 @@ pub fn change(out: &mut Vec<Statement>, change: &Change) -> Result<()> {
     match change {
         Change::SigningKeys(_) => {}
         Change::Nodes(changed) => nodes(out, changed)?,
-        Change::AttestedAgent(node, key) => {
-            out.push(sql!("DELETE FROM attested_agents WHERE node = $1", text(node)));
-            out.push(sql!("INSERT INTO attested_agents VALUES ($1, $2)", text(node), text(key)));
+        Change::BootCheck(node, check) => {
+            out.push(sql!("DELETE FROM boot_checks WHERE node = $1", text(node)));
+            out.push(sql!(
+                "INSERT INTO boot_checks VALUES ($1, $2, $3)",
+                text(node),
+                text(check.agent),
+                check.passed
+            ));
         }
         Change::Quote(node, request) => {
             out.push(sql!("DELETE FROM quote_requests WHERE node = $1", text(node)));
@@ -169,7 +174,7 @@ fn nodes(out: &mut Vec<Statement>, changed: &BTreeMap<NodeName, Option<Node>>) -
         out.push(sql!("DELETE FROM tokens WHERE node = $1", text(name)));
         out.push(sql!("DELETE FROM nodes WHERE name = $1", text(name)));
         if node.is_none() {
-            out.push(sql!("DELETE FROM attested_agents WHERE node = $1", text(name)));
+            out.push(sql!("DELETE FROM boot_checks WHERE node = $1", text(name)));
             out.push(sql!("DELETE FROM audit_heads WHERE node = $1", text(name)));
             out.push(sql!("DELETE FROM quote_requests WHERE node = $1", text(name)));
         }

@@ -134,7 +134,7 @@ pub fn manage(node: &SimulatedNode, request: KeyRequest) -> KeyResponse {
     ask!(node, request, Response::Keys(keys) => keys).unwrap().unwrap()
 }
 
-fn record_boot(cluster: &TestCluster, node: &SimulatedNode) {
+pub fn record_boot(cluster: &TestCluster, node: &SimulatedNode) {
     let (admin, name, selection) =
         (cluster.admin(), "good".parse().unwrap(), PcrSelection::default());
     let request = AdminRequest::RecordBoot { name, node: node.name.clone(), selection };

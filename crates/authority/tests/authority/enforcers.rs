@@ -8,13 +8,13 @@ use authkey_cluster::wire::{
     AdminRequest, Binding, ClientRole, EnforcerInfo, EnforcerRequest, JobAttempt, JobComponent,
     JobState, NodeRequest, NodeState, Response, Revision,
 };
-use authkey_proto::DenyReason::{NodeRevoked, NotPermitted};
+use authkey_proto::DenyReason::{NodeRevoked, NotPermitted, PcrMismatch};
 use authkey_proto::JobId;
 use authkey_proto::shared::{KeyRequest, KeyResponse, Member, SharedKey};
 use authkey_simulator::{IdentityClient, SimulatedNode, SimulatedTpm};
 
 use crate::cluster::{ALICE, BOB, GRACE, LEASE, TestCluster, address, refusal};
-use crate::contents::manage;
+use crate::contents::{manage, record_boot};
 use crate::rights::{records, register_user_job};
 
 /// `host` with the address and the MAC that its last digit gives.
@@ -359,4 +359,95 @@ fn an_enforcers_error_is_kept_short_and_plain() {
     assert_eq!((last_error.len(), &last_error[..4], *state), (512, "a  a", NodeState::Offline));
     d1.call(EnforcerRequest::ReportError(None)).unwrap();
     assert_eq!(enforcers(&cluster)[0].last_error, None);
+}
+
+#[test]
+fn under_a_boot_policy_a_host_has_paths_only_after_a_good_quote() {
+    let cluster = TestCluster::running();
+    let [n1, n2] = ["n1", "n2"].map(|name| cluster.enrol(name));
+    let (d1, d2) = (enrol_enforcer(&cluster, "d1", "n1"), enrol_enforcer(&cluster, "d2", "n2"));
+    let (scheduler, second) = (cluster.scheduler(), Duration::from_secs(1));
+    let earlier = scheduler.start(7, ALICE, "n[1-2]").unwrap();
+    cluster.advance(second);
+    record_boot(&cluster, &n1);
+    assert_eq!(peer_access(&d1), ["7: 1 2"], "a running job is not disturbed");
+
+    for (number, before) in [(8, 1), (9, 2)] {
+        cluster.advance(second);
+        let job = scheduler.start(number, ALICE, "n[1-2]").unwrap();
+        assert_eq!(peer_access(&d1).len(), before, "an earlier quote says nothing of this job");
+        n1.grant(&job).unwrap();
+        assert_eq!(peer_access(&d1).len(), before + 1);
+    }
+
+    n2.grant(&earlier).unwrap();
+    let mut rebooted = cluster.node("n2");
+    rebooted.tpm.pcr = [9; 32];
+    assert_eq!(refusal(rebooted.grant(&earlier)), PcrMismatch);
+    assert_eq!((peer_access(&d1)[0].as_str(), peer_access(&d2).len()), ("7: 1", 0));
+    cluster.node("n2").grant(&earlier).unwrap();
+    assert_eq!((peer_access(&d1)[0].as_str(), peer_access(&d2).len()), ("7: 1 2", 3));
+}
+
+#[test]
+fn beside_enforcers_a_new_node_gets_only_an_address_that_is_bound_to_it() {
+    let cluster = TestCluster::running();
+    let addresses = |name: &str| {
+        let node = cluster.enrol(name);
+        Vec::from_iter(
+            node.certificate().unwrap().addresses().iter().copied().filter(|ip| !ip.is_loopback()),
+        )
+    };
+    assert_eq!(addresses("n1"), [address("n1")]);
+    cluster.token("n2", true);
+    enrol_enforcer(&cluster, "d2", "n2");
+    assert_eq!((addresses("n2"), addresses("n3").len()), (vec![address("n2")], 0));
+}
+
+#[test]
+fn a_node_with_ipsec_is_told_of_the_nodes_that_share_a_job_or_a_used_key() {
+    let cluster = TestCluster::running();
+    let [n1, n2, n3] = ["n1", "n2", "n3"].map(|name| cluster.enrol(name));
+    let peers = |request| {
+        let update = ask!(n1, request, Response::NodeUpdate(update, _) => update).unwrap();
+        Vec::from_iter(
+            update.peers.values().flat_map(|job| &job.nodes).map(|node| node.key.clone()),
+        )
+    };
+    let watch = || peers(NodeRequest::WatchWithPeers(Revision::default()));
+    let keys = |nodes: &[&SimulatedNode]| Vec::from_iter(nodes.iter().map(|node| node.key.clone()));
+    let scheduler = cluster.scheduler();
+    let jobs = [(7, "n[1-2]"), (8, "n3")]
+        .map(|(number, nodes)| scheduler.start(number, ALICE, nodes).unwrap());
+    let key = create_key(&n1);
+    manage(&n1, KeyRequest::Allow(key, Member::Uid(ALICE), None));
+    report_key_use(&n1, &jobs[0], key);
+    assert_eq!(
+        (watch(), peers(NodeRequest::Watch(Revision::default()))),
+        (keys(&[&n1, &n2]), vec![])
+    );
+    report_key_use(&n3, &jobs[1], key);
+    cluster.admin().call(AdminRequest::Revoke("n2".into())).unwrap();
+    assert_eq!(watch(), keys(&[&n1, &n3]));
+}
+
+#[test]
+fn under_a_boot_policy_a_node_that_gives_no_quote_is_no_ipsec_peer() {
+    let cluster = TestCluster::running();
+    let [n1, n2] = ["n1", "n2"].map(|name| cluster.enrol(name));
+    record_boot(&cluster, &n1);
+    let scheduler = cluster.scheduler();
+    for number in [7, 8] {
+        cluster.advance(Duration::from_secs(1));
+        let job = scheduler.start(number, ALICE, "n[1-2]").unwrap();
+        let booted = || {
+            let request = NodeRequest::WatchWithPeers(Revision::default());
+            let update = ask!(n1, request, Response::NodeUpdate(update, _) => update).unwrap();
+            Vec::from_iter(update.peers[&job].nodes.iter().map(|node| node.has_booted))
+        };
+        n1.grant(&job).unwrap();
+        assert_eq!(booted(), [true, false]);
+        n2.grant(&job).unwrap();
+        assert_eq!(booted(), [true, true]);
+    }
 }

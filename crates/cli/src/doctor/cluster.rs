@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use authkey_cluster::config::Config;
-use authkey_cluster::control::Status;
+use authkey_cluster::control::{IpsecStatus, Status};
 use authkey_cluster::wire::{NodeHealth, Overview};
 use authkey_net::Interface;
 use nix::net::if_::if_nametoindex;
@@ -73,11 +73,34 @@ fn check_status(status: Status) -> Vec<Finding> {
     let boot = "boot the node in an allowed state, or allow this one with `authkey boot`";
     findings.extend(status.boot_failure.map(|why| Finding::from_error("boot", why, boot)));
     findings.extend(status.audit_failure.map(|why| audit_problem("agent", &why)));
+    findings.extend(status.ipsec.as_ref().map(ipsec));
     if !findings.iter().any(Finding::is_problem) {
         findings
             .extend(status.problems.iter().map(|why| Finding::from_error("health", why, RESTART)));
     }
     findings
+}
+
+fn ipsec(status: &IpsecStatus) -> Finding {
+    if let Some(why) = status.problem.clone().or_else(|| status::peers_down(status)) {
+        return Finding::from_error("ipsec", why, "read `journalctl -u authkey-ipsec`");
+    }
+    if status.addresses.is_empty() {
+        let detail = "the node's addresses are exceptions, so its jobs are not encrypted";
+        return Finding::warning(
+            "ipsec",
+            detail,
+            "if they should be, take it out of `except` under [ipsec]",
+        );
+    }
+    Finding::ok(
+        "ipsec",
+        format!(
+            "{} associations are up, from {}",
+            status.associations,
+            join(&status.addresses, ", ")
+        ),
+    )
 }
 
 fn audit_problem(service: &str, why: &str) -> Finding {
@@ -224,6 +247,7 @@ mod tests {
                 boot_failure: None,
                 audit_failure: None,
                 problems: Vec::new(),
+                ipsec: None,
                 jobs: Vec::new(),
             };
             change(&mut status);

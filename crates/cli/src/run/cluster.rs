@@ -68,11 +68,12 @@ pub fn run(mut run: JobRun, name: JobId) -> Result<Exit> {
 }
 
 /// Runs the command, and then gives the verdict or, on a further host, sends the report.
-fn execute(run: &mut JobRun, job: &JobId, socket: &Path, uses_ssh: bool) -> Result<Exit> {
+fn execute(run: &mut JobRun, job: &JobId, socket: &Path, is_users_job: bool) -> Result<Exit> {
     let mut environment = run.environment(job, &Credentials::Agent(socket.into()))?;
     // The launcher may use an ssh or a scheduler's agent that bypasses the wrapper.
     environment.forward_over_ssh();
-    if uses_ssh {
+    if is_users_job {
+        control::ask(socket, &Request::AwaitIpsec(job.clone()))?;
         let options = run.joining_options(job, AUTHORITY);
         ssh::install_wrapper(&mut environment, run.private_folder.path(), None, options)?;
     }

@@ -44,6 +44,7 @@ pub fn run(config_arg: &ConfigArg, resume: bool) -> Result<()> {
     let node = site::node(&config.slurm, &name)?;
     let levels = node.partitions.iter().map(|partition| config.slurm.levels(partition).level);
     let level = levels.max().unwrap_or(Level::Off);
+    let level = if config.slurm.needs_grants(level) { level.max(Level::Protect) } else { level };
     let problem = problems.into_iter().find(|(needed_from, _)| *needed_from <= level);
     let is_ours = node.reason.as_ref().is_some_and(|reason| reason.starts_with(PREFIX));
     if let Some((_, why)) = problem {

@@ -42,7 +42,7 @@ pub fn announce(config: &Config) -> Result<()> {
         }
         Ok(())
     };
-    if !is_protected(config) {
+    if !needs_grants(config) {
         // The grants serve only a step that opts in, and otherwise come with the next listing.
         return announce_within(OBSERVED_TIMEOUT);
     }
@@ -67,7 +67,7 @@ pub fn prepare(config_arg: &ConfigArg) -> Result<()> {
         } else {
             written.unwrap_or_else(print_message);
         }
-        if file.levels.level >= Level::Protect {
+        if config.slurm.needs_grants(file.levels.level) {
             noted?;
             control::ask(&config.agent.socket, &Request::Prepare(JobRef::Number(number)))?;
         }
@@ -120,9 +120,9 @@ fn delay_until(
 }
 
 /// Another component's partition may be what protects a heterogeneous job.
-fn is_protected(config: &Config) -> bool {
+fn needs_grants(config: &Config) -> bool {
     let levels = JobFile::of_prolog(config).map_or(partition_levels(config), |file| file.levels);
-    levels.level >= Level::Protect
+    config.slurm.needs_grants(levels.level)
 }
 
 fn components_to_announce(config: &Config, scheduler: &dyn Scheduler) -> Result<Vec<JobComponent>> {
@@ -133,7 +133,7 @@ fn components_to_announce(config: &Config, scheduler: &dyn Scheduler) -> Result<
         });
         return Ok(components);
     }
-    if partition_levels(config).level == Level::Off {
+    if !config.slurm.wants_grants(partition_levels(config).level) {
         return Ok(Vec::new());
     }
     let attempt =

@@ -15,6 +15,12 @@ const MAX_INSTANCES: usize = 16;
 #[serde(try_from = "String")]
 pub struct AuthorityAddress(pub String, pub u16);
 
+impl AuthorityAddress {
+    pub fn port(&self) -> u16 {
+        self.1
+    }
+}
+
 impl TryFrom<String> for AuthorityAddress {
     type Error = &'static str;
 

@@ -1,15 +1,16 @@
 //! Between a node's agent and the authority.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use authkey_audit::{Batch, ChainHead};
 use authkey_policy::{JobPolicy, Requester};
-use authkey_proto::JobId;
 use authkey_proto::shared::{KeyRequest, SharedKey};
+use authkey_proto::{JobId, NodeName};
 use authkey_trust::boot::{PcrSelection, Quote};
-use authkey_trust::{Grant, Roots};
+use authkey_trust::{Grant, PublicKey, Roots};
 use serde::{Deserialize, Serialize};
 
 use super::audit::AuditQuery;
@@ -65,6 +66,8 @@ pub enum NodeRequest {
     Audit(u32, AuditQuery),
     /// Gives `NodeAt`, with the node that has this address.
     FindNode(IpAddr),
+    /// As `Watch`, for a node that uses IPsec. The update has its [`peers`](NodeUpdate::peers) too.
+    WatchWithPeers(Revision),
 }
 
 /// What a node says of itself.
@@ -136,6 +139,26 @@ pub struct NodeUpdate {
     pub grace: Duration,
     /// Changes with the boot states that are allowed.
     pub boot_policy: u64,
+    /// The node's own jobs, and those that use a shared key together with one of them.
+    pub peers: Peers,
+}
+
+pub type Peers = BTreeMap<JobId, Arc<JobNodes>>;
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobNodes {
+    pub uid: u32,
+    pub nodes: Vec<PeerNode>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PeerNode {
+    pub name: NodeName,
+    /// The key that it has enrolled, which is in its TPM.
+    pub key: PublicKey,
+    pub addresses: Vec<IpAddr>,
+    /// Whether measured boot lets it into the job. Until then it is waited for, and gets no association.
+    pub has_booted: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

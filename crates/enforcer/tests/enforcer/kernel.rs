@@ -101,6 +101,10 @@ impl Backend for Kernel {
         self.state().missing.clone().map(Error::Missing)
     }
 
+    fn has_rules(&mut self) -> Result<bool, Error> {
+        unreachable!("only a faulty configuration makes it ask")
+    }
+
     fn remove(&mut self) -> Result<bool, Error> {
         unreachable!("a running enforcer never takes its rules away")
     }

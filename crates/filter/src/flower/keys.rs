@@ -3,7 +3,7 @@
 use authkey_net::PortRange;
 use ipnet::IpNet;
 
-use crate::rules::{Field, Link, TCP, UDP, octets};
+use crate::rules::{ESP, Field, Link, TCP, UDP, octets};
 
 pub(super) const TO_GROUP: &str = "dst_mac 01:00:00:00:00:00/01:00:00:00:00:00";
 pub(super) const TO_ONE: &str = "dst_mac 00:00:00:00:00:00/01:00:00:00:00:00";
@@ -33,6 +33,7 @@ pub(super) fn offloadable(fields: &[Field]) -> Option<String> {
         Field::Destination(network) => Some(format!("dst_ip {network}")),
         Field::Protocol(_, TCP) => Some("ip_proto tcp".into()),
         Field::Protocol(_, UDP) => Some("ip_proto udp".into()),
+        Field::Protocol(_, ESP) => Some(format!("ip_proto {ESP:#x}")),
         Field::SourcePort(_, ports) => Some(format!("src_port {}", single(ports)?)),
         Field::DestinationPort(_, ports) => Some(format!("dst_port {}", single(ports)?)),
         Field::Flag(_, flag) => Some(format!("tcp_flags {flag:#x}/{flag:#x}")),

@@ -282,6 +282,10 @@ impl Backend for Flower {
         })
     }
 
+    fn has_rules(&mut self) -> Result<bool, Error> {
+        Ok(Listing::read()?.ours().next().is_some())
+    }
+
     fn remove(&mut self) -> Result<bool, Error> {
         self.plan = None;
         let known = Links::read()?.indexes();

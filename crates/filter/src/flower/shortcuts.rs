@@ -55,7 +55,7 @@ impl Shortcuts<'_> {
         let family = Family::of(peer.addr());
         let mut rules = Vec::new();
         for side in Side::both(self.layout, port) {
-            for kind in rules::fabric_traffic(family) {
+            for kind in rules::fabric_traffic(side, family) {
                 let fields = [vec![side.peer(peer)], kind].concat();
                 rules.extend(self.rules(side, family, &fields, PATH_SHORTCUT_PRIORITY));
             }

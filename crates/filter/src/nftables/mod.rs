@@ -1,11 +1,13 @@
 //! The nftables back end: the policy is one table of the bridge family, changed in transactions.
 
+mod fallback;
 mod listing;
 mod names;
 mod render;
 
 use std::time::SystemTime;
 
+use self::fallback::Fallback;
 use self::names::{DROP_SET, PORT_TABLE, TABLE, dropped_peer_set};
 use crate::placement::Placement;
 use crate::rules::Family;
@@ -19,6 +21,7 @@ pub struct Nftables {
     no_path_drops: u64,
     /// The placement that the ports' own table was last made for.
     placement: Option<Placement>,
+    fallback: Option<Fallback>,
 }
 
 impl Nftables {
@@ -61,6 +64,7 @@ impl Backend for Nftables {
         let rules = render::layout(layout, &table);
         commit(&[rules.script.as_str(), &render::changes(&ended, now)].concat())?;
         self.no_path_drops = 0;
+        Fallback::keep(&mut self.fallback, layout)?;
         commit(&rules.delete_others(TABLE, &table))?;
         self.placement = None;
         self.follow_ports(layout)
@@ -77,6 +81,7 @@ impl Backend for Nftables {
             self.placement.take_if(|placement| placement.present().next().is_some());
         }
         self.follow_ports(layout)?;
+        Fallback::keep(&mut self.fallback, layout)?;
         if !has_entry_rule()? {
             return Err(Error::Invalid(format!(
                 "the rules of the table {TABLE} are gone; let nothing else change it"
@@ -103,10 +108,15 @@ impl Backend for Nftables {
     }
 
     fn last_error(&self) -> Option<Error> {
-        self.placement.as_ref()?.last_error()
+        self.placement.as_ref()?.last_error().or_else(|| self.fallback.as_ref()?.last_error())
+    }
+
+    fn has_rules(&mut self) -> Result<bool, Error> {
+        has_entry_rule()
     }
 
     fn remove(&mut self) -> Result<bool, Error> {
+        self.fallback = None;
         let tables = tool::run("nft", &["list tables"], "")?;
         let is_ours = |line: &str| {
             line.strip_prefix("table ").is_some_and(|name| [TABLE, PORT_TABLE].contains(&name))

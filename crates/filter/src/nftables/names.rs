@@ -5,6 +5,7 @@ use crate::rules::Family;
 
 pub(super) const TABLE: &str = "bridge authkey";
 pub(super) const PORT_TABLE: &str = "netdev authkey";
+pub(super) const FALLBACK_TABLE: &str = "bridge authkey_fallback";
 pub(super) const DROP_SET: &str = "drops_v1";
 
 pub(super) fn path_set(family: Family) -> &'static str {

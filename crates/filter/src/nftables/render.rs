@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use authkey_net::Interface;
 
 use super::listing;
-use super::names::{DROP_SET, PORT_TABLE, TABLE, dropped_peer_set, path_set};
+use super::names::{DROP_SET, FALLBACK_TABLE, PORT_TABLE, TABLE, dropped_peer_set, path_set};
 use crate::drops::Counter;
 use crate::rules::{self, Chain, Family, Field, Link, Side, Stage, Test, Verdict};
 use crate::tool::emit;
@@ -21,6 +21,15 @@ const MAX_TIMEOUT: Duration = Duration::from_secs(3650 * 86_400);
 
 const TO_GROUP: &str = "ether daddr & 01:00:00:00:00:00 == 01:00:00:00:00:00";
 const TO_BRIDGE: &str = "ether daddr & ff:ff:ff:ff:ff:f0 == 01:80:c2:00:00:00";
+
+/// The chains by which the ports' frames enter the rules: each one's name, hook, port and direction.
+const ENTRIES: [(&str, &str, &str, Direction); 3] = [
+    ("from_hosts", "prerouting", "iifname", Direction::FromHost),
+    ("to_hosts", "forward", "oifname", Direction::ToHost),
+    ("from_here", "output", "oifname", Direction::ToHost),
+];
+/// This bit of a frame's mark tells the fallback table that the rules have seen it.
+const CHECKED: u32 = 1 << 30;
 
 #[derive(Default)]
 pub(super) struct Rules {
@@ -67,9 +76,10 @@ pub(super) fn layout(layout: &Layout, old: &str) -> Rules {
         let drop = sides[0].verdict(Verdict::Drop(DropReason::Local));
         local.push(format!("iifname \"{}\" {drop}", port.interface));
     }
-    rules.chain("from_hosts", Some("prerouting"), &["iifname vmap @from_port".into()]);
-    rules.chain("to_hosts", Some("forward"), &["oifname vmap @to_port".into()]);
-    rules.chain("from_here", Some("output"), &["oifname vmap @to_port".into()]);
+    for (name, hook, port, direction) in ENTRIES {
+        let mark = format!("{port} @ports meta mark set meta mark | {CHECKED:#x}");
+        rules.chain(name, Some(hook), &[mark, format!("{port} vmap @{}", port_map(direction))]);
+    }
     rules.chain("to_here", Some("input"), &local);
     emit!(rules.script, "}}");
     update_sets(&mut rules.script, layout, old);
@@ -128,6 +138,20 @@ pub(super) fn ports<'a>(
     }
     emit!(rules.script, "}}");
     rules
+}
+
+/// The owned table that drops the ports' frames which the rules have not seen. It is one line.
+pub(super) fn fallback(layout: &Layout) -> String {
+    let ports = Vec::from_iter(layout.interfaces().map(|port| format!("\"{port}\""))).join(", ");
+    let mut script = format!("table {FALLBACK_TABLE} {{ flags owner; ");
+    for (name, hook, port, _) in ENTRIES.into_iter().filter(|_| !ports.is_empty()) {
+        script += &format!(
+            "chain {name} {{ type filter hook {hook} priority -399; {port} != {{ {ports} }} accept; \
+             meta mark & {CHECKED:#x} == 0 drop; meta mark set meta mark & {:#x}; }}; ",
+            !CHECKED
+        );
+    }
+    script + "}\n"
 }
 
 /// Deletes a table that may not exist.

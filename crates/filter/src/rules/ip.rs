@@ -4,7 +4,7 @@ use authkey_net::{AllowRule, Opener, PortRange, Protocol};
 
 use super::Field::{self, Bytes, DestinationPort, Flag, IcmpType, SourcePort, Unfragmented};
 use super::Verdict::{Drop, Goto, Pass};
-use super::{Chain, Family, Side, Stage, TCP, UDP, neighbour};
+use super::{Chain, ESP, Family, Side, Stage, TCP, UDP, neighbour};
 use crate::DropReason;
 
 const IPV6_FRAGMENT: u8 = 44;
@@ -41,7 +41,10 @@ fn header(side: Side<'_>, family: Family) -> Chain {
 
 fn transport(side: Side<'_>, family: Family) -> Chain {
     let mut chain = Chain::new(Stage::Transport(family), Drop(DropReason::Protocol));
-    for fields in fabric_traffic(family) {
+    let ike = vec![Field::Protocol(family, UDP), DestinationPort(family, PortRange::IKE)];
+    for fields in
+        fabric_traffic(side, family).into_iter().chain(has_ipsec(side, family).then_some(ike))
+    {
         chain.packet(fields, Goto(Stage::Paths(family)));
     }
     chain.packet([Field::Protocol(family, UDP)], Goto(Stage::AllowList(family)));
@@ -111,7 +114,12 @@ fn roce(family: Family) -> Vec<Field> {
     vec![Field::Protocol(family, UDP), DestinationPort(family, PortRange::ROCE)]
 }
 
-/// The two kinds of packet that a path carries.
-pub(crate) fn fabric_traffic(family: Family) -> [Vec<Field>; 2] {
-    [roce(family), vec![Field::Protocol(family, TCP)]]
+/// The kinds of packet in which a path carries data.
+pub(crate) fn fabric_traffic(side: Side<'_>, family: Family) -> Vec<Vec<Field>> {
+    let esp = has_ipsec(side, family).then(|| vec![Field::Protocol(family, ESP)]);
+    [roce(family), vec![Field::Protocol(family, TCP)]].into_iter().chain(esp).collect()
+}
+
+fn has_ipsec(side: Side<'_>, family: Family) -> bool {
+    side.carries_ipsec && family == Family::V4
 }

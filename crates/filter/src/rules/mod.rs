@@ -6,7 +6,7 @@ mod link;
 mod neighbour;
 mod side;
 
-pub(crate) use chain::{Chain, Family, Field, Link, Stage, TCP, Test, UDP, Verdict, octets};
+pub(crate) use chain::{Chain, ESP, Family, Field, Link, Stage, TCP, Test, UDP, Verdict, octets};
 pub(crate) use ip::{allow_list, fabric_traffic};
 pub(crate) use side::Side;
 

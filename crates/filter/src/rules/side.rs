@@ -12,11 +12,17 @@ pub(crate) struct Side<'a> {
     pub(crate) port: &'a Port,
     pub(crate) direction: Direction,
     pub(super) allow: &'a [AllowRule],
+    pub(super) carries_ipsec: bool,
 }
 
 impl<'a> Side<'a> {
     pub(crate) fn both(layout: &'a Layout, port: &'a Port) -> [Self; 2] {
-        Direction::ALL.map(|direction| Self { port, direction, allow: &layout.allow })
+        Direction::ALL.map(|direction| Self {
+            port,
+            direction,
+            allow: &layout.allow,
+            carries_ipsec: layout.carries_ipsec,
+        })
     }
 
     pub(crate) fn is_from_host(self) -> bool {

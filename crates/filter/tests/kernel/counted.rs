@@ -40,6 +40,10 @@ impl Backend for Counted {
         self.0.last_error()
     }
 
+    fn has_rules(&mut self) -> Result<bool, Error> {
+        self.0.has_rules()
+    }
+
     fn remove(&mut self) -> Result<bool, Error> {
         self.0.remove()
     }

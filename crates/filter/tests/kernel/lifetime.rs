@@ -103,6 +103,7 @@ pub fn a_stream_finds_no_gap_between_layouts(backend: NewBackend) {
             filter.replace(layout, Paths::new()).unwrap();
         }
     }));
+    drop(filter);
     assert!(testbed.leaks_during(&forged, || {
         backend().remove().unwrap();
         thread::sleep(TIMEOUT / 20);
@@ -118,7 +119,15 @@ pub fn follows_the_layout_and_mends_itself(backend: NewBackend) {
     let script = backend().render(&layout(), &paths);
     assert!(testbed.arrives(&forged));
     let (program, flag, removals): (_, _, &[_]) = if script.starts_with("add table") {
-        ("nft", "-f", &["flush table bridge authkey\n", "flush chain bridge authkey from_hosts\n"])
+        (
+            "nft",
+            "-f",
+            &[
+                "flush ruleset\n",
+                "flush table bridge authkey\n",
+                "flush chain bridge authkey from_hosts\n",
+            ],
+        )
     } else {
         ("tc", "-batch", &["filter del dev a ingress\n"])
     };
@@ -133,8 +142,13 @@ pub fn follows_the_layout_and_mends_itself(backend: NewBackend) {
     assert!(!testbed.arrives_before(&from_a, &from_b));
 
     filter.replace(layout_of(vec![A.bound()]), paths).unwrap();
+    // Under nftables, a port that has lost its rules is closed.
+    let is_closed = program == "nft";
+    if is_closed {
+        await_fallback();
+    }
     backend().remove().unwrap();
-    assert!(testbed.arrives(&forged));
+    assert_eq!(testbed.is_lost(&forged), is_closed);
     assert!(filter.drops().is_err());
     filter.maintain().unwrap();
     assert!(!testbed.arrives_before(&forged, &from_a));
@@ -143,8 +157,23 @@ pub fn follows_the_layout_and_mends_itself(backend: NewBackend) {
     for removal in removals {
         filter.drops().unwrap();
         feed(program, &[flag, "-"], removal);
-        assert!(testbed.arrives(&forged) && filter.drops().is_err(), "{removal}");
+        assert!(testbed.is_lost(&forged) == is_closed && filter.drops().is_err(), "{removal}");
         filter.maintain().unwrap();
         assert!(!testbed.arrives_before(&forged, &from_a), "{removal}");
     }
+}
+
+fn await_fallback() {
+    let exists = || {
+        std::process::Command::new("nft")
+            .arg("list chain bridge authkey_fallback from_hosts")
+            .output()
+            .unwrap()
+            .status
+            .success()
+    };
+    assert!((0..1000).any(|_| exists() || {
+        thread::sleep(TIMEOUT / 100);
+        false
+    }));
 }

@@ -40,6 +40,7 @@ macro_rules! on_both {
 
 on_both!(
     verdicts::drops_and_counts_crafted_frames,
+    verdicts::ipsec_passes_only_on_a_path_and_only_if_it_is_on,
     verdicts::real_stacks_talk_but_not_to_the_bridge,
     verdicts::reserved_frames_teach_the_bridge_nothing,
     lifetime::paths_end_on_time_with_no_enforcer,

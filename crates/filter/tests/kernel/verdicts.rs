@@ -10,7 +10,7 @@ use crate::frame::Frame;
 use crate::namespace::{feed, ip};
 use crate::network::Place::{A, B, Wire};
 use crate::network::TIMEOUT;
-use crate::testbed::{NewBackend, Testbed, guard, lasting};
+use crate::testbed::{NewBackend, Testbed, guard, lasting, layout};
 
 pub fn drops_and_counts_crafted_frames(backend: NewBackend) {
     let (testbed, groups) = (Testbed::new(), cases::all());
@@ -38,6 +38,24 @@ pub fn drops_and_counts_crafted_frames(backend: NewBackend) {
     let named = [(kind, [10, 0, 0, 7].into())];
     let sampled = backend().render(filter.layout(), filter.paths()).contains("strangers");
     assert_eq!(filter.drops().unwrap().peers, named[..usize::from(sampled)]);
+}
+
+pub fn ipsec_passes_only_on_a_path_and_only_if_it_is_on(backend: NewBackend) {
+    let testbed = Testbed::new();
+    let paths = lasting([A.path("10.0.0.3")], 600);
+    let mut filter = guard(backend(), paths.clone());
+    let arrivals = |frames: [Frame; 2]| {
+        let both_kinds = frames.map(|frame| [frame.carrying(50, &[1; 32]), frame.udp(7462, 7462)]);
+        both_kinds.iter().flatten().filter(|frame| testbed.arrives(frame)).count()
+    };
+    let (out, back) = (Frame::between(A, Wire), Frame::between(Wire, A));
+    assert_eq!(arrivals([out.clone(), back.clone()]), 0);
+
+    let mut with_ipsec = layout();
+    with_ipsec.carries_ipsec = true;
+    filter.replace(with_ipsec, paths).unwrap();
+    assert_eq!(arrivals([out.dst("10.0.0.7"), back.src("10.0.0.7")]), 0);
+    assert_eq!(arrivals([out, back]), 4);
 }
 
 /// Linux's own ARP, neighbour discovery and TCP.
@@ -87,6 +105,7 @@ pub fn real_stacks_talk_but_not_to_the_bridge(backend: NewBackend) {
     // The bridge's copies of the broadcasts above are not counted.
     assert_eq!(dropped_as_local(&mut filter), 1);
 
+    drop(filter);
     assert_eq!([(); 2].map(|()| backend().remove().unwrap()), [true, false]);
     assert_eq!(first_sender(), A as u8);
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use authkey_cluster::config::{Level, SlurmConfig};
+use authkey_cluster::config::SlurmConfig;
 use authkey_cluster::wire::{JobAttempt, JobComponent, JobState};
 
 use super::command;
@@ -86,7 +86,7 @@ pub fn parse_squeue(text: &str, slurm: &SlurmConfig) -> Result<Vec<JobComponent>
             wants_grants: false,
         });
         // A requeued job may show all the partitions that it was submitted to.
-        if slurm.strictest(partition.split(',')).level > Level::Off {
+        if slurm.wants_grants(slurm.strictest(partition.split(',')).level) {
             protected.insert(job);
         }
     }

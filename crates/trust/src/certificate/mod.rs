@@ -28,7 +28,11 @@ use crate::{Error, PublicKey};
 const END_OF_TIME: Duration = Duration::from_secs(253_402_300_799);
 
 /// The fields that all kinds have in common.
-fn params(subject: &str, now: SystemTime, lifetime: Duration) -> Result<CertificateParams, Error> {
+pub(crate) fn params(
+    subject: &str,
+    now: SystemTime,
+    lifetime: Duration,
+) -> Result<CertificateParams, Error> {
     let date = |time: Duration| OffsetDateTime::UNIX_EPOCH + time.min(END_OF_TIME);
     let mut serial = [0; 16];
     aws_lc_rs::rand::fill(&mut serial)?;
@@ -41,7 +45,7 @@ fn params(subject: &str, now: SystemTime, lifetime: Duration) -> Result<Certific
 }
 
 /// Lets the subject issue certificates, with at most `depth` more issuers below it.
-fn make_ca(params: &mut CertificateParams, depth: u8) {
+pub(crate) fn make_ca(params: &mut CertificateParams, depth: u8) {
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(depth));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
 }
@@ -64,7 +68,7 @@ impl<'a> Issuer<'a> {
         Self { name: common_name(name), key, sign: Box::new(sign) }
     }
 
-    fn issue(
+    pub(crate) fn issue(
         &self,
         params: CertificateParams,
         key: &PublicKey,

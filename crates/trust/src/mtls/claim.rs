@@ -28,7 +28,7 @@ impl ClientCredential {
         signer: &mut S,
     ) -> Result<Self, CredentialError<S::Error>> {
         let key = PrivateKey::generate().map_err(Error::from)?;
-        let certificate = issue_as_node(name, node_key, signer, |issuer| {
+        let certificate = issue_as_node(name.as_str(), node_key, signer, |issuer| {
             TitledCertificate::issue(&format!("{AGENT}{name}"), &key.public(), issuer)
         })?;
         Ok(Self(certified_key(&key, vec![certificate])?))

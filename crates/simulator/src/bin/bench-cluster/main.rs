@@ -1,4 +1,4 @@
-//! The load behind `bench/cluster` and `bench/enforcer`. It prints `NAME VALUE` for each sample.
+//! The load behind the benchmarks of a cluster. It prints `NAME VALUE` for each sample.
 
 mod audit;
 mod authorizations;
@@ -20,6 +20,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use crate::cluster::{Cluster, print_peak_memory};
 
 const USAGE: &str = "usage: bench-cluster grants ADDRESS ADMIN_IDENTITY PID NODES ROUNDS
+       bench-cluster enrol ADDRESS ADMIN_IDENTITY NODES
        bench-cluster audit ADDRESS ADMIN_IDENTITY NODES DAYS JOBS_PER_DAY
        bench-cluster instances AUTHKEY FOLDER NODES JOB_NODES ROUNDS
        bench-cluster paths ADDRESS ADMIN_IDENTITY PID METRICS HOST_PID PEER_PID JOBS ROUNDS
@@ -37,6 +38,10 @@ fn main() -> Result<()> {
             cluster.time_grants(&mut cluster.watch()?, rounds.parse()?)?;
             print_peak_memory(pid.parse()?)?;
             handshakes::measure(&mut cluster)
+        }
+        ["enrol", address, identity, nodes] => {
+            let admin = IdentityClient::open(address.parse()?, Path::new(identity))?;
+            Cluster::enrol(&admin, 0, nodes.parse()?).map(drop)
         }
         ["audit", address, identity, nodes, days, jobs] => {
             let admin = IdentityClient::open(address.parse()?, Path::new(identity))?;

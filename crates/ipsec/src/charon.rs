@@ -1,0 +1,237 @@
+//! Runs strongSwan's daemon, and tells it our credential and our connections.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
+
+use authkey_cluster::ipsec::Ends;
+use authkey_io::file::{self, Access};
+use authkey_net::PortRange;
+use authkey_trust::PublicKey;
+use authkey_trust::ike::{self, Credential, PeerRoot};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::json;
+
+use crate::vici::Vici;
+use crate::{Error, xfrm};
+
+/// The agent must not reach the daemon's socket.
+const FOLDER: &str = "/run/authkey-ipsec/charon";
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+const START_POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// The name of each connection's one child.
+const CHILD: &str = "esp";
+/// An exchange that is repeated to the end takes about this long.
+const MIN_REKEY_MARGIN: Duration = Duration::from_secs(40);
+/// A peer that has been silent for this long is asked whether it still has the association.
+const LIVENESS_INTERVAL: Duration = Duration::from_secs(30);
+
+/// What is agreed with one peer for one pair of addresses.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Connection {
+    pub(crate) peer_key: PublicKey,
+    /// The interface whose adapter must do the work, if it has one for RDMA.
+    pub(crate) adapter: Option<String>,
+}
+
+/// It is killed when dropped, which leaves its associations at work in the kernel.
+pub(crate) struct Charon {
+    process: Process,
+    vici: Vici,
+    root: PeerRoot,
+    /// The daemon takes the first certificate that it finds for a key, so each key gets only one.
+    issuers: BTreeMap<String, String>,
+    /// Our credential, with the daemon's id for its key.
+    credential: Option<(Credential, Option<String>)>,
+}
+
+struct Process(Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // Both fail only if it has been reaped.
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct IkeSa {
+    state: String,
+    tasks_active: Option<Vec<String>>,
+    child_sas: BTreeMap<String, IgnoredAny>,
+}
+
+/// The names of the connections that have an association, and of those that are making one.
+#[derive(Default)]
+pub(crate) struct Progress {
+    established: BTreeSet<String>,
+    under_way: BTreeSet<String>,
+}
+
+impl Progress {
+    pub(crate) fn is_established(&self, ends: Ends) -> bool {
+        self.established.contains(&name(ends))
+    }
+
+    pub(crate) fn is_under_way(&self, ends: Ends) -> bool {
+        self.under_way.contains(&name(ends))
+    }
+}
+
+impl Charon {
+    pub(crate) fn start() -> Result<Self, Error> {
+        let [settings, socket] =
+            ["strongswan.conf", "vici"].map(|name| Path::new(FOLDER).join(name));
+        file::create_folder(FOLDER.as_ref(), Access::Private)?;
+        let text = include_str!("strongswan.conf")
+            .replace("@PORT@", &PortRange::IKE.to_string())
+            .replace("@SOCKET@", &socket.to_string_lossy());
+        file::replace(&settings, text.as_bytes())?;
+        // It may be left from the last daemon.
+        let _ = fs::remove_file(&socket);
+        let mut command = Command::new("charon-systemd");
+        command.env("STRONGSWAN_CONF", settings).env_remove("NOTIFY_SOCKET").stdin(Stdio::null());
+        let mut process = Process(command.spawn().map_err(Error::Start)?);
+        let deadline = Instant::now() + START_TIMEOUT;
+        let vici = loop {
+            match (Vici::connect(&socket, "list-sa"), process.0.try_wait()?) {
+                (Ok(vici), None) => break vici,
+                (_, Some(status)) => {
+                    return Err(Error::Start(io::Error::other(status.to_string())));
+                }
+                (Err(why), _) if deadline <= Instant::now() => return Err(Error::Start(why)),
+                (Err(_), _) => thread::sleep(START_POLL_INTERVAL),
+            }
+        };
+        let root = PeerRoot::generate()?;
+        vici.call(
+            "load-cert",
+            &json!({"type": "X509", "flag": "CA", "data": root.certificate()?}),
+        )?;
+        Ok(Self { process, vici, root, issuers: BTreeMap::new(), credential: None })
+    }
+
+    pub(crate) fn has_exited(&mut self) -> bool {
+        !matches!(self.process.0.try_wait(), Ok(None))
+    }
+
+    /// Associations that are up stay so.
+    pub(crate) fn use_credential(&mut self, new: &Credential) -> Result<(), Error> {
+        if self.credential.as_ref().is_some_and(|(old, _)| old == new) {
+            return Ok(());
+        }
+        let key = self.vici.call("load-key", &json!({"type": "any", "data": *new.key}))?;
+        self.vici
+            .call("load-cert", &json!({"type": "X509", "flag": "NONE", "data": new.certificate}))?;
+        if let Some((_, Some(id))) = self.credential.replace((new.clone(), key.id)) {
+            self.vici.call("unload-key", &json!({"id": id}))?;
+        }
+        Ok(())
+    }
+
+    /// From now on the peer is accepted. `identity` is our own.
+    pub(crate) fn load(
+        &mut self,
+        ends: Ends,
+        connection: &Connection,
+        identity: &str,
+        rekey: Duration,
+    ) -> Result<(), Error> {
+        let peer = ike::identity(&connection.peer_key);
+        if !self.issuers.contains_key(&peer) {
+            self.issuers.insert(peer.clone(), self.root.certify(&connection.peer_key)?);
+        }
+        let seconds = |time: Duration| format!("{}s", time.as_secs());
+        let (port, margin) = (PortRange::IKE.to_string(), (rekey / 10).max(MIN_REKEY_MARGIN));
+        let child = json!({
+            "mode": "transport",
+            "esp_proposals": ["aes256gcm16-ecp256-esn"],
+            "reqid": xfrm::request_id(ends).to_string(),
+            "policies": "no",
+            "rekey_time": seconds(rekey),
+            "life_time": seconds(rekey + margin),
+            "rand_time": seconds(rekey / 4),
+            // Many processors reorder packets. An adapter's window is at most 256.
+            "replay_window": if connection.adapter.is_some() { "256" } else { "1024" },
+            "hw_offload": if connection.adapter.is_some() { "packet" } else { "no" },
+        });
+        let settings = json!({
+            "version": "2",
+            "local_addrs": [ends.local],
+            "remote_addrs": [ends.remote],
+            "local_port": port,
+            "remote_port": port,
+            "proposals": ["aes256gcm16-prfsha256-ecp256"],
+            "mobike": "no",
+            "dpd_delay": seconds(LIVENESS_INTERVAL),
+            "send_cert": "always",
+            "send_certreq": "no",
+            // If both ends start at once, dropping either result could lose packets.
+            "unique": "never",
+            "rekey_time": seconds(4 * rekey),
+            "over_time": seconds(4 * margin),
+            "rand_time": seconds(rekey),
+            "local": {"auth": "pubkey", "id": identity},
+            "remote": {"auth": "pubkey", "id": peer, "cacerts": [self.issuers[&peer]]},
+            "children": {CHILD: child},
+        });
+        self.vici.call("load-conn", &json!({name(ends): settings})).map(drop)
+    }
+
+    /// Ends the association, and refuses another.
+    pub(crate) fn unload(&self, ends: Ends) -> Result<(), Error> {
+        self.vici.call("unload-conn", &json!({"name": name(ends)}))?;
+        self.terminate(ends)
+    }
+
+    /// It does not wait for the peer.
+    pub(crate) fn terminate(&self, ends: Ends) -> Result<(), Error> {
+        match self
+            .vici
+            .call("terminate", &json!({"ike": name(ends), "force": "yes", "timeout": "-1"}))
+        {
+            // There was none.
+            Err(Error::Refused(..)) => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// It does not wait for the outcome.
+    pub(crate) fn initiate(&self, ends: Ends) -> Result<(), Error> {
+        self.vici
+            .call("initiate", &json!({"ike": name(ends), "child": CHILD, "timeout": "-1"}))
+            .map(drop)
+    }
+
+    pub(crate) fn progress(&self) -> Result<Progress, Error> {
+        let mut progress = Progress::default();
+        for (name, sa) in
+            self.vici.stream::<BTreeMap<String, IkeSa>>("list-sas")?.into_iter().flatten()
+        {
+            if !sa.child_sas.is_empty() {
+                progress.established.insert(name);
+            } else if sa.state != "ESTABLISHED" || sa.tasks_active.is_some() {
+                progress.under_way.insert(name);
+            }
+        }
+        Ok(progress)
+    }
+}
+
+/// It becomes readable when the daemon has gone.
+impl AsFd for Charon {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.vici.as_fd()
+    }
+}
+
+/// VICI gives a dot in a name a meaning.
+fn name(Ends { local, remote }: Ends) -> String {
+    format!("{local}_{remote}").replace('.', "-")
+}

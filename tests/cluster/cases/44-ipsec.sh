@@ -1,0 +1,75 @@
+# shellcheck shell=bash disable=SC2016
+# The packaged IPsec service guards a node from its boot on, and Slurm and the authority stay reachable.
+# tests/wire has the associations, since this machine's kernel may have no ESP.
+source "$CHECKOUT/tests/cluster/lib/authkey.sh"
+
+config=/etc/authkey/authkey.toml
+restart_services() { for node in n1 n2; do on "$node" systemctl restart authkey-ipsec authkey-agent; done; }
+restore() {
+    for host in head n1 n2; do on "$host" mv "$config.before" "$config"; done
+    restart_services
+    await_online n1 n2
+}
+trap restore EXIT
+connects() { on "$1" timeout "${4:-5}" bash -c "exec 3<>/dev/tcp/$2/$3"; }
+is_dropped() { expect_status 124 connects "$@" 0.5; }
+
+prints inactive on n1 systemctl show -P ActiveState authkey-ipsec
+connects n1 n2 22
+for host in head n1 n2; do
+    on "$host" cp "$config" "$config.before"
+    printf 'start_timeout = "1s"\n[ipsec]\nnetworks = ["192.0.2.0/24"]\nexcept = ["%s"]\n' "${ADDRESS[head]}" |
+        on "$host" sh -c "cat >>$config"
+done
+
+echo 'without strongSwan, nodes are guarded and get no job'
+restart_services
+eventually fails_with 'install charon-systemd' on n1 authkey status
+fails_with 'install charon-systemd' as alice n1 authkey doctor
+waiting=$(as alice head sbatch --parsable -p plain -w n1 -o /dev/null --wrap true)
+eventually on n1 sh -c "journalctl -u slurmd | grep 'job $waiting waits.*install charon-systemd'"
+on head scancel "$waiting"
+is_dropped n1 n2 22
+is_dropped n3 n2 22
+connects n1 n2 6818
+connects n2 n2 22
+connects head n2 22
+
+echo 'a caller gains nothing by taking a clear port as its own'
+from_clear_port() { on "$1" python3 -c 'import socket; socket.create_connection(("n2", 22), 0.5, ("", 7461))' 2>/dev/null; }
+on n2 sh -c 'systemctl kill -s STOP authkey-ipsec; nft flush ruleset'
+from_clear_port n3
+on n2 systemctl kill -s CONT authkey-ipsec
+eventually on n2 nft list table ip authkey_ipsec >/dev/null
+expect_status 1 from_clear_port n1
+
+for node in n1 n2; do on "$node" cp -r "$AUTHKEY_DEPS"/strongswan/usr/{lib/ipsec,sbin/charon-systemd} /tmp; done
+for node in n1 n2; do on "$node" sh -c 'mv /tmp/ipsec /usr/lib; mv /tmp/charon-systemd /usr/sbin'; done
+for node in n1 n2; do eventually on "$node" authkey status >/dev/null; done
+prints authkey-ipsec on n1 ps -C charon-systemd -o user:20=
+expect_status 2 as authkey n1 ls /run/authkey-ipsec/charon
+as alice n1 authkey doctor | grep -E "^ok +ipsec +0 associations are up, from ${ADDRESS[n1]}"
+prints ran as alice head srun -p plain -w n1 echo ran
+
+echo 'a job of any level waits for a node that makes no association'
+waiting=$(as alice head sbatch --parsable -p plain -w n1,n2,n3 -o /dev/null --wrap true)
+eventually fails_with 'IPsec is not up with .*n3' on n1 authkey status
+eventually on n1 sh -c "journalctl -u authkey-ipsec | grep 'IKE_SA.*established.*${ADDRESS[n2]}'"
+on head scancel "$waiting"
+
+echo 'lost policies come back, and a boot with a faulty file is guarded too'
+on n2 ip xfrm policy flush
+eventually is_dropped n3 n2 22
+on n2 systemctl show -P Before authkey-ipsec | grep -w network-pre.target
+for typo in 's/^networks/netwroks/' 's/^netwroks/networks/; s/^.ipsec./[ipsek]/'; do
+    configure n2 "$typo"
+    on n2 sh -c 'systemctl stop authkey-ipsec; ip xfrm policy flush'
+    connects n3 n2 22
+    on n2 systemctl start authkey-ipsec || true
+    is_dropped n3 n2 22
+done
+
+echo 'without the setting, nodes talk in the clear again'
+on n2 sh -c "cp $config.before $config; systemctl start authkey-ipsec"
+prints '' on n2 ip xfrm policy list nosock
+connects n3 n2 22
