@@ -9,6 +9,7 @@ mod finding;
 mod mpi;
 mod runner;
 mod slurm;
+mod storage;
 mod trial;
 
 use std::path::PathBuf;

@@ -26,7 +26,7 @@ const fn release(api_version: u32) -> (u32, u32) {
     match api_version {
         ..=38 => (22, 5),
         39 => (23, 2),
-        _ => (23 + (api_version - 39) / 2, if api_version % 2 == 0 { 11 } else { 5 }),
+        _ => (23 + (api_version - 39) / 2, if api_version.is_multiple_of(2) { 11 } else { 5 }),
     }
 }
 

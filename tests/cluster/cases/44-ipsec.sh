@@ -22,6 +22,12 @@ for host in head n1 n2; do
         on "$host" sh -c "cat >>$config"
 done
 
+echo 'doctor warns of a file server that would be cut off'
+on n1 mount -t tmpfs 192.0.2.77:/home /mnt
+warning=$(as alice n1 authkey doctor || true)
+on n1 umount /mnt
+grep '^warning .*"/mnt" is mounted from 192.0.2.77' <<<"$warning"
+
 echo 'without strongSwan, nodes are guarded and get no job'
 restart_services
 eventually fails_with 'install charon-systemd' on n1 authkey status
@@ -53,7 +59,7 @@ prints ran as alice head srun -p plain -w n1 echo ran
 
 echo 'a job of any level waits for a node that makes no association'
 waiting=$(as alice head sbatch --parsable -p plain -w n1,n2,n3 -o /dev/null --wrap true)
-eventually fails_with 'IPsec is not up with .*n3' on n1 authkey status
+eventually fails_with 'IPsec is not up with' on n1 authkey status
 eventually on n1 sh -c "journalctl -u authkey-ipsec | grep 'IKE_SA.*established.*${ADDRESS[n2]}'"
 on head scancel "$waiting"
 

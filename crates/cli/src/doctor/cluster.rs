@@ -10,6 +10,7 @@ use authkey_net::Interface;
 use nix::net::if_::if_nametoindex;
 
 use super::finding::Finding;
+use super::storage;
 use crate::admin::Admin;
 use crate::output::{join, time};
 use crate::{agent, status};
@@ -24,7 +25,11 @@ pub fn node(config: &Config) -> Vec<Finding> {
     let socket = &config.agent.socket;
     if socket.exists() {
         return match agent::status(socket) {
-            Ok(status) => check_status(status),
+            Ok(status) => {
+                let own = status.certificate.as_ref().map(|(_, own)| own.as_slice());
+                let storage = storage::check(&config.ipsec, own.unwrap_or_default());
+                check_status(status).into_iter().chain(storage).collect()
+            }
             Err(error) => vec![Finding::from_error("agent", error, RESTART)],
         };
     }
