@@ -41,11 +41,11 @@ switch_node() {
     await_enforcer "dpu${1#n}"
 }
 
-# use_ipsec no|yes: a run goes from the first to the second, and never back.
+# use_ipsec no|yes [REKEY]: a run goes from the first to the second, and never back.
 use_ipsec() {
     local table=''
     [[ ! -e $SCRATCH/ipsec-$1 ]] || return 0
-    [[ $1 == no ]] || table=$(printf '[ipsec]\nnetworks = ["192.0.2.0/24"]\nexcept = ["%s"]\nrekey = "5s"' "${ADDRESS[head]}")
+    [[ $1 == no ]] || table=$(printf '[ipsec]\nnetworks = ["192.0.2.0/24"]\nexcept = ["%s"]\nrekey = "%s"' "${ADDRESS[head]}" "${2:-5s}")
     [[ -e $SCRATCH/ipsec-no ]] || restart head '' authority serve
     both switch_node "$table"
     touch "$SCRATCH/ipsec-$1"
