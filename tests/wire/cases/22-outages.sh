@@ -31,6 +31,14 @@ rides_out() {
 record restarts rides_out
 prints esp kinds restarts
 
+echo 'a running strongSwan takes a new credential'
+stop_service n2 TERM
+start_service n2 agent
+eventually is_healthy n2
+at n2 ip xfrm state flush
+eventually --within 60 exceeds 1 associations n2
+all_reach
+
 echo 'with strongSwan dead for good, and its associations expired'
 kill_ipsec n2
 at n2 ip xfrm state flush
