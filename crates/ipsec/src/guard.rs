@@ -73,8 +73,13 @@ impl Guard {
         Ok(())
     }
 
-    pub(crate) fn install_firewall(&self) -> Result<(), Error> {
-        firewall::install(&self.protected, &self.clear_ports)
+    /// What an adapter will encrypt passes the firewall in the clear, so its address is left out.
+    pub(crate) fn firewall_rules(&self, own: &OwnAddresses) -> String {
+        let with_adapter = own.iter().filter(|(_, interface)| interface.is_some());
+        let holes: Vec<Ipv4Net> = with_adapter.map(|(address, _)| (*address).into()).collect();
+        let local: Vec<_> =
+            self.protected.iter().flat_map(|network| without(*network, &holes)).collect();
+        firewall::rules(&local, &self.protected, &self.clear_ports)
     }
 
     fn protects(&self, address: &Ipv4Addr) -> bool {
@@ -128,7 +133,8 @@ pub fn restore() -> Result<(), Error> {
     let Ok(stored) = fs::read(STORED) else { return Ok(()) };
     let guard: Guard =
         serde_json::from_slice(&stored).map_err(|why| FileError::new(STORED.as_ref(), why))?;
-    guard.enforce(&own_addresses()?, &xfrm::policies()?).and(guard.install_firewall())
+    let own = own_addresses()?;
+    guard.enforce(&own, &xfrm::policies()?).and(firewall::install(&guard.firewall_rules(&own)))
 }
 
 /// Takes away the guard and the associations, so that nodes talk in the clear. Gives whether there
@@ -140,8 +146,9 @@ pub fn remove() -> Result<bool, Error> {
     let mut script: String = xfrm::policies()?.iter().map(Policy::removal).collect();
     script.extend(xfrm::states()?.iter().map(xfrm::State::removal));
     xfrm::apply(&script)?;
-    // Without nft there is no rule, and one that stays does no harm.
-    let _ = firewall::install(&[], &BTreeSet::new());
+    if firewall::is_installed() {
+        firewall::install("")?;
+    }
     fs::remove_file(STORED).map_err(FileError::at::<io::Error>(STORED.as_ref()))?;
     Ok(true)
 }
@@ -194,6 +201,18 @@ mod tests {
                 && policies(&[]) == policies(&[1, 10])
         );
         assert_eq!(policies(&[10]), Policies::new());
+    }
+
+    #[test]
+    fn the_firewall_leaves_an_adapters_address_to_the_adapter() {
+        let guard = guard(&["10.0.0.0/30"], &[]).unwrap();
+        let local = |adapter: Option<&str>| {
+            let rules =
+                guard.firewall_rules(&[([10, 0, 0, 1].into(), adapter.map(Into::into))].into());
+            rules.lines().find(|line| line.contains("set local")).unwrap().to_owned()
+        };
+        assert!(local(None).contains("{ 10.0.0.0/30 }"));
+        assert!(local(Some("eth0")).contains("{ 10.0.0.0/32, 10.0.0.2/31 }"));
     }
 
     #[test]

@@ -20,7 +20,7 @@ use authkey_trust::PublicKey;
 use authkey_trust::ike::Credential;
 use tracing::{error, info};
 
-use crate::adapter::own_addresses;
+use crate::adapter::{OwnAddresses, own_addresses};
 use crate::associations::{Associations, Wanted, ends_between};
 use crate::charon::Connection;
 use crate::guard::Guard;
@@ -35,8 +35,8 @@ const MAX_PAUSE: Duration = Duration::from_millis(250);
 
 /// Puts the guard in force, and then serves until the result is dropped.
 pub fn start(config: &Config) -> Result<Worker, Error> {
-    let guard = Guard::new(config)?;
-    match guard.enforce(&own_addresses()?, &xfrm::policies()?) {
+    let (guard, own) = (Guard::new(config)?, own_addresses()?);
+    match guard.enforce(&own, &xfrm::policies()?) {
         // The first round finds that again, and tells the agent.
         Ok(()) | Err(Error::NoOffload(..)) => guard.store()?,
         Err(why) => return Err(why),
@@ -46,7 +46,7 @@ pub fn start(config: &Config) -> Result<Worker, Error> {
         guard,
         kernel_changes: [Watch::ipsec()?, Watch::addresses()?],
         firewall_changes: Watch::firewall()?,
-        has_firewall: false,
+        firewall_rules: None,
         listener: listen()?,
         agent: None,
         reported: None,
@@ -56,7 +56,7 @@ pub fn start(config: &Config) -> Result<Worker, Error> {
         associations: None,
     };
     // It should be there before the network is. The first round reports a failure.
-    let _ = service.keep_firewall();
+    let _ = service.keep_firewall(&own);
     Ok(Worker::spawn("authkey-ipsec", move |context| {
         // With its thread dead, the service would silently miss revocations.
         if panic::catch_unwind(panic::AssertUnwindSafe(|| service.run(context))).is_err() {
@@ -70,8 +70,8 @@ struct Service {
     guard: Guard,
     kernel_changes: [Watch; 2],
     firewall_changes: Watch,
-    /// Whether this process has installed the firewall's rule.
-    has_firewall: bool,
+    /// Those that this process has installed.
+    firewall_rules: Option<String>,
     listener: UnixListener,
     agent: Option<UnixStream>,
     reported: Option<Report>,
@@ -202,16 +202,17 @@ impl Service {
             };
             report.encrypted = wanted.iter().filter(is_encrypted).map(|(ends, _)| *ends).collect();
         }
-        guarded.and(self.keep_firewall()).and(self.drive_strongswan(&wanted, &up))
+        guarded.and(self.keep_firewall(&own)).and(self.drive_strongswan(&wanted, &up))
     }
 
-    fn keep_firewall(&mut self) -> Result<(), Error> {
-        if self.firewall_changes.drain() && self.has_firewall {
-            self.has_firewall = firewall::is_installed().unwrap_or(false);
+    fn keep_firewall(&mut self, own: &OwnAddresses) -> Result<(), Error> {
+        if self.firewall_changes.drain() && !firewall::is_installed() {
+            self.firewall_rules = None;
         }
-        if !self.has_firewall {
-            self.guard.install_firewall()?;
-            self.has_firewall = true;
+        let rules = self.guard.firewall_rules(own);
+        if self.firewall_rules.as_ref() != Some(&rules) {
+            firewall::install(&rules)?;
+            self.firewall_rules = Some(rules);
         }
         Ok(())
     }

@@ -12,7 +12,11 @@ restore() {
 }
 trap restore EXIT
 connects() { on "$1" timeout "${4:-5}" bash -c "exec 3<>/dev/tcp/$2/$3"; }
-is_dropped() { expect_status 124 connects "$@" 0.5; }
+is_dropped() {
+    local status=0
+    connects "$@" 0.5 || status=$?
+    ((status == 124))
+}
 
 prints inactive on n1 systemctl show -P ActiveState authkey-ipsec
 connects n1 n2 22
@@ -63,13 +67,20 @@ eventually fails_with 'IPsec is not up with' on n1 authkey status
 eventually on n1 sh -c "journalctl -u authkey-ipsec | grep 'IKE_SA.*established.*${ADDRESS[n2]}'"
 on head scancel "$waiting"
 
-echo 'lost policies come back, and a boot with a faulty file is guarded too'
-on n2 ip xfrm policy flush
+echo 'a flush of the policies opens nothing, and they come back'
+on n2 sh -c 'systemctl kill -s STOP authkey-ipsec; ip xfrm policy flush'
+is_dropped n3 n2 22
+on n2 nft flush ruleset
+connects n3 n2 22
+on n2 systemctl kill -s CONT authkey-ipsec
+eventually on n2 sh -c 'ip xfrm policy list | grep -q "priority 7463"'
 eventually is_dropped n3 n2 22
+
+echo 'a boot with a faulty file is guarded too'
 on n2 systemctl show -P Before authkey-ipsec | grep -w network-pre.target
 for typo in 's/^networks/netwroks/' 's/^netwroks/networks/; s/^.ipsec./[ipsek]/'; do
     configure n2 "$typo"
-    on n2 sh -c 'systemctl stop authkey-ipsec; ip xfrm policy flush'
+    on n2 sh -c 'systemctl stop authkey-ipsec; ip xfrm policy flush; nft flush ruleset'
     connects n3 n2 22
     on n2 systemctl start authkey-ipsec || true
     is_dropped n3 n2 22

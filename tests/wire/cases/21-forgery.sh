@@ -7,7 +7,10 @@ start_peers forged
 
 # n2's own kernel makes the packets, so that they are right in every field.
 bypass() { at "$1" ip xfrm policy "$2" src "$N2" dst "$N1/31" dir "$3" "${@:4}"; }
-trap 'bypass n1 delete in 2>/dev/null || true; bypass n2 delete out 2>/dev/null || true' EXIT
+open_firewall() { at "$1" nft insert rule ip authkey_ipsec unencrypted accept; }
+# The service puts its table back.
+close_firewall() { at "$1" nft delete table ip authkey_ipsec; }
+trap 'bypass n1 delete in 2>/dev/null || true; bypass n2 delete out 2>/dev/null || true; both close_firewall' EXIT
 messages() { ask "$1" status | grep -o 'messages=[^ ]*'; }
 
 for core in "${CORES[@]}"; do
@@ -42,6 +45,7 @@ both state delete
 ask tcp1 recv 30000 | grep ^message
 
 echo 'packets in the clear are accepted only if n1 is told to'
+both open_firewall
 bypass n1 add in priority 1
 bypass n2 add out priority 1
 for core in "${CORES[@]}"; do

@@ -55,8 +55,13 @@ record dead try_all dead
 hides dead SECRET
 prints '' kinds dead
 
-echo 'the control: without our policies the same data leaves'
+echo 'and with its policies flushed too'
 at n2 ip xfrm policy flush
+record flushed try_all flushed
+prints '' kinds flushed
+
+echo 'the control: without our firewall rules too, the same data leaves'
+at n2 nft delete table ip authkey_ipsec
 record unguarded try_all unguarded
 kinds unguarded | grep 'roce tcp'
 start_ipsec n2
