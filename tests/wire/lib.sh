@@ -104,7 +104,7 @@ start_peers() {
 end_job() { at n1 authkey revoke --job "$1"; }
 await_path() { for dpu in dpu1 dpu2; do has_path path_open "$dpu" "u0.$1"; done; }
 
-# associations NODE: how many directions of associations its kernel has.
+# associations NODE: how many keys of associations its kernel has. A whole association has four.
 associations() { at "$1" ip -oneline xfrm state list nokeys | awk '/^src 192.0.2.*aead/ { n++ } END { print n + 0 }'; }
 # counter NODE NAME: one of the kernel's counters of IPsec's drops.
 counter() { at "$1" awk -v name="$2" '$1 == name { print $2 }' /proc/net/xfrm_stat; }

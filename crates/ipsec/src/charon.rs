@@ -1,4 +1,8 @@
 //! Runs strongSwan's daemon, and tells it our credential and our connections.
+//!
+//! A connection has one child for each direction, and only the sender rekeys it. Under our own policies
+//! the kernel sends with a new key as soon as it has it, and a responder has it before the initiator does.
+//! A responder's packets would thus be lost, and one lost packet can stall RoCE for seconds.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -13,8 +17,7 @@ use authkey_net::PortRange;
 use authkey_trust::PublicKey;
 use authkey_trust::ike::{self, Credential, PeerRoot};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::vici::Vici;
 use crate::{Error, xfrm};
@@ -23,8 +26,8 @@ use crate::{Error, xfrm};
 const FOLDER: &str = "/run/authkey-ipsec/charon";
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 const START_POLL_INTERVAL: Duration = Duration::from_millis(20);
-/// The name of each connection's one child.
-const CHILD: &str = "esp";
+const INBOUND_CHILD: &str = "in";
+const OUTBOUND_CHILD: &str = "out";
 /// An exchange that is repeated to the end takes about this long.
 const MIN_REKEY_MARGIN: Duration = Duration::from_secs(40);
 /// A peer that has been silent for this long is asked whether it still has the association.
@@ -64,7 +67,12 @@ impl Drop for Process {
 struct IkeSa {
     state: String,
     tasks_active: Option<Vec<String>>,
-    child_sas: BTreeMap<String, IgnoredAny>,
+    child_sas: BTreeMap<String, ChildSa>,
+}
+
+#[derive(Deserialize)]
+struct ChildSa {
+    name: String,
 }
 
 /// The names of the connections that have an association, and of those that are making one.
@@ -147,20 +155,7 @@ impl Charon {
         if !self.issuers.contains_key(&peer) {
             self.issuers.insert(peer.clone(), self.root.certify(&connection.peer_key)?);
         }
-        let seconds = |time: Duration| format!("{}s", time.as_secs());
-        let (port, margin) = (PortRange::IKE.to_string(), (rekey / 10).max(MIN_REKEY_MARGIN));
-        let child = json!({
-            "mode": "transport",
-            "esp_proposals": ["aes256gcm16-ecp256-esn"],
-            "reqid": xfrm::request_id(ends).to_string(),
-            "policies": "no",
-            "rekey_time": seconds(rekey),
-            "life_time": seconds(rekey + margin),
-            "rand_time": seconds(rekey / 4),
-            // Many processors reorder packets. An adapter's window is at most 256.
-            "replay_window": if connection.adapter.is_some() { "256" } else { "1024" },
-            "hw_offload": if connection.adapter.is_some() { "packet" } else { "no" },
-        });
+        let port = PortRange::IKE.to_string();
         let settings = json!({
             "version": "2",
             "local_addrs": [ends.local],
@@ -175,11 +170,14 @@ impl Charon {
             // If both ends start at once, dropping either result could lose packets.
             "unique": "never",
             "rekey_time": seconds(4 * rekey),
-            "over_time": seconds(4 * margin),
+            "over_time": seconds(4 * rekey_margin(rekey)),
             "rand_time": seconds(rekey),
             "local": {"auth": "pubkey", "id": identity},
             "remote": {"auth": "pubkey", "id": peer, "cacerts": [self.issuers[&peer]]},
-            "children": {CHILD: child},
+            "children": {
+                INBOUND_CHILD: child(ends, true, connection, rekey),
+                OUTBOUND_CHILD: child(ends, false, connection, rekey),
+            },
         });
         self.vici.call("load-conn", &json!({name(ends): settings})).map(drop)
     }
@@ -202,11 +200,13 @@ impl Charon {
         }
     }
 
-    /// It does not wait for the outcome.
+    /// It does not wait for the outcome. The daemon leaves out a child that it has already.
     pub(crate) fn initiate(&self, ends: Ends) -> Result<(), Error> {
-        self.vici
-            .call("initiate", &json!({"ike": name(ends), "child": CHILD, "timeout": "-1"}))
-            .map(drop)
+        for child in [INBOUND_CHILD, OUTBOUND_CHILD] {
+            self.vici
+                .call("initiate", &json!({"ike": name(ends), "child": child, "timeout": "-1"}))?;
+        }
+        Ok(())
     }
 
     pub(crate) fn progress(&self) -> Result<Progress, Error> {
@@ -214,7 +214,8 @@ impl Charon {
         for (name, sa) in
             self.vici.stream::<BTreeMap<String, IkeSa>>("list-sas")?.into_iter().flatten()
         {
-            if !sa.child_sas.is_empty() {
+            let has = |name| sa.child_sas.values().any(|child| child.name == name);
+            if has(INBOUND_CHILD) && has(OUTBOUND_CHILD) {
                 progress.established.insert(name);
             } else if sa.state != "ESTABLISHED" || sa.tasks_active.is_some() {
                 progress.under_way.insert(name);
@@ -229,6 +230,39 @@ impl AsFd for Charon {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.vici.as_fd()
     }
+}
+
+fn child(ends: Ends, is_inbound: bool, connection: &Connection, rekey: Duration) -> Value {
+    let margin = rekey_margin(rekey);
+    // The receiver rekeys only if the sender is late, as when its setting is longer.
+    let (sender, rekey_time, jitter) = if is_inbound {
+        (ends.remote, rekey + margin / 2, Duration::ZERO)
+    } else {
+        (ends.local, rekey, rekey / 4)
+    };
+    json!({
+        "mode": "transport",
+        "esp_proposals": ["aes256gcm16-ecp256-esn"],
+        // It tells the responder which child is meant (RFC 9478), and never reaches the kernel.
+        "label": format!("from-{sender}"),
+        "label_mode": "simple",
+        "reqid": xfrm::request_id(ends, is_inbound).to_string(),
+        "policies": "no",
+        "rekey_time": seconds(rekey_time),
+        "life_time": seconds(rekey + margin),
+        "rand_time": seconds(jitter),
+        // Many processors reorder packets. An adapter's window is at most 256.
+        "replay_window": if connection.adapter.is_some() { "256" } else { "1024" },
+        "hw_offload": if connection.adapter.is_some() { "packet" } else { "no" },
+    })
+}
+
+fn rekey_margin(rekey: Duration) -> Duration {
+    (rekey / 10).max(MIN_REKEY_MARGIN)
+}
+
+fn seconds(time: Duration) -> String {
+    format!("{}s", time.as_secs())
 }
 
 /// VICI gives a dot in a name a meaning.

@@ -3,9 +3,6 @@
 //! strongSwan's own would not do. It moves an association and its policies to whatever address the peer
 //! next writes from, even with MOBIKE off (`ike_mobike.c`), and so one peer could take another's place.
 //! A moved association keeps its request id, which no policy of ours for the new address asks for.
-//!
-//! The price is that the kernel sends with a new key as soon as it has it. The few packets that overtake
-//! the end of the key exchange are dropped, and TCP or RoCE sends them again.
 
 use std::collections::BTreeSet;
 
@@ -21,17 +18,17 @@ pub(crate) const PRIORITIES: [u32; 2] = [UP_PEER_PRIORITY, PEER_PRIORITY];
 pub(crate) fn policies(wanted: &Wanted, up: &BTreeSet<Ends>) -> Policies {
     let mut all = Policies::new();
     for (ends, connection) in wanted {
-        let mut action = xfrm::needs_esp(xfrm::request_id(*ends));
-        if let Some(interface) = &connection.adapter {
-            action += &format!(" offload packet dev {interface}");
-        }
         for mut policy in
             Policy::both_ways(ends.local.into(), ends.remote.into(), "", PEER_PRIORITY)
         {
             if !policy.is_inbound && up.contains(ends) {
                 policy.priority = UP_PEER_PRIORITY;
             }
-            all.insert(policy, action.clone());
+            let mut action = xfrm::needs_esp(xfrm::request_id(*ends, policy.is_inbound));
+            if let Some(interface) = &connection.adapter {
+                action += &format!(" offload packet dev {interface}");
+            }
+            all.insert(policy, action);
         }
     }
     all

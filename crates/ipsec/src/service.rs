@@ -174,8 +174,11 @@ impl Service {
         let _ = xfrm::apply(&ended.map(|state| state.removal()).collect::<String>());
         self.kept.clone_from(&wanted);
 
-        let directions: BTreeSet<_> =
-            states.iter().map(|state| (state.ends, state.is_inbound, state.is_offloaded)).collect();
+        let directions: BTreeSet<_> = states
+            .iter()
+            .filter(|state| state.is_used)
+            .map(|state| (state.ends, state.is_inbound, state.is_offloaded))
+            .collect();
         let is_up = |(ends, connection): &(&Ends, &Connection)| {
             let has = |is_inbound| {
                 directions.contains(&(**ends, is_inbound, connection.adapter.is_some()))

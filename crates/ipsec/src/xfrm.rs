@@ -5,7 +5,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::net::Ipv4Addr;
 
 use authkey_cluster::ipsec::Ends;
 use ipnet::Ipv4Net;
@@ -57,11 +56,13 @@ impl Policy {
     }
 }
 
-/// One direction of an association.
+/// One of an association's four keys. Each direction has a child, and each child has two keys.
 #[derive(Debug, PartialEq)]
 pub(crate) struct State {
     pub(crate) ends: Ends,
     pub(crate) is_inbound: bool,
+    /// Whether its direction is that of its child. No policy asks for the others.
+    pub(crate) is_used: bool,
     spi: String,
     /// Whether the adapter handles its packets whole.
     pub(crate) is_offloaded: bool,
@@ -75,9 +76,10 @@ impl State {
     }
 }
 
-/// It is the peer's address, and so far above the ids that an IKE daemon hands out by itself.
-pub(crate) fn request_id(ends: Ends) -> u32 {
-    ends.remote.into()
+/// That of the child for one direction. It is the peer's address or its complement, and so far above the
+/// ids that an IKE daemon hands out by itself.
+pub(crate) fn request_id(ends: Ends, is_inbound: bool) -> u32 {
+    if is_inbound { ends.remote } else { !ends.remote }.into()
 }
 
 pub(crate) fn needs_esp(request_id: u32) -> String {
@@ -137,14 +139,19 @@ fn parse_policy(line: &str) -> Option<Policy> {
 
 /// A state with no cipher only marks that a packet has waited for one.
 fn parse_state(line: &str) -> Option<State> {
-    let remote = Ipv4Addr::from_bits(after(line, "aead").and(after(line, "reqid"))?.parse().ok()?);
+    let id: u32 = after(line, "aead").and(after(line, "reqid"))?.parse().ok()?;
     let (source, destination) =
         (after(line, "src")?.parse().ok()?, after(line, "dst")?.parse().ok()?);
-    let is_inbound = source == remote;
-    let local = if is_inbound { destination } else { source };
-    (is_inbound || destination == remote).then_some(State {
-        ends: Ends { local, remote },
+    let (ends, is_inbound) = [
+        (Ends { local: destination, remote: source }, true),
+        (Ends { local: source, remote: destination }, false),
+    ]
+    .into_iter()
+    .find(|(ends, _)| id == request_id(*ends, true) || id == request_id(*ends, false))?;
+    Some(State {
+        ends,
         is_inbound,
+        is_used: id == request_id(ends, is_inbound),
         spi: after(line, "spi")?.into(),
         is_offloaded: line
             .split_once("offload parameters")
@@ -190,6 +197,25 @@ mod tests {
         assert_eq!(
             changes(&wanted.into(), &present.into(), &[1, 2]),
             "xfrm policy update raised dir out priority 1 action\nxfrm policy delete ended dir out\n"
+        );
+    }
+
+    #[test]
+    fn each_child_is_used_in_one_direction() {
+        let read = |source, destination, id: u32| {
+            let line = format!("src {source} dst {destination} spi 0xc1 reqid {id} aead gcm");
+            let state = parse_state(&line).unwrap();
+            assert_eq!(state.ends.remote.octets(), [10, 0, 0, 2]);
+            (state.is_inbound, state.is_used)
+        };
+        let (ours, theirs, id) = ("10.0.0.1", "10.0.0.2", 0x0a00_0002);
+        assert_eq!(
+            [read(theirs, ours, id), read(theirs, ours, !id)],
+            [(true, true), (true, false)]
+        );
+        assert_eq!(
+            [read(ours, theirs, !id), read(ours, theirs, id)],
+            [(false, true), (false, false)]
         );
     }
 

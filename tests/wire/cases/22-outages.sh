@@ -23,7 +23,7 @@ rides_out() {
     all_reach
     start_service n2 agent
     at n2 ip xfrm state flush
-    eventually --within 60 exceeds 1 associations n2
+    eventually --within 60 exceeds 3 associations n2
     all_reach
     signal_service n1 head CONT
     eventually --within 60 is_replaced "$old"
@@ -36,7 +36,7 @@ stop_service n2 TERM
 start_service n2 agent
 eventually is_healthy n2
 at n2 ip xfrm state flush
-eventually --within 60 exceeds 1 associations n2
+eventually --within 60 exceeds 3 associations n2
 all_reach
 
 echo 'with strongSwan dead for good, and its associations expired'

@@ -11,7 +11,7 @@ eventually prints 0 associations n1
 
 # loses_associations CMD...: within 2 s of the end of CMD, which runs on head, n1 has none.
 loses_associations() {
-    exceeds 1 associations n1
+    exceeds 3 associations n1
     at n1 bash -ec 'ip netns exec head "$@"
         end=$((${EPOCHREALTIME/./} + 2000000))
         while began=${EPOCHREALTIME/./}; ip xfrm state list nokeys src 192.0.2.2 | grep -q aead; do ((began < end)); sleep 0.1; done' revoke "$@"
