@@ -66,6 +66,8 @@ impl Drop for Process {
 #[serde(rename_all = "kebab-case")]
 struct IkeSa {
     state: String,
+    /// It is there only at the end that began the exchange.
+    initiator: Option<String>,
     tasks_active: Option<Vec<String>>,
     child_sas: BTreeMap<String, ChildSa>,
 }
@@ -155,7 +157,9 @@ impl Charon {
         if !self.issuers.contains_key(&peer) {
             self.issuers.insert(peer.clone(), self.root.certify(&connection.peer_key)?);
         }
-        let port = PortRange::IKE.to_string();
+        let (port, margin) = (PortRange::IKE.to_string(), rekey_margin(rekey));
+        // If both ends rekey the IKE_SA at once, strongSwan can forget to rekey a child.
+        let ike_rekey = if ends.local < ends.remote { 4 * rekey } else { 5 * rekey + margin };
         let settings = json!({
             "version": "2",
             "local_addrs": [ends.local],
@@ -169,8 +173,8 @@ impl Charon {
             "send_certreq": "no",
             // If both ends start at once, dropping either result could lose packets.
             "unique": "never",
-            "rekey_time": seconds(4 * rekey),
-            "over_time": seconds(4 * rekey_margin(rekey)),
+            "rekey_time": seconds(ike_rekey),
+            "over_time": seconds(4 * margin),
             "rand_time": seconds(rekey),
             "local": {"auth": "pubkey", "id": identity},
             "remote": {"auth": "pubkey", "id": peer, "cacerts": [self.issuers[&peer]]},
@@ -215,9 +219,11 @@ impl Charon {
             self.vici.stream::<BTreeMap<String, IkeSa>>("list-sas")?.into_iter().flatten()
         {
             let has = |name| sa.child_sas.values().any(|child| child.name == name);
+            let awaits_second_child = sa.initiator.is_none() && !sa.child_sas.is_empty();
             if has(INBOUND_CHILD) && has(OUTBOUND_CHILD) {
                 progress.established.insert(name);
-            } else if sa.state != "ESTABLISHED" || sa.tasks_active.is_some() {
+            } else if sa.state != "ESTABLISHED" || sa.tasks_active.is_some() || awaits_second_child
+            {
                 progress.under_way.insert(name);
             }
         }
