@@ -21,6 +21,12 @@ kill_ipsec() { at "$1" sh -c 'echo 1 >"$0/cgroup.kill"; while read -r _ <"$0/cgr
 # signal_service NODE NAME SIGNAL
 signal_service() { at "$1" sh -c 'kill -s "$1" "$(cat "/run/$0.pid")"' "${@:2}"; }
 is_healthy() { at "$1" authkey status >/dev/null; }
+# swanctl ARG...: drives n2's strongSwan, with the files in $SCRATCH/swanctl.
+swanctl() {
+    echo 'swanctl { load = openssl pem pkcs8 x509 }' >"$SCRATCH/swanctl.conf"
+    at n2 env SWANCTL_DIR="$SCRATCH/swanctl" STRONGSWAN_CONF="$SCRATCH/swanctl.conf" "$AUTHKEY_DEPS/strongswan/usr/sbin/swanctl" "$@" \
+        --uri unix:///run/authkey-ipsec/charon/vici 2>&1
+}
 
 # restart HOST TEXT ARG...: runs `authkey ARG...` there afresh, with TEXT at the end of its configuration.
 restart() {

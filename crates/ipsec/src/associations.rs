@@ -12,6 +12,7 @@ use authkey_trust::ike::Credential;
 
 use crate::Error;
 use crate::charon::{Charon, Connection};
+use crate::xfrm::{self, State};
 
 /// The end with the higher address gives the other this long to begin.
 const RESPONDER_DELAY: Duration = Duration::from_millis(300);
@@ -39,9 +40,27 @@ pub(crate) fn ends_between(config: &IpsecConfig, ours: &[IpAddr], theirs: &[IpAd
     if near.is_empty() { all } else { near }
 }
 
+/// Those of `wanted` for which `states` has both directions, offloaded where they must be.
+pub(crate) fn up<'a>(
+    wanted: &Wanted,
+    states: impl IntoIterator<Item = &'a State>,
+) -> BTreeSet<Ends> {
+    let used = states.into_iter().filter(|state| state.is_used);
+    let directions: BTreeSet<_> =
+        used.map(|state| (state.ends, state.is_inbound, state.is_offloaded)).collect();
+    let is_up = |(ends, connection): &(&Ends, &Connection)| {
+        let has =
+            |is_inbound| directions.contains(&(**ends, is_inbound, connection.adapter.is_some()));
+        has(true) && has(false)
+    };
+    wanted.iter().filter(is_up).map(|(ends, _)| *ends).collect()
+}
+
 /// One daemon, and what it has been told.
 pub(crate) struct Associations {
     pub(crate) charon: Charon,
+    /// What an earlier daemon left in the kernel. It gets no new keys, and the peer may have dropped it.
+    inherited: BTreeSet<State>,
     /// Our identity in the connections that are loaded.
     identity: String,
     loaded: BTreeMap<Ends, Loaded>,
@@ -58,22 +77,28 @@ struct Loaded {
 
 impl Associations {
     pub(crate) fn start() -> Result<Self, Error> {
-        Ok(Self { charon: Charon::start()?, identity: String::new(), loaded: BTreeMap::new() })
+        let inherited = xfrm::states()?.into_iter().collect();
+        Ok(Self {
+            charon: Charon::start()?,
+            inherited,
+            identity: String::new(),
+            loaded: BTreeMap::new(),
+        })
     }
 
     pub(crate) fn next_try(&self) -> Option<Instant> {
         self.loaded.values().filter_map(|loaded| loaded.next_try).min()
     }
 
-    /// `up` has the associations that the kernel has. One that an earlier daemon left there would
-    /// never get new keys, so it is made again.
+    /// `states` are those that the kernel has.
     pub(crate) fn update(
         &mut self,
         wanted: &Wanted,
-        up: &BTreeSet<Ends>,
+        states: &[State],
         credential: &Credential,
         rekey: Duration,
     ) -> Result<(), Error> {
+        let up = up(wanted, states.iter().filter(|state| !self.inherited.contains(state)));
         let is_kept = |ends: &Ends, old: &Loaded| {
             wanted.get(ends) == Some(&old.connection) && self.identity == credential.identity
         };
@@ -116,7 +141,7 @@ impl Associations {
                 }
             }
         }
-        self.initiate_due(up)?;
+        self.initiate_due(&up)?;
         refusal.map_or(Ok(()), Err)
     }
 

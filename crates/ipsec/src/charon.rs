@@ -28,6 +28,8 @@ const START_TIMEOUT: Duration = Duration::from_secs(30);
 const START_POLL_INTERVAL: Duration = Duration::from_millis(20);
 const INBOUND_CHILD: &str = "in";
 const OUTBOUND_CHILD: &str = "out";
+/// How long a responder leaves the making of both children to the initiator.
+const SECOND_CHILD_TIMEOUT: Duration = Duration::from_secs(3);
 /// An exchange that is repeated to the end takes about this long.
 const MIN_REKEY_MARGIN: Duration = Duration::from_secs(40);
 /// A peer that has been silent for this long is asked whether it still has the association.
@@ -68,6 +70,8 @@ struct IkeSa {
     state: String,
     /// It is there only at the end that began the exchange.
     initiator: Option<String>,
+    /// Its age in seconds.
+    established: Option<u64>,
     tasks_active: Option<Vec<String>>,
     child_sas: BTreeMap<String, ChildSa>,
 }
@@ -219,7 +223,8 @@ impl Charon {
             self.vici.stream::<BTreeMap<String, IkeSa>>("list-sas")?.into_iter().flatten()
         {
             let has = |name| sa.child_sas.values().any(|child| child.name == name);
-            let awaits_second_child = sa.initiator.is_none() && !sa.child_sas.is_empty();
+            let awaits_second_child = sa.initiator.is_none()
+                && sa.established.is_some_and(|age| age < SECOND_CHILD_TIMEOUT.as_secs());
             if has(INBOUND_CHILD) && has(OUTBOUND_CHILD) {
                 progress.established.insert(name);
             } else if sa.state != "ESTABLISHED" || sa.tasks_active.is_some() || awaits_second_child

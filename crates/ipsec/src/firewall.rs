@@ -54,10 +54,9 @@ pub(crate) fn install(rules: &str) -> Result<(), Error> {
     kernel::run("nft", &["-f", "-"], &script).map(drop)
 }
 
-/// Without `nft` there is no table.
-pub(crate) fn is_installed() -> bool {
-    kernel::run("nft", &["list tables"], "")
-        .is_ok_and(|tables| tables.lines().any(|line| line.strip_prefix("table ") == Some(TABLE)))
+/// The table as `nft` prints it, if there is one and `nft` works.
+pub(crate) fn listing() -> Option<String> {
+    kernel::run("nft", &["list table", TABLE], "").ok()
 }
 
 fn set(name: &str, kind: &str, items: impl IntoIterator<Item: Display>) -> String {

@@ -140,15 +140,17 @@ pub fn restore() -> Result<(), Error> {
 /// Takes away the guard and the associations, so that nodes talk in the clear. Gives whether there
 /// has been a guard.
 pub fn remove() -> Result<bool, Error> {
+    // A ruleset that the site has saved can bring the table back at any boot.
+    let has_table = firewall::listing().is_some();
+    if has_table {
+        firewall::install("")?;
+    }
     if !Path::new(STORED).exists() {
-        return Ok(false);
+        return Ok(has_table);
     }
     let mut script: String = xfrm::policies()?.iter().map(Policy::removal).collect();
     script.extend(xfrm::states()?.iter().map(xfrm::State::removal));
     xfrm::apply(&script)?;
-    if firewall::is_installed() {
-        firewall::install("")?;
-    }
     fs::remove_file(STORED).map_err(FileError::at::<io::Error>(STORED.as_ref()))?;
     Ok(true)
 }

@@ -2,7 +2,7 @@
 //!
 //! It sleeps until the plan, the kernel or strongSwan changes, or a peer's time ends.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
@@ -21,11 +21,12 @@ use authkey_trust::ike::Credential;
 use tracing::{error, info};
 
 use crate::adapter::{OwnAddresses, own_addresses};
-use crate::associations::{Associations, Wanted, ends_between};
+use crate::associations::{self, Associations, Wanted, ends_between};
 use crate::charon::Connection;
 use crate::guard::Guard;
 use crate::kernel::Watch;
-use crate::{Error, firewall, peer_policies, xfrm};
+use crate::xfrm::{self, State};
+use crate::{Error, firewall, peer_policies};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const IO_TIMEOUT: Duration = Duration::from_secs(5);
@@ -46,7 +47,7 @@ pub fn start(config: &Config) -> Result<Worker, Error> {
         guard,
         kernel_changes: [Watch::ipsec()?, Watch::addresses()?],
         firewall_changes: Watch::firewall()?,
-        firewall_rules: None,
+        firewall: None,
         listener: listen()?,
         agent: None,
         reported: None,
@@ -70,8 +71,7 @@ struct Service {
     guard: Guard,
     kernel_changes: [Watch; 2],
     firewall_changes: Watch,
-    /// Those that this process has installed.
-    firewall_rules: Option<String>,
+    firewall: Option<InstalledFirewall>,
     listener: UnixListener,
     agent: Option<UnixStream>,
     reported: Option<Report>,
@@ -81,6 +81,11 @@ struct Service {
     /// What the last round left in the kernel.
     kept: Wanted,
     associations: Option<Associations>,
+}
+
+struct InstalledFirewall {
+    rules: String,
+    listing: Option<String>,
 }
 
 struct Peer {
@@ -174,18 +179,7 @@ impl Service {
         let _ = xfrm::apply(&ended.map(|state| state.removal()).collect::<String>());
         self.kept.clone_from(&wanted);
 
-        let directions: BTreeSet<_> = states
-            .iter()
-            .filter(|state| state.is_used)
-            .map(|state| (state.ends, state.is_inbound, state.is_offloaded))
-            .collect();
-        let is_up = |(ends, connection): &(&Ends, &Connection)| {
-            let has = |is_inbound| {
-                directions.contains(&(**ends, is_inbound, connection.adapter.is_some()))
-            };
-            has(true) && has(false)
-        };
-        let up: BTreeSet<Ends> = wanted.iter().filter(is_up).map(|(ends, _)| *ends).collect();
+        let up = associations::up(&wanted, &states);
         report.associations = up.len() as u64;
         let mut guarded = self.guard.enforce(&own, &policies);
         if let Some(peers) = &self.peers {
@@ -205,29 +199,29 @@ impl Service {
             };
             report.encrypted = wanted.iter().filter(is_encrypted).map(|(ends, _)| *ends).collect();
         }
-        guarded.and(self.keep_firewall(&own)).and(self.drive_strongswan(&wanted, &up))
+        guarded.and(self.keep_firewall(&own)).and(self.drive_strongswan(&wanted, &states))
     }
 
     fn keep_firewall(&mut self, own: &OwnAddresses) -> Result<(), Error> {
-        if self.firewall_changes.drain() && !firewall::is_installed() {
-            self.firewall_rules = None;
+        if self.firewall_changes.drain() {
+            self.firewall.take_if(|installed| installed.listing != firewall::listing());
         }
         let rules = self.guard.firewall_rules(own);
-        if self.firewall_rules.as_ref() != Some(&rules) {
+        if self.firewall.as_ref().is_none_or(|installed| installed.rules != rules) {
             firewall::install(&rules)?;
-            self.firewall_rules = Some(rules);
+            self.firewall = Some(InstalledFirewall { rules, listing: firewall::listing() });
         }
         Ok(())
     }
 
-    fn drive_strongswan(&mut self, wanted: &Wanted, up: &BTreeSet<Ends>) -> Result<(), Error> {
+    fn drive_strongswan(&mut self, wanted: &Wanted, states: &[State]) -> Result<(), Error> {
         self.associations.take_if(|all| all.charon.has_exited());
         let associations = match &mut self.associations {
             Some(running) => running,
             None => self.associations.insert(Associations::start()?),
         };
         let Some(credential) = &self.credential else { return Ok(()) };
-        let outcome = associations.update(wanted, up, credential, self.config.rekey.0);
+        let outcome = associations.update(wanted, states, credential, self.config.rekey.0);
         self.associations.take_if(|_| matches!(outcome, Err(Error::Vici(_))));
         outcome
     }

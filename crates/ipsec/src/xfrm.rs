@@ -57,7 +57,7 @@ impl Policy {
 }
 
 /// One of an association's four keys. Each direction has a child, and each child has two keys.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct State {
     pub(crate) ends: Ends,
     pub(crate) is_inbound: bool,

@@ -67,14 +67,25 @@ eventually fails_with 'IPsec is not up with' on n1 authkey status
 eventually on n1 sh -c "journalctl -u authkey-ipsec | grep 'IKE_SA.*established.*${ADDRESS[n2]}'"
 on head scancel "$waiting"
 
-echo 'a flush of the policies opens nothing, and they come back'
+echo 'a flush of the policies opens nothing, and what is lost comes back'
+# n3 has no IPsec, and n2 counts a datagram that gets as far as its sockets.
+datagrams() { on n2 nstat -asz UdpNoPorts | awk 'END { print $2 }'; }
+is_delivered() {
+    local before
+    before=$(datagrams)
+    on n3 bash -c 'echo >/dev/udp/n2/9; sleep 0.2'
+    (($(datagrams) > before))
+}
+is_guarded() {
+    on n2 ip xfrm policy list | grep 'priority 7463' >/dev/null && on n2 nft list ruleset | grep 'ipsec missing' >/dev/null
+}
 on n2 sh -c 'systemctl kill -s STOP authkey-ipsec; ip xfrm policy flush'
-is_dropped n3 n2 22
-on n2 nft flush ruleset
-connects n3 n2 22
+expect_status 1 is_delivered
+on n2 nft flush table ip authkey_ipsec
+is_delivered
 on n2 systemctl kill -s CONT authkey-ipsec
-eventually on n2 sh -c 'ip xfrm policy list | grep -q "priority 7463"'
-eventually is_dropped n3 n2 22
+eventually is_guarded
+on n2 sh -c 'nft list ruleset >/tmp/saved.nft'
 
 echo 'a boot with a faulty file is guarded too'
 on n2 systemctl show -P Before authkey-ipsec | grep -w network-pre.target
@@ -83,10 +94,15 @@ for typo in 's/^networks/netwroks/' 's/^netwroks/networks/; s/^.ipsec./[ipsek]/'
     on n2 sh -c 'systemctl stop authkey-ipsec; ip xfrm policy flush; nft flush ruleset'
     connects n3 n2 22
     on n2 systemctl start authkey-ipsec || true
+    is_guarded
     is_dropped n3 n2 22
 done
 
 echo 'without the setting, nodes talk in the clear again'
 on n2 sh -c "cp $config.before $config; systemctl start authkey-ipsec"
 prints '' on n2 ip xfrm policy list nosock
+connects n3 n2 22
+on n2 nft -f /tmp/saved.nft
+is_dropped n3 n2 22
+on n2 systemctl start authkey-ipsec
 connects n3 n2 22

@@ -7,9 +7,9 @@ start_peers forged
 
 # n2's own kernel makes the packets, so that they are right in every field.
 bypass() { at "$1" ip xfrm policy "$2" src "$N2" dst "$N1/31" dir "$3" "${@:4}"; }
-open_firewall() { at "$1" nft insert rule ip authkey_ipsec unencrypted accept; }
-# The service puts its table back.
-close_firewall() { at "$1" nft delete table ip authkey_ipsec; }
+# A service that ran would put its table back.
+open_firewall() { signal_service "$1" "ipsec-$1" STOP && at "$1" nft flush table ip authkey_ipsec; }
+close_firewall() { signal_service "$1" "ipsec-$1" CONT; }
 trap 'bypass n1 delete in 2>/dev/null || true; bypass n2 delete out 2>/dev/null || true; both close_firewall' EXIT
 messages() { ask "$1" status | grep -o 'messages=[^ ]*'; }
 

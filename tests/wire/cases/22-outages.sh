@@ -39,6 +39,21 @@ at n2 ip xfrm state flush
 eventually --within 60 exceeds 3 associations n2
 all_reach
 
+echo "dead daemons' keys do not hide the loss of an association"
+logged() { grep -c "$1" "$SCRATCH/ipsec-n2.log"; }
+# awaits_new PATTERN CMD...: after CMD, n2's strongSwan logs PATTERN, well before those keys expire.
+awaits_new() {
+    local before
+    before=$(logged "$1")
+    "${@:2}"
+    eventually --within 20 exceeds "$before" logged "$1"
+}
+kill_charon() { at "$1" pkill -KILL -x charon-systemd; }
+awaits_new 'IKE_SA.*established' both kill_charon
+awaits_new 'outbound CHILD_SA out' all_reach
+awaits_new 'IKE_SA.*established' swanctl --terminate --ike "${N2//./-}_${N1//./-}"
+all_reach
+
 echo 'with strongSwan dead for good, and its associations expired'
 kill_ipsec n2
 at n2 ip xfrm state flush
@@ -51,16 +66,16 @@ try_all() {
         ask "$1-$core" send "${PEER[${core}1]}" 1000 SECRET
     done
 }
-record dead try_all dead
-hides dead SECRET
-prints '' kinds dead
 
-echo 'and with its policies flushed too'
-at n2 ip xfrm policy flush
-record flushed try_all flushed
-prints '' kinds flushed
+echo 'the policies suffice, and so does the firewall'
+at n2 sh -c 'nft list table ip authkey_ipsec >/run/saved.nft && nft delete table ip authkey_ipsec'
+record policies try_all policies
+prints '' kinds policies
+at n2 sh -c 'nft -f /run/saved.nft && ip xfrm policy flush'
+record firewall try_all firewall
+prints '' kinds firewall
 
-echo 'the control: without our firewall rules too, the same data leaves'
+echo 'the control: with neither, the same data leaves'
 at n2 nft delete table ip authkey_ipsec
 record unguarded try_all unguarded
 kinds unguarded | grep 'roce tcp'

@@ -30,7 +30,6 @@ prints esp kinds shared
 echo "n2's name is accepted only with the key that its TPM has certified"
 identity=$(sed -n "s/.*established between ${N2}\[\([^]]*\).*/\1/p" "$SCRATCH/ipsec-n2.log" | tail -n 1)
 mkdir -p "$SCRATCH"/swanctl/{x509,private}
-echo "swanctl { load = openssl pem pkcs8 x509 }" >"$SCRATCH/swanctl/strongswan.conf"
 cat >"$SCRATCH/swanctl/swanctl.conf" <<EOT
 connections { test {
     remote_addrs = $N1
@@ -41,10 +40,6 @@ connections { test {
     local { id = $identity }
 } }
 EOT
-swanctl() {
-    at n2 env SWANCTL_DIR="$SCRATCH/swanctl" STRONGSWAN_CONF="$SCRATCH/swanctl/strongswan.conf" "$AUTHKEY_DEPS/strongswan/usr/sbin/swanctl" "$@" \
-        --uri unix:///run/authkey-ipsec/charon/vici 2>&1
-}
 call_n1() { swanctl --initiate --ike test --timeout 30 >"$SCRATCH/call" || true; }
 signal_service n2 ipsec-n2 STOP
 swanctl --load-conns
