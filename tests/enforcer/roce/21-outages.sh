@@ -32,3 +32,4 @@ resumes member
 touch "$mark"
 at dpu1 authkey enforcer expire
 stops_between member -500 10000 "$mark"
+at n1 authkey revoke --job orphan
