@@ -65,7 +65,7 @@ kill_ipsec n2
 start_ipsec n2
 
 echo 'a revoked node that goes on as if it were not'
-start_peers revoked
+start_peers revoked-node
 signal_service n2 n2 STOP
 trap 'signal_service n2 n2 CONT' EXIT
 loses_associations authkey node revoke n2
