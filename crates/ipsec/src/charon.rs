@@ -7,13 +7,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
 use authkey_cluster::ipsec::Ends;
 use authkey_io::file::{self, Access};
 use authkey_net::PortRange;
+use authkey_process::KillOnDrop;
 use authkey_trust::PublicKey;
 use authkey_trust::ike::{self, Credential, PeerRoot};
 use serde::Deserialize;
@@ -45,23 +46,13 @@ pub(crate) struct Connection {
 
 /// It is killed when dropped, which leaves its associations at work in the kernel.
 pub(crate) struct Charon {
-    process: Process,
+    process: KillOnDrop,
     vici: Vici,
     root: PeerRoot,
     /// The daemon takes the first certificate that it finds for a key, so each key gets only one.
     issuers: BTreeMap<String, String>,
     /// Our credential, with the daemon's id for its key.
     credential: Option<(Credential, Option<String>)>,
-}
-
-struct Process(Child);
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        // Both fail only if it has been reaped.
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
 }
 
 #[derive(Deserialize)]
@@ -111,7 +102,7 @@ impl Charon {
         let _ = fs::remove_file(&socket);
         let mut command = Command::new("charon-systemd");
         command.env("STRONGSWAN_CONF", settings).env_remove("NOTIFY_SOCKET").stdin(Stdio::null());
-        let mut process = Process(command.spawn().map_err(Error::Start)?);
+        let mut process = KillOnDrop(command.spawn().map_err(Error::Start)?);
         let deadline = Instant::now() + START_TIMEOUT;
         let vici = loop {
             match (Vici::connect(&socket, "list-sa"), process.0.try_wait()?) {
@@ -132,7 +123,7 @@ impl Charon {
     }
 
     pub(crate) fn has_exited(&mut self) -> bool {
-        !matches!(self.process.0.try_wait(), Ok(None))
+        self.process.has_exited()
     }
 
     /// Associations that are up stay so.

@@ -1,4 +1,4 @@
-//! Runs another program to its end, within limits.
+//! Runs another program to its end, within limits, or for as long as it is needed.
 //!
 //! The crate `wait-timeout` is not used, because its handler for `SIGCHLD` would interrupt the
 //! calls of other threads.
@@ -44,6 +44,24 @@ pub struct Output {
     pub stderr: String,
     /// The program, if it was killed but is stuck in the kernel.
     pub survivor: Option<Child>,
+}
+
+/// A program that is killed and reaped when this is dropped.
+#[derive(Debug)]
+pub struct KillOnDrop(pub Child);
+
+impl KillOnDrop {
+    pub fn has_exited(&mut self) -> bool {
+        !matches!(self.0.try_wait(), Ok(None))
+    }
+}
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        // Both fail only if it has been reaped.
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
 }
 
 /// Runs `command` with `input` in a process group of its own, until it ends, runs into `limits` or

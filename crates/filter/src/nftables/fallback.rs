@@ -4,8 +4,10 @@
 //! rules, which must outlast the enforcer, can't be in one.
 
 use std::io::Write;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
+
+use authkey_process::KillOnDrop;
 
 use super::names::FALLBACK_TABLE;
 use super::render;
@@ -17,7 +19,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub(super) struct Fallback {
     /// It ends when its input is closed.
-    owner: Child,
+    owner: KillOnDrop,
     script: String,
     /// Since when the table has not been seen, unless it has been.
     awaited: Option<Instant>,
@@ -27,7 +29,7 @@ impl Fallback {
     /// Makes sure that `current` is a live one for the ports of `layout`.
     pub(super) fn keep(current: &mut Option<Self>, layout: &Layout) -> Result<(), Error> {
         let script = render::fallback(layout);
-        current.take_if(|old| old.script != script || !matches!(old.owner.try_wait(), Ok(None)));
+        current.take_if(|old| old.script != script || old.owner.has_exited());
         match current {
             None => *current = Some(Self::start(script)?),
             Some(Self { awaited: awaited @ Some(_), .. }) => {
@@ -49,18 +51,11 @@ impl Fallback {
         let spawn = |path: &str| {
             Command::new(path).arg("-i").stdin(Stdio::piped()).stdout(Stdio::null()).spawn()
         };
-        let owner = tool::find("nft", spawn)?;
+        let owner = KillOnDrop(tool::find("nft", spawn)?);
         let mut new = Self { owner, script, awaited: Some(Instant::now()) };
-        let written = new.owner.stdin.as_mut().map(|input| input.write_all(new.script.as_bytes()));
+        let written =
+            new.owner.0.stdin.as_mut().map(|input| input.write_all(new.script.as_bytes()));
         written.transpose().map_err(|error| Error::Run("nft", error))?;
         Ok(new)
-    }
-}
-
-impl Drop for Fallback {
-    fn drop(&mut self) {
-        // Both fail only if it has been reaped.
-        let _ = self.owner.kill();
-        let _ = self.owner.wait();
     }
 }
