@@ -1,6 +1,7 @@
 //! What the agent keeps on disk, so that it can be restarted while the authority is away.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use authkey_authority_client::StateCache;
@@ -75,6 +76,11 @@ impl CachedState {
 
     pub(super) fn certificate(&self) -> Option<NodeCertificate> {
         NodeCertificate::from_der(&self.certificate.as_ref()?.0).ok()
+    }
+
+    /// Those in the node's certificate: none if it has no certificate yet.
+    pub(super) fn addresses(&self) -> Vec<IpAddr> {
+        self.certificate().map(|node| node.addresses().to_vec()).unwrap_or_default()
     }
 
     pub(super) fn grant(&self, job: &JobId) -> Option<&Grant> {

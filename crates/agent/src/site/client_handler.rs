@@ -37,12 +37,9 @@ impl ClientHandler for Arc<Node> {
             return control::serve(self, &client);
         }
         if opening == Request::Addresses {
-            let state = self.state();
-            let mut addresses = ipsec::protected_addresses(self, &state);
-            if let Some(certificate) = state.cache.certificate().filter(|_| addresses.is_empty()) {
-                addresses = certificate.addresses().to_vec();
-            }
-            drop(state);
+            let all = self.state().cache.addresses();
+            let protected = ipsec::protected(self, &all);
+            let addresses = if protected.is_empty() { all } else { protected };
             return frame::send(stream, &Response::Addresses(addresses));
         }
         let (step, claim) = attestor::attest(&self.host, &client)?;

@@ -79,11 +79,13 @@ pub(super) fn await_job(node: &Node, name: &JobId) -> Result<(), Refusal> {
         return Ok(());
     }
     let obstacle = |state: &State| {
+        if let Some(why) = problem(node, state) {
+            return Some(why);
+        }
         let peers =
             state.jobs.get(name).and_then(|job| peers_of(state, job, node.client.clock.now()));
-        let (None, Some(report), Some(peers)) = (problem(node, state), &state.ipsec, peers) else {
-            return problem(node, state)
-                .or(Some(format!("job {name} has no grant on this node; see `authkey status`")));
+        let (Some(report), Some(peers)) = (&state.ipsec, peers) else {
+            return Some(format!("job {name} has no grant on this node; see `authkey status`"));
         };
         let (down, _) =
             peers.iter().find(|(peer, _)| report.peers.get(&peer.name) != Some(&true))?;
@@ -106,26 +108,25 @@ pub(super) fn is_encrypted(node: &Node, local: SocketAddr, peer: SocketAddr) -> 
     else {
         return false;
     };
-    let clear_ports = node.client.config.clear_ports();
     let ends = Ends { local: local_ip, remote };
-    !clear_ports.contains(&local.port())
-        && !clear_ports.contains(&peer.port())
-        && node.state().ipsec.as_ref().is_some_and(|report| report.encrypted.contains(&ends))
+    if !node.state().ipsec.as_ref().is_some_and(|report| report.encrypted.contains(&ends)) {
+        return false;
+    }
+    let clear_ports = node.client.config.clear_ports();
+    !clear_ports.contains(&local.port()) && !clear_ports.contains(&peer.port())
 }
 
-/// Those of the node's enrolled addresses that IPsec is set to protect.
-pub(super) fn protected_addresses(node: &Node, state: &State) -> Vec<IpAddr> {
-    let mut all =
-        state.cache.certificate().map(|node| node.addresses().to_vec()).unwrap_or_default();
-    all.retain(|address| node.client.config.ipsec.network_of(*address).is_some());
-    all
+/// Those of `addresses` that IPsec is set to protect.
+pub(super) fn protected(node: &Node, addresses: &[IpAddr]) -> Vec<IpAddr> {
+    let config = &node.client.config.ipsec;
+    addresses.iter().copied().filter(|address| config.network_of(*address).is_some()).collect()
 }
 
 pub(super) fn status(node: &Node, state: &State) -> Option<IpsecStatus> {
     let report =
         node.client.config.ipsec.is_on().then(|| state.ipsec.clone().unwrap_or_default())?;
     Some(IpsecStatus {
-        addresses: protected_addresses(node, state),
+        addresses: protected(node, &state.cache.addresses()),
         associations: report.associations,
         peers: report.peers.len() as u64,
         peers_down: report

@@ -23,11 +23,7 @@ pub(super) fn plan(state: &State, now: SystemTime) -> Plan {
         *latest = until.max(*latest);
     }
     Plan {
-        addresses: state
-            .cache
-            .certificate()
-            .map(|node| node.addresses().to_vec())
-            .unwrap_or_default(),
+        addresses: state.cache.addresses(),
         credential: state.ike_credential.clone(),
         peers: peers.into_values().map(|(node, until)| (node.clone(), until)).collect(),
     }

@@ -6,8 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use authkey_cluster::wire::Revision;
 use authkey_io::WorkerContext;
 use authkey_policy::ActiveJobs;
-use authkey_proto::JobId;
-use authkey_proto::{CLOCK_JITTER, CLOCK_SKEW, Clock};
+use authkey_proto::{CLOCK_JITTER, CLOCK_SKEW, Clock, JobId};
 use authkey_trust::mtls::ClientIdentity;
 use tracing::{error, warn};
 
